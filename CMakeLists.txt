@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.25)
+project(weightpulse VERSION 0.1.0 LANGUAGES CXX)
+
+option(WEIGHTPULSE_TESTS "Build the C++ tests" OFF)
+option(WEIGHTPULSE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/dependencies.cmake)
+
+add_library(weightpulse_warnings INTERFACE)
+# GCC 12 wrongly reports -Wrestrict inside std::string.
+target_compile_options(weightpulse_warnings INTERFACE
+  -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict $<$<BOOL:${WEIGHTPULSE_WERROR}>:-Werror>)
+
+add_subdirectory(src)

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <weightpulse/patch.h>
+
+#include <filesystem>
+#include <memory>
+
+namespace weightpulse {
+
+class CheckpointFiles;
+
+/// Weights on disk: a safetensors file, or a Hugging Face folder with or without shards.
+/// Files are read a piece at a time and never written, so they may exceed memory.
+/// Cheap to copy, and safe to share between threads.
+class Checkpoint {
+ public:
+  /// Reads and checks the headers. Throws NotFound, CorruptData or UnsupportedFormat.
+  static Checkpoint open(const std::filesystem::path& path);
+
+  /// In order of name.
+  const std::vector<TensorInfo>& tensors() const;
+
+  /// For the library's own use.
+  const CheckpointFiles& files() const { return *files_; }
+
+ private:
+  std::shared_ptr<const CheckpointFiles> files_;
+};
+
+Digest digest(const Checkpoint& checkpoint, const Execution& execution = {}, const Cast& cast = {});
+
+// Every output below appears whole or not at all, and may not be one of the inputs.
+
+/// Writes the patch from `before` to `after` to the file `out`.
+Patch diff(const Checkpoint& before, const Checkpoint& after, const std::filesystem::path& out,
+           const DiffOptions& options = {});
+
+/// Writes all of `checkpoint`, compressed, to the file `out`.
+Patch anchor(const Checkpoint& checkpoint, const std::filesystem::path& out,
+             const DiffOptions& options = {});
+
+/// Writes what `patches` make of `base`: a file for a file, and for a folder a new folder with
+/// the same shards, config and tokenizer files. Returns the digest, proved from the written bytes.
+Digest apply(const Checkpoint& base, std::span<const Patch> patches, const std::filesystem::path& out,
+             const Execution& execution = {});
+
+/// The same for patches that start with an anchor. Writes a safetensors file.
+Digest apply(std::span<const Patch> patches, const std::filesystem::path& out,
+             const Execution& execution = {});
+
+/// Does all that `apply` does except writing.
+Digest verify(const Checkpoint& base, std::span<const Patch> patches, const Execution& execution = {});
+Digest verify(std::span<const Patch> patches, const Execution& execution = {});
+
+}  // namespace weightpulse

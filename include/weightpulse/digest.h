@@ -1,0 +1,24 @@
+#pragma once
+
+#include <weightpulse/execution.h>
+#include <weightpulse/weights.h>
+
+#include <array>
+#include <compare>
+#include <string>
+
+namespace weightpulse {
+
+/// The identity of weights. It depends on names, dtypes, shapes and bytes, and on nothing else.
+/// It catches accidents; signed streams stop forgery.
+struct Digest {
+  std::array<uint8_t, 32> bytes = {};
+
+  std::string hex() const;
+  bool operator==(const Digest&) const = default;
+};
+
+/// The digest that `weights` have after `cast`.
+Digest digest(const Weights& weights, const Execution& execution = {}, const Cast& cast = {});
+
+}  // namespace weightpulse

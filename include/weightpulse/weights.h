@@ -1,0 +1,80 @@
+#pragma once
+
+#include <weightpulse/bytes.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace weightpulse {
+
+/// Every dtype of the safetensors format.
+enum class DType : uint8_t {
+  kBool,
+  kF4,
+  kF6E2M3,
+  kF6E3M2,
+  kU8,
+  kI8,
+  kF8E5M2,
+  kF8E4M3,
+  kF8E8M0,
+  kF8E4M3Fnuz,
+  kF8E5M2Fnuz,
+  kI16,
+  kU16,
+  kF16,
+  kBF16,
+  kI32,
+  kU32,
+  kF32,
+  kC64,
+  kF64,
+  kI64,
+  kU64,
+};
+
+/// The safetensors name, such as "BF16".
+std::string_view to_string(DType dtype);
+
+/// Takes a safetensors name ("BF16") or a framework's ("bfloat16"). Throws InvalidArgument.
+DType parse_dtype(std::string_view name);
+
+struct TensorInfo {
+  std::string name;
+  DType dtype = DType::kU8;
+  std::vector<uint64_t> shape;  ///< Counts elements, also where they are narrower than a byte.
+
+  /// Both throw InvalidArgument on overflow; `bytes` also if the tensor ends inside a byte.
+  uint64_t elements() const;
+  uint64_t bytes() const;
+  bool operator==(const TensorInfo&) const = default;
+};
+
+/// Borrowed little-endian, row-major bytes at any alignment.
+/// Views with the same bytes, dtype and shape are tied: they are read, sent and written once.
+template <typename Byte>
+struct BasicTensor {
+  TensorInfo info;
+  std::span<Byte> data;
+};
+
+using Tensor = BasicTensor<const uint8_t>;
+using MutableTensor = BasicTensor<uint8_t>;
+
+/// Named tensors in any order. Calls check them, and throw InvalidArgument for a repeated name,
+/// a size that does not fit the shape, or mutable tensors that overlap without being tied.
+using Weights = std::vector<Tensor>;
+using MutableWeights = std::vector<MutableTensor>;
+
+Weights read_only(const MutableWeights& weights);
+
+/// Rounds F32 tensors to a narrower dtype, to nearest even; other dtypes pass unchanged.
+/// A NaN keeps its sign and leading payload bits and becomes quiet.
+struct Cast {
+  DType dtype = DType::kF32;           ///< kBF16, kF16, or kF32 for no cast.
+  std::vector<std::string> keep = {};  ///< Names or glob patterns of tensors that stay F32.
+};
+
+}  // namespace weightpulse

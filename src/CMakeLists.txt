@@ -1,0 +1,22 @@
+# Each folder is a library that sees only the headers of the folders it links, which keeps
+# dependencies running one way.
+function(weightpulse_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "USES;LINKS")
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cc)
+  add_library(weightpulse_${name} STATIC ${sources})
+  set(visible ${PROJECT_BINARY_DIR}/layers/${name})
+  file(MAKE_DIRECTORY ${visible})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${name} ${visible}/${name} SYMBOLIC)
+  list(TRANSFORM layer_USES PREPEND weightpulse_)
+  target_include_directories(weightpulse_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include ${visible})
+  target_link_libraries(weightpulse_${name}
+    PUBLIC ${layer_USES} PRIVATE ${layer_LINKS} weightpulse_warnings)
+endfunction()
+
+weightpulse_layer(base LINKS OpenSSL::Crypto ${WEIGHTPULSE_ZSTD} Threads::Threads)
+weightpulse_layer(kernels USES base LINKS hwy::hwy)
+weightpulse_layer(tensor USES kernels)
+weightpulse_layer(patch USES tensor)
+weightpulse_layer(checkpoint USES patch LINKS nlohmann_json::nlohmann_json)
+set_source_files_properties(base/version.cc PROPERTIES
+  COMPILE_DEFINITIONS WEIGHTPULSE_VERSION="${PROJECT_VERSION}")

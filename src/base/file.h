@@ -1,0 +1,101 @@
+#pragma once
+
+#include <weightpulse/bytes.h>
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace weightpulse {
+
+namespace fs = std::filesystem;
+
+/// Throws IoError for `errno`, or NotFound when that is what it says.
+[[noreturn]] void throw_errno(std::string_view action, const fs::path& path);
+
+/// An open file, used through positioned reads and writes, so threads may share it.
+class File : public Blob {
+ public:
+  /// Opens a regular file for reading, following links.
+  static File open(const fs::path& path);
+  static std::optional<File> open_if_exists(const fs::path& path);
+  /// An empty, nameless file in TMPDIR or /var/tmp, which vanishes when closed.
+  static File temporary();
+  /// Holds an exclusive lock on `folder` while open. Waits for any other holder.
+  static File lock_folder(const fs::path& folder);
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File() override;
+
+  const fs::path& path() const { return path_; }
+  uint64_t size() const override;
+  void read(uint64_t offset, MutableByteView out) const override;
+  void write(uint64_t offset, ByteView bytes) const;
+  /// Writes all of `blob` from the start of the file.
+  void write(const Blob& blob) const;
+
+ protected:
+  File(int descriptor, fs::path path) : descriptor_(descriptor), path_(std::move(path)) {}
+  int descriptor() const { return descriptor_; }
+
+ private:
+  int descriptor_;
+  fs::path path_;
+};
+
+/// A file that appears at its path whole and durable, or not at all. Where the file system
+/// allows, it has no name before that, so even a killed process leaves nothing behind.
+class PendingFile : public File {
+ public:
+  explicit PendingFile(const fs::path& path, unsigned permissions = 0666);
+  PendingFile(PendingFile&& other) noexcept;
+  PendingFile& operator=(PendingFile&&) = delete;
+  ~PendingFile() override;
+
+  /// Starts writing a finished range to disk, so that little is left for the commit.
+  void write_back(uint64_t offset, uint64_t size) const;
+  /// Takes the place and the permissions of any file there. Replaces a link, not its target.
+  void replace();
+  /// Returns false, and changes nothing, if the path exists.
+  bool create();
+
+ private:
+  struct Opened;
+  PendingFile(Opened opened, const fs::path& path);
+  static Opened open_pending(const fs::path& path, unsigned permissions);
+  bool link_to(const fs::path& name) const;
+
+  fs::path temporary_name_;
+};
+
+/// A folder that is filled under a hidden name and then appears whole, or not at all.
+class PendingFolder {
+ public:
+  explicit PendingFolder(const fs::path& path);
+  PendingFolder(const PendingFolder&) = delete;
+  PendingFolder& operator=(const PendingFolder&) = delete;
+  ~PendingFolder();
+
+  const fs::path& staging() const { return staging_; }
+  /// Fails unless the path is free or an empty folder.
+  void commit();
+
+ private:
+  fs::path path_;
+  fs::path staging_;
+};
+
+/// The whole of a small file. Throws InvalidArgument past `limit` bytes.
+Bytes read_file(const fs::path& path, uint64_t limit);
+void replace_file(const fs::path& path, ByteView bytes);
+void create_folders(const fs::path& folder);
+/// Removes a file or link if it is there.
+void remove_file(const fs::path& path);
+/// The names in `folder`, sorted; none if it does not exist.
+std::vector<std::string> list_folder(const fs::path& folder);
+/// Unlike their std::filesystem namesakes, these answer false on any error.
+bool is_folder(const fs::path& path);
+bool is_present(const fs::path& path);
+
+}  // namespace weightpulse

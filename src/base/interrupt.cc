@@ -1,0 +1,46 @@
+#include "base/interrupt.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+namespace weightpulse {
+namespace {
+
+thread_local const std::function<void()>* innermost_check = nullptr;
+
+}  // namespace
+
+InterruptScope::InterruptScope(std::function<void()> check)
+    : check_(std::move(check)), outer_(std::exchange(innermost_check, &check_)) {}
+
+InterruptScope::~InterruptScope() { innermost_check = outer_; }
+
+void check_interrupt() {
+  if (innermost_check != nullptr && *innermost_check) (*innermost_check)();
+}
+
+Clock::time_point deadline_after(Seconds wait) {
+  constexpr Seconds kCentury = std::chrono::years(100);
+  const Seconds bounded = wait > Seconds(0) ? std::min(wait, kCentury) : Seconds(0);
+  return Clock::now() + std::chrono::duration_cast<Clock::duration>(bounded);
+}
+
+void pause_for(Seconds wait) {
+  const auto deadline = deadline_after(wait);
+  while (Clock::now() < deadline) {
+    std::this_thread::sleep_until(std::min(deadline, Clock::now() + kInterruptPeriod));
+    check_interrupt();
+  }
+}
+
+std::unique_lock<std::timed_mutex> acquire(std::timed_mutex& mutex) {
+  std::unique_lock lock(mutex, std::defer_lock);
+  // ThreadSanitizer understands timed locks on the system clock only.
+  while (!lock.try_lock_until(std::chrono::system_clock::now() + kInterruptPeriod)) {
+    check_interrupt();
+  }
+  return lock;
+}
+
+}  // namespace weightpulse

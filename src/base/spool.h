@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "base/file.h"
+
+namespace weightpulse {
+
+/// Takes bytes in order.
+using Sink = std::function<void(ByteView)>;
+
+/// Scratch bytes, held in memory while they are few and in a temporary file after that.
+class Spool final : public Blob {
+ public:
+  static constexpr uint64_t kMemoryLimit = 16 << 20;
+
+  Spool() = default;
+  /// Holds `bytes` in memory, however many they are.
+  explicit Spool(Bytes bytes) : memory_(std::move(bytes)), size_(memory_.size()) {}
+
+  /// Grows by `count` unset bytes, which threads may then `write` at once.
+  void grow(uint64_t count);
+  void write(uint64_t offset, ByteView bytes);
+  void append(ByteView bytes);
+
+  uint64_t size() const override { return size_; }
+  void read(uint64_t offset, MutableByteView out) const override;
+
+ private:
+  Bytes memory_;
+  std::optional<File> file_;
+  uint64_t size_ = 0;
+};
+
+/// A range of another Blob.
+class Slice final : public Blob {
+ public:
+  Slice(std::shared_ptr<const Blob> whole, uint64_t offset, uint64_t size)
+      : whole_(std::move(whole)), offset_(offset), size_(size) {}
+
+  uint64_t size() const override { return size_; }
+  void read(uint64_t offset, MutableByteView out) const override;
+
+ private:
+  std::shared_ptr<const Blob> whole_;
+  uint64_t offset_;
+  uint64_t size_;
+};
+
+}  // namespace weightpulse

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <weightpulse/bytes.h>
+
+#include <optional>
+#include <sstream>
+#include <string>
+
+namespace weightpulse {
+
+/// Joins anything that can be streamed. Paths come out in quotes.
+template <typename... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream out;
+  out.imbue(std::locale::classic());
+  (out << ... << parts);
+  return out.str();
+}
+
+/// `text` in quotes, with control characters escaped, for names that come from outside.
+std::string quote(std::string_view text);
+
+std::string to_hex(ByteView bytes);
+/// Takes lower-case digits only, so that bytes have one spelling.
+std::optional<Bytes> from_hex(std::string_view text);
+
+/// The value of a string of decimal digits, if it is one and fits.
+std::optional<uint64_t> parse_number(std::string_view text);
+
+bool is_utf8(std::string_view text);
+std::string_view trim(std::string_view text);
+/// `text` without a leading UTF-8 byte order mark.
+std::string_view skip_bom(std::string_view text);
+std::vector<std::string_view> split(std::string_view text, char separator);
+
+/// The variable's value, unless it is unset or empty.
+std::optional<std::string> environment(const char* name);
+
+}  // namespace weightpulse

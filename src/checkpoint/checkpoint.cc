@@ -1,0 +1,104 @@
+#include <weightpulse/checkpoint.h>
+
+#include "base/text.h"
+#include "checkpoint/side_files.h"
+#include "checkpoint/writer.h"
+#include "patch/encode.h"
+
+namespace weightpulse {
+namespace {
+
+void refuse_same_file(const fs::path& out, const fs::path& input) {
+  std::error_code ignored;
+  if (fs::equivalent(out, input, ignored)) {
+    throw InvalidArgument(concat("the output ", out, " is the input ", input, "; name another path"));
+  }
+}
+
+void refuse_overwriting(const fs::path& out, const CheckpointFiles& input) {
+  refuse_same_file(out, input.path());
+  if (input.index_name()) refuse_same_file(out, input.path() / *input.index_name());
+  if (input.is_folder() && is_side_file(out.filename().native())) refuse_same_file(out, input.path() / out.filename());
+  for (const auto& shard : input.shards()) refuse_same_file(out, shard.file.path());
+}
+
+void refuse_overwriting(const fs::path& out, std::span<const Patch> patches) {
+  for (const Patch& patch : patches) {
+    if (const auto* file = dynamic_cast<const File*>(&patch.blob())) refuse_same_file(out, file->path());
+  }
+}
+
+Patch write_patch_file(const CheckpointFiles* before, const CheckpointFiles& after, const fs::path& out,
+                       const DiffOptions& options) {
+  if (before != nullptr) refuse_overwriting(out, *before);
+  refuse_overwriting(out, after);
+  PendingFile file(out);
+  uint64_t size = 0;
+  write_patch(before, CastSource(after, options.cast), options.codec, options.execution,
+              [&](ByteView bytes) { file.write(std::exchange(size, size + bytes.size()), bytes); });
+  file.replace();
+  return Patch::open(out);
+}
+
+}  // namespace
+
+Checkpoint Checkpoint::open(const fs::path& path) {
+  Checkpoint checkpoint;
+  checkpoint.files_ = std::make_shared<CheckpointFiles>(path);
+  return checkpoint;
+}
+
+const std::vector<TensorInfo>& Checkpoint::tensors() const { return files_->schema(); }
+
+Digest digest(const Checkpoint& checkpoint, const Execution& execution, const Cast& cast) {
+  return scan(CastSource(checkpoint.files(), cast), execution);
+}
+
+Patch diff(const Checkpoint& before, const Checkpoint& after, const fs::path& out, const DiffOptions& options) {
+  return write_patch_file(&before.files(), after.files(), out, options);
+}
+
+Patch anchor(const Checkpoint& checkpoint, const fs::path& out, const DiffOptions& options) {
+  return write_patch_file(nullptr, checkpoint.files(), out, options);
+}
+
+Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::path& out, const Execution& execution) {
+  const CheckpointFiles& files = base.files();
+  refuse_overwriting(out, files);
+  refuse_overwriting(out, patches);
+  const PatchedSource result(&files, patches);
+  if (!files.is_folder()) {
+    write_like(files, result, [&](const std::string& /*name*/) { return out; }, execution);
+    return patches.back().target();
+  }
+  SideFiles side_files = read_side_files(files.path());
+  if (const auto& index = files.index_name()) side_files[*index] = File::open(files.path() / *index).read_all();
+  PendingFolder folder(out);
+  const auto path_of = [&](const std::string& name) {
+    create_folders((folder.staging() / name).parent_path());
+    return folder.staging() / name;
+  };
+  write_like(files, result, path_of, execution);
+  write_side_files(side_files, folder.staging());
+  folder.commit();
+  return patches.back().target();
+}
+
+Digest apply(std::span<const Patch> patches, const fs::path& out, const Execution& execution) {
+  refuse_overwriting(out, patches);
+  const PatchedSource result(nullptr, patches);
+  PendingFile file(out);
+  write_safetensors(result, file, execution);
+  file.replace();
+  return patches.back().target();
+}
+
+Digest verify(const Checkpoint& base, std::span<const Patch> patches, const Execution& execution) {
+  return PatchedSource(&base.files(), patches).prove(execution, "verifying");
+}
+
+Digest verify(std::span<const Patch> patches, const Execution& execution) {
+  return PatchedSource(nullptr, patches).prove(execution, "verifying");
+}
+
+}  // namespace weightpulse

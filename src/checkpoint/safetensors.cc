@@ -1,0 +1,220 @@
+#include "checkpoint/safetensors.h"
+
+#include <weightpulse/error.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/buffer.h"
+#include "base/text.h"
+#include "tensor/dtype.h"
+
+namespace weightpulse {
+namespace {
+
+using nlohmann::json;
+
+constexpr uint64_t kMostHeaderBytes = 100'000'000;
+constexpr size_t kMostDepth = 128;
+
+struct Entry {
+  TensorInfo tensor;
+  std::string dtype;
+  std::vector<uint64_t> range;
+  unsigned fields = 0;  ///< A bit for each field seen.
+};
+
+/// Collects the entries as they stream by. A tree of a 100 MB header would take gigabytes, and
+/// would hide repeated names.
+class HeaderParser final : public json::json_sax_t {
+ public:
+  std::vector<Entry> entries;
+
+  bool null() override { return depth_ == 1 && in_metadata_ ? true : other_value(); }
+  bool boolean(bool /*value*/) override { return other_value(); }
+  bool number_integer(int64_t /*value*/) override { return other_value(); }
+  bool number_float(double /*value*/, const std::string& /*text*/) override { return other_value(); }
+  bool binary(json::binary_t& /*value*/) override { return other_value(); }
+
+  bool number_unsigned(uint64_t value) override {
+    if (depth_ != 3 || (field_ != kShape && field_ != kRange)) return other_value();
+    (field_ == kShape ? entries.back().tensor.shape : entries.back().range).push_back(value);
+    return true;
+  }
+  bool string(std::string& value) override {
+    if (depth_ == 2 && in_metadata_) return true;
+    if (depth_ != 2 || field_ != kDType) return other_value();
+    entries.back().dtype = value;
+    return true;
+  }
+  bool start_object(size_t /*size*/) override { return enter(depth_ < 2); }
+  bool start_array(size_t /*size*/) override { return enter(depth_ == 2 && (field_ == kShape || field_ == kRange)); }
+  bool end_object() override { return leave(); }
+  bool end_array() override { return leave(); }
+
+  bool key(std::string& name) override {
+    if (depth_ == 1) {
+      in_metadata_ = name == "__metadata__";
+      field_ = kUnknown;
+      if (!in_metadata_) entries.emplace_back().tensor.name = name;
+    } else if (depth_ == 2 && !in_metadata_) {
+      field_ = field_named(name);
+      if ((entries.back().fields & field_) != 0) refuse(concat("repeats the field ", quote(name)));
+      entries.back().fields |= field_;
+    }
+    return true;
+  }
+  bool parse_error(size_t position, const std::string& /*token*/, const json::exception& /*error*/) override {
+    throw CorruptData(concat("its header is not valid JSON near byte ", position));
+  }
+
+  static constexpr unsigned kAllFields = 7;
+
+ private:
+  enum Field : uint8_t { kUnknown = 0, kDType = 1, kShape = 2, kRange = 4 };
+
+  static Field field_named(std::string_view name) {
+    if (name == "dtype") return kDType;
+    if (name == "shape") return kShape;
+    return name == "data_offsets" ? kRange : kUnknown;
+  }
+  [[noreturn]] void refuse(std::string_view why) const {
+    if (depth_ == 0) throw CorruptData("its header is not a JSON object");
+    throw CorruptData(concat(in_metadata_ ? "its metadata" : "tensor " + quote(entries.back().tensor.name), " ", why));
+  }
+  /// Anything may stand under a field that we do not know.
+  bool other_value() const {
+    if (depth_ < 2 || in_metadata_ || field_ != kUnknown) refuse("has a value of the wrong type");
+    return true;
+  }
+  bool enter(bool expected) {
+    if (!expected) other_value();
+    if (++depth_ > kMostDepth) refuse("is nested too deeply");
+    return true;
+  }
+  bool leave() {
+    --depth_;
+    return true;
+  }
+
+  size_t depth_ = 0;
+  bool in_metadata_ = false;
+  Field field_ = kUnknown;
+};
+
+/// Says what a file is, if it is one that people mistake for safetensors.
+void refuse_lookalikes(std::string_view start, const std::string& label) {
+  constexpr std::string_view kPickle = "a pickle checkpoint; load it with torch and save it with safetensors";
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kKinds = {{
+      {"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to get the weights"},
+      {"PK\x03\x04", "a zip archive, such as a pickle checkpoint from torch.save; save the weights with safetensors"},
+      {"\x80\x02", kPickle},
+      {"\x80\x04", kPickle},
+      {"GGUF", "a GGUF file; use the safetensors checkpoint that it was made from"},
+      {"\x89HDF", "an HDF5 file; save the weights with safetensors"},
+      {"\x93NUMPY", "a NumPy file; save the weights with safetensors"},
+      {"WPULSE", "a weightpulse patch; `weightpulse apply` turns it into a checkpoint"},
+      {"<", "an HTML or XML page, perhaps an error from a download; fetch the file again"},
+  }};
+  for (const auto& [signature, kind] : kKinds) {
+    if (trim(start).starts_with(signature)) throw UnsupportedFormat(concat(label, " is not a safetensors file but ", kind));
+  }
+}
+
+void check_entry(Entry& entry, const std::string& label) {
+  const std::string name = quote(entry.tensor.name);
+  if (entry.fields != HeaderParser::kAllFields || entry.range.size() != 2) {
+    throw CorruptData(concat("tensor ", name, " needs a dtype, a shape and two data_offsets"));
+  }
+  const std::optional<DType> dtype = find_dtype(entry.dtype);
+  if (!dtype) throw UnsupportedFormat(concat(label, ": tensor ", name, " has the unknown dtype ", quote(entry.dtype)));
+  entry.tensor.dtype = *dtype;
+  if (entry.range[1] < entry.range[0] || entry.range[1] - entry.range[0] != entry.tensor.bytes()) {
+    throw CorruptData(concat("tensor ", name, " is ", describe(entry.tensor), ", which does not fit bytes ",
+                             entry.range[0], " to ", entry.range[1]));
+  }
+}
+
+SafetensorsHeader parse(const Blob& file, ByteView start, const std::string& label) {
+  const uint64_t size = file.size();
+  if (size < 8) throw CorruptData(size == 0 ? "it is empty" : "it is cut short");
+  const auto length = load<uint64_t>(start.data());
+  if (length == 0) throw CorruptData("it starts with zeros, as an unfinished copy does");
+  if (length > kMostHeaderBytes) throw CorruptData(concat("its header claims ", length, " bytes; the limit is ", kMostHeaderBytes));
+  if (length > size - 8) throw CorruptData("it is cut short inside its header");
+  SafetensorsHeader header;
+  header.raw.resize(8 + length);
+  file.read(0, header.raw);
+  HeaderParser parser;
+  json::sax_parse(as_text(header.raw).substr(8), &parser);
+
+  std::vector<Entry>& entries = parser.entries;
+  for (Entry& entry : entries) check_entry(entry, label);
+  std::ranges::sort(entries, {}, &Entry::range);
+  uint64_t end = 0;
+  for (const Entry& entry : entries) {
+    if (entry.range[0] != std::exchange(end, entry.range[1])) {
+      throw CorruptData(concat("tensor ", quote(entry.tensor.name), " overlaps another or follows a hole"));
+    }
+  }
+  if (const uint64_t data = size - header.raw.size(); data != end) {
+    throw CorruptData(concat(data < end ? "it is cut short: " : "it has trailing bytes: ", "its tensors take ", end,
+                             " bytes, but ", data, " follow the header"));
+  }
+  std::ranges::sort(entries, {}, [](const Entry& entry) -> auto& { return entry.tensor.name; });
+  for (Entry& entry : entries) {
+    if (!header.tensors.empty() && header.tensors.back().name == entry.tensor.name) {
+      throw CorruptData(concat("tensor ", quote(entry.tensor.name), " appears twice"));
+    }
+    header.tensors.push_back(std::move(entry.tensor));
+    header.offsets.push_back(header.raw.size() + entry.range[0]);
+  }
+  return header;
+}
+
+}  // namespace
+
+SafetensorsHeader read_safetensors_header(const Blob& file, const std::string& label) {
+  Bytes start(std::min<uint64_t>(64, file.size()));
+  file.read(0, start);
+  const auto damaged = [&](const Error& error) {
+    // A real header's length can begin like a signature, and has zeros in its upper half.
+    if (start.size() < 8 || load<uint32_t>(&start[4]) != 0) refuse_lookalikes(as_text(start), label);
+    if (as_text(start).starts_with("PK\x03\x04")) refuse_lookalikes(as_text(start), label);
+    return CorruptData(concat(label, " is not a valid safetensors file: ", error.what(), "; copy or save it again"));
+  };
+  try {
+    return parse(file, start, label);
+  } catch (const CorruptData& error) {
+    throw damaged(error);
+  } catch (const InvalidArgument& error) {
+    throw damaged(error);
+  }
+}
+
+SafetensorsHeader make_safetensors_header(const Schema& tensors) {
+  std::vector<size_t> order = no_ties(tensors.size());
+  std::ranges::stable_sort(order, std::greater(), [&](size_t t) { return traits(tensors[t].dtype).bits; });
+  SafetensorsHeader header = {Bytes(8), tensors, std::vector<uint64_t>(tensors.size())};
+  // transformers refuses a file whose metadata names no framework.
+  std::string text = R"({"__metadata__":{"format":"pt"})";
+  uint64_t end = 0;
+  for (const size_t t : order) {
+    header.offsets[t] = std::exchange(end, end + tensors[t].bytes());
+    const json entry = {{"dtype", to_string(tensors[t].dtype)},
+                        {"shape", tensors[t].shape},
+                        {"data_offsets", {header.offsets[t], end}}};
+    text += "," + json(tensors[t].name).dump() + ":" + entry.dump();
+  }
+  text += "}";
+  text.resize(divide_up(text.size(), 8) * 8, ' ');
+  if (text.size() > kMostHeaderBytes) {
+    throw InvalidArgument(concat(tensors.size(), " tensors are more than one safetensors file can list"));
+  }
+  store<uint64_t>(header.raw.data(), text.size());
+  header.raw.insert(header.raw.end(), text.begin(), text.end());
+  for (uint64_t& offset : header.offsets) offset += header.raw.size();
+  return header;
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "base/file.h"
+#include "tensor/schema.h"
+
+namespace weightpulse {
+
+/// The start of a safetensors file, and where it puts each tensor.
+struct SafetensorsHeader {
+  Bytes raw;  ///< The length and the JSON, exactly as stored.
+  Schema tensors;
+  std::vector<uint64_t> offsets;  ///< From the start of the file.
+};
+
+/// Accepts what the reference reader accepts, apart from repeated names. `label` names the file.
+/// Throws CorruptData, or UnsupportedFormat if it is recognisably another kind of file.
+SafetensorsHeader read_safetensors_header(const Blob& file, const std::string& label);
+
+/// Lays out a new file, with every tensor aligned to its elements.
+SafetensorsHeader make_safetensors_header(const Schema& tensors);
+
+}  // namespace weightpulse

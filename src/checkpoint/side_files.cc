@@ -1,0 +1,59 @@
+#include "checkpoint/side_files.h"
+
+#include <weightpulse/error.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/text.h"
+
+namespace weightpulse {
+namespace {
+
+constexpr std::string_view kTemplateFolder = "additional_chat_templates/";
+
+}  // namespace
+
+bool is_side_file(std::string_view name) {
+  constexpr std::array<std::string_view, 10> kEndings = {
+      ".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".spm", ".vocab", ".codes", ".bpe"};
+  if (name.starts_with(kTemplateFolder)) name.remove_prefix(kTemplateFolder.size());
+  if (name.starts_with('.') || name.find_first_of(std::string_view("/\0", 2)) != std::string_view::npos) return false;
+  if (name.ends_with(".index.json") || name == "trainer_state.json" || !is_utf8(name)) return false;
+  return std::ranges::any_of(kEndings, [&](std::string_view ending) { return name.ends_with(ending); });
+}
+
+SideFiles read_side_files(const fs::path& folder) {
+  if (!is_folder(folder)) throw NotFound(concat(folder, " is not a folder"));
+  SideFiles files;
+  uint64_t total = 0;
+  for (const std::string_view prefix : {std::string_view(), kTemplateFolder}) {
+    for (const std::string& entry : list_folder(folder / prefix)) {
+      const std::string name = concat(prefix, entry);
+      if (!is_side_file(name) || is_folder(folder / name)) continue;
+      const File file = File::open(folder / name);
+      total += file.size();
+      if (total > kMostSideBytes) {
+        throw InvalidArgument(concat("with ", file.path(), ", the config and tokenizer files pass the limit of ",
+                                     kMostSideBytes >> 20, " MiB; move other data out of that folder"));
+      }
+      files[name] = file.read_all();
+    }
+  }
+  return files;
+}
+
+void write_side_files(const SideFiles& files, const fs::path& folder) {
+  // All are written before any appears, so a full disk changes nothing.
+  std::vector<PendingFile> pending;
+  for (const auto& [name, bytes] : files) {
+    const fs::path path = folder / name;
+    const std::optional<File> old = File::open_if_exists(path);
+    if (old && old->size() == bytes.size() && old->read_all() == bytes) continue;
+    create_folders(path.parent_path());
+    pending.emplace_back(path).write(0, bytes);
+  }
+  for (PendingFile& file : pending) file.replace();
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <map>
+
+#include "base/file.h"
+
+namespace weightpulse {
+
+/// A model's config and tokenizer files, by their path within its folder.
+using SideFiles = std::map<std::string, Bytes>;
+
+inline constexpr uint64_t kMostSideBytes = 256 << 20;
+
+/// Whether a file with this relative path travels with the weights. Going by a list of endings
+/// leaves out optimizer state, other copies of the weights, and keys.
+bool is_side_file(std::string_view name);
+
+SideFiles read_side_files(const fs::path& folder);
+/// Replaces each file that differs.
+void write_side_files(const SideFiles& files, const fs::path& folder);
+
+}  // namespace weightpulse

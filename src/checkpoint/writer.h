@@ -1,0 +1,17 @@
+#pragma once
+
+#include "checkpoint/files.h"
+#include "patch/replay.h"
+
+namespace weightpulse {
+
+/// Writes `source` into a pending safetensors file and proves it. The caller commits the file.
+void write_safetensors(const PatchedSource& source, const PendingFile& file, const Execution& execution);
+
+/// Writes `source` with the headers and shards of `model`, which must have the same tensors.
+/// `path_of` says where each shard goes. Proves the result before any file appears.
+void write_like(const CheckpointFiles& model, const PatchedSource& source,
+                const std::function<fs::path(const std::string& shard_name)>& path_of,
+                const Execution& execution);
+
+}  // namespace weightpulse

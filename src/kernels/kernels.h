@@ -1,0 +1,147 @@
+#pragma once
+
+#include <weightpulse/bytes.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <string_view>
+#include <type_traits>
+
+/// The hot loops. Each works on *lanes*: unsigned integers of 1, 2 or 4 bytes at any alignment.
+/// Kernels neither allocate nor throw, and every target gives the same result as the reference.
+namespace weightpulse::kernels {
+
+/// A block stays in cache while it is used, and positions in it fit 15 bits.
+inline constexpr size_t kBlockLanes = 32768;
+/// Kernels may write this many positions past the last one that they report.
+inline constexpr size_t kPositionSlack = 64;
+inline constexpr size_t kClasses = 16;
+
+/// Sorts floats into classes: 0 for exponents from `top` up, then one for each exponent below.
+struct ClassRule {
+  uint8_t exponent_bits;  ///< 4 to 8.
+  uint8_t top;            ///< At least 15, and below 2^exponent_bits.
+};
+
+template <typename T>
+constexpr unsigned exponent_of(T bits, unsigned exponent_bits) {
+  return static_cast<T>(bits << 1) >> (8 * sizeof(T) - exponent_bits);
+}
+
+template <typename T>
+constexpr unsigned class_of(T bits, ClassRule rule) {
+  const int below = rule.top - static_cast<int>(exponent_of(bits, rule.exponent_bits));
+  return std::clamp<int>(below, 0, kClasses - 1);
+}
+
+/// Maps float bits to integers in numeric order, and back.
+template <typename T>
+constexpr T ordered(T bits) {
+  const auto negative = static_cast<T>(static_cast<std::make_signed_t<T>>(bits) >> (8 * sizeof(T) - 1));
+  return bits ^ (negative >> 1);
+}
+
+/// How many representable values lie from `before` to `after`, wrapping at the lane's width.
+template <typename T>
+constexpr int32_t step_between(T before, T after) {
+  return static_cast<std::make_signed_t<T>>(ordered(after) - ordered(before));
+}
+
+template <typename T>
+constexpr T take_step(T before, int32_t step) {
+  return ordered(static_cast<T>(ordered(before) + static_cast<uint32_t>(step)));
+}
+
+/// One block of lanes, and the memory that will be needed after it. Kernels ask for that memory
+/// while they compute, so that the bus is never idle.
+struct Block {
+  const uint8_t* data;
+  size_t lanes;
+  std::array<const uint8_t*, 3> upcoming;  ///< Each as long as the block; trailing ones may be null.
+};
+
+/// Changed lanes of one block: their positions, and their new bits side by side.
+struct Found {
+  uint16_t* at;
+  uint8_t* values;
+};
+
+struct Scanned {
+  size_t count;        ///< Changes written to `Found`.
+  uint64_t remainder;  ///< Of the new block when comparing, and of the old one when locating.
+};
+
+/// A cursor in the list of one class's changes. A rank counts the class's earlier members.
+struct ClassCursor {
+  uint32_t* rank;
+  int32_t* step;
+  uint32_t members;  ///< In the blocks so far. A short block must be the last.
+};
+using ClassCursors = std::array<ClassCursor, kClasses>;
+
+/// Ends each list of ranks that `locate` reads.
+inline constexpr uint32_t kNoRank = UINT32_MAX;
+/// The count that `locate` reports for a rank beyond the last lane.
+inline constexpr size_t kOutOfRange = SIZE_MAX;
+
+/// Scratch for finding a lane from its rank and back. A word is 64 lanes.
+struct alignas(64) ClassIndex {
+  static constexpr size_t kWords = kBlockLanes / 64;
+  static constexpr size_t kGroupWords = 32;
+  /// planes[b][w % 4][w / 4] holds bit b of the class of each lane of word w.
+  uint64_t planes[4][4][kWords / 4];
+  /// The members of each class before each word, and before each group of words.
+  uint16_t before_word[kClasses][kWords];
+  uint16_t before_group[kClasses][kWords / kGroupWords];
+  uint32_t members[kClasses];
+};
+
+struct LaneKernels {
+  /// Finds the lanes of `after` that differ from `before`, in rising order.
+  Scanned (*compare)(const Block& before, const uint8_t* after, Found found) noexcept;
+  /// As `compare`, and appends each change's rank and step to its class.
+  Scanned (*compare_ranked)(const Block& before, const uint8_t* after, Found found, ClassRule rule,
+                            ClassCursors& classes, ClassIndex& index) noexcept;
+  /// Consumes the rising ranks that fall in the block, and finds those changes, class by class.
+  Scanned (*locate)(const Block& before, Found found, ClassRule rule, ClassCursors& classes,
+                    ClassIndex& index) noexcept;
+  /// What `count` changes at distinct positions XOR into the block's remainder.
+  uint64_t (*remainder_change)(const Block& before, Found found, size_t count) noexcept;
+  /// Rotates each lane left by `rotate` bits (0 or 1) and puts byte k of it in plane k.
+  void (*split)(const uint8_t* lanes, size_t count, unsigned rotate, uint8_t* planes) noexcept;
+  /// The inverse of `split`, from planes that may lie anywhere.
+  void (*join)(const uint8_t* const* planes, size_t count, unsigned rotate,
+               uint8_t* lanes) noexcept;
+};
+
+/// Rounds `count` F32 values to 16 bits each.
+using CastKernel = void (*)(const uint8_t* from, size_t count, uint8_t* to) noexcept;
+
+struct Kernels {
+  std::string_view name;
+  /// The CRC remainder.
+  uint64_t (*remainder)(ByteView bytes) noexcept;
+  CastKernel to_bf16;
+  CastKernel to_f16;
+  std::array<LaneKernels, 3> by_width;
+
+  const LaneKernels& lanes(unsigned width) const { return by_width[width / 2]; }
+};
+
+/// Plain loops that define the right answers.
+const Kernels& reference();
+/// Every target that this CPU runs: the fastest first, and the reference last.
+const std::vector<Kernels>& available();
+/// The fastest target, or the one that WEIGHTPULSE_SIMD names.
+const Kernels& active();
+
+/// Calls `body` with a zero of the lane type that has `width` bytes.
+template <typename Body>
+decltype(auto) with_lane_type(unsigned width, Body body) {
+  if (width == 1) return body(uint8_t{});
+  if (width == 2) return body(uint16_t{});
+  return body(uint32_t{});
+}
+
+}  // namespace weightpulse::kernels

@@ -1,0 +1,127 @@
+#include "base/buffer.h"
+#include "kernels/crc.h"
+#include "kernels/kernels.h"
+
+namespace weightpulse::kernels {
+namespace {
+
+uint64_t remainder(ByteView bytes) noexcept { return crc::extend(0, bytes); }
+
+uint32_t shift_rounding_to_even(uint32_t value, unsigned shift) {
+  const uint32_t kept = value >> shift;
+  const uint32_t dropped = value - (kept << shift);
+  const uint32_t half = 1U << (shift - 1);
+  return kept + (dropped > half || (dropped == half && kept % 2 == 1) ? 1 : 0);
+}
+
+uint16_t bf16_of(uint32_t bits) {
+  if ((bits & 0x7FFFFFFF) > 0x7F800000) return bits >> 16 | 0x40;
+  return shift_rounding_to_even(bits, 16);
+}
+
+uint16_t f16_of(uint32_t bits) {
+  const uint32_t sign = bits >> 16 & 0x8000;
+  const uint32_t magnitude = bits & 0x7FFFFFFF;
+  const uint32_t exponent = magnitude >> 23;
+  const uint32_t fraction = magnitude & 0x7FFFFF;
+  if (magnitude > 0x7F800000) return sign | 0x7E00 | fraction >> 13;
+  if (exponent > 142) return sign | 0x7C00;
+  if (exponent > 112) return sign | shift_rounding_to_even(magnitude - (112U << 23), 13);
+  if (exponent > 100) return sign | shift_rounding_to_even(fraction | 0x800000, 126 - exponent);
+  return sign;
+}
+
+template <uint16_t (*Round)(uint32_t)>
+void cast(const uint8_t* from, size_t count, uint8_t* to) noexcept {
+  for (size_t i = 0; i < count; ++i) store(to + 2 * i, Round(load<uint32_t>(from + 4 * i)));
+}
+
+template <typename T>
+struct Lanes {
+  static T get(const uint8_t* data, size_t index) { return load<T>(data + index * sizeof(T)); }
+  static void set(uint8_t* data, size_t index, T value) { store(data + index * sizeof(T), value); }
+
+  static Scanned compare(const Block& before, const uint8_t* after, Found found) noexcept {
+    size_t count = 0;
+    for (size_t i = 0; i < before.lanes; ++i) {
+      if (get(before.data, i) == get(after, i)) continue;
+      found.at[count] = static_cast<uint16_t>(i);
+      set(found.values, count++, get(after, i));
+    }
+    return {count, remainder({after, before.lanes * sizeof(T)})};
+  }
+
+  static Scanned compare_ranked(const Block& before, const uint8_t* after, Found found,
+                                ClassRule rule, ClassCursors& classes,
+                                ClassIndex& /*index*/) noexcept {
+    const Scanned scanned = compare(before, after, found);
+    for (size_t i = 0, next = 0; i < before.lanes; ++i) {
+      const T old = get(before.data, i);
+      ClassCursor& cursor = classes[class_of(old, rule)];
+      if (next < scanned.count && found.at[next] == i) {
+        *cursor.rank++ = cursor.members;
+        *cursor.step++ = step_between(old, get(found.values, next++));
+      }
+      ++cursor.members;
+    }
+    return scanned;
+  }
+
+  static Scanned locate(const Block& before, Found found, ClassRule rule, ClassCursors& classes,
+                        ClassIndex& /*index*/) noexcept {
+    size_t count = 0;
+    for (size_t i = 0; i < before.lanes; ++i) {
+      const T old = get(before.data, i);
+      ClassCursor& cursor = classes[class_of(old, rule)];
+      if (*cursor.rank != cursor.members++) continue;
+      ++cursor.rank;
+      found.at[count] = static_cast<uint16_t>(i);
+      set(found.values, count++, take_step(old, *cursor.step++));
+    }
+    return {count, remainder({before.data, before.lanes * sizeof(T)})};
+  }
+
+  static uint64_t remainder_change(const Block& before, Found found, size_t count) noexcept {
+    std::array<uint8_t, kBlockLanes * sizeof(T)> flips;
+    const size_t size = before.lanes * sizeof(T);
+    std::fill_n(flips.begin(), size, 0);
+    for (size_t i = 0; i < count; ++i) {
+      set(flips.data(), found.at[i], get(before.data, found.at[i]) ^ get(found.values, i));
+    }
+    return remainder({flips.data(), size});
+  }
+
+  static void split(const uint8_t* lanes, size_t count, unsigned rotate, uint8_t* planes) noexcept {
+    for (size_t i = 0; i < count; ++i) {
+      const T bits = std::rotl(get(lanes, i), static_cast<int>(rotate));
+      for (size_t k = 0; k < sizeof(T); ++k) planes[k * count + i] = bits >> (8 * k);
+    }
+  }
+
+  static void join(const uint8_t* const* planes, size_t count, unsigned rotate,
+                   uint8_t* lanes) noexcept {
+    for (size_t i = 0; i < count; ++i) {
+      T bits = 0;
+      for (size_t k = 0; k < sizeof(T); ++k) bits |= T{planes[k][i]} << (8 * k);
+      set(lanes, i, std::rotr(bits, static_cast<int>(rotate)));
+    }
+  }
+
+  static constexpr LaneKernels kTable = {compare,          compare_ranked, locate,
+                                         remainder_change, split,          join};
+};
+
+}  // namespace
+
+const Kernels& reference() {
+  static constexpr Kernels kTable = {
+      "reference",
+      remainder,
+      cast<bf16_of>,
+      cast<f16_of>,
+      {Lanes<uint8_t>::kTable, Lanes<uint16_t>::kTable, Lanes<uint32_t>::kTable},
+  };
+  return kTable;
+}
+
+}  // namespace weightpulse::kernels

@@ -1,0 +1,132 @@
+#include "patch/container.h"
+
+#include "base/interrupt.h"
+#include "base/text.h"
+#include "kernels/crc.h"
+
+namespace weightpulse {
+namespace {
+
+constexpr std::string_view kSignature = "WPULSE";
+constexpr uint16_t kFormatVersion = 1;
+constexpr size_t kHeaderBytes = 8;
+// The size of the index, then the CRC of the index and that size.
+constexpr size_t kFooterBytes = 16;
+constexpr uint64_t kMostIndexBytes = 512 << 20;
+constexpr uint64_t kMostWaitingBytes = 16 << 20;
+
+uint32_t check_of(ByteView bytes) { return static_cast<uint32_t>(crc::of(bytes)); }
+
+Index load_index(const Blob& blob) {
+  const uint64_t size = blob.size();
+  if (size < kHeaderBytes + kFooterBytes) throw CorruptData(concat("it is cut short at ", size, " bytes"));
+  std::array<uint8_t, kFooterBytes> footer = {};
+  blob.read(size - kFooterBytes, footer);
+  const auto index_size = load<uint64_t>(footer.data());
+  if (index_size > std::min(kMostIndexBytes, size - kHeaderBytes - kFooterBytes)) {
+    throw CorruptData("it is cut short or its end is damaged");
+  }
+  const uint64_t index_at = size - kFooterBytes - index_size;
+  Bytes checked(index_size + 8);
+  blob.read(index_at, checked);
+  if (crc::of(checked) != load<uint64_t>(footer.data() + 8)) {
+    throw CorruptData("it is cut short or its index is damaged");
+  }
+  return read_index(ByteView(checked).first(index_size), kHeaderBytes, index_at);
+}
+
+Bytes header_of(const Blob& blob) {
+  Bytes header(std::min<uint64_t>(kHeaderBytes, blob.size()));
+  blob.read(0, header);
+  return header;
+}
+
+}  // namespace
+
+bool Container::has_signature(const Blob& blob) {
+  return as_text(header_of(blob)).starts_with(kSignature);
+}
+
+Container::Container(std::shared_ptr<const Blob> blob, std::string label)
+    : blob_(std::move(blob)), label_(std::move(label)) {
+  const Bytes header = header_of(*blob_);
+  if (!kSignature.starts_with(as_text(header).substr(0, kSignature.size()))) {
+    throw CorruptData(concat(label_, " is not a weightpulse patch, or its start is damaged"));
+  }
+  const uint16_t version = header.size() == kHeaderBytes ? load<uint16_t>(&header[6]) : kFormatVersion;
+  if (version != kFormatVersion) {
+    throw UnsupportedFormat(concat(label_, " has format ", version, ", but this release reads format ",
+                                   kFormatVersion, "; upgrade weightpulse"));
+  }
+  try {
+    index_ = load_index(*blob_);
+  } catch (const CorruptData& error) {
+    throw CorruptData(concat(label_, ": ", error.what()));
+  }
+}
+
+ByteView Container::read(const Segment& segment, Buffer<uint8_t>& scratch) const {
+  blob_->read(segment.stored_at, scratch.reset(segment.stored_size));
+  if (check_of(scratch) != segment.check) corrupt(segment.range.tensor, "a segment fails its checksum");
+  return scratch;
+}
+
+void Container::check_segments() const {
+  Buffer<uint8_t> scratch;
+  for (const Segment& segment : index_.segments) {
+    check_interrupt();
+    read(segment, scratch);
+  }
+}
+
+void Container::corrupt(size_t tensor, std::string_view why) const {
+  throw CorruptData(concat(label_, ", tensor ", quote(index_.schema[tensor].name), ": ", why));
+}
+
+Patch open_patch(std::shared_ptr<const Blob> blob, std::string label) {
+  return Patch(std::make_shared<Container>(std::move(blob), std::move(label)));
+}
+
+ContainerWriter::ContainerWriter(Sink sink) : sink_(std::move(sink)), written_(kHeaderBytes) {
+  Buffer<uint8_t> header(as_bytes(kSignature));
+  WireWriter(header).fixed(kFormatVersion);
+  sink_(header);
+}
+
+void ContainerWriter::emit(Segment segment, ByteView bytes) {
+  if (!bytes.empty()) {
+    sink_(bytes);
+    segment.stored_at = std::exchange(written_, written_ + bytes.size());
+    segments_.push_back(segment);
+  }
+  ++next_;
+}
+
+void ContainerWriter::add(size_t number, const Cell& cell, Coding coding, ByteView bytes) {
+  const Segment segment = {cell, coding, 0, static_cast<uint32_t>(bytes.size()), check_of(bytes)};
+  std::unique_lock lock(mutex_);
+  wait_until(advanced_, lock, [&] { return number == next_ || waiting_bytes_ < kMostWaitingBytes; });
+  if (number != next_) {
+    waiting_.emplace(number, Waiting{segment, Buffer<uint8_t>(bytes)});
+    waiting_bytes_ += bytes.size();
+    return;
+  }
+  emit(segment, bytes);
+  while (auto ready = waiting_.extract(next_)) {
+    emit(ready.mapped().segment, ready.mapped().bytes);
+    waiting_bytes_ -= ready.mapped().bytes.size();
+  }
+  advanced_.notify_all();
+}
+
+void ContainerWriter::finish(Index& index) {
+  index.segments = std::move(segments_);
+  Buffer<uint8_t> tail;
+  write_index(index, tail);
+  WireWriter out(tail);
+  out.fixed<uint64_t>(tail.size());
+  out.fixed(crc::of(tail));
+  sink_(tail);
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+
+#include "base/spool.h"
+#include "patch/index.h"
+
+namespace weightpulse {
+
+/// An encoded patch: a signature, the segments, then the index.
+class Container {
+ public:
+  /// Reads and checks the index. `label` names the patch in errors, as in "patch 41->42".
+  /// Throws CorruptData or UnsupportedFormat.
+  Container(std::shared_ptr<const Blob> blob, std::string label);
+  static bool has_signature(const Blob& blob);
+
+  const Index& index() const { return index_; }
+  const Blob& blob() const { return *blob_; }
+  const std::string& label() const { return label_; }
+
+  /// A segment's bytes, checked.
+  ByteView read(const Segment& segment, Buffer<uint8_t>& scratch) const;
+  void check_segments() const;
+  /// Throws CorruptData that names this patch and the tensor.
+  [[noreturn]] void corrupt(size_t tensor, std::string_view why) const;
+
+ private:
+  std::shared_ptr<const Blob> blob_;
+  std::string label_;
+  Index index_;
+};
+
+Patch open_patch(std::shared_ptr<const Blob> blob, std::string label);
+
+/// Writes a patch front to back, from segments that threads finish in any order.
+class ContainerWriter {
+ public:
+  explicit ContainerWriter(Sink sink);
+
+  /// Takes the result for the cell with this `number`; each number from 0 up must come once.
+  /// A thread that has run far ahead waits here, which bounds memory.
+  void add(size_t number, const Cell& cell, Coding coding, ByteView bytes);
+  /// Fills in the segments of `index` and writes it.
+  void finish(Index& index);
+
+ private:
+  struct Waiting {
+    Segment segment;
+    Buffer<uint8_t> bytes;
+  };
+  void emit(Segment segment, ByteView bytes);
+
+  Sink sink_;
+  std::mutex mutex_;
+  std::condition_variable advanced_;
+  std::map<size_t, Waiting> waiting_;
+  uint64_t waiting_bytes_ = 0;
+  size_t next_ = 0;
+  uint64_t written_ = 0;
+  std::vector<Segment> segments_;
+};
+
+}  // namespace weightpulse

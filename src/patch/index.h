@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+
+#include "patch/segment.h"
+#include "tensor/schema.h"
+
+namespace weightpulse {
+
+/// A range of one tensor, within one cell, that decodes on its own.
+struct Segment {
+  Cell range;
+  Coding coding;
+  uint64_t stored_at;  ///< Where its bytes lie in the patch.
+  uint32_t stored_size;
+  uint32_t check;  ///< The low half of the CRC of those bytes.
+};
+
+/// Everything in a patch but the segments' bytes.
+struct Index {
+  Codec codec = Codec::kRelative;
+  std::optional<Digest> base;
+  Digest target;
+  uint64_t changed = 0;
+  Schema schema;
+  /// A tied tensor has no segments of its own: those of the first one serve for it.
+  Ties ties;
+  std::vector<uint64_t> crcs;  ///< Of each tensor of the target.
+  std::vector<Segment> segments;  ///< In order of tensor and offset.
+
+  /// The segments that apply to `tensor`, or to one cell of it.
+  std::span<const Segment> segments_of(size_t tensor) const;
+  std::span<const Segment> segments_in(const Cell& cell) const;
+};
+
+void write_index(const Index& index, Buffer<uint8_t>& out);
+
+/// Parses and checks an index whose segments fill the bytes from `first_byte` to `end_byte`.
+/// Throws CorruptData.
+Index read_index(ByteView bytes, uint64_t first_byte, uint64_t end_byte);
+
+}  // namespace weightpulse

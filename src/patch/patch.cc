@@ -1,0 +1,111 @@
+#include <weightpulse/patch.h>
+
+#include "base/text.h"
+#include "patch/encode.h"
+#include "patch/replay.h"
+#include "tensor/memory_source.h"
+
+namespace weightpulse {
+namespace {
+
+/// Memory that grows in pieces, so that writing a large patch never copies or doubles it.
+class Rope final : public Blob {
+ public:
+  void append(ByteView bytes) {
+    starts_.push_back(size_);
+    pieces_.emplace_back(bytes);
+    size_ += bytes.size();
+  }
+  uint64_t size() const override { return size_; }
+  void read(uint64_t offset, MutableByteView out) const override {
+    if (offset > size_ || out.size() > size_ - offset) throw InvalidArgument("read past a patch's end");
+    auto piece = static_cast<size_t>(std::ranges::upper_bound(starts_, offset) - starts_.begin()) - 1;
+    for (; !out.empty(); offset = starts_[piece] + pieces_[piece].size(), ++piece) {
+      const ByteView rest = ByteView(pieces_[piece]).subspan(offset - starts_[piece]);
+      const size_t count = std::min(rest.size(), out.size());
+      std::copy_n(rest.begin(), count, out.begin());
+      out = out.subspan(count);
+    }
+  }
+
+ private:
+  std::vector<uint64_t> starts_;
+  std::vector<Buffer<uint8_t>> pieces_;
+  uint64_t size_ = 0;
+};
+
+Patch encode_in_memory(const Source* before, const Weights& after, const DiffOptions& options) {
+  auto rope = std::make_shared<Rope>();
+  write_patch(before, CastSource(MemorySource(after), options.cast), options.codec, options.execution,
+              [&](ByteView bytes) { rope->append(bytes); });
+  return open_patch(std::move(rope), "the patch");
+}
+
+}  // namespace
+
+std::string_view to_string(Codec codec) { return codec == Codec::kRelative ? "relative" : "absolute"; }
+
+Codec parse_codec(std::string_view name) {
+  for (const Codec codec : {Codec::kRelative, Codec::kAbsolute}) {
+    if (name == to_string(codec)) return codec;
+  }
+  throw InvalidArgument(concat("unknown codec ", quote(name), "; use relative or absolute"));
+}
+
+Patch diff(const Weights& before, const Weights& after, const DiffOptions& options) {
+  const MemorySource old(before);
+  return encode_in_memory(&old, after, options);
+}
+
+Patch anchor(const Weights& weights, const DiffOptions& options) {
+  return encode_in_memory(nullptr, weights, options);
+}
+
+Patch Patch::from_bytes(Bytes bytes) {
+  Patch patch = open_patch(std::make_shared<Spool>(std::move(bytes)), "the patch");
+  patch.container().check_segments();
+  return patch;
+}
+
+Patch Patch::open(const std::filesystem::path& path) {
+  return open_patch(std::make_shared<File>(File::open(path)), concat(path));
+}
+
+bool Patch::is_patch_file(const std::filesystem::path& path) {
+  return !is_folder(path) && Container::has_signature(File::open(path));
+}
+
+Codec Patch::codec() const { return container_->index().codec; }
+std::optional<Digest> Patch::base() const { return container_->index().base; }
+Digest Patch::target() const { return container_->index().target; }
+const std::vector<TensorInfo>& Patch::tensors() const { return container_->index().schema; }
+uint64_t Patch::changed() const { return container_->index().changed; }
+uint64_t Patch::dense_bytes() const { return untied_bytes(tensors(), container_->index().ties); }
+const Blob& Patch::blob() const { return container_->blob(); }
+
+uint64_t Patch::tensor_bytes(size_t index) const {
+  if (index >= tensors().size()) throw InvalidArgument(concat("the patch has no tensor ", index));
+  uint64_t total = 0;
+  for (const Segment& segment : container_->index().segments_of(index)) {
+    if (segment.range.tensor == index) total += segment.stored_size;
+  }
+  return total;
+}
+
+uint64_t Patch::elements() const {
+  uint64_t total = 0;
+  for (size_t t = 0; t < tensors().size(); ++t) {
+    if (container_->index().ties[t] == t) total += tensors()[t].elements();
+  }
+  return total;
+}
+
+void Patch::verify(const Execution& execution) const {
+  if (base()) {
+    container_->check_segments();
+  } else {
+    PatchedSource(nullptr, {this, 1}).prove(execution, "verifying");
+  }
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,89 @@
+#pragma once
+
+#include "patch/container.h"
+#include "tensor/source.h"
+
+namespace weightpulse {
+
+/// Consecutive patches with one schema. Only the first may be an anchor.
+class Chain {
+ public:
+  /// Drops whatever precedes the last anchor. Throws BaseMismatch if a link is broken.
+  explicit Chain(std::span<const Patch> patches);
+
+  const std::vector<Patch>& patches() const { return patches_; }
+  const Index& first() const { return patches_.front().container().index(); }
+  const Index& last() const { return patches_.back().container().index(); }
+  std::string label() const;
+  /// The tensors that every patch ties, and `base` too if the chain starts from it.
+  Ties ties(const Source* base) const;
+
+ private:
+  std::vector<Patch> patches_;
+};
+
+/// Takes single cells through a chain, so that each is read from memory once however long the
+/// chain is. It belongs to one thread, and its results last until its next call.
+class CellReplayer {
+ public:
+  struct Result {
+    ByteView bytes;                    ///< The cell's new bytes, once any `changes` are written.
+    const Changes* changes = nullptr;  ///< Left unwritten when one segment does it all.
+    Remainders remainders;
+    bool touched = false;     ///< Some patch has a segment in the cell.
+    bool from_patch = false;  ///< The result does not depend on the old bytes.
+  };
+
+  explicit CellReplayer(const Chain& chain) : chain_(chain) {}
+
+  /// `old` is empty if the chain starts with an anchor.
+  Result run(const Cell& cell, ByteView old);
+  /// The new bytes of `result`, with its changes written.
+  ByteView bytes_of(const Result& result);
+  /// The new bytes of `result` as an edit of `old`.
+  Edit edit_of(const Result& result, ByteView old, DType dtype);
+  /// Writes a cell whose result was `from_patch`.
+  void rebuild(const Cell& cell, MutableByteView out);
+
+ private:
+  struct Step {
+    const Container* patch;
+    const Segment* segment;
+  };
+  bool collect_steps(const Cell& cell);
+  Remainders decode(const Step& step, ByteView before, MutableByteView dense_out);
+  std::optional<Remainders> apply_steps(const Cell& cell, MutableByteView bytes);
+
+  const Chain& chain_;
+  std::vector<Step> steps_;
+  SegmentCoder coder_;
+  Buffer<uint8_t> stored_;
+  Buffer<uint8_t> bytes_;
+};
+
+/// What a chain makes of `base`, which may be null before an anchor and must outlive this.
+/// It is read in whole cells. Only `prove` verifies; other readers must check the digest.
+class PatchedSource final : public Source {
+ public:
+  PatchedSource(const Source* base, std::span<const Patch> patches);
+  std::unique_ptr<Reader> reader() const override;
+
+  /// Reads everything as `scan` does, and throws unless both base and target are the chain's.
+  Digest prove(const Execution& execution, std::string_view stage,
+               const std::function<void(const Cell&, ByteView)>& visit = {}) const;
+
+ private:
+  class PatchedReader;
+  const Source* base_;
+  Chain chain_;
+};
+
+using CellVisitor = std::function<void(size_t number, ByteView old, const CellReplayer::Result& result,
+                                       CellReplayer& replayer)>;
+
+/// Takes `cells_of(schema, ties)` through `chain`, shows each result to `visit`, and then proves
+/// the base and target digests from the bytes that were read. Throws BaseMismatch or CorruptData.
+void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
+                      const Execution& execution, std::string_view stage, const CellVisitor& visit);
+
+}  // namespace weightpulse

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <weightpulse/weights.h>
+
+#include <optional>
+
+namespace weightpulse {
+
+/// One row of the dtype table, which serves every entry point.
+struct DTypeTraits {
+  std::string_view name;
+  std::string_view framework_name;  ///< As torch and NumPy spell it.
+  unsigned bits;
+  unsigned lane_bytes;     ///< The unit in which values are compared and coded.
+  unsigned exponent_bits;  ///< 0 unless each lane is a float: sign, exponent, fraction.
+};
+
+const DTypeTraits& traits(DType dtype);
+
+/// The dtype with exactly this safetensors name.
+std::optional<DType> find_dtype(std::string_view name);
+
+}  // namespace weightpulse

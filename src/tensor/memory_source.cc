@@ -1,0 +1,121 @@
+#include "tensor/memory_source.h"
+
+#include <weightpulse/error.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/text.h"
+
+namespace weightpulse {
+namespace {
+
+void check_tensor(const Tensor& tensor) {
+  const TensorInfo& info = tensor.info;
+  if (!is_utf8(info.name)) throw InvalidArgument(concat("the name ", quote(info.name), " is not UTF-8"));
+  if (info.name == "__metadata__") {
+    throw InvalidArgument("the name \"__metadata__\" is reserved by the safetensors format");
+  }
+  if (tensor.data.size() != info.bytes()) {
+    throw InvalidArgument(concat("tensor ", quote(info.name), " is ", describe(info), " and needs ",
+                                 info.bytes(), " bytes, but has ", tensor.data.size()));
+  }
+  if (!tensor.data.empty() && tensor.data.data() == nullptr) {
+    throw InvalidArgument(concat("tensor ", quote(info.name), " has no memory behind it"));
+  }
+}
+
+bool same_layout(const TensorInfo& a, const TensorInfo& b) {
+  return a.dtype == b.dtype && a.shape == b.shape;
+}
+
+}  // namespace
+
+Weights read_only(const MutableWeights& weights) {
+  Weights views;
+  views.reserve(weights.size());
+  for (const MutableTensor& tensor : weights) views.push_back({tensor.info, tensor.data});
+  return views;
+}
+
+Digest digest(const Weights& weights, const Execution& execution, const Cast& cast) {
+  return scan(CastSource(MemorySource(weights), cast), execution);
+}
+
+class MemorySource::MemoryReader final : public Reader {
+ public:
+  explicit MemoryReader(const MemorySource& source) : source_(source) {}
+  Piece peek(const Cell& cell) override { return {source_.data_[cell.tensor] + cell.offset, cell.size}; }
+
+ private:
+  const MemorySource& source_;
+};
+
+MemorySource::MemorySource(const Weights& weights) {
+  std::vector<const Tensor*> sorted;
+  for (const Tensor& tensor : weights) {
+    check_tensor(tensor);
+    sorted.push_back(&tensor);
+  }
+  std::ranges::sort(sorted, {}, [](const Tensor* tensor) -> auto& { return tensor->info.name; });
+  std::map<const uint8_t*, size_t> first_at;
+  for (const Tensor* tensor : sorted) {
+    const size_t t = schema_.size();
+    if (t != 0 && schema_.back().name == tensor->info.name) {
+      throw InvalidArgument(concat("the name ", quote(tensor->info.name), " appears twice"));
+    }
+    schema_.push_back(tensor->info);
+    data_.push_back(tensor->data.data());
+    const size_t first = tensor->data.empty() ? t : first_at.try_emplace(data_[t], t).first->second;
+    ties_.push_back(same_layout(schema_[first], schema_[t]) ? first : t);
+  }
+}
+
+std::unique_ptr<Source::Reader> MemorySource::reader() const {
+  return std::make_unique<MemoryReader>(*this);
+}
+
+MemoryTarget::MemoryTarget(const MutableWeights& weights) : MemorySource(read_only(weights)) {
+  std::vector<std::pair<uintptr_t, size_t>> starts;
+  for (size_t t = 0; t < schema_.size(); ++t) {
+    if (ties_[t] == t && schema_[t].bytes() != 0) {
+      starts.emplace_back(reinterpret_cast<uintptr_t>(data_[t]), t);
+    }
+  }
+  std::ranges::sort(starts);
+  for (size_t i = 1; i < starts.size(); ++i) {
+    const TensorInfo& earlier = schema_[starts[i - 1].second];
+    if (starts[i].first - starts[i - 1].first < earlier.bytes()) {
+      throw InvalidArgument(concat("tensors ", quote(earlier.name), " and ",
+                                   quote(schema_[starts[i].second].name),
+                                   " overlap in memory, so they cannot be written; pass one of them"));
+    }
+  }
+}
+
+MemoryTarget::MemoryTarget(const MutableWeights& weights, const Schema& wanted)
+    : MemoryTarget(weights) {
+  if (schema_.size() <= wanted.size()) return;
+  const auto is_wanted = [&](size_t t) {
+    return std::ranges::binary_search(wanted, schema_[t].name, {}, &TensorInfo::name);
+  };
+  std::set<size_t> written;
+  for (size_t t = 0; t < schema_.size(); ++t) {
+    if (is_wanted(t)) written.insert(ties_[t]);
+  }
+  MutableWeights kept;
+  for (size_t t = 0; t < schema_.size(); ++t) {
+    if (is_wanted(t) || !written.contains(ties_[t])) {
+      kept.push_back({schema_[t], {address({t, 0, 0}), schema_[t].bytes()}});
+    }
+  }
+  *this = MemoryTarget(kept);
+}
+
+uint8_t* MemoryTarget::address(const Cell& cell) const {
+  // The constructor took these pointers as mutable.
+  return const_cast<uint8_t*>(data_[cell.tensor]) + cell.offset;
+}
+
+}  // namespace weightpulse

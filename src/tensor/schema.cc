@@ -1,0 +1,123 @@
+#include "tensor/schema.h"
+
+#include <weightpulse/error.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "base/crypto.h"
+#include "base/text.h"
+#include "base/wire.h"
+#include "kernels/crc.h"
+
+namespace weightpulse {
+namespace {
+
+void list_some(std::string& out, std::string_view heading, const std::vector<std::string>& items) {
+  constexpr size_t kShown = 5;
+  if (items.empty()) return;
+  out += concat("; ", heading, ": ");
+  for (size_t i = 0; i < std::min(items.size(), kShown); ++i) out += (i == 0 ? "" : ", ") + items[i];
+  if (items.size() > kShown) out += concat(" and ", items.size() - kShown, " more");
+}
+
+}  // namespace
+
+Ties no_ties(size_t count) {
+  Ties ties(count);
+  std::iota(ties.begin(), ties.end(), 0);
+  return ties;
+}
+
+Ties common_ties(const Ties& a, const Ties& b) {
+  if (a == b) return a;
+  Ties ties(a.size());
+  std::map<std::pair<size_t, size_t>, size_t> first;
+  for (size_t t = 0; t < ties.size(); ++t) ties[t] = first.try_emplace({a[t], b[t]}, t).first->second;
+  return ties;
+}
+
+std::vector<Cell> cells_of(const Schema& schema, const Ties& ties) {
+  std::vector<Cell> cells;
+  for (size_t t = 0; t < schema.size(); ++t) {
+    const uint64_t size = ties[t] == t ? schema[t].bytes() : 0;
+    for (uint64_t offset = 0; offset < size; offset += kCellBytes) {
+      cells.push_back({t, offset, std::min<uint64_t>(kCellBytes, size - offset)});
+    }
+  }
+  return cells;
+}
+
+uint64_t untied_bytes(const Schema& schema, const Ties& ties) {
+  uint64_t total = 0;
+  for (size_t t = 0; t < schema.size(); ++t) total += ties[t] == t ? schema[t].bytes() : 0;
+  return total;
+}
+
+std::string describe(const TensorInfo& tensor) {
+  std::string text = concat(to_string(tensor.dtype), "[");
+  for (size_t i = 0; i < tensor.shape.size(); ++i) text += concat(i == 0 ? "" : ", ", tensor.shape[i]);
+  return text + "]";
+}
+
+void check_same_schema(const Schema& expected, std::string_view expected_label,
+                       const Schema& actual, std::string_view actual_label) {
+  if (expected == actual) return;
+  std::vector<std::string> missing;
+  std::vector<std::string> extra;
+  std::vector<std::string> different;
+  auto want = expected.begin();
+  auto have = actual.begin();
+  while (want != expected.end() || have != actual.end()) {
+    if (have == actual.end() || (want != expected.end() && want->name < have->name)) {
+      missing.push_back(quote((want++)->name));
+    } else if (want == expected.end() || have->name < want->name) {
+      extra.push_back(quote((have++)->name));
+    } else {
+      if (*want != *have) {
+        different.push_back(concat(quote(want->name), " is ", describe(*have), ", not ", describe(*want)));
+      }
+      ++want;
+      ++have;
+    }
+  }
+  std::string message = concat("the tensors of ", actual_label, " differ from those of ", expected_label);
+  list_some(message, "missing", missing);
+  list_some(message, "extra", extra);
+  list_some(message, "different", different);
+  throw SchemaMismatch(message);
+}
+
+std::vector<uint64_t> tensor_crcs(const Schema& schema, const Ties& ties,
+                                  const std::vector<uint64_t>& remainders) {
+  std::vector<uint64_t> joined(schema.size());
+  auto next = remainders.begin();
+  for (const Cell& cell : cells_of(schema, ties)) {
+    joined[cell.tensor] = crc::join(joined[cell.tensor], *next++, cell.size);
+  }
+  for (size_t t = 0; t < schema.size(); ++t) {
+    joined[t] = ties[t] == t ? crc::finish(joined[t], schema[t].bytes()) : joined[ties[t]];
+  }
+  return joined;
+}
+
+Digest digest_of(const Schema& schema, const std::vector<uint64_t>& crcs) {
+  Buffer<uint8_t> table;
+  WireWriter out(table);
+  out.sized(as_bytes("weightpulse digest 1"));
+  for (size_t t = 0; t < schema.size(); ++t) {
+    out.sized(as_bytes(schema[t].name));
+    out.sized(as_bytes(to_string(schema[t].dtype)));
+    out.varint(schema[t].shape.size());
+    for (const uint64_t extent : schema[t].shape) out.varint(extent);
+    out.fixed(crcs[t]);
+  }
+  return {sha256(table)};
+}
+
+std::string Digest::hex() const { return to_hex(bytes); }
+
+std::string short_hex(const Digest& digest) { return digest.hex().substr(0, 8); }
+
+}  // namespace weightpulse

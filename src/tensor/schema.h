@@ -1,0 +1,50 @@
+#pragma once
+
+#include <weightpulse/digest.h>
+
+#include <vector>
+
+namespace weightpulse {
+
+/// Tensors in the byte order of their names.
+using Schema = std::vector<TensorInfo>;
+
+/// For each tensor, the first tensor that it is tied to: itself, as a rule.
+using Ties = std::vector<size_t>;
+
+/// Tensors are cut into cells of this many bytes, counted from each tensor's start.
+/// The cell is the unit of work for threads and the bound on scratch memory.
+inline constexpr size_t kCellBytes = 2 << 20;
+
+struct Cell {
+  size_t tensor;
+  uint64_t offset;
+  size_t size;
+};
+
+Ties no_ties(size_t count);
+/// Ties the tensors that are tied in both.
+Ties common_ties(const Ties& a, const Ties& b);
+
+/// The cells of every tensor that is not tied to an earlier one, in order.
+std::vector<Cell> cells_of(const Schema& schema, const Ties& ties);
+/// The size of those tensors.
+uint64_t untied_bytes(const Schema& schema, const Ties& ties);
+
+/// Such as "BF16[4, 8]".
+std::string describe(const TensorInfo& tensor);
+
+/// Throws SchemaMismatch, listing the differences. The labels name the sides, as "the patch".
+void check_same_schema(const Schema& expected, std::string_view expected_label,
+                       const Schema& actual, std::string_view actual_label);
+
+/// Each tensor's CRC, from the CRC remainder of each of `cells_of(schema, ties)`.
+std::vector<uint64_t> tensor_crcs(const Schema& schema, const Ties& ties,
+                                  const std::vector<uint64_t>& remainders);
+
+Digest digest_of(const Schema& schema, const std::vector<uint64_t>& crcs);
+
+/// The first digits, for messages.
+std::string short_hex(const Digest& digest);
+
+}  // namespace weightpulse

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "base/buffer.h"
+#include "base/parallel.h"
+#include "kernels/kernels.h"
+#include "tensor/schema.h"
+
+namespace weightpulse {
+
+/// A cell's bytes, or the F32 values that a cast turns into them.
+struct Piece {
+  const uint8_t* data = nullptr;
+  size_t size = 0;  ///< After any cast.
+  kernels::CastKernel cast = nullptr;
+};
+
+/// Weights that can be read a cell at a time: in memory, in files, or rebuilt from patches.
+class Source {
+ public:
+  /// One thread's way in. What it returns lasts until its next call.
+  class Reader {
+   public:
+    virtual ~Reader() = default;
+    /// Leaves any cast to the caller, who can fuse it with other work.
+    virtual Piece peek(const Cell& cell) = 0;
+    ByteView read(const Cell& cell);
+
+   private:
+    Buffer<uint8_t> cast_;
+  };
+
+  virtual ~Source() = default;
+  virtual std::unique_ptr<Reader> reader() const = 0;
+  const Schema& schema() const { return schema_; }
+  const Ties& ties() const { return ties_; }
+
+ protected:
+  Schema schema_;
+  Ties ties_;
+};
+
+/// Another source, seen through a Cast. That source must outlive it.
+class CastSource final : public Source {
+ public:
+  /// Throws InvalidArgument for a dtype that is not a cast target or a pattern that fits nothing.
+  CastSource(const Source& inner, const Cast& cast);
+  std::unique_ptr<Reader> reader() const override;
+
+ private:
+  class CastReader;
+  const Source& inner_;
+};
+
+/// Throws InvalidArgument unless F32 can be cast to `dtype`.
+void check_cast_target(DType dtype);
+
+/// Runs over `cells` in parallel. Each thread gets its own worker from `make_worker`, and calls it
+/// with the index of each cell that it takes.
+template <typename MakeWorker>
+void for_each_cell(const std::vector<Cell>& cells, const Execution& execution,
+                   std::string_view stage, MakeWorker make_worker) {
+  uint64_t total = 0;
+  for (const Cell& cell : cells) total += cell.size;
+  Meter meter(execution.progress, stage, total);
+  std::vector<std::optional<decltype(make_worker())>> workers(threads_for(execution, total));
+  parallel_for(cells.size(), workers.size(), [&](size_t index, unsigned thread) {
+    auto& worker = workers[thread];
+    if (!worker) worker.emplace(make_worker());
+    (*worker)(index);
+    meter.add(cells[index].size);
+  });
+}
+
+/// Reads all of `source` and returns its digest. Any `visit` sees each of the cells that were
+/// hashed, from many threads at once.
+Digest scan(const Source& source, const Execution& execution, std::string_view stage = "hashing",
+            const std::function<void(const Cell&, ByteView)>& visit = {});
+
+}  // namespace weightpulse
