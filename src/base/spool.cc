@@ -7,15 +7,12 @@
 #include "base/text.h"
 
 namespace weightpulse {
-namespace {
 
 void check_range(uint64_t offset, uint64_t count, uint64_t size) {
   if (offset > size || count > size - offset) {
     throw InvalidArgument(concat(count, " bytes at ", offset, " lie outside a blob of ", size));
   }
 }
-
-}  // namespace
 
 Bytes Blob::read_all() const {
   Bytes bytes(size());

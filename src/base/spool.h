@@ -11,6 +11,9 @@ namespace weightpulse {
 /// Takes bytes in order.
 using Sink = std::function<void(ByteView)>;
 
+/// Throws InvalidArgument unless `count` bytes at `offset` lie within `size`.
+void check_range(uint64_t offset, uint64_t count, uint64_t size);
+
 /// Scratch bytes, held in memory while they are few and in a temporary file after that.
 class Spool final : public Blob {
  public:

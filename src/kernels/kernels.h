@@ -14,8 +14,6 @@ namespace weightpulse::kernels {
 
 /// A block stays in cache while it is used, and positions in it fit 15 bits.
 inline constexpr size_t kBlockLanes = 32768;
-/// Kernels may write this many positions past the last one that they report.
-inline constexpr size_t kPositionSlack = 64;
 inline constexpr size_t kClasses = 16;
 
 /// Sorts floats into classes: 0 for exponents from `top` up, then one for each exponent below.
@@ -53,13 +51,14 @@ constexpr T take_step(T before, int32_t step) {
   return ordered(static_cast<T>(ordered(before) + static_cast<uint32_t>(step)));
 }
 
-/// One block of lanes, and the memory that will be needed after it. Kernels ask for that memory
-/// while they compute, so that the bus is never idle.
+/// Up to kBlockLanes lanes.
 struct Block {
   const uint8_t* data;
   size_t lanes;
-  std::array<const uint8_t*, 3> upcoming;  ///< Each as long as the block; trailing ones may be null.
 };
+
+/// Rounds `count` F32 values to 16 bits each.
+using CastKernel = void (*)(const uint8_t* from, size_t count, uint8_t* to) noexcept;
 
 /// Changed lanes of one block: their positions, and their new bits side by side.
 struct Found {
@@ -88,35 +87,33 @@ inline constexpr size_t kOutOfRange = SIZE_MAX;
 /// Scratch for finding a lane from its rank and back. A word is 64 lanes.
 struct alignas(64) ClassIndex {
   static constexpr size_t kWords = kBlockLanes / 64;
-  static constexpr size_t kGroupWords = 32;
-  /// planes[b][w % 4][w / 4] holds bit b of the class of each lane of word w.
-  uint64_t planes[4][4][kWords / 4];
-  /// The members of each class before each word, and before each group of words.
-  uint16_t before_word[kClasses][kWords];
-  uint16_t before_group[kClasses][kWords / kGroupWords];
+  /// Plane b holds bit b of each lane's class. Words are stored by their number modulo 4 first.
+  struct {
+    uint64_t words[kWords];
+    uint64_t padding[8];  ///< Keeps the planes out of each other's cache sets.
+  } planes[4];
+  /// The members of each class before each word, and in all.
+  uint16_t before_word[kClasses * kWords];
   uint32_t members[kClasses];
 };
 
 struct LaneKernels {
-  /// Finds the lanes of `after` that differ from `before`, in rising order.
-  Scanned (*compare)(const Block& before, const uint8_t* after, Found found) noexcept;
+  /// Finds the lanes of `fresh` that differ from `old`, in rising order.
+  Scanned (*compare)(Block old, const uint8_t* fresh, Found found) noexcept;
   /// As `compare`, and appends each change's rank and step to its class.
-  Scanned (*compare_ranked)(const Block& before, const uint8_t* after, Found found, ClassRule rule,
+  Scanned (*compare_ranked)(Block old, const uint8_t* fresh, Found found, ClassRule rule,
                             ClassCursors& classes, ClassIndex& index) noexcept;
   /// Consumes the rising ranks that fall in the block, and finds those changes, class by class.
-  Scanned (*locate)(const Block& before, Found found, ClassRule rule, ClassCursors& classes,
+  Scanned (*locate)(Block old, Found found, ClassRule rule, ClassCursors& classes,
                     ClassIndex& index) noexcept;
   /// What `count` changes at distinct positions XOR into the block's remainder.
-  uint64_t (*remainder_change)(const Block& before, Found found, size_t count) noexcept;
+  uint64_t (*remainder_change)(Block old, Found found, size_t count) noexcept;
   /// Rotates each lane left by `rotate` bits (0 or 1) and puts byte k of it in plane k.
   void (*split)(const uint8_t* lanes, size_t count, unsigned rotate, uint8_t* planes) noexcept;
   /// The inverse of `split`, from planes that may lie anywhere.
   void (*join)(const uint8_t* const* planes, size_t count, unsigned rotate,
                uint8_t* lanes) noexcept;
 };
-
-/// Rounds `count` F32 values to 16 bits each.
-using CastKernel = void (*)(const uint8_t* from, size_t count, uint8_t* to) noexcept;
 
 struct Kernels {
   std::string_view name;

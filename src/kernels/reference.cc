@@ -41,7 +41,7 @@ struct Lanes {
   static T get(const uint8_t* data, size_t index) { return load<T>(data + index * sizeof(T)); }
   static void set(uint8_t* data, size_t index, T value) { store(data + index * sizeof(T), value); }
 
-  static Scanned compare(const Block& before, const uint8_t* after, Found found) noexcept {
+  static Scanned compare(Block before, const uint8_t* after, Found found) noexcept {
     size_t count = 0;
     for (size_t i = 0; i < before.lanes; ++i) {
       if (get(before.data, i) == get(after, i)) continue;
@@ -51,7 +51,7 @@ struct Lanes {
     return {count, remainder({after, before.lanes * sizeof(T)})};
   }
 
-  static Scanned compare_ranked(const Block& before, const uint8_t* after, Found found,
+  static Scanned compare_ranked(Block before, const uint8_t* after, Found found,
                                 ClassRule rule, ClassCursors& classes,
                                 ClassIndex& /*index*/) noexcept {
     const Scanned scanned = compare(before, after, found);
@@ -67,7 +67,7 @@ struct Lanes {
     return scanned;
   }
 
-  static Scanned locate(const Block& before, Found found, ClassRule rule, ClassCursors& classes,
+  static Scanned locate(Block before, Found found, ClassRule rule, ClassCursors& classes,
                         ClassIndex& /*index*/) noexcept {
     size_t count = 0;
     for (size_t i = 0; i < before.lanes; ++i) {
@@ -81,7 +81,7 @@ struct Lanes {
     return {count, remainder({before.data, before.lanes * sizeof(T)})};
   }
 
-  static uint64_t remainder_change(const Block& before, Found found, size_t count) noexcept {
+  static uint64_t remainder_change(Block before, Found found, size_t count) noexcept {
     std::array<uint8_t, kBlockLanes * sizeof(T)> flips;
     const size_t size = before.lanes * sizeof(T);
     std::fill_n(flips.begin(), size, 0);

@@ -1,7 +1,8 @@
 // The class index: from a lane to its rank among the members of its class, and back.
 // Included by simd.cc once per target.
 
-constexpr size_t kGroupWords = ClassIndex::kGroupWords;
+constexpr size_t kGroupWords = 32;
+constexpr size_t kQuads = ClassIndex::kWords / 4;
 constexpr size_t kGroups = ClassIndex::kWords / kGroupWords;
 
 /// The top byte of each of the next kVectorBytes lanes, with the sign shifted out.
@@ -44,7 +45,7 @@ class Classifier {
       const auto classes = hn::Min(hn::SaturatedSub(top_, exponents), last_);
       WEIGHTPULSE_UNROLL
       for (size_t b = 0; b < 4; ++b) {
-        auto* plane = reinterpret_cast<uint8_t*>(&index.planes[b][part][quad]);
+        auto* plane = reinterpret_cast<uint8_t*>(&index.planes[b].words[part * kQuads + quad]);
         hn::StoreMaskBits(U8(), hn::TestBit(classes, bits_[b]), plane + lane / 8);
       }
     }
@@ -97,18 +98,17 @@ HWY_INLINE hn::Vec<U64> spelling(size_t value, hn::Vec<U64> low, hn::Vec<U64> hi
 
 /// Counts the members of classes 4 * Upper to 4 * Upper + 3. A 64-bit lane packs four 16-bit
 /// counts: those of four words when they are stored, and of four classes when they are summed.
-template <size_t Upper, typename Ahead>
-HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads, Ahead& ahead) {
+template <size_t Upper>
+HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads) {
   const U64 d;
   const LaneSums lane_sums;
   auto carry = hn::Zero(d);
   for (size_t quad = 0; quad < quads; quad += kWordsPerVector) {
-    ahead.fetch(kWordsPerVector / 2);
     hn::Vec<U64> within[4];
     hn::Vec<U64> totals[4];
     WEIGHTPULSE_UNROLL
     for (size_t part = 0; part < 4; ++part) {
-      const auto plane = [&](size_t b) HWY_ATTR { return hn::Load(d, &index.planes[b][part][quad]); };
+      const auto plane = [&](size_t b) HWY_ATTR { return hn::Load(d, &index.planes[b].words[part * kQuads + quad]); };
       const auto upper = spelling(Upper, plane(2), plane(3));
       WEIGHTPULSE_UNROLL
       for (size_t c = 0; c < 4; ++c) {
@@ -125,7 +125,7 @@ HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads, Ahead& ahead
     for (size_t c = 0; c < 4; ++c) {
       const auto spread = hn::TableLookupBytes(earlier, hn::LoadDup128(U8(), kSpreadField[c].data()));
       store_vector(hn::Add(within[c], hn::BitCast(d, spread)), d,
-                   reinterpret_cast<uint8_t*>(&index.before_word[4 * Upper + c][4 * quad]));
+                   reinterpret_cast<uint8_t*>(&index.before_word[4 * ((4 * Upper + c) * kQuads + quad)]));
     }
   }
   const uint64_t members = hn::GetLane(carry);
@@ -134,33 +134,28 @@ HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads, Ahead& ahead
 
 /// Completes the index from the planes of `quads` times 256 lanes, and returns its group count.
 /// The last group is filled up with members of class 0.
-template <typename Ahead>
-HWY_INLINE size_t count_members(ClassIndex& index, size_t quads, Ahead& ahead) {
+HWY_INLINE size_t count_members(ClassIndex& index, size_t quads) {
   const size_t groups = divide_up(quads, kGroupWords / 4);
   const size_t padded = groups * kGroupWords / 4;
   if (padded != quads) {
     for (auto& plane : index.planes) {
-      for (auto& part : plane) std::fill(part + quads, part + padded, 0);
+      for (size_t part = 0; part < 4; ++part) std::fill_n(&plane.words[part * kQuads + quads], padded - quads, 0);
     }
   }
-  count_four_classes<0>(index, padded, ahead);
-  count_four_classes<1>(index, padded, ahead);
-  count_four_classes<2>(index, padded, ahead);
-  count_four_classes<3>(index, padded, ahead);
+  count_four_classes<0>(index, padded);
+  count_four_classes<1>(index, padded);
+  count_four_classes<2>(index, padded);
+  count_four_classes<3>(index, padded);
   return groups;
 }
 
-/// One bit for each lane of the word that is in the class.
-HWY_INLINE uint64_t members_in(const ClassIndex& index, size_t word,
-                               const std::array<uint64_t, 4>& flips) {
-  const auto plane = [&](size_t b) { return index.planes[b][word % 4][word / 4] ^ flips[b]; };
-  return plane(0) & plane(1) & plane(2) & plane(3);
-}
+/// Where a word lies in each plane.
+constexpr uint16_t slot_of(uint16_t word) { return word % 4 * kQuads + word / 4; }
 
-HWY_INLINE uint32_t rank_in_block(const ClassIndex& index, size_t c, size_t at) {
-  const uint64_t earlier = (uint64_t{1} << at % 64) - 1;
-  return index.before_word[c][at / 64] +
-         hwy::PopCount(members_in(index, at / 64, kClassFlips[c]) & earlier);
+/// One bit for each lane of a word that is in class `c`.
+HWY_INLINE uint64_t members_in(const ClassIndex& index, size_t slot, size_t c) {
+  const auto plane = [&](size_t b) { return index.planes[b].words[slot] ^ kClassFlips[c][b]; };
+  return plane(0) & plane(1) & plane(2) & plane(3);
 }
 
 /// The position of the set bit that has `rank` set bits below it.
@@ -192,19 +187,23 @@ HWY_INLINE size_t last_at_most(const uint16_t* values, uint32_t rank) {
   return Count - 1 - larger;
 }
 
-HWY_INLINE void index_groups(ClassIndex& index, size_t groups) {
-  for (size_t c = 0; c < kClasses; ++c) {
+/// Finds the word that holds a member of one class: first its group, then the word in the group.
+class WordFinder {
+ public:
+  HWY_INLINE WordFinder(const uint16_t* before_word, size_t groups) : before_word_(before_word) {
+    WEIGHTPULSE_UNROLL
     for (size_t group = 0; group < kGroups; ++group) {
-      index.before_group[c][group] =
-          group < groups ? index.before_word[c][group * kGroupWords] : INT16_MAX;
+      before_group_[group] = group < groups ? before_word[group * kGroupWords] : INT16_MAX;
     }
   }
-}
 
-/// The inverse of `rank_in_block`, for a rank below the class's member count.
-HWY_INLINE size_t position_in_block(const ClassIndex& index, size_t c, uint32_t rank) {
-  const size_t first = kGroupWords * last_at_most<kGroups>(index.before_group[c], rank);
-  const size_t word = first + last_at_most<kGroupWords>(&index.before_word[c][first], rank);
-  return 64 * word +
-         select_bit(members_in(index, word, kClassFlips[c]), rank - index.before_word[c][word]);
-}
+  /// `rank` must be below the class's member count.
+  HWY_INLINE size_t find(uint32_t rank) const {
+    const size_t first = kGroupWords * last_at_most<kGroups>(before_group_, rank);
+    return first + last_at_most<kGroupWords>(before_word_ + first, rank);
+  }
+
+ private:
+  alignas(64) uint16_t before_group_[kGroups];
+  const uint16_t* before_word_;
+};

@@ -1,5 +1,6 @@
 // Casts and byte planes. Included by simd.cc once per target.
 
+using U16 = hn::ScalableTag<uint16_t>;
 using U32 = hn::ScalableTag<uint32_t>;
 
 HWY_INLINE hn::Vec<U32> constant(uint32_t value) { return hn::Set(U32(), value); }
@@ -10,20 +11,30 @@ HWY_INLINE hn::Mask<U32> above(hn::Vec<U32> values, uint32_t limit) {
   return hn::RebindMask(U32(), hn::Gt(hn::BitCast(d, values), hn::BitCast(d, constant(limit))));
 }
 
-// Both roundings leave their result in the upper half of each lane.
+// Each rounding turns two vectors of F32 bits into one of 16-bit values.
 struct ToBf16 {
   static constexpr auto kReference = &Kernels::to_bf16;
-  static HWY_INLINE hn::Vec<U32> round(hn::Vec<U32> bits) {
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), constant(1));
-    return hn::IfThenElse(above(hn::And(bits, constant(0x7FFFFFFF)), 0x7F800000),
-                          hn::Or(bits, constant(0x400000)),
-                          hn::Add(hn::Add(bits, constant(0x7FFF)), odd));
+  static HWY_INLINE hn::Vec<U16> round(hn::Vec<U32> first, hn::Vec<U32> second) {
+    const U16 d;
+    const hn::RebindToSigned<U16> with_sign;
+    const auto one = hn::Set(d, 1);
+    const auto kept = hn::ConcatOdd(d, hn::BitCast(d, second), hn::BitCast(d, first));
+    const auto dropped = hn::ConcatEven(d, hn::BitCast(d, second), hn::BitCast(d, first));
+    // An odd result counts as a little more than half, so the top bit says to round up.
+    const auto up = hn::ShiftRight<15>(hn::SaturatedSub(hn::OrAnd(dropped, kept, one), one));
+    const auto magnitude = hn::OrAnd(hn::Min(dropped, one), kept, hn::Set(d, 0x7FFF));
+    const auto is_nan = hn::Gt(hn::BitCast(with_sign, magnitude), hn::Set(with_sign, 0x7F80));
+    return hn::IfThenElse(hn::RebindMask(d, is_nan), hn::Or(kept, hn::Set(d, 0x40)), hn::Add(kept, up));
   }
 };
 
 struct ToF16 {
   static constexpr auto kReference = &Kernels::to_f16;
-  static HWY_INLINE hn::Vec<U32> round(hn::Vec<U32> bits) {
+  static HWY_INLINE hn::Vec<U16> round(hn::Vec<U32> first, hn::Vec<U32> second) {
+    return hn::ConcatOdd(U16(), hn::BitCast(U16(), in_upper_half(second)), hn::BitCast(U16(), in_upper_half(first)));
+  }
+
+  static HWY_INLINE hn::Vec<U32> in_upper_half(hn::Vec<U32> bits) {
     const auto one = constant(1);
     const auto magnitude = hn::And(bits, constant(0x7FFFFFFF));
     const auto exponent = hn::Min(hn::ShiftRight<23>(magnitude), constant(113));
@@ -41,15 +52,13 @@ struct ToF16 {
 
 template <typename Rounding>
 void cast(const uint8_t* from, size_t count, uint8_t* to) noexcept {
-  const hn::ScalableTag<uint16_t> d;
+  const U16 d;
   size_t i = 0;
   for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
     const uint8_t* next = from + 4 * i;
     prefetch(next, kReadAhead);
     if constexpr (kVectorBytes == kLine) prefetch(next, kReadAhead + kLine);
-    const auto low = hn::BitCast(d, Rounding::round(load_vector(U32(), next)));
-    const auto high = hn::BitCast(d, Rounding::round(load_vector(U32(), next + kVectorBytes)));
-    store_vector(hn::ConcatOdd(d, high, low), d, to + 2 * i);
+    store_vector(Rounding::round(load_vector(U32(), next), load_vector(U32(), next + kVectorBytes)), d, to + 2 * i);
   }
   (reference().*Rounding::kReference)(from + 4 * i, count - i, to + 2 * i);
 }

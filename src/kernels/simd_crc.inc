@@ -7,16 +7,21 @@ using FoldTag = hn::ScalableTag<uint64_t>;
 using FoldTag = hn::FixedTag<uint64_t, 2>;
 #endif
 
+/// The remainder of the XOR of a vector's 16-byte parts.
+HWY_INLINE uint64_t remainder_of_sum(hn::Vec<FoldTag> sum) {
+  alignas(64) uint64_t words[hn::MaxLanes(FoldTag())];
+  hn::Store(sum, FoldTag(), words);
+  for (size_t i = 2; i < std::size(words); ++i) words[i % 2] ^= words[i];
+  return crc::extend(0, {reinterpret_cast<const uint8_t*>(words), 16});
+}
+
 /// Keeps 128 bytes that have the same remainder as everything added so far.
 class Folder {
  public:
   static constexpr size_t kBytes = 128;
 
   HWY_INLINE Folder() {
-    // A carry-less product of reflected values is one power of x too high.
-    alignas(16) static constexpr uint64_t kFactors[2] = {crc::x_to_the(8 * kBytes + 63),
-                                                         crc::x_to_the(8 * kBytes - 1)};
-    factors_ = hn::LoadDup128(FoldTag(), kFactors);
+    factors_ = hn::LoadDup128(FoldTag(), kFoldFactors.data());
     for (auto& sum : sums_) sum = hn::Zero(FoldTag());
   }
 
@@ -31,12 +36,13 @@ class Folder {
 
   /// The remainder of everything added, followed by `tail`.
   HWY_INLINE uint64_t finish(ByteView tail) const {
-    alignas(64) uint8_t folded[kBytes];
+    auto total = hn::Zero(FoldTag());
     WEIGHTPULSE_UNROLL
     for (size_t i = 0; i < kVectors; ++i) {
-      store_vector(sums_[i], FoldTag(), folded + i * kVectorBytes);
+      const auto factors = hn::LoadU(FoldTag(), &kFoldFactors[2 + i * kVectorBytes / 8]);
+      total = hn::Xor(total, hn::Xor(hn::CLMulLower(sums_[i], factors), hn::CLMulUpper(sums_[i], factors)));
     }
-    return crc::extend(crc::extend(0, folded), tail);
+    return crc::extend(remainder_of_sum(total), tail);
   }
 
  private:
@@ -58,28 +64,35 @@ uint64_t remainder(ByteView bytes) noexcept {
   return folder.finish(bytes.subspan(done));
 }
 
-/// Counts 64-byte rows and their eight columns back from the end of the block. One multiplication
-/// carries a change to the same column of the last row.
+/// Counts 8-byte words back from the end of the block. One product carries a change to the last.
 template <typename T>
-uint64_t remainder_change(const Block& before, Found found, size_t count) noexcept {
-  const hn::FixedTag<uint64_t, 2> d;
-  alignas(16) uint64_t columns[8][2] = {};
-  const uint8_t* data = before.data;
-  const size_t last = (before.lanes - 1) * sizeof(T);
-  for (size_t i = 0; i < count; ++i) {
-    const size_t offset = found.at[i] * sizeof(T);
-    const size_t behind = last - offset;
-    const uint64_t flips = load<T>(data + offset) ^ load<T>(found.values + i * sizeof(T));
-    const uint64_t word = flips << (64 - 8 * sizeof(T)) >> (behind % 8 * 8);
-    const auto product =
-        hn::CLMulLower(hn::Set(d, word), hn::Set(d, kRowFactors[behind / 64]));
-    uint64_t* column = columns[behind / 8 % 8];
-    hn::Store(hn::Xor(hn::Load(d, column), product), d, column);
+uint64_t remainder_change(Block old, Found found, size_t count) noexcept {
+  const FoldTag d;
+  constexpr size_t kLanes = hn::MaxLanes(FoldTag());
+  const uint64_t* factors = word_factors().data();
+  const size_t last = (old.lanes - 1) * sizeof(T);
+  auto sum = hn::Zero(d);
+  for (size_t first = 0; first < count; first += kBatch) {
+    const size_t size = std::min(kBatch, count - first);
+    const uint16_t* at = found.at + first;
+    T before[kBatch];
+    alignas(64) uint64_t words[kBatch + kLanes];
+    alignas(64) uint64_t moves[kBatch + kLanes];
+    for (size_t i = 0; i < size; ++i) {
+      before[i] = load<T>(old.data + at[i] * sizeof(T));
+      moves[i] = factors[(last - at[i] * sizeof(T)) / 8];
+    }
+    for (size_t i = 0; i < size; ++i) {
+      const uint64_t flips = before[i] ^ load<T>(found.values + (first + i) * sizeof(T));
+      words[i] = flips << (64 - 8 * sizeof(T) - (last - at[i] * sizeof(T)) % 8 * 8);
+    }
+    hn::StoreU(hn::Zero(d), d, words + size);
+    hn::StoreU(hn::Zero(d), d, moves + size);
+    for (size_t i = 0; i < size; i += kLanes) {
+      const auto word = hn::Load(d, words + i);
+      const auto move = hn::Load(d, moves + i);
+      sum = hn::Xor(sum, hn::Xor(hn::CLMulLower(word, move), hn::CLMulUpper(word, move)));
+    }
   }
-  uint64_t words[9] = {};
-  for (size_t column = 0; column < 8; ++column) {
-    words[7 - column] ^= columns[column][0];
-    words[8 - column] ^= columns[column][1];
-  }
-  return crc::extend(0, {reinterpret_cast<const uint8_t*>(words), sizeof(words)});
+  return remainder_of_sum(sum);
 }

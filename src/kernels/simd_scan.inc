@@ -1,177 +1,203 @@
 // One pass over a block that compares, classifies and hashes. Included by simd.cc once per target.
 
-/// Asks for the upcoming memory a line at a time.
-template <size_t Streams>
-class Ahead {
- public:
-  HWY_INLINE explicit Ahead(const Block& block) {
-    for (size_t s = 0; s < Streams; ++s) {
-      streams_[s] = block.upcoming[s] != nullptr ? block.upcoming[s] : block.data;
-    }
-  }
+constexpr size_t kQuadLanes = 256;
 
-  HWY_INLINE void fetch(size_t lines) {
-    WEIGHTPULSE_UNROLL
-    for (size_t line = 0; line < lines; ++line, offset_ += kLine) {
-      WEIGHTPULSE_UNROLL
-      for (const uint8_t* stream : streams_) prefetch(stream, offset_);
-    }
-  }
-
- private:
-  const uint8_t* streams_[Streams];
-  size_t offset_ = 0;
+/// The words of a block that have a changed lane. Which ones do cannot be predicted, so neither
+/// adding words nor reading them back takes a branch.
+struct ChangedWords {
+  uint64_t bits[ClassIndex::kWords + 1];
+  uint32_t first_lane[ClassIndex::kWords + 1];
 };
 
-/// One bit for each of 64 lanes that differs.
+/// The lanes of a word that differ.
 template <typename T>
 HWY_INLINE uint64_t differing(const uint8_t* before, const uint8_t* after) {
   const hn::ScalableTag<T> d;
-  uint64_t bits = 0;
+  uint64_t same = 0;
   WEIGHTPULSE_UNROLL
   for (size_t lane = 0; lane < 64; lane += hn::MaxLanes(d)) {
-    const auto same = hn::Eq(load_vector(d, before + lane * sizeof(T)), load_vector(d, after + lane * sizeof(T)));
+    const size_t offset = lane * sizeof(T);
     uint64_t part = 0;
-    hn::StoreMaskBits(d, same, reinterpret_cast<uint8_t*>(&part));
-    bits |= part << lane;
+    hn::StoreMaskBits(d, hn::Eq(load_vector(d, before + offset), load_vector(d, after + offset)), reinterpret_cast<uint8_t*>(&part));
+    same |= part << lane;
   }
-  return ~bits;
+  return ~same;
 }
 
-/// Appends `first` plus the position of each set bit. Writing a few positions whether or not
-/// they exist avoids a branch that could not be predicted.
-HWY_INLINE uint16_t* append_positions(uint64_t bits, size_t first, uint16_t* at) {
-  constexpr size_t kBatch = 3;
-  uint16_t* const end = at + hwy::PopCount(bits);
-  do {
-    WEIGHTPULSE_UNROLL
-    for (size_t i = 0; i < kBatch; ++i, bits &= bits - 1) {
-      at[i] = static_cast<uint16_t>(first + std::countr_zero(bits));
-    }
-    at += kBatch;
-  } while (HWY_UNLIKELY(at < end));
-  return end;
-}
-
-constexpr size_t kQuadLanes = 256;
-
-/// Hashes `after`. With `Compare` it lists the lanes that differ from `before`, and with
-/// `Classify` it writes the class planes of `before`.
+/// Hashes the new lanes. With `Compare` it lists and counts the words that differ from the old
+/// ones, and with `Classify` it writes the class planes of the old ones.
 template <typename T, bool Compare, bool Classify>
 class Scanner {
  public:
-  HWY_INLINE Scanner(uint16_t* at, ClassRule rule, ClassIndex* index)
-      : classifier_(rule), index_(index), first_(at), at_(at) {}
+  HWY_INLINE Scanner(ChangedWords* changed, ClassRule rule, ClassIndex* index)
+      : classifier_(rule), index_(index), changed_(changed) {}
 
-  template <typename Ahead>
-  HWY_INLINE Scanned run(const Block& block, const uint8_t* after, Ahead& ahead) {
-    const uint8_t* before = block.data;
-    const size_t quads = block.lanes / kQuadLanes;
+  HWY_INLINE Scanned run(Block old, const uint8_t* fresh) {
     Folder folder;
-    for (size_t quad = 0; quad < quads; ++quad, before += kQuadBytes, after += kQuadBytes) {
-      ahead.fetch(Classify ? kQuadBytes / kLine / 2 : kQuadBytes / kLine);
-      scan_quad(before, after, quad);
+    const size_t whole = old.lanes - old.lanes % kQuadLanes;
+    for (size_t lane = 0; lane < whole; lane += kQuadLanes) {
+      const uint8_t* after = fresh + lane * sizeof(T);
+      scan_quad(old.data + lane * sizeof(T), after, lane);
       WEIGHTPULSE_UNROLL
       for (size_t i = 0; i < kQuadBytes; i += Folder::kBytes) folder.add(after + i);
     }
-    const size_t tail = block.lanes % kQuadLanes * sizeof(T);
-    if (tail != 0) {
+    const ByteView tail(fresh + whole * sizeof(T), (old.lanes - whole) * sizeof(T));
+    if (!tail.empty()) {
       uint8_t padded[2][kQuadBytes] = {};
-      std::copy_n(before, tail, padded[0]);
-      std::copy_n(after, tail, padded[1]);
-      scan_quad(padded[0], padded[1], quads);
+      std::copy_n(old.data + whole * sizeof(T), tail.size(), padded[0]);
+      std::copy_n(tail.data(), tail.size(), padded[1]);
+      scan_quad(padded[0], padded[1], whole);
     }
-    return {static_cast<size_t>(at_ - first_), folder.finish({after, tail})};
+    return {words_, folder.finish(tail)};
   }
 
  private:
   static constexpr size_t kQuadBytes = kQuadLanes * sizeof(T);
 
-  HWY_INLINE void scan_quad(const uint8_t* before, const uint8_t* after, size_t quad) {
+  HWY_INLINE void scan_quad(const uint8_t* before, const uint8_t* after, size_t first_lane) {
     WEIGHTPULSE_UNROLL
     for (size_t part = 0; part < 4; ++part) {
       const size_t offset = part * 64 * sizeof(T);
       if constexpr (Compare) {
         const uint64_t bits = differing<T>(before + offset, after + offset);
-        at_ = append_positions(bits, quad * kQuadLanes + part * 64, at_);
+        changed_->bits[words_] = bits;
+        changed_->first_lane[words_] = static_cast<uint32_t>(first_lane + part * 64);
+        words_ += bits != 0 ? 1 : 0;
       }
-      if constexpr (Classify) classifier_.classify<T>(before + offset, quad, part, *index_);
+      if constexpr (Classify) {
+        classifier_.classify<T>(before + offset, first_lane / kQuadLanes, part, *index_);
+      }
     }
   }
 
   Classifier classifier_;
   ClassIndex* index_;
-  uint16_t* first_;
-  uint16_t* at_;
+  ChangedWords* changed_;
+  size_t words_ = 0;
 };
 
-template <typename T, size_t Streams>
-Scanned compare_with(const Block& before, const uint8_t* after, Found found) noexcept {
-  Ahead<Streams> ahead(before);
-  const Scanned scanned = Scanner<T, true, false>(found.at, {8, 0}, nullptr).run(before, after, ahead);
-  for (size_t i = 0; i < scanned.count; ++i) {
-    store(found.values + i * sizeof(T), load<T>(after + found.at[i] * sizeof(T)));
+/// Lists the changed lanes of `words` words in rising order, and returns their number.
+template <typename T>
+HWY_INLINE size_t list_changes(ChangedWords& changed, size_t words, const uint8_t* after, Found found) {
+  changed.bits[words] = 0;
+  uint64_t bits = changed.bits[0];
+  size_t count = 0;
+  for (size_t word = 0; word < words; ++count) {
+    const size_t at = changed.first_lane[word] + hwy::Num0BitsBelowLS1Bit_Nonzero64(bits);
+    found.at[count] = static_cast<uint16_t>(at);
+    store(found.values + count * sizeof(T), load<T>(after + at * sizeof(T)));
+    bits &= bits - 1;
+    const uint64_t done = bits == 0 ? 1 : 0;
+    bits |= changed.bits[word + 1] & -done;
+    word += done;
   }
-  return scanned;
+  return count;
 }
 
 template <typename T>
-Scanned compare(const Block& before, const uint8_t* after, Found found) noexcept {
-  return before.upcoming[2] != nullptr ? compare_with<T, 3>(before, after, found)
-                                       : compare_with<T, 2>(before, after, found);
+Scanned compare(Block old, const uint8_t* fresh, Found found) noexcept {
+  ChangedWords changed;
+  const Scanned words = Scanner<T, true, false>(&changed, {8, 0}, nullptr).run(old, fresh);
+  return {list_changes<T>(changed, words.count, fresh, found), words.remainder};
 }
 
-template <typename T, size_t Streams>
-Scanned compare_ranked_with(const Block& before, const uint8_t* after, Found found, ClassRule rule,
-                            ClassCursors& classes, ClassIndex& index) noexcept {
-  Ahead<Streams> ahead(before);
-  const Scanned scanned = Scanner<T, true, true>(found.at, rule, &index).run(before, after, ahead);
-  count_members(index, divide_up(before.lanes, kQuadLanes), ahead);
-  const uint8_t* data = before.data;
-  for (size_t i = 0; i < scanned.count; ++i) {
-    if (i < kFetchingChanges) ahead.fetch(1);
-    const size_t at = found.at[i];
-    const T old = load<T>(data + at * sizeof(T));
-    const T value = load<T>(after + at * sizeof(T));
-    store(found.values + i * sizeof(T), value);
-    const size_t c = class_of(old, rule);
-    ClassCursor& cursor = classes[c];
-    *cursor.rank++ = cursor.members + rank_in_block(index, c, at);
-    *cursor.step++ = step_between(old, value);
+/// Appends up to kBatch changes to their classes.
+template <typename T>
+HWY_NOINLINE void rank_batch(const uint8_t* old_lanes, Found found, size_t size, ClassRule rule,
+                           ClassCursors& classes, const ClassIndex& index) {
+  T old[kBatch];
+  for (size_t i = 0; i < size; ++i) old[i] = load<T>(old_lanes + found.at[i] * sizeof(T));
+  // This loop vectorizes, so it does all that it can for the next.
+  int32_t steps[kBatch];
+  uint16_t class_at[kBatch];
+  uint16_t slots[kBatch];
+  uint16_t counts_at[kBatch];
+  for (size_t i = 0; i < size; ++i) {
+    steps[i] = step_between(old[i], load<T>(found.values + i * sizeof(T)));
+    class_at[i] = class_of(old[i], rule);
+    slots[i] = slot_of(found.at[i] / 64);
+    counts_at[i] = class_at[i] * ClassIndex::kWords + found.at[i] / 64;
+  }
+  for (size_t i = 0; i < size; ++i) {
+    const uint64_t earlier = members_in(index, slots[i], class_at[i]) & ~(UINT64_MAX << found.at[i] % 64);
+    ClassCursor& cursor = classes[class_at[i]];
+    *cursor.rank++ = cursor.members + index.before_word[counts_at[i]] + hwy::PopCount(earlier);
+    *cursor.step++ = steps[i];
+  }
+}
+
+template <typename T>
+Scanned compare_ranked(Block old, const uint8_t* fresh, Found found, ClassRule rule, ClassCursors& classes,
+                       ClassIndex& index) noexcept {
+  ChangedWords changed;
+  const Scanned words = Scanner<T, true, true>(&changed, rule, &index).run(old, fresh);
+  count_members(index, divide_up(old.lanes, kQuadLanes));
+  const size_t count = list_changes<T>(changed, words.count, fresh, found);
+  for (size_t first = 0; first < count; first += kBatch) {
+    rank_batch<T>(old.data, {found.at + first, found.values + first * sizeof(T)},
+                  std::min(kBatch, count - first), rule, classes, index);
   }
   for (size_t c = 0; c < kClasses; ++c) classes[c].members += index.members[c];
-  return scanned;
+  return {count, words.remainder};
 }
 
-template <typename T>
-Scanned compare_ranked(const Block& before, const uint8_t* after, Found found, ClassRule rule,
-                       ClassCursors& classes, ClassIndex& index) noexcept {
-  return before.upcoming[2] != nullptr
-             ? compare_ranked_with<T, 3>(before, after, found, rule, classes, index)
-             : compare_ranked_with<T, 2>(before, after, found, rule, classes, index);
-}
+/// Changes whose word is known, but not yet their lane.
+struct Unplaced {
+  uint16_t word[kBatch];
+  uint8_t class_at[kBatch];
+  uint8_t rank_in_word[kBatch];
+  int32_t step[kBatch];
+};
 
+/// Writes the batch to `found`, or returns false if a change lies past the last lane.
 template <typename T>
-Scanned locate(const Block& before, Found found, ClassRule rule, ClassCursors& classes,
-               ClassIndex& index) noexcept {
-  Ahead<1> ahead(before);
-  const uint8_t* data = before.data;
-  const size_t lanes = before.lanes;
-  const Scanned scanned = Scanner<T, false, true>(nullptr, rule, &index).run(before, data, ahead);
-  index_groups(index, count_members(index, divide_up(lanes, kQuadLanes), ahead));
-  size_t count = 0;
-  for (size_t c = 0; c < kClasses; ++c) {
-    ClassCursor cursor = classes[c];
-    const uint32_t end = cursor.members + index.members[c];
-    for (; *cursor.rank < end; ++cursor.rank, ++cursor.step, ++count) {
-      if (count < kFetchingChanges) ahead.fetch(1);
-      const size_t at = position_in_block(index, c, *cursor.rank - cursor.members);
-      if (HWY_UNLIKELY(at >= lanes)) return {kOutOfRange, 0};
-      found.at[count] = static_cast<uint16_t>(at);
-      store(found.values + count * sizeof(T), take_step(load<T>(data + at * sizeof(T)), *cursor.step));
-    }
-    cursor.members = end;
-    classes[c] = cursor;
+HWY_NOINLINE bool place_batch(const Unplaced& batch, size_t size, Block old, const ClassIndex& index, Found found) {
+  size_t last = 0;
+  for (size_t i = 0; i < size; ++i) {
+    const uint16_t word = batch.word[i];
+    const size_t at = size_t{64} * word + select_bit(members_in(index, slot_of(word), batch.class_at[i]), batch.rank_in_word[i]);
+    found.at[i] = static_cast<uint16_t>(at);
+    last = std::max(last, at);
   }
-  return {count, scanned.remainder};
+  if (last >= old.lanes) return false;
+  T values[kBatch];
+  for (size_t i = 0; i < size; ++i) values[i] = load<T>(old.data + found.at[i] * sizeof(T));
+  for (size_t i = 0; i < size; ++i) values[i] = take_step(values[i], batch.step[i]);
+  std::memcpy(found.values, values, size * sizeof(T));
+  return true;
+}
+
+template <typename T>
+Scanned locate(Block old, Found found, ClassRule rule, ClassCursors& classes, ClassIndex& index) noexcept {
+  const uint64_t remainder = Scanner<T, false, true>(nullptr, rule, &index).run(old, old.data).remainder;
+  const size_t groups = count_members(index, divide_up(old.lanes, kQuadLanes));
+  Unplaced batch;
+  size_t size = 0;
+  size_t count = 0;
+  const auto place = [&]() HWY_ATTR {
+    const Found rest = {found.at + count, found.values + count * sizeof(T)};
+    count += size;
+    return place_batch<T>(batch, std::exchange(size, 0), old, index, rest);
+  };
+  for (size_t c = 0; c < kClasses; ++c) {
+    const uint32_t start = classes[c].members;
+    const uint32_t end = start + index.members[c];
+    uint32_t* rank = classes[c].rank;
+    int32_t* step = classes[c].step;
+    const uint16_t* before_word = &index.before_word[c * ClassIndex::kWords];
+    if (*rank < end) {
+      const WordFinder finder(before_word, groups);
+      for (; *rank < end; ++rank, ++step) {
+        const size_t word = finder.find(*rank - start);
+        batch.word[size] = static_cast<uint16_t>(word);
+        batch.class_at[size] = static_cast<uint8_t>(c);
+        batch.rank_in_word[size] = static_cast<uint8_t>(*rank - start - before_word[word]);
+        batch.step[size] = *step;
+        if (HWY_UNLIKELY(++size == kBatch) && !place()) return {kOutOfRange, 0};
+      }
+    }
+    classes[c] = {rank, step, end};
+  }
+  if (!place()) return {kOutOfRange, 0};
+  return {count, remainder};
 }

@@ -13,16 +13,29 @@ namespace weightpulse::kernels {
 inline constexpr size_t kLine = 64;
 /// How far ahead of itself a plain pass over memory prefetches, in bytes.
 inline constexpr size_t kReadAhead = 4096;
-/// The first changes of a block each prefetch a line, which covers what the scan left.
-inline constexpr size_t kFetchingChanges = 256;
+/// Changes go through several short loops in batches, so that many are in flight at once.
+inline constexpr size_t kBatch = 256;
 
-/// Multiplying by kRowFactors[r] moves a value 64 * r bytes later in a CRC's message.
-inline constexpr auto kRowFactors = [] {
-  std::array<uint64_t, kBlockLanes * 4 / 64> factors = {crc::kInverseOfX};
-  const uint64_t row = crc::x_to_the(512);
-  for (size_t r = 1; r < factors.size(); ++r) factors[r] = crc::multiply(factors[r - 1], row);
+/// Pairs of factors that carry 16 bytes of a CRC's message on by 128, 112, ... 0 bytes.
+/// A carry-less product of reflected values is one power of x too high, so each is one too low.
+alignas(16) inline constexpr auto kFoldFactors = [] {
+  std::array<uint64_t, 18> factors = {};
+  for (size_t i = 0; i < factors.size(); ++i) {
+    factors[i] = crc::multiply(crc::x_to_the(64 * (factors.size() - 1 - i)), crc::kInverseOfX);
+  }
   return factors;
 }();
+
+/// A carry-less product with factor w carries an 8-byte word w words on in a CRC's message.
+inline const auto& word_factors() {
+  static const auto factors = [] {
+    constexpr std::array<uint8_t, 8> kZeros = {};
+    std::array<uint64_t, kBlockLanes * 4 / 8> powers = {crc::kInverseOfX};
+    for (size_t w = 1; w < powers.size(); ++w) powers[w] = crc::extend(powers[w - 1], kZeros);
+    return powers;
+  }();
+  return factors;
+}
 
 /// XOR with kClassFlips[c][b] sets the bits of plane b that agree with class c.
 inline constexpr auto kClassFlips = [] {
@@ -57,7 +70,7 @@ inline constexpr auto kSelectInByte = [] {
 /// Asks for a line, which need not be mapped, so the address is not formed as a pointer sum.
 inline void prefetch(const uint8_t* base, size_t offset) noexcept {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
 }  // namespace weightpulse::kernels

@@ -14,7 +14,7 @@ void Changes::reset(unsigned width) {
 }
 
 kernels::Found Changes::open_block(size_t most) {
-  return {at_.room(most + kernels::kPositionSlack), values_.room(most * width_)};
+  return {at_.room(most), values_.room(most * width_)};
 }
 
 void Changes::close_block(size_t count) {
@@ -104,7 +104,7 @@ void Remainders::append(uint64_t next_before, uint64_t next_after, size_t next_s
 kernels::Block Blocks::operator[](size_t index) const {
   const ByteView rest = range_.subspan(offset(index));
   const size_t lanes = std::min(kBlockLanes, rest.size() / width_);
-  return {rest.data(), lanes, {rest.data() + lanes * width_, nullptr, nullptr}};
+  return {rest.data(), lanes};
 }
 
 Remainders Comparer::run(ByteView before, Piece after, unsigned width, Changes& changes,
@@ -114,16 +114,12 @@ Remainders Comparer::run(ByteView before, Piece after, unsigned width, Changes& 
   Remainders remainders;
   changes.reset(width);
   for (size_t b = 0; b < blocks.count(); ++b) {
-    kernels::Block block = blocks[b];
+    const kernels::Block block = blocks[b];
     const size_t size = block.lanes * width;
     const uint8_t* fresh = after.data + blocks.offset(b);
-    block.upcoming[1] = fresh + size;
     if (after.cast != nullptr) {
-      const uint8_t* wide = after.data + 2 * blocks.offset(b);
-      after.cast(wide, block.lanes, cast_.reset(size).data());
+      after.cast(after.data + 2 * blocks.offset(b), block.lanes, cast_.reset(size).data());
       fresh = cast_.data();
-      block.upcoming[1] = wide + 2 * size;
-      block.upcoming[2] = wide + std::min(3 * size, 2 * (after.size - blocks.offset(b)));
     }
     const kernels::Found found = changes.open_block(block.lanes);
     const kernels::Scanned scanned =

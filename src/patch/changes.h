@@ -65,7 +65,7 @@ struct Remainders {
   void append(uint64_t next_before, uint64_t next_after, size_t next_size);
 };
 
-/// The blocks of `range`, each set to prefetch its successor.
+/// The blocks of `range`.
 class Blocks {
  public:
   Blocks(ByteView range, unsigned width) : range_(range), width_(width) {}
@@ -79,11 +79,12 @@ class Blocks {
   unsigned width_;
 };
 
-/// Walks the old and new bytes of a range side by side, casting each new block as it is reached.
+/// Walks the old and new bytes of a range side by side. A cast is done a block at a time,
+/// so its result never leaves the cache.
 class Comparer {
  public:
   using Kernel =
-      std::function<kernels::Scanned(const kernels::Block&, const uint8_t* after, kernels::Found)>;
+      std::function<kernels::Scanned(kernels::Block, const uint8_t* fresh, kernels::Found)>;
 
   /// Lists what differs in `changes`. `kernel` is `compare` unless another is given.
   /// Only the new bytes are hashed; the old remainder follows from the changes. A change that was

@@ -62,11 +62,45 @@ Code choose_code(std::span<const uint32_t> values, uint64_t sum, uint32_t all_bi
   return best;
 }
 
-}  // namespace
+/// `gaps` may not overlap `positions`.
+void positions_to_gaps(std::span<const uint32_t> positions, std::span<uint32_t> gaps) {
+  if (!gaps.empty()) gaps[0] = positions[0];
+  for (size_t i = 1; i < gaps.size(); ++i) gaps[i] = positions[i] - positions[i - 1] - 1;
+}
 
-void positions_to_gaps(std::span<uint32_t> values) {
-  uint32_t next = 0;
-  for (uint32_t& value : values) value -= std::exchange(next, value + 1);
+// Testing against a table, unlike shifting by the index, vectorizes on every CPU.
+constexpr auto kSingleBits = [] {
+  std::array<uint32_t, 32> bits = {};
+  for (size_t i = 0; i < bits.size(); ++i) bits[i] = 1U << i;
+  return bits;
+}();
+
+/// Writes Rice codes four at a time where they are short, which is nearly everywhere.
+void put_rice(std::span<const uint32_t> values, unsigned order, BitWriter::Burst& unary, BitWriter::Burst& binary) {
+  const auto put_each = [&](std::span<const uint32_t> some) {
+    for (const uint32_t value : some) {
+      unary.put_unary(value >> order);
+      binary.put(low_bits(value, order), order);
+    }
+  };
+  const uint64_t unit = uint64_t{1} << order;
+  for (; values.size() >= 4 && 4 * order <= kMostBits; values = values.subspan(4)) {
+    uint64_t ones = 0;
+    uint64_t length = 0;
+    uint64_t digits = 0;
+    for (size_t i = 0; i < 4; ++i) {
+      length += values[i] >> order;
+      ones |= uint64_t{1} << length++ % 64;
+      digits = digits * unit + (values[3 - i] & (unit - 1));
+    }
+    if (length > kMostBits) {
+      put_each(values.first(4));
+      continue;
+    }
+    unary.put(ones, length);
+    binary.put(digits, 4 * order);
+  }
+  put_each(values);
 }
 
 void gaps_to_positions(std::span<uint32_t> values, uint64_t limit) {
@@ -76,6 +110,18 @@ void gaps_to_positions(std::span<uint32_t> values, uint64_t limit) {
     value = static_cast<uint32_t>(next - 1);
   }
   if (next > limit) throw CorruptData(concat("position ", next - 1, " is outside its ", limit, " elements"));
+}
+
+}  // namespace
+
+void ListWriter::put_positions(std::span<const uint32_t> positions) {
+  positions_to_gaps(positions, gaps_.reset(positions.size()));
+  put_list(gaps_);
+}
+
+void ListReader::get_positions(std::span<uint32_t> positions, uint64_t limit) {
+  get_list(positions);
+  gaps_to_positions(positions, limit);
 }
 
 void ListWriter::clear() {
@@ -96,7 +142,7 @@ void ListWriter::put_signs(std::span<const int32_t> values) {
     for (size_t first = 0; first < values.size(); first += 32) {
       const size_t count = std::min<size_t>(32, values.size() - first);
       uint32_t signs = 0;
-      for (size_t i = count; i-- > 0;) signs = 2 * signs + (values[first + i] < 0 ? 1 : 0);
+      for (size_t i = 0; i < count; ++i) signs |= static_cast<uint32_t>(values[first + i] >> 31) & kSingleBits[i];
       bits.put(signs, count);
     }
   });
@@ -113,17 +159,16 @@ void ListWriter::put_list(std::span<const uint32_t> values, size_t depth) {
     if (sparse) {
       put_number(nonzero);
       if (nonzero == 0) return;
-      const auto at = parts_[depth][0].reset(nonzero + 1);
-      const auto rest = parts_[depth][1].reset(nonzero + 1);
+      const auto gaps = parts_[depth][0].reset(nonzero);
+      const auto rest = parts_[depth][1].reset(nonzero);
       for (size_t i = 0, found = 0; found < nonzero; ++i) {
-        const uint32_t value = values[i];
-        at[found] = static_cast<uint32_t>(i);
-        rest[found] = value - 1;
-        found += value != 0 ? 1 : 0;
+        rest[found] = static_cast<uint32_t>(i);
+        found += values[i] != 0 ? 1 : 0;
       }
-      positions_to_gaps(at.first(nonzero));
-      put_list(at.first(nonzero), depth + 1);
-      put_list(rest.first(nonzero), depth + 1);
+      positions_to_gaps(rest, gaps);
+      for (uint32_t& at : rest) at = values[at] - 1;
+      put_list(gaps, depth + 1);
+      put_list(rest, depth + 1);
       return;
     }
   }
@@ -181,12 +226,8 @@ void ListWriter::put_run(std::span<const uint32_t> values, uint64_t sum, uint32_
     });
     return;
   }
-  unary_.write(values.size() + (sum >> order), [=](auto& bits) {
-    for (const uint32_t value : values) bits.put_unary(value >> order);
-  });
-  if (order == 0) return;
-  binary_.write(values.size() * order, [=](auto& bits) {
-    for (const uint32_t value : values) bits.put(low_bits(value, order), order);
+  unary_.write(values.size() + (sum >> order), [&](auto& unary) {
+    binary_.write(values.size() * order, [&](auto& binary) { put_rice(values, order, unary, binary); });
   });
 }
 
@@ -230,11 +271,10 @@ void ListReader::get_signs(std::span<int32_t> values) {
   BitReader::Burst bits = binary_.take(values.size());
   for (size_t first = 0; first < values.size(); first += 32) {
     const size_t count = std::min<size_t>(32, values.size() - first);
-    uint64_t signs = bits.get(count);
-    for (int32_t& value : values.subspan(first, count)) {
-      const uint32_t flip = -static_cast<uint32_t>(signs & 1);
-      value = static_cast<int32_t>((static_cast<uint32_t>(value) ^ flip) - flip);
-      signs >>= 1;
+    const auto signs = static_cast<uint32_t>(bits.get(count));
+    for (size_t i = 0; i < count; ++i) {
+      const uint32_t flip = (signs & kSingleBits[i]) != 0 ? UINT32_MAX : 0;
+      values[first + i] = static_cast<int32_t>((static_cast<uint32_t>(values[first + i]) ^ flip) - flip);
     }
   }
 }
@@ -278,6 +318,11 @@ void ListReader::get_run(std::span<uint32_t> values, unsigned& previous_mode) {
     add_gamma_digits(values, order);
   } else if (order != 0) {
     BitReader::Burst bits = binary_.take(values.size() * order);
+    const auto mask = static_cast<uint32_t>(low_bits(UINT32_MAX, order));
+    for (; values.size() >= 4 && 4 * order <= kMostBits; values = values.subspan(4)) {
+      uint64_t digits = bits.get(4 * order);
+      for (size_t i = 0; i < 4; ++i, digits >>= order) values[i] = values[i] << order | (digits & mask);
+    }
     for (uint32_t& value : values) value = value << order | static_cast<uint32_t>(bits.get(order));
   }
 }

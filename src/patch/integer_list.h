@@ -19,6 +19,8 @@ class ListWriter {
   /// One number; `order` is about its expected number of binary digits, less one.
   void put_number(uint32_t value, unsigned order = 0);
   void put_list(std::span<const uint32_t> values) { put_list(values, 0); }
+  /// Rising positions, as the list of how many are skipped before each.
+  void put_positions(std::span<const uint32_t> positions);
   /// The sign bit of each value.
   void put_signs(std::span<const int32_t> values);
   /// Appends both streams.
@@ -32,6 +34,7 @@ class ListWriter {
 
   BitWriter unary_;
   BitWriter binary_;
+  Buffer<uint32_t> gaps_;
   std::array<unsigned, 2> previous_modes_ = {};
   std::array<std::array<Buffer<uint32_t>, 2>, kListDepth> parts_;
 };
@@ -42,6 +45,8 @@ class ListReader {
   void start(WireReader& in);
   uint32_t get_number(unsigned order = 0);
   void get_list(std::span<uint32_t> values) { get_list(values, 0); }
+  /// These are checked: they rise, and are below `limit`.
+  void get_positions(std::span<uint32_t> positions, uint64_t limit);
   /// Negates the values whose sign bit is set.
   void get_signs(std::span<int32_t> values);
   void finish();
@@ -56,10 +61,5 @@ class ListReader {
   std::array<unsigned, 2> previous_modes_ = {};
   std::array<std::array<Buffer<uint32_t>, 2>, kListDepth> parts_;
 };
-
-/// Turns rising positions into the counts of positions skipped before each, in place.
-void positions_to_gaps(std::span<uint32_t> values);
-/// The inverse. Throws CorruptData unless every position is below `limit`.
-void gaps_to_positions(std::span<uint32_t> values, uint64_t limit);
 
 }  // namespace weightpulse

@@ -1,5 +1,6 @@
 #include <weightpulse/patch.h>
 
+#include "base/pages.h"
 #include "base/text.h"
 #include "patch/encode.h"
 #include "patch/replay.h"
@@ -7,32 +8,6 @@
 
 namespace weightpulse {
 namespace {
-
-/// Memory that grows in pieces, so that writing a large patch never copies or doubles it.
-class Rope final : public Blob {
- public:
-  void append(ByteView bytes) {
-    starts_.push_back(size_);
-    pieces_.emplace_back(bytes);
-    size_ += bytes.size();
-  }
-  uint64_t size() const override { return size_; }
-  void read(uint64_t offset, MutableByteView out) const override {
-    if (offset > size_ || out.size() > size_ - offset) throw InvalidArgument("read past a patch's end");
-    auto piece = static_cast<size_t>(std::ranges::upper_bound(starts_, offset) - starts_.begin()) - 1;
-    for (; !out.empty(); offset = starts_[piece] + pieces_[piece].size(), ++piece) {
-      const ByteView rest = ByteView(pieces_[piece]).subspan(offset - starts_[piece]);
-      const size_t count = std::min(rest.size(), out.size());
-      std::copy_n(rest.begin(), count, out.begin());
-      out = out.subspan(count);
-    }
-  }
-
- private:
-  std::vector<uint64_t> starts_;
-  std::vector<Buffer<uint8_t>> pieces_;
-  uint64_t size_ = 0;
-};
 
 Patch encode_in_memory(const Source* before, const Weights& after, const DiffOptions& options) {
   auto rope = std::make_shared<Rope>();

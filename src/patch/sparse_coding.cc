@@ -15,9 +15,8 @@ void SparseCoder::encode(ByteView before, const Changes& changes, DType dtype, V
     lanes = differences;
     dtype = DType::kU8;
   }
-  positions_to_gaps(positions);
   writer_.clear();
-  writer_.put_list(positions);
+  writer_.put_positions(positions);
   out.varint(positions.size());
   writer_.finish(out);
   planes_.encode(lanes, dtype, out);
@@ -32,9 +31,8 @@ Remainders SparseCoder::decode(WireReader& in, ByteView before, DType dtype, Val
   if (count > limit) throw CorruptData(concat(count, " changes do not fit in ", limit, " elements"));
   const std::span<uint32_t> positions = positions_.reset(count);
   reader_.start(in);
-  reader_.get_list(positions);
+  reader_.get_positions(positions, limit);
   reader_.finish();
-  gaps_to_positions(positions, limit);
   planes_.decode(in, dtype, values_.reset(count * width));
 
   const kernels::Kernels& target = kernels::active();

@@ -50,7 +50,7 @@ Remainders StepCoder::compare(ByteView before, Piece after, DType dtype, Changes
   }
   return comparer_.run(
       before, after, width, changes,
-      [&](const kernels::Block& block, const uint8_t* fresh, kernels::Found found) {
+      [&](kernels::Block block, const uint8_t* fresh, kernels::Found found) {
         for (size_t c = 0; c < kClasses; ++c) {
           cursors[c].rank = classes_[c].ranks.room(block.lanes);
           cursors[c].step = classes_[c].steps.room(block.lanes);
@@ -71,8 +71,7 @@ void StepCoder::encode(WireWriter& out) {
   for (ClassLists& lists : classes_) {
     const size_t count = lists.ranks.size();
     writer_.put_number(count, count_order(std::exchange(previous_count, count)));
-    positions_to_gaps(lists.ranks);
-    writer_.put_list(lists.ranks);
+    writer_.put_positions(lists.ranks);
     const std::span<uint32_t> sizes = sizes_.reset(count);
     std::ranges::transform(lists.steps, sizes.begin(), [](int32_t step) {
       const auto bits = static_cast<uint32_t>(step);
@@ -95,8 +94,7 @@ size_t StepCoder::read_lists(WireReader& in, size_t lanes) {
     total += count;
     if (total > lanes) throw CorruptData(concat(total, " changes do not fit in ", lanes, " elements"));
     const std::span<uint32_t> ranks = lists.ranks.reset(count + 1);
-    reader_.get_list(ranks.first(count));
-    gaps_to_positions(ranks.first(count), lanes);
+    reader_.get_positions(ranks.first(count), lanes);
     ranks.back() = kernels::kNoRank;
     reader_.get_list(sizes_.reset(count));
     std::ranges::transform(sizes_, lists.steps.reset(count).begin(),

@@ -1,0 +1,55 @@
+#include "base/pages.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <new>
+
+#include "base/spool.h"
+
+namespace weightpulse {
+
+Pages::Pages(size_t size) {
+  if (size == 0) return;
+  void* data = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  ::madvise(data, size, MADV_HUGEPAGE);
+  data_ = {static_cast<uint8_t*>(data), Unmap{size}};
+}
+
+void Pages::Unmap::operator()(uint8_t* data) const { ::munmap(data, size); }
+
+void Rope::append(ByteView bytes) {
+  if (pieces_.empty() && size_ + bytes.size() <= kFirstBytes) {
+    first_.insert(first_.end(), bytes.begin(), bytes.end());
+    size_ += bytes.size();
+    return;
+  }
+  while (!bytes.empty()) {
+    const size_t used = (size_ - first_.size()) % kPieceBytes;
+    if (used == 0) pieces_.emplace_back(kPieceBytes);
+    const size_t count = std::min(bytes.size(), kPieceBytes - used);
+    std::copy_n(bytes.begin(), count, pieces_.back().data() + used);
+    bytes = bytes.subspan(count);
+    size_ += count;
+  }
+}
+
+void Rope::read(uint64_t offset, MutableByteView out) const {
+  check_range(offset, out.size(), size_);
+  while (!out.empty()) {
+    ByteView rest;
+    if (offset < first_.size()) {
+      rest = ByteView(first_).subspan(offset);
+    } else {
+      const uint64_t at = offset - first_.size();
+      rest = ByteView(pieces_[at / kPieceBytes].data(), kPieceBytes).subspan(at % kPieceBytes);
+    }
+    const size_t count = std::min(rest.size(), out.size());
+    std::copy_n(rest.begin(), count, out.begin());
+    out = out.subspan(count);
+    offset += count;
+  }
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <weightpulse/bytes.h>
+
+#include <memory>
+
+namespace weightpulse {
+
+/// Zeroed memory straight from the system, which takes it all back afterwards. It asks for huge
+/// pages: filling small ones costs more than everything else that is done with them.
+class Pages {
+ public:
+  Pages() = default;
+  explicit Pages(size_t size);
+
+  uint8_t* data() const { return data_.get(); }
+
+ private:
+  struct Unmap {
+    size_t size;
+    void operator()(uint8_t* data) const;
+  };
+  std::unique_ptr<uint8_t, Unmap> data_;
+};
+
+/// Memory that grows in pieces, so that appending never moves or doubles what it holds.
+class Rope final : public Blob {
+ public:
+  void append(ByteView bytes);
+  uint64_t size() const override { return size_; }
+  void read(uint64_t offset, MutableByteView out) const override;
+
+ private:
+  // The first bytes lie on the heap, so that a small rope stays small.
+  static constexpr size_t kFirstBytes = 1 << 20;
+  static constexpr size_t kPieceBytes = 16 << 20;
+
+  Bytes first_;
+  std::vector<Pages> pieces_;
+  uint64_t size_ = 0;
+};
+
+}  // namespace weightpulse
