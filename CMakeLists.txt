@@ -23,3 +23,10 @@ target_compile_options(weightpulse_warnings INTERFACE
   -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict $<$<BOOL:${WEIGHTPULSE_WERROR}>:-Werror>)
 
 add_subdirectory(src)
+add_subdirectory(cli)
+if(SKBUILD)
+  add_subdirectory(python/bindings)
+endif()
+if(WEIGHTPULSE_TESTS)
+  add_subdirectory(tests)
+endif()

@@ -18,5 +18,16 @@ weightpulse_layer(kernels USES base LINKS hwy::hwy)
 weightpulse_layer(tensor USES kernels)
 weightpulse_layer(patch USES tensor)
 weightpulse_layer(checkpoint USES patch LINKS nlohmann_json::nlohmann_json)
+weightpulse_layer(store USES base LINKS CURL::libcurl pugixml::pugixml nlohmann_json::nlohmann_json)
+weightpulse_layer(stream USES checkpoint store LINKS OpenSSL::Crypto nlohmann_json::nlohmann_json)
+weightpulse_layer(serve USES stream LINKS civetweb-c-library)
+
+# What programs link. It shows them the public headers alone.
+add_library(weightpulse INTERFACE)
+add_library(weightpulse::weightpulse ALIAS weightpulse)
+target_include_directories(weightpulse INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(weightpulse INTERFACE cxx_std_20)
+target_link_libraries(weightpulse INTERFACE $<LINK_ONLY:weightpulse_serve>)
+
 set_source_files_properties(base/version.cc PROPERTIES
   COMPILE_DEFINITIONS WEIGHTPULSE_VERSION="${PROJECT_VERSION}")

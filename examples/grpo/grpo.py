@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+
 from task import Problem, reward
 
 GROUP_SIZE = 8

@@ -41,15 +41,16 @@ Patch anchor(const Checkpoint& checkpoint, const std::filesystem::path& out,
 
 /// Writes what `patches` make of `base`: a file for a file, and for a folder a new folder with
 /// the same shards, config and tokenizer files. Returns the digest, proved from the written bytes.
-Digest apply(const Checkpoint& base, std::span<const Patch> patches, const std::filesystem::path& out,
-             const Execution& execution = {});
+Digest apply(const Checkpoint& base, std::span<const Patch> patches,
+             const std::filesystem::path& out, const Execution& execution = {});
 
 /// The same for patches that start with an anchor. Writes a safetensors file.
 Digest apply(std::span<const Patch> patches, const std::filesystem::path& out,
              const Execution& execution = {});
 
 /// Does all that `apply` does except writing.
-Digest verify(const Checkpoint& base, std::span<const Patch> patches, const Execution& execution = {});
+Digest verify(const Checkpoint& base, std::span<const Patch> patches,
+              const Execution& execution = {});
 Digest verify(std::span<const Patch> patches, const Execution& execution = {});
 
 }  // namespace weightpulse

@@ -6,9 +6,51 @@
 #include <openssl/rand.h>
 #include <weightpulse/error.h>
 
+#include <memory>
+
+#include "base/buffer.h"
 #include "base/text.h"
 
 namespace weightpulse {
+namespace {
+
+/// Runs AES-256-GCM over `in`, and writes or checks `tag`.
+bool run_gcm(bool encrypting, const Sha256& key, uint64_t counter, ByteView in, uint8_t* out,
+             uint8_t* tag) {
+  std::array<uint8_t, 12> nonce = {};
+  store(nonce.data(), counter);
+  const std::unique_ptr<EVP_CIPHER_CTX, decltype(&EVP_CIPHER_CTX_free)> owner(EVP_CIPHER_CTX_new(),
+                                                                              EVP_CIPHER_CTX_free);
+  EVP_CIPHER_CTX* context = owner.get();
+  int size = 0;
+  check_openssl(context != nullptr && in.size() <= INT32_MAX &&
+                    EVP_CipherInit(context, EVP_aes_256_gcm(), key.data(), nonce.data(),
+                                   encrypting ? 1 : 0) == 1 &&
+                    (in.empty() || EVP_CipherUpdate(context, out, &size, in.data(),
+                                                    static_cast<int>(in.size())) == 1),
+                "run AES-GCM");
+  if (!encrypting && EVP_CIPHER_CTX_ctrl(context, EVP_CTRL_GCM_SET_TAG, kTagBytes, tag) != 1)
+    return false;
+  if (EVP_CipherFinal_ex(context, out + size, &size) != 1) return false;
+  return !encrypting || EVP_CIPHER_CTX_ctrl(context, EVP_CTRL_GCM_GET_TAG, kTagBytes, tag) == 1;
+}
+
+}  // namespace
+
+void encrypt(const Sha256& key, uint64_t counter, ByteView plain, Bytes& out) {
+  out.resize(out.size() + plain.size() + kTagBytes);
+  uint8_t* tag = out.data() + out.size() - kTagBytes;
+  check_openssl(run_gcm(true, key, counter, plain, tag - plain.size(), tag), "encrypt");
+}
+
+bool decrypt(const Sha256& key, uint64_t counter, Bytes& bytes) {
+  if (bytes.size() < kTagBytes) return false;
+  const size_t size = bytes.size() - kTagBytes;
+  const bool authentic =
+      run_gcm(false, key, counter, {bytes.data(), size}, bytes.data(), &bytes[size]);
+  bytes.resize(authentic ? size : 0);
+  return authentic;
+}
 
 void check_openssl(bool succeeded, std::string_view action) {
   if (!succeeded) throw IoError(concat("OpenSSL could not ", action));

@@ -45,6 +45,18 @@ void throw_errno(std::string_view action, const fs::path& path) {
   throw IoError(message);
 }
 
+fs::path temporary_folder() {
+  // /tmp is often in memory, which is what a temporary file is meant to spare.
+  return environment("TMPDIR").value_or(::access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp");
+}
+
+void remove_pending_files(const fs::path& folder) {
+  for (const std::string& name : list_folder(folder)) {
+    if (name.starts_with(".weightpulse-") && name.ends_with(".tmp") && !is_folder(folder / name))
+      remove_file(folder / name);
+  }
+}
+
 std::optional<File> File::open_if_exists(const fs::path& path) {
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -54,8 +66,8 @@ std::optional<File> File::open_if_exists(const fs::path& path) {
   struct stat status = {};
   if (::fstat(descriptor, &status) != 0) throw_errno("inspect", path);
   if (!S_ISREG(status.st_mode)) {
-    throw InvalidArgument(concat(path, S_ISDIR(status.st_mode) ? " is a folder, not a file"
-                                                               : " is not a regular file"));
+    throw InvalidArgument(concat(
+        path, S_ISDIR(status.st_mode) ? " is a folder, not a file" : " is not a regular file"));
   }
   return file;
 }
@@ -67,9 +79,7 @@ File File::open(const fs::path& path) {
 }
 
 File File::temporary() {
-  // /tmp is often in memory, which is what a temporary file is meant to spare.
-  const fs::path folder =
-      environment("TMPDIR").value_or(::access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp");
+  const fs::path folder = temporary_folder();
   const fs::path name = hidden_name_in(folder);
   const int descriptor = ::open(name.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
   if (descriptor < 0) {

@@ -19,7 +19,7 @@ class File : public Blob {
   /// Opens a regular file for reading, following links.
   static File open(const fs::path& path);
   static std::optional<File> open_if_exists(const fs::path& path);
-  /// An empty, nameless file in TMPDIR or /var/tmp, which vanishes when closed.
+  /// An empty, nameless file in `temporary_folder()`, which vanishes when closed.
   static File temporary();
   /// Holds an exclusive lock on `folder` while open. Waits for any other holder.
   static File lock_folder(const fs::path& folder);
@@ -85,6 +85,11 @@ class PendingFolder {
   fs::path path_;
   fs::path staging_;
 };
+
+/// TMPDIR, or /var/tmp.
+fs::path temporary_folder();
+/// Clears away what killed writers left. Nobody may be writing to the folder.
+void remove_pending_files(const fs::path& folder);
 
 /// The whole of a small file. Throws InvalidArgument past `limit` bytes.
 Bytes read_file(const fs::path& path, uint64_t limit);

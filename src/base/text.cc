@@ -40,8 +40,8 @@ std::optional<Bytes> from_hex(std::string_view text) {
   }
   Bytes out(text.size() / 2);
   for (size_t i = 0; i < out.size(); ++i) {
-    out[i] = static_cast<uint8_t>(kHexDigits.find(text[2 * i]) << 4 |
-                                  kHexDigits.find(text[2 * i + 1]));
+    out[i] =
+        static_cast<uint8_t>(kHexDigits.find(text[2 * i]) << 4 | kHexDigits.find(text[2 * i + 1]));
   }
   return out;
 }

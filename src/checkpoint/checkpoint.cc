@@ -11,25 +11,28 @@ namespace {
 void refuse_same_file(const fs::path& out, const fs::path& input) {
   std::error_code ignored;
   if (fs::equivalent(out, input, ignored)) {
-    throw InvalidArgument(concat("the output ", out, " is the input ", input, "; name another path"));
+    throw InvalidArgument(
+        concat("the output ", out, " is the input ", input, "; name another path"));
   }
 }
 
 void refuse_overwriting(const fs::path& out, const CheckpointFiles& input) {
   refuse_same_file(out, input.path());
   if (input.index_name()) refuse_same_file(out, input.path() / *input.index_name());
-  if (input.is_folder() && is_side_file(out.filename().native())) refuse_same_file(out, input.path() / out.filename());
+  if (input.is_folder() && is_side_file(out.filename().native()))
+    refuse_same_file(out, input.path() / out.filename());
   for (const auto& shard : input.shards()) refuse_same_file(out, shard.file.path());
 }
 
 void refuse_overwriting(const fs::path& out, std::span<const Patch> patches) {
   for (const Patch& patch : patches) {
-    if (const auto* file = dynamic_cast<const File*>(&patch.blob())) refuse_same_file(out, file->path());
+    if (const auto* file = dynamic_cast<const File*>(&patch.blob()))
+      refuse_same_file(out, file->path());
   }
 }
 
-Patch write_patch_file(const CheckpointFiles* before, const CheckpointFiles& after, const fs::path& out,
-                       const DiffOptions& options) {
+Patch write_patch_file(const CheckpointFiles* before, const CheckpointFiles& after,
+                       const fs::path& out, const DiffOptions& options) {
   if (before != nullptr) refuse_overwriting(out, *before);
   refuse_overwriting(out, after);
   PendingFile file(out);
@@ -54,7 +57,8 @@ Digest digest(const Checkpoint& checkpoint, const Execution& execution, const Ca
   return scan(CastSource(checkpoint.files(), cast), execution);
 }
 
-Patch diff(const Checkpoint& before, const Checkpoint& after, const fs::path& out, const DiffOptions& options) {
+Patch diff(const Checkpoint& before, const Checkpoint& after, const fs::path& out,
+           const DiffOptions& options) {
   return write_patch_file(&before.files(), after.files(), out, options);
 }
 
@@ -62,7 +66,8 @@ Patch anchor(const Checkpoint& checkpoint, const fs::path& out, const DiffOption
   return write_patch_file(nullptr, checkpoint.files(), out, options);
 }
 
-Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::path& out, const Execution& execution) {
+Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::path& out,
+             const Execution& execution) {
   const CheckpointFiles& files = base.files();
   refuse_overwriting(out, files);
   refuse_overwriting(out, patches);
@@ -72,7 +77,8 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
     return patches.back().target();
   }
   SideFiles side_files = read_side_files(files.path());
-  if (const auto& index = files.index_name()) side_files[*index] = File::open(files.path() / *index).read_all();
+  if (const auto& index = files.index_name())
+    side_files[*index] = File::open(files.path() / *index).read_all();
   PendingFolder folder(out);
   const auto path_of = [&](const std::string& name) {
     create_folders((folder.staging() / name).parent_path());

@@ -20,7 +20,8 @@ bool stays_inside(const fs::path& name) {
 }
 
 bool is_training_state(std::string_view name) {
-  return name.starts_with("optimizer") || name.starts_with("scheduler") || name.starts_with("rng_state");
+  return name.starts_with("optimizer") || name.starts_with("scheduler") ||
+         name.starts_with("rng_state");
 }
 
 }  // namespace
@@ -34,37 +35,26 @@ std::map<std::string, std::string> read_weight_map(const fs::path& index) {
   // Returning false drops each value at once, so no tree is built and repeated names are seen.
   const auto collect = [&](int depth, json::parse_event_t event, json& value) {
     if (depth > 64) refuse("is nested too deeply");
-    if (event == json::parse_event_t::key) (depth == 1 ? section : tensor) = value.get<std::string>();
+    if (event == json::parse_event_t::key)
+      (depth == 1 ? section : tensor) = value.get<std::string>();
     if (section != "weight_map" || event == json::parse_event_t::key) return true;
     if (depth == 1 && event == json::parse_event_t::object_start) found = true;
     if (depth != 2) return true;
     if (!value.is_string() || !stays_inside(value.get<std::string>())) {
       refuse(concat("does not put tensor ", quote(tensor), " in a file within its folder"));
     }
-    if (!shards.emplace(tensor, value.get<std::string>()).second) refuse(concat("lists tensor ", quote(tensor), " twice"));
+    if (!shards.emplace(tensor, value.get<std::string>()).second)
+      refuse(concat("lists tensor ", quote(tensor), " twice"));
     return false;
   };
-  if (json::parse(read_file(index, kMostIndexBytes), collect, false).is_discarded()) refuse("is not valid JSON in UTF-8");
+  if (json::parse(read_file(index, kMostIndexBytes), collect, false).is_discarded())
+    refuse("is not valid JSON in UTF-8");
   if (!found) refuse("has no \"weight_map\"");
   return shards;
 }
 
-class CheckpointFiles::FileReader final : public Reader {
- public:
-  explicit FileReader(const CheckpointFiles& files) : files_(files) {}
-
-  Piece peek(const Cell& cell) override {
-    const Place& place = files_.places_[cell.tensor];
-    files_.shards_[place.shard].file.read(place.offset + cell.offset, bytes_.reset(cell.size));
-    return {bytes_.data(), cell.size};
-  }
-
- private:
-  const CheckpointFiles& files_;
-  Buffer<uint8_t> bytes_;
-};
-
-CheckpointFiles::CheckpointFiles(const fs::path& path) : path_(path), is_folder_(weightpulse::is_folder(path)) {
+CheckpointFiles::CheckpointFiles(const fs::path& path)
+    : path_(path), is_folder_(weightpulse::is_folder(path)) {
   if (is_folder_) {
     open_folder();
   } else if (path.native().ends_with(kIndexEnding)) {
@@ -76,7 +66,12 @@ CheckpointFiles::CheckpointFiles(const fs::path& path) : path_(path), is_folder_
   ties_ = no_ties(schema_.size());
 }
 
-std::unique_ptr<Source::Reader> CheckpointFiles::reader() const { return std::make_unique<FileReader>(*this); }
+std::unique_ptr<Source::Reader> CheckpointFiles::reader() const {
+  return std::make_unique<CopyingReader>([this](const Cell& cell, MutableByteView out) {
+    const Place& place = places_[cell.tensor];
+    shards_[place.shard].file.read(place.offset + cell.offset, out);
+  });
+}
 
 void CheckpointFiles::add_shard(const fs::path& path, const std::string& name) {
   File file = File::open(path);
@@ -98,8 +93,8 @@ void CheckpointFiles::follow_index(const std::string& name) {
     const SafetensorsHeader& header = shards_[shard->second].header;
     const auto found = std::ranges::lower_bound(header.tensors, tensor, {}, &TensorInfo::name);
     if (found == header.tensors.end() || found->name != tensor) {
-      throw CorruptData(concat(path_ / name, " puts tensor ", quote(tensor), " in ", quote(shard_name),
-                               ", which does not hold it"));
+      throw CorruptData(concat(path_ / name, " puts tensor ", quote(tensor), " in ",
+                               quote(shard_name), ", which does not hold it"));
     }
     schema_.push_back(*found);
     places_.push_back({shard->second, header.offsets[found - header.tensors.begin()]});
@@ -122,7 +117,8 @@ void CheckpointFiles::open_folder() {
     if (name.starts_with('.') || is_training_state(name)) continue;
     if (name.ends_with(kIndexEnding)) indexes.push_back(name);
     if (name.ends_with(".safetensors")) singles.push_back(name);
-    if (name.starts_with("pytorch_model") || name.ends_with(".gguf") || name.ends_with(".pth")) other = name;
+    if (name.starts_with("pytorch_model") || name.ends_with(".gguf") || name.ends_with(".pth"))
+      other = name;
   }
   // The usual names win, in the order in which transformers tries them.
   const std::string usual_index = concat("model", kIndexEnding);
@@ -134,19 +130,23 @@ void CheckpointFiles::open_folder() {
   }
   const std::vector<std::string>& candidates = indexes.empty() ? singles : indexes;
   if (candidates.empty() && !other.empty()) {
-    throw UnsupportedFormat(concat(path_, " holds ", quote(other), " but no safetensors file; save the model with safetensors"));
+    throw UnsupportedFormat(concat(path_, " holds ", quote(other),
+                                   " but no safetensors file; save the model with safetensors"));
   }
   if (candidates.empty()) throw NotFound(concat(path_, " holds no safetensors file"));
   if (candidates.size() > 1) {
-    throw InvalidArgument(concat(path_, " holds both ", quote(candidates[0]), " and ", quote(candidates[1]),
-                                 " but no ", usual_index, "; add that index, or name one file"));
+    throw InvalidArgument(concat(path_, " holds both ", quote(candidates[0]), " and ",
+                                 quote(candidates[1]), " but no ", usual_index,
+                                 "; add that index, or name one file"));
   }
   if (!indexes.empty()) {
     follow_index(indexes[0]);
     return;
   }
-  if (singles[0].find("-of-0") != std::string::npos && singles[0].find("-of-00001.") == std::string::npos) {
-    throw NotFound(concat(path_, " holds the shard ", quote(singles[0]), " but not the others or their index"));
+  if (singles[0].find("-of-0") != std::string::npos &&
+      singles[0].find("-of-00001.") == std::string::npos) {
+    throw NotFound(concat(path_, " holds the shard ", quote(singles[0]),
+                          " but not the others or their index"));
   }
   add_shard(path_ / singles[0], singles[0]);
   take_all_tensors();

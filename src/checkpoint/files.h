@@ -34,7 +34,6 @@ class CheckpointFiles final : public Source {
   const std::vector<Place>& places() const { return places_; }
 
  private:
-  class FileReader;
   void add_shard(const fs::path& path, const std::string& name);
   void take_all_tensors();
   void follow_index(const std::string& name);

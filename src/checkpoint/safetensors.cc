@@ -33,7 +33,9 @@ class HeaderParser final : public json::json_sax_t {
   bool null() override { return depth_ == 1 && in_metadata_ ? true : other_value(); }
   bool boolean(bool /*value*/) override { return other_value(); }
   bool number_integer(int64_t /*value*/) override { return other_value(); }
-  bool number_float(double /*value*/, const std::string& /*text*/) override { return other_value(); }
+  bool number_float(double /*value*/, const std::string& /*text*/) override {
+    return other_value();
+  }
   bool binary(json::binary_t& /*value*/) override { return other_value(); }
 
   bool number_unsigned(uint64_t value) override {
@@ -48,7 +50,9 @@ class HeaderParser final : public json::json_sax_t {
     return true;
   }
   bool start_object(size_t /*size*/) override { return enter(depth_ < 2); }
-  bool start_array(size_t /*size*/) override { return enter(depth_ == 2 && (field_ == kShape || field_ == kRange)); }
+  bool start_array(size_t /*size*/) override {
+    return enter(depth_ == 2 && (field_ == kShape || field_ == kRange));
+  }
   bool end_object() override { return leave(); }
   bool end_array() override { return leave(); }
 
@@ -64,7 +68,8 @@ class HeaderParser final : public json::json_sax_t {
     }
     return true;
   }
-  bool parse_error(size_t position, const std::string& /*token*/, const json::exception& /*error*/) override {
+  bool parse_error(size_t position, const std::string& /*token*/,
+                   const json::exception& /*error*/) override {
     throw CorruptData(concat("its header is not valid JSON near byte ", position));
   }
 
@@ -80,7 +85,8 @@ class HeaderParser final : public json::json_sax_t {
   }
   [[noreturn]] void refuse(std::string_view why) const {
     if (depth_ == 0) throw CorruptData("its header is not a JSON object");
-    throw CorruptData(concat(in_metadata_ ? "its metadata" : "tensor " + quote(entries.back().tensor.name), " ", why));
+    throw CorruptData(concat(
+        in_metadata_ ? "its metadata" : "tensor " + quote(entries.back().tensor.name), " ", why));
   }
   /// Anything may stand under a field that we do not know.
   bool other_value() const {
@@ -104,10 +110,13 @@ class HeaderParser final : public json::json_sax_t {
 
 /// Says what a file is, if it is one that people mistake for safetensors.
 void refuse_lookalikes(std::string_view start, const std::string& label) {
-  constexpr std::string_view kPickle = "a pickle checkpoint; load it with torch and save it with safetensors";
+  constexpr std::string_view kPickle =
+      "a pickle checkpoint; load it with torch and save it with safetensors";
   constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kKinds = {{
       {"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to get the weights"},
-      {"PK\x03\x04", "a zip archive, such as a pickle checkpoint from torch.save; save the weights with safetensors"},
+      {"PK\x03\x04",
+       "a zip archive, such as a pickle checkpoint from torch.save; save the weights with "
+       "safetensors"},
       {"\x80\x02", kPickle},
       {"\x80\x04", kPickle},
       {"GGUF", "a GGUF file; use the safetensors checkpoint that it was made from"},
@@ -117,7 +126,8 @@ void refuse_lookalikes(std::string_view start, const std::string& label) {
       {"<", "an HTML or XML page, perhaps an error from a download; fetch the file again"},
   }};
   for (const auto& [signature, kind] : kKinds) {
-    if (trim(start).starts_with(signature)) throw UnsupportedFormat(concat(label, " is not a safetensors file but ", kind));
+    if (trim(start).starts_with(signature))
+      throw UnsupportedFormat(concat(label, " is not a safetensors file but ", kind));
   }
 }
 
@@ -127,11 +137,14 @@ void check_entry(Entry& entry, const std::string& label) {
     throw CorruptData(concat("tensor ", name, " needs a dtype, a shape and two data_offsets"));
   }
   const std::optional<DType> dtype = find_dtype(entry.dtype);
-  if (!dtype) throw UnsupportedFormat(concat(label, ": tensor ", name, " has the unknown dtype ", quote(entry.dtype)));
+  if (!dtype)
+    throw UnsupportedFormat(
+        concat(label, ": tensor ", name, " has the unknown dtype ", quote(entry.dtype)));
   entry.tensor.dtype = *dtype;
   if (entry.range[1] < entry.range[0] || entry.range[1] - entry.range[0] != entry.tensor.bytes()) {
-    throw CorruptData(concat("tensor ", name, " is ", describe(entry.tensor), ", which does not fit bytes ",
-                             entry.range[0], " to ", entry.range[1]));
+    throw CorruptData(concat("tensor ", name, " is ", describe(entry.tensor),
+                             ", which does not fit bytes ", entry.range[0], " to ",
+                             entry.range[1]));
   }
 }
 
@@ -140,7 +153,9 @@ SafetensorsHeader parse(const Blob& file, ByteView start, const std::string& lab
   if (size < 8) throw CorruptData(size == 0 ? "it is empty" : "it is cut short");
   const auto length = load<uint64_t>(start.data());
   if (length == 0) throw CorruptData("it starts with zeros, as an unfinished copy does");
-  if (length > kMostHeaderBytes) throw CorruptData(concat("its header claims ", length, " bytes; the limit is ", kMostHeaderBytes));
+  if (length > kMostHeaderBytes)
+    throw CorruptData(
+        concat("its header claims ", length, " bytes; the limit is ", kMostHeaderBytes));
   if (length > size - 8) throw CorruptData("it is cut short inside its header");
   SafetensorsHeader header;
   header.raw.resize(8 + length);
@@ -154,12 +169,13 @@ SafetensorsHeader parse(const Blob& file, ByteView start, const std::string& lab
   uint64_t end = 0;
   for (const Entry& entry : entries) {
     if (entry.range[0] != std::exchange(end, entry.range[1])) {
-      throw CorruptData(concat("tensor ", quote(entry.tensor.name), " overlaps another or follows a hole"));
+      throw CorruptData(
+          concat("tensor ", quote(entry.tensor.name), " overlaps another or follows a hole"));
     }
   }
   if (const uint64_t data = size - header.raw.size(); data != end) {
-    throw CorruptData(concat(data < end ? "it is cut short: " : "it has trailing bytes: ", "its tensors take ", end,
-                             " bytes, but ", data, " follow the header"));
+    throw CorruptData(concat(data < end ? "it is cut short: " : "it has trailing bytes: ",
+                             "its tensors take ", end, " bytes, but ", data, " follow the header"));
   }
   std::ranges::sort(entries, {}, [](const Entry& entry) -> auto& { return entry.tensor.name; });
   for (Entry& entry : entries) {
@@ -179,9 +195,11 @@ SafetensorsHeader read_safetensors_header(const Blob& file, const std::string& l
   file.read(0, start);
   const auto damaged = [&](const Error& error) {
     // A real header's length can begin like a signature, and has zeros in its upper half.
-    if (start.size() < 8 || load<uint32_t>(&start[4]) != 0) refuse_lookalikes(as_text(start), label);
+    if (start.size() < 8 || load<uint32_t>(&start[4]) != 0)
+      refuse_lookalikes(as_text(start), label);
     if (as_text(start).starts_with("PK\x03\x04")) refuse_lookalikes(as_text(start), label);
-    return CorruptData(concat(label, " is not a valid safetensors file: ", error.what(), "; copy or save it again"));
+    return CorruptData(concat(label, " is not a valid safetensors file: ", error.what(),
+                              "; copy or save it again"));
   };
   try {
     return parse(file, start, label);
@@ -194,7 +212,8 @@ SafetensorsHeader read_safetensors_header(const Blob& file, const std::string& l
 
 SafetensorsHeader make_safetensors_header(const Schema& tensors) {
   std::vector<size_t> order = no_ties(tensors.size());
-  std::ranges::stable_sort(order, std::greater(), [&](size_t t) { return traits(tensors[t].dtype).bits; });
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](size_t t) { return traits(tensors[t].dtype).bits; });
   SafetensorsHeader header = {Bytes(8), tensors, std::vector<uint64_t>(tensors.size())};
   // transformers refuses a file whose metadata names no framework.
   std::string text = R"({"__metadata__":{"format":"pt"})";
@@ -209,7 +228,8 @@ SafetensorsHeader make_safetensors_header(const Schema& tensors) {
   text += "}";
   text.resize(divide_up(text.size(), 8) * 8, ' ');
   if (text.size() > kMostHeaderBytes) {
-    throw InvalidArgument(concat(tensors.size(), " tensors are more than one safetensors file can list"));
+    throw InvalidArgument(
+        concat(tensors.size(), " tensors are more than one safetensors file can list"));
   }
   store<uint64_t>(header.raw.data(), text.size());
   header.raw.insert(header.raw.end(), text.begin(), text.end());

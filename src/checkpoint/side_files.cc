@@ -18,9 +18,12 @@ bool is_side_file(std::string_view name) {
   constexpr std::array<std::string_view, 10> kEndings = {
       ".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".spm", ".vocab", ".codes", ".bpe"};
   if (name.starts_with(kTemplateFolder)) name.remove_prefix(kTemplateFolder.size());
-  if (name.starts_with('.') || name.find_first_of(std::string_view("/\0", 2)) != std::string_view::npos) return false;
+  if (name.starts_with('.') ||
+      name.find_first_of(std::string_view("/\0", 2)) != std::string_view::npos)
+    return false;
   if (name.ends_with(".index.json") || name == "trainer_state.json" || !is_utf8(name)) return false;
-  return std::ranges::any_of(kEndings, [&](std::string_view ending) { return name.ends_with(ending); });
+  return std::ranges::any_of(kEndings,
+                             [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
 SideFiles read_side_files(const fs::path& folder) {
@@ -34,8 +37,9 @@ SideFiles read_side_files(const fs::path& folder) {
       const File file = File::open(folder / name);
       total += file.size();
       if (total > kMostSideBytes) {
-        throw InvalidArgument(concat("with ", file.path(), ", the config and tokenizer files pass the limit of ",
-                                     kMostSideBytes >> 20, " MiB; move other data out of that folder"));
+        throw InvalidArgument(
+            concat("with ", file.path(), ", the config and tokenizer files pass the limit of ",
+                   kMostSideBytes >> 20, " MiB; move other data out of that folder"));
       }
       files[name] = file.read_all();
     }

@@ -11,10 +11,12 @@ struct Destination {
 };
 
 /// Sends each tensor to all of its destinations. Files have no ties, so tied tensors are repeated.
-void write_tensors(const PatchedSource& source, const std::multimap<size_t, Destination>& destinations,
+void write_tensors(const PatchedSource& source,
+                   const std::multimap<size_t, Destination>& destinations,
                    const Execution& execution) {
   std::multimap<size_t, Destination> by_first;
-  for (const auto& [tensor, destination] : destinations) by_first.emplace(source.ties()[tensor], destination);
+  for (const auto& [tensor, destination] : destinations)
+    by_first.emplace(source.ties()[tensor], destination);
   source.prove(execution, "writing", [&](const Cell& cell, ByteView bytes) {
     for (auto [to, end] = by_first.equal_range(cell.tensor); to != end; ++to) {
       const uint64_t offset = to->second.offset + cell.offset;
@@ -26,16 +28,19 @@ void write_tensors(const PatchedSource& source, const std::multimap<size_t, Dest
 
 }  // namespace
 
-void write_safetensors(const PatchedSource& source, const PendingFile& file, const Execution& execution) {
+void write_safetensors(const PatchedSource& source, const PendingFile& file,
+                       const Execution& execution) {
   const SafetensorsHeader header = make_safetensors_header(source.schema());
   file.write(0, header.raw);
   std::multimap<size_t, Destination> destinations;
-  for (size_t t = 0; t < header.offsets.size(); ++t) destinations.emplace(t, Destination{&file, header.offsets[t]});
+  for (size_t t = 0; t < header.offsets.size(); ++t)
+    destinations.emplace(t, Destination{&file, header.offsets[t]});
   write_tensors(source, destinations, execution);
 }
 
 void write_like(const CheckpointFiles& model, const PatchedSource& source,
-                const std::function<fs::path(const std::string&)>& path_of, const Execution& execution) {
+                const std::function<fs::path(const std::string&)>& path_of,
+                const Execution& execution) {
   const Schema& schema = source.schema();
   check_same_schema(schema, "the patch", model.schema(), "these weights");
   std::vector<PendingFile> files;

@@ -6,7 +6,8 @@
 namespace weightpulse {
 
 /// Writes `source` into a pending safetensors file and proves it. The caller commits the file.
-void write_safetensors(const PatchedSource& source, const PendingFile& file, const Execution& execution);
+void write_safetensors(const PatchedSource& source, const PendingFile& file,
+                       const Execution& execution);
 
 /// Writes `source` with the headers and shards of `model`, which must have the same tensors.
 /// `path_of` says where each shard goes. Proves the result before any file appears.

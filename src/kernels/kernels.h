@@ -36,7 +36,8 @@ constexpr unsigned class_of(T bits, ClassRule rule) {
 /// Maps float bits to integers in numeric order, and back.
 template <typename T>
 constexpr T ordered(T bits) {
-  const auto negative = static_cast<T>(static_cast<std::make_signed_t<T>>(bits) >> (8 * sizeof(T) - 1));
+  const auto negative =
+      static_cast<T>(static_cast<std::make_signed_t<T>>(bits) >> (8 * sizeof(T) - 1));
   return bits ^ (negative >> 1);
 }
 

@@ -51,9 +51,8 @@ struct Lanes {
     return {count, remainder({after, before.lanes * sizeof(T)})};
   }
 
-  static Scanned compare_ranked(Block before, const uint8_t* after, Found found,
-                                ClassRule rule, ClassCursors& classes,
-                                ClassIndex& /*index*/) noexcept {
+  static Scanned compare_ranked(Block before, const uint8_t* after, Found found, ClassRule rule,
+                                ClassCursors& classes, ClassIndex& /*index*/) noexcept {
     const Scanned scanned = compare(before, after, found);
     for (size_t i = 0, next = 0; i < before.lanes; ++i) {
       const T old = get(before.data, i);

@@ -34,7 +34,8 @@ class Classifier {
     exponent_mask_ = hn::Set(U8(), static_cast<uint8_t>(0xFF << shift));
     top_ = hn::Set(U8(), static_cast<uint8_t>(rule.top << shift));
     last_ = hn::Set(U8(), static_cast<uint8_t>((kClasses - 1) << shift));
-    for (unsigned b = 0; b < 4; ++b) bits_[b] = hn::Set(U8(), static_cast<uint8_t>(1 << (shift + b)));
+    for (unsigned b = 0; b < 4; ++b)
+      bits_[b] = hn::Set(U8(), static_cast<uint8_t>(1 << (shift + b)));
   }
 
   template <typename T>
@@ -108,13 +109,16 @@ HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads) {
     hn::Vec<U64> totals[4];
     WEIGHTPULSE_UNROLL
     for (size_t part = 0; part < 4; ++part) {
-      const auto plane = [&](size_t b) HWY_ATTR { return hn::Load(d, &index.planes[b].words[part * kQuads + quad]); };
+      const auto plane = [&](size_t b) HWY_ATTR {
+        return hn::Load(d, &index.planes[b].words[part * kQuads + quad]);
+      };
       const auto upper = spelling(Upper, plane(2), plane(3));
       WEIGHTPULSE_UNROLL
       for (size_t c = 0; c < 4; ++c) {
         const auto count = hn::PopulationCount(hn::And(upper, spelling(c, plane(0), plane(1))));
         const int shift = static_cast<int>(16 * part);
-        within[c] = part == 0 ? hn::Zero(d) : hn::Or(within[c], hn::ShiftLeftSame(totals[c], shift));
+        within[c] =
+            part == 0 ? hn::Zero(d) : hn::Or(within[c], hn::ShiftLeftSame(totals[c], shift));
         totals[c] = part == 0 ? count : hn::Add(totals[c], count);
       }
     }
@@ -123,9 +127,11 @@ HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads) {
     const auto earlier = hn::BitCast(U8(), lane_sums.before_each(packed, carry));
     WEIGHTPULSE_UNROLL
     for (size_t c = 0; c < 4; ++c) {
-      const auto spread = hn::TableLookupBytes(earlier, hn::LoadDup128(U8(), kSpreadField[c].data()));
-      store_vector(hn::Add(within[c], hn::BitCast(d, spread)), d,
-                   reinterpret_cast<uint8_t*>(&index.before_word[4 * ((4 * Upper + c) * kQuads + quad)]));
+      const auto spread =
+          hn::TableLookupBytes(earlier, hn::LoadDup128(U8(), kSpreadField[c].data()));
+      store_vector(
+          hn::Add(within[c], hn::BitCast(d, spread)), d,
+          reinterpret_cast<uint8_t*>(&index.before_word[4 * ((4 * Upper + c) * kQuads + quad)]));
     }
   }
   const uint64_t members = hn::GetLane(carry);
@@ -139,7 +145,8 @@ HWY_INLINE size_t count_members(ClassIndex& index, size_t quads) {
   const size_t padded = groups * kGroupWords / 4;
   if (padded != quads) {
     for (auto& plane : index.planes) {
-      for (size_t part = 0; part < 4; ++part) std::fill_n(&plane.words[part * kQuads + quads], padded - quads, 0);
+      for (size_t part = 0; part < 4; ++part)
+        std::fill_n(&plane.words[part * kQuads + quads], padded - quads, 0);
     }
   }
   count_four_classes<0>(index, padded);

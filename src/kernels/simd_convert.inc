@@ -24,14 +24,16 @@ struct ToBf16 {
     const auto up = hn::ShiftRight<15>(hn::SaturatedSub(hn::OrAnd(dropped, kept, one), one));
     const auto magnitude = hn::OrAnd(hn::Min(dropped, one), kept, hn::Set(d, 0x7FFF));
     const auto is_nan = hn::Gt(hn::BitCast(with_sign, magnitude), hn::Set(with_sign, 0x7F80));
-    return hn::IfThenElse(hn::RebindMask(d, is_nan), hn::Or(kept, hn::Set(d, 0x40)), hn::Add(kept, up));
+    return hn::IfThenElse(hn::RebindMask(d, is_nan), hn::Or(kept, hn::Set(d, 0x40)),
+                          hn::Add(kept, up));
   }
 };
 
 struct ToF16 {
   static constexpr auto kReference = &Kernels::to_f16;
   static HWY_INLINE hn::Vec<U16> round(hn::Vec<U32> first, hn::Vec<U32> second) {
-    return hn::ConcatOdd(U16(), hn::BitCast(U16(), in_upper_half(second)), hn::BitCast(U16(), in_upper_half(first)));
+    return hn::ConcatOdd(U16(), hn::BitCast(U16(), in_upper_half(second)),
+                         hn::BitCast(U16(), in_upper_half(first)));
   }
 
   static HWY_INLINE hn::Vec<U32> in_upper_half(hn::Vec<U32> bits) {
@@ -58,7 +60,8 @@ void cast(const uint8_t* from, size_t count, uint8_t* to) noexcept {
     const uint8_t* next = from + 4 * i;
     prefetch(next, kReadAhead);
     if constexpr (kVectorBytes == kLine) prefetch(next, kReadAhead + kLine);
-    store_vector(Rounding::round(load_vector(U32(), next), load_vector(U32(), next + kVectorBytes)), d, to + 2 * i);
+    store_vector(Rounding::round(load_vector(U32(), next), load_vector(U32(), next + kVectorBytes)),
+                 d, to + 2 * i);
   }
   (reference().*Rounding::kReference)(from + 4 * i, count - i, to + 2 * i);
 }
@@ -68,7 +71,8 @@ template <typename T, bool Left>
 HWY_INLINE hn::Vec<U8> rotated(hn::Vec<U8> bytes, unsigned rotate) {
   constexpr int kLeft = Left ? 1 : 8 * sizeof(T) - 1;
   const auto lanes = hn::BitCast(hn::ScalableTag<T>(), bytes);
-  const auto turned = hn::Or(hn::ShiftLeft<kLeft>(lanes), hn::ShiftRight<8 * sizeof(T) - kLeft>(lanes));
+  const auto turned =
+      hn::Or(hn::ShiftLeft<kLeft>(lanes), hn::ShiftRight<8 * sizeof(T) - kLeft>(lanes));
   return rotate != 0 ? hn::BitCast(U8(), turned) : bytes;
 }
 

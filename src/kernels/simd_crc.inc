@@ -40,7 +40,8 @@ class Folder {
     WEIGHTPULSE_UNROLL
     for (size_t i = 0; i < kVectors; ++i) {
       const auto factors = hn::LoadU(FoldTag(), &kFoldFactors[2 + i * kVectorBytes / 8]);
-      total = hn::Xor(total, hn::Xor(hn::CLMulLower(sums_[i], factors), hn::CLMulUpper(sums_[i], factors)));
+      total = hn::Xor(
+          total, hn::Xor(hn::CLMulLower(sums_[i], factors), hn::CLMulUpper(sums_[i], factors)));
     }
     return crc::extend(remainder_of_sum(total), tail);
   }

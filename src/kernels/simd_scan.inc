@@ -18,7 +18,8 @@ HWY_INLINE uint64_t differing(const uint8_t* before, const uint8_t* after) {
   for (size_t lane = 0; lane < 64; lane += hn::MaxLanes(d)) {
     const size_t offset = lane * sizeof(T);
     uint64_t part = 0;
-    hn::StoreMaskBits(d, hn::Eq(load_vector(d, before + offset), load_vector(d, after + offset)), reinterpret_cast<uint8_t*>(&part));
+    hn::StoreMaskBits(d, hn::Eq(load_vector(d, before + offset), load_vector(d, after + offset)),
+                      reinterpret_cast<uint8_t*>(&part));
     same |= part << lane;
   }
   return ~same;
@@ -78,7 +79,8 @@ class Scanner {
 
 /// Lists the changed lanes of `words` words in rising order, and returns their number.
 template <typename T>
-HWY_INLINE size_t list_changes(ChangedWords& changed, size_t words, const uint8_t* after, Found found) {
+HWY_INLINE size_t list_changes(ChangedWords& changed, size_t words, const uint8_t* after,
+                               Found found) {
   changed.bits[words] = 0;
   uint64_t bits = changed.bits[0];
   size_t count = 0;
@@ -104,7 +106,7 @@ Scanned compare(Block old, const uint8_t* fresh, Found found) noexcept {
 /// Appends up to kBatch changes to their classes.
 template <typename T>
 HWY_NOINLINE void rank_batch(const uint8_t* old_lanes, Found found, size_t size, ClassRule rule,
-                           ClassCursors& classes, const ClassIndex& index) {
+                             ClassCursors& classes, const ClassIndex& index) {
   T old[kBatch];
   for (size_t i = 0; i < size; ++i) old[i] = load<T>(old_lanes + found.at[i] * sizeof(T));
   // This loop vectorizes, so it does all that it can for the next.
@@ -119,7 +121,8 @@ HWY_NOINLINE void rank_batch(const uint8_t* old_lanes, Found found, size_t size,
     counts_at[i] = class_at[i] * ClassIndex::kWords + found.at[i] / 64;
   }
   for (size_t i = 0; i < size; ++i) {
-    const uint64_t earlier = members_in(index, slots[i], class_at[i]) & ~(UINT64_MAX << found.at[i] % 64);
+    const uint64_t earlier =
+        members_in(index, slots[i], class_at[i]) & ~(UINT64_MAX << found.at[i] % 64);
     ClassCursor& cursor = classes[class_at[i]];
     *cursor.rank++ = cursor.members + index.before_word[counts_at[i]] + hwy::PopCount(earlier);
     *cursor.step++ = steps[i];
@@ -127,8 +130,8 @@ HWY_NOINLINE void rank_batch(const uint8_t* old_lanes, Found found, size_t size,
 }
 
 template <typename T>
-Scanned compare_ranked(Block old, const uint8_t* fresh, Found found, ClassRule rule, ClassCursors& classes,
-                       ClassIndex& index) noexcept {
+Scanned compare_ranked(Block old, const uint8_t* fresh, Found found, ClassRule rule,
+                       ClassCursors& classes, ClassIndex& index) noexcept {
   ChangedWords changed;
   const Scanned words = Scanner<T, true, true>(&changed, rule, &index).run(old, fresh);
   count_members(index, divide_up(old.lanes, kQuadLanes));
@@ -151,11 +154,14 @@ struct Unplaced {
 
 /// Writes the batch to `found`, or returns false if a change lies past the last lane.
 template <typename T>
-HWY_NOINLINE bool place_batch(const Unplaced& batch, size_t size, Block old, const ClassIndex& index, Found found) {
+HWY_NOINLINE bool place_batch(const Unplaced& batch, size_t size, Block old,
+                              const ClassIndex& index, Found found) {
   size_t last = 0;
   for (size_t i = 0; i < size; ++i) {
     const uint16_t word = batch.word[i];
-    const size_t at = size_t{64} * word + select_bit(members_in(index, slot_of(word), batch.class_at[i]), batch.rank_in_word[i]);
+    const size_t at =
+        size_t{64} * word +
+        select_bit(members_in(index, slot_of(word), batch.class_at[i]), batch.rank_in_word[i]);
     found.at[i] = static_cast<uint16_t>(at);
     last = std::max(last, at);
   }
@@ -168,8 +174,10 @@ HWY_NOINLINE bool place_batch(const Unplaced& batch, size_t size, Block old, con
 }
 
 template <typename T>
-Scanned locate(Block old, Found found, ClassRule rule, ClassCursors& classes, ClassIndex& index) noexcept {
-  const uint64_t remainder = Scanner<T, false, true>(nullptr, rule, &index).run(old, old.data).remainder;
+Scanned locate(Block old, Found found, ClassRule rule, ClassCursors& classes,
+               ClassIndex& index) noexcept {
+  const uint64_t remainder =
+      Scanner<T, false, true>(nullptr, rule, &index).run(old, old.data).remainder;
   const size_t groups = count_members(index, divide_up(old.lanes, kQuadLanes));
   Unplaced batch;
   size_t size = 0;

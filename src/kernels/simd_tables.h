@@ -50,7 +50,8 @@ inline constexpr auto kClassFlips = [] {
 alignas(16) inline constexpr auto kSpreadField = [] {
   std::array<std::array<uint8_t, 16>, 4> shuffles = {};
   for (size_t f = 0; f < 4; ++f) {
-    for (size_t i = 0; i < 16; ++i) shuffles[f][i] = static_cast<uint8_t>(i / 8 * 8 + 2 * f + i % 2);
+    for (size_t i = 0; i < 16; ++i)
+      shuffles[f][i] = static_cast<uint8_t>(i / 8 * 8 + 2 * f + i % 2);
   }
   return shuffles;
 }();

@@ -19,7 +19,8 @@ uint32_t check_of(ByteView bytes) { return static_cast<uint32_t>(crc::of(bytes))
 
 Index load_index(const Blob& blob) {
   const uint64_t size = blob.size();
-  if (size < kHeaderBytes + kFooterBytes) throw CorruptData(concat("it is cut short at ", size, " bytes"));
+  if (size < kHeaderBytes + kFooterBytes)
+    throw CorruptData(concat("it is cut short at ", size, " bytes"));
   std::array<uint8_t, kFooterBytes> footer = {};
   blob.read(size - kFooterBytes, footer);
   const auto index_size = load<uint64_t>(footer.data());
@@ -53,10 +54,12 @@ Container::Container(std::shared_ptr<const Blob> blob, std::string label)
   if (!kSignature.starts_with(as_text(header).substr(0, kSignature.size()))) {
     throw CorruptData(concat(label_, " is not a weightpulse patch, or its start is damaged"));
   }
-  const uint16_t version = header.size() == kHeaderBytes ? load<uint16_t>(&header[6]) : kFormatVersion;
+  const uint16_t version =
+      header.size() == kHeaderBytes ? load<uint16_t>(&header[6]) : kFormatVersion;
   if (version != kFormatVersion) {
-    throw UnsupportedFormat(concat(label_, " has format ", version, ", but this release reads format ",
-                                   kFormatVersion, "; upgrade weightpulse"));
+    throw UnsupportedFormat(concat(label_, " has format ", version,
+                                   ", but this release reads format ", kFormatVersion,
+                                   "; upgrade weightpulse"));
   }
   try {
     index_ = load_index(*blob_);
@@ -67,7 +70,8 @@ Container::Container(std::shared_ptr<const Blob> blob, std::string label)
 
 ByteView Container::read(const Segment& segment, Buffer<uint8_t>& scratch) const {
   blob_->read(segment.stored_at, scratch.reset(segment.stored_size));
-  if (check_of(scratch) != segment.check) corrupt(segment.range.tensor, "a segment fails its checksum");
+  if (check_of(scratch) != segment.check)
+    corrupt(segment.range.tensor, "a segment fails its checksum");
   return scratch;
 }
 
@@ -105,7 +109,8 @@ void ContainerWriter::emit(Segment segment, ByteView bytes) {
 void ContainerWriter::add(size_t number, const Cell& cell, Coding coding, ByteView bytes) {
   const Segment segment = {cell, coding, 0, static_cast<uint32_t>(bytes.size()), check_of(bytes)};
   std::unique_lock lock(mutex_);
-  wait_until(advanced_, lock, [&] { return number == next_ || waiting_bytes_ < kMostWaitingBytes; });
+  wait_until(advanced_, lock,
+             [&] { return number == next_ || waiting_bytes_ < kMostWaitingBytes; });
   if (number != next_) {
     waiting_.emplace(number, Waiting{segment, Buffer<uint8_t>(bytes)});
     waiting_bytes_ += bytes.size();

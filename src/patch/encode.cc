@@ -4,8 +4,8 @@
 
 namespace weightpulse {
 
-Index write_patch(const Source* before, const Source& after, Codec codec, const Execution& execution,
-                  const Sink& sink, Edits* edits) {
+Index write_patch(const Source* before, const Source& after, Codec codec,
+                  const Execution& execution, const Sink& sink, Edits* edits) {
   Index index;
   index.codec = codec;
   index.schema = after.schema();

@@ -12,7 +12,7 @@ struct Edits {
 
 /// Writes the patch from `before` to `after`, or with no `before` an anchor, and returns its index.
 /// Fills any `edits` as well. Throws SchemaMismatch.
-Index write_patch(const Source* before, const Source& after, Codec codec, const Execution& execution,
-                  const Sink& sink, Edits* edits = nullptr);
+Index write_patch(const Source* before, const Source& after, Codec codec,
+                  const Execution& execution, const Sink& sink, Edits* edits = nullptr);
 
 }  // namespace weightpulse

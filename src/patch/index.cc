@@ -23,10 +23,7 @@ Buffer<uint8_t> layout_of(const Index& index) {
   WireWriter out(layout);
   for (size_t t = 0; t < index.schema.size(); ++t) {
     const TensorInfo& tensor = index.schema[t];
-    out.sized(as_bytes(tensor.name));
-    out.sized(as_bytes(to_string(tensor.dtype)));
-    out.varint(tensor.shape.size());
-    for (const uint64_t extent : tensor.shape) out.varint(extent);
+    write_tensor_info(tensor, out);
     out.varint(t - index.ties[t]);
     if (index.ties[t] != t) continue;
     const auto segments = index.segments_of(t);
@@ -42,31 +39,13 @@ Buffer<uint8_t> layout_of(const Index& index) {
   return layout;
 }
 
-TensorInfo read_tensor(WireReader& in) {
-  TensorInfo tensor;
-  tensor.name = as_text(in.sized());
-  if (!is_utf8(tensor.name) || tensor.name == "__metadata__") {
-    throw CorruptData(concat(quote(tensor.name), " is not a tensor name"));
-  }
-  const std::string_view dtype_name = as_text(in.sized());
-  const std::optional<DType> dtype = find_dtype(dtype_name);
-  if (!dtype) throw CorruptData(concat("tensor ", quote(tensor.name), " has the unknown dtype ", quote(dtype_name)));
-  tensor.dtype = *dtype;
-  for (uint64_t rank = in.varint(); rank != 0; --rank) tensor.shape.push_back(in.varint());
-  try {
-    tensor.bytes();
-  } catch (const InvalidArgument& error) {
-    throw CorruptData(error.what());
-  }
-  return tensor;
-}
-
 bool coding_allowed(Coding coding, const Index& index, DType dtype) {
   if (coding == Coding::kDense) return true;
   if (!index.base) return false;
   if (coding == Coding::kNewBits) return true;
   if (index.codec == Codec::kAbsolute) return false;
-  return coding == Coding::kDifferences || (coding == Coding::kSteps && traits(dtype).exponent_bits != 0);
+  return coding == Coding::kDifferences ||
+         (coding == Coding::kSteps && traits(dtype).exponent_bits != 0);
 }
 
 /// Reads the segments of the last tensor: their ranges from `layout`, their sizes from `sizes`.
@@ -92,8 +71,11 @@ void read_segments(WireReader& layout, WireReader& sizes, uint64_t& next_byte, I
     if (!coding_allowed(coding, index, tensor.dtype)) refuse("has a segment with a wrong coding");
     const uint64_t stored = sizes.varint();
     if (stored > kMostStoredBytes) refuse("has an oversized segment");
-    index.segments.push_back({{index.schema.size() - 1, offset, size}, coding, next_byte,
-                              static_cast<uint32_t>(stored), sizes.fixed<uint32_t>()});
+    index.segments.push_back({{index.schema.size() - 1, offset, size},
+                              coding,
+                              next_byte,
+                              static_cast<uint32_t>(stored),
+                              sizes.fixed<uint32_t>()});
     next_byte += stored;
     end = offset + size;
     covered += size;
@@ -104,7 +86,8 @@ void read_segments(WireReader& layout, WireReader& sizes, uint64_t& next_byte, I
 void read_tie(uint64_t distance, Index& index) {
   const size_t t = index.schema.size() - 1;
   const size_t first = t - distance;
-  if (distance > t || index.ties[first] != first || index.schema[first].dtype != index.schema[t].dtype ||
+  if (distance > t || index.ties[first] != first ||
+      index.schema[first].dtype != index.schema[t].dtype ||
       index.schema[first].shape != index.schema[t].shape) {
     throw CorruptData(concat("tensor ", quote(index.schema[t].name), " has an impossible tie"));
   }
@@ -156,11 +139,7 @@ Index read_index(ByteView bytes, uint64_t first_byte, uint64_t end_byte) {
   index.changed = in.varint();
   const Buffer<uint8_t> layout_bytes = read_packed(in, kMostLayoutBytes);
   for (WireReader layout(layout_bytes); !layout.rest().empty();) {
-    TensorInfo tensor = read_tensor(layout);
-    if (!index.schema.empty() && index.schema.back().name >= tensor.name) {
-      throw CorruptData(concat("tensor ", quote(tensor.name), " is repeated or out of order"));
-    }
-    index.schema.push_back(std::move(tensor));
+    read_next_tensor(layout, index.schema);
     if (const uint64_t distance = layout.varint(); distance != 0) {
       read_tie(distance, index);
       continue;

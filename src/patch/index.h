@@ -25,7 +25,7 @@ struct Index {
   Schema schema;
   /// A tied tensor has no segments of its own: those of the first one serve for it.
   Ties ties;
-  std::vector<uint64_t> crcs;  ///< Of each tensor of the target.
+  std::vector<uint64_t> crcs;     ///< Of each tensor of the target.
   std::vector<Segment> segments;  ///< In order of tensor and offset.
 
   /// The segments that apply to `tensor`, or to one cell of it.

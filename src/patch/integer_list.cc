@@ -7,7 +7,7 @@ namespace {
 
 // A list is cut into runs of whole chunks, and each run has a mode: 0 if it holds only zeros, and
 // otherwise one more than the order of its Rice or gamma codes.
-constexpr size_t kChunk = 32;
+constexpr size_t kChunk = 64;
 constexpr unsigned kMostOrder = 31;
 // A new run must save more than its header, or chance alone would start runs.
 constexpr uint64_t kBitsToStartRun = 16;
@@ -15,7 +15,8 @@ constexpr uint64_t kBitsToStartRun = 16;
 /// The Rice order that suits `count` geometric values with this sum.
 unsigned rice_order(uint64_t count, uint64_t sum) {
   const uint64_t total = sum + count / 2;
-  const int guess = static_cast<int>(std::bit_width(total)) - static_cast<int>(std::bit_width(count));
+  const int guess =
+      static_cast<int>(std::bit_width(total)) - static_cast<int>(std::bit_width(count));
   if (guess <= 0) return 0;
   return std::min<unsigned>(count << guess > total ? guess - 1 : guess, kMostOrder);
 }
@@ -28,8 +29,12 @@ uint64_t estimate_bits(uint64_t count, uint64_t sum) {
 }
 
 // A gamma code gives the width of value >> order in unary, then every digit below the leading one.
-constexpr unsigned gamma_width(uint32_t value, unsigned order) { return std::bit_width(value >> order); }
-constexpr unsigned gamma_digits(unsigned width, unsigned order) { return order + width - (width != 0 ? 1 : 0); }
+constexpr unsigned gamma_width(uint32_t value, unsigned order) {
+  return std::bit_width(value >> order);
+}
+constexpr unsigned gamma_digits(unsigned width, unsigned order) {
+  return order + width - (width != 0 ? 1 : 0);
+}
 
 struct Code {
   unsigned order;
@@ -39,7 +44,7 @@ struct Code {
 /// Rice codes, unless the values have so long a tail that gamma codes are shorter.
 Code choose_code(std::span<const uint32_t> values, uint64_t sum, uint32_t all_bits) {
   Code best = {rice_order(values.size(), sum), false};
-  const uint32_t suspicious = values.size() > 8 * kChunk ? 16 : 8;
+  const uint32_t suspicious = values.size() > 4 * kChunk ? 16 : 8;
   if (all_bits >> best.order < suspicious) return best;
   std::array<uint64_t, 33> with_width = {};
   uint64_t best_bits = values.size() * (best.order + 1);
@@ -76,7 +81,8 @@ constexpr auto kSingleBits = [] {
 }();
 
 /// Writes Rice codes four at a time where they are short, which is nearly everywhere.
-void put_rice(std::span<const uint32_t> values, unsigned order, BitWriter::Burst& unary, BitWriter::Burst& binary) {
+void put_rice(std::span<const uint32_t> values, unsigned order, BitWriter::Burst& unary,
+              BitWriter::Burst& binary) {
   const auto put_each = [&](std::span<const uint32_t> some) {
     for (const uint32_t value : some) {
       unary.put_unary(value >> order);
@@ -109,7 +115,8 @@ void gaps_to_positions(std::span<uint32_t> values, uint64_t limit) {
     next += uint64_t{value} + 1;
     value = static_cast<uint32_t>(next - 1);
   }
-  if (next > limit) throw CorruptData(concat("position ", next - 1, " is outside its ", limit, " elements"));
+  if (next > limit)
+    throw CorruptData(concat("position ", next - 1, " is outside its ", limit, " elements"));
 }
 
 }  // namespace
@@ -142,7 +149,8 @@ void ListWriter::put_signs(std::span<const int32_t> values) {
     for (size_t first = 0; first < values.size(); first += 32) {
       const size_t count = std::min<size_t>(32, values.size() - first);
       uint32_t signs = 0;
-      for (size_t i = 0; i < count; ++i) signs |= static_cast<uint32_t>(values[first + i] >> 31) & kSingleBits[i];
+      for (size_t i = 0; i < count; ++i)
+        signs |= static_cast<uint32_t>(values[first + i] >> 31) & kSingleBits[i];
       bits.put(signs, count);
     }
   });
@@ -227,7 +235,8 @@ void ListWriter::put_run(std::span<const uint32_t> values, uint64_t sum, uint32_
     return;
   }
   unary_.write(values.size() + (sum >> order), [&](auto& unary) {
-    binary_.write(values.size() * order, [&](auto& binary) { put_rice(values, order, unary, binary); });
+    binary_.write(values.size() * order,
+                  [&](auto& binary) { put_rice(values, order, unary, binary); });
   });
 }
 
@@ -274,7 +283,8 @@ void ListReader::get_signs(std::span<int32_t> values) {
     const auto signs = static_cast<uint32_t>(bits.get(count));
     for (size_t i = 0; i < count; ++i) {
       const uint32_t flip = (signs & kSingleBits[i]) != 0 ? UINT32_MAX : 0;
-      values[first + i] = static_cast<int32_t>((static_cast<uint32_t>(values[first + i]) ^ flip) - flip);
+      values[first + i] =
+          static_cast<int32_t>((static_cast<uint32_t>(values[first + i]) ^ flip) - flip);
     }
   }
 }
@@ -321,7 +331,8 @@ void ListReader::get_run(std::span<uint32_t> values, unsigned& previous_mode) {
     const auto mask = static_cast<uint32_t>(low_bits(UINT32_MAX, order));
     for (; values.size() >= 4 && 4 * order <= kMostBits; values = values.subspan(4)) {
       uint64_t digits = bits.get(4 * order);
-      for (size_t i = 0; i < 4; ++i, digits >>= order) values[i] = values[i] << order | (digits & mask);
+      for (size_t i = 0; i < 4; ++i, digits >>= order)
+        values[i] = values[i] << order | (digits & mask);
     }
     for (uint32_t& value : values) value = value << order | static_cast<uint32_t>(bits.get(order));
   }

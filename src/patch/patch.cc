@@ -11,14 +11,16 @@ namespace {
 
 Patch encode_in_memory(const Source* before, const Weights& after, const DiffOptions& options) {
   auto rope = std::make_shared<Rope>();
-  write_patch(before, CastSource(MemorySource(after), options.cast), options.codec, options.execution,
-              [&](ByteView bytes) { rope->append(bytes); });
+  write_patch(before, CastSource(MemorySource(after), options.cast), options.codec,
+              options.execution, [&](ByteView bytes) { rope->append(bytes); });
   return open_patch(std::move(rope), "the patch");
 }
 
 }  // namespace
 
-std::string_view to_string(Codec codec) { return codec == Codec::kRelative ? "relative" : "absolute"; }
+std::string_view to_string(Codec codec) {
+  return codec == Codec::kRelative ? "relative" : "absolute";
+}
 
 Codec parse_codec(std::string_view name) {
   for (const Codec codec : {Codec::kRelative, Codec::kAbsolute}) {
@@ -67,13 +69,7 @@ uint64_t Patch::tensor_bytes(size_t index) const {
   return total;
 }
 
-uint64_t Patch::elements() const {
-  uint64_t total = 0;
-  for (size_t t = 0; t < tensors().size(); ++t) {
-    if (container_->index().ties[t] == t) total += tensors()[t].elements();
-  }
-  return total;
-}
+uint64_t Patch::elements() const { return untied_elements(tensors(), container_->index().ties); }
 
 void Patch::verify(const Execution& execution) const {
   if (base()) {

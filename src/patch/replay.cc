@@ -5,11 +5,13 @@
 namespace weightpulse {
 namespace {
 
-[[noreturn]] void throw_wrong_base(const Chain& chain, const Digest& held, std::string_view detail) {
+[[noreturn]] void throw_wrong_base(const Chain& chain, const Digest& held,
+                                   std::string_view detail) {
   const std::string_view note = held == chain.last().target ? " (already its result)" : detail;
-  throw BaseMismatch(concat(chain.label(), " needs weights ", short_hex(chain.first().base.value_or(Digest())),
-                            ", but these are ", short_hex(held), note,
-                            "; start from the right checkpoint, or sync from a stream to repair them"));
+  throw BaseMismatch(
+      concat(chain.label(), " needs weights ", short_hex(chain.first().base.value_or(Digest())),
+             ", but these are ", short_hex(held), note,
+             "; start from the right checkpoint, or sync from a stream to repair them"));
 }
 
 }  // namespace
@@ -24,8 +26,9 @@ Chain::Chain(std::span<const Patch> patches) {
     } else if (!patches_.empty()) {
       const std::string& previous = patches_.back().container().label();
       if (*base != last().target) {
-        throw BaseMismatch(concat(next.label(), " needs weights ", short_hex(*base), ", but ", previous,
-                                  " gives ", short_hex(last().target), "; check the order of the patches"));
+        throw BaseMismatch(concat(next.label(), " needs weights ", short_hex(*base), ", but ",
+                                  previous, " gives ", short_hex(last().target),
+                                  "; check the order of the patches"));
       }
       check_same_schema(last().schema, previous, next.index().schema, next.label());
     }
@@ -41,7 +44,8 @@ std::string Chain::label() const {
 Ties Chain::ties(const Source* base) const {
   Ties ties = first().ties;
   if (first().base) {
-    if (base == nullptr) throw BaseMismatch(concat(label(), " is not an anchor, so it needs base weights"));
+    if (base == nullptr)
+      throw BaseMismatch(concat(label(), " is not an anchor, so it needs base weights"));
     check_same_schema(first().schema, label(), base->schema(), "these weights");
     ties = common_ties(ties, base->ties());
   }
@@ -55,7 +59,8 @@ bool CellReplayer::collect_steps(const Cell& cell) {
   for (const Patch& patch : chain_.patches()) {
     const auto segments = patch.container().index().segments_in(cell);
     size_t dense = 0;
-    for (const Segment& segment : segments) dense += segment.coding == Coding::kDense ? segment.range.size : 0;
+    for (const Segment& segment : segments)
+      dense += segment.coding == Coding::kDense ? segment.range.size : 0;
     if (dense == cell.size) {
       steps_.clear();
       from_patch = true;
@@ -70,7 +75,8 @@ Remainders CellReplayer::decode(const Step& step, ByteView before, MutableByteVi
   const DType dtype = step.patch->index().schema[segment.range.tensor].dtype;
   const ByteView stored = step.patch->read(segment, stored_);
   try {
-    if (segment.coding != Coding::kDense) return coder_.decode(segment.coding, stored, before, dtype);
+    if (segment.coding != Coding::kDense)
+      return coder_.decode(segment.coding, stored, before, dtype);
     coder_.decode_dense(stored, dtype, dense_out);
     return {};
   } catch (const CorruptData& error) {
@@ -132,7 +138,8 @@ void CellReplayer::rebuild(const Cell& cell, MutableByteView out) {
 }
 
 void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
-                      const Execution& execution, std::string_view stage, const CellVisitor& visit) {
+                      const Execution& execution, std::string_view stage,
+                      const CellVisitor& visit) {
   const Index& last = chain.last();
   const std::optional<Digest>& needed = chain.first().base;
   const std::vector<Cell> cells = cells_of(last.schema, ties);
@@ -140,7 +147,8 @@ void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
   std::vector<uint64_t> after(cells.size());
   try {
     for_each_cell(cells, execution, stage, [&] {
-      return [&, reader = needed ? base->reader() : nullptr, replayer = CellReplayer(chain)](size_t i) mutable {
+      return [&, reader = needed ? base->reader() : nullptr,
+              replayer = CellReplayer(chain)](size_t i) mutable {
         const ByteView old = reader ? reader->read(cells[i]) : ByteView();
         const CellReplayer::Result result = replayer.run(cells[i], old);
         before[i] = result.remainders.before;
@@ -151,7 +159,8 @@ void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
   } catch (const CorruptData&) {
     // Against the wrong weights, a sound relative patch does not decode either.
     if (!needed) throw;
-    if (const Digest held = scan(*base, execution); held != *needed) throw_wrong_base(chain, held, "");
+    if (const Digest held = scan(*base, execution); held != *needed)
+      throw_wrong_base(chain, held, "");
     throw;
   }
 
@@ -160,7 +169,10 @@ void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
   if (needed) {
     const Digest held = digest_of(last.schema, tensor_crcs(last.schema, ties, before));
     if (held != *needed) {
-      throw_wrong_base(chain, held, wrong == crcs.size() ? "" : concat(" (tensor ", quote(last.schema[wrong].name), " differs)"));
+      throw_wrong_base(chain, held,
+                       wrong == crcs.size()
+                           ? ""
+                           : concat(" (tensor ", quote(last.schema[wrong].name), " differs)"));
     }
   }
   if (wrong != crcs.size()) {
@@ -172,10 +184,12 @@ void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
 class PatchedSource::PatchedReader final : public Reader {
  public:
   explicit PatchedReader(const PatchedSource& source)
-      : base_(source.chain_.first().base ? source.base_->reader() : nullptr), replayer_(source.chain_) {}
+      : base_(source.chain_.first().base ? source.base_->reader() : nullptr),
+        replayer_(source.chain_) {}
 
   Piece peek(const Cell& cell) override {
-    const ByteView bytes = replayer_.bytes_of(replayer_.run(cell, base_ ? base_->read(cell) : ByteView()));
+    const ByteView bytes =
+        replayer_.bytes_of(replayer_.run(cell, base_ ? base_->read(cell) : ByteView()));
     return {bytes.data(), bytes.size()};
   }
 
@@ -197,10 +211,11 @@ std::unique_ptr<Source::Reader> PatchedSource::reader() const {
 Digest PatchedSource::prove(const Execution& execution, std::string_view stage,
                             const std::function<void(const Cell&, ByteView)>& visit) const {
   const std::vector<Cell> cells = cells_of(schema_, ties_);
-  replay_and_prove(chain_, base_, ties_, execution, stage,
-                   [&](size_t i, ByteView /*old*/, const CellReplayer::Result& result, CellReplayer& replayer) {
-                     if (visit) visit(cells[i], replayer.bytes_of(result));
-                   });
+  replay_and_prove(
+      chain_, base_, ties_, execution, stage,
+      [&](size_t i, ByteView /*old*/, const CellReplayer::Result& result, CellReplayer& replayer) {
+        if (visit) visit(cells[i], replayer.bytes_of(result));
+      });
   return chain_.last().target;
 }
 

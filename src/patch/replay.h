@@ -78,8 +78,8 @@ class PatchedSource final : public Source {
   Chain chain_;
 };
 
-using CellVisitor = std::function<void(size_t number, ByteView old, const CellReplayer::Result& result,
-                                       CellReplayer& replayer)>;
+using CellVisitor = std::function<void(size_t number, ByteView old,
+                                       const CellReplayer::Result& result, CellReplayer& replayer)>;
 
 /// Takes `cells_of(schema, ties)` through `chain`, shows each result to `visit`, and then proves
 /// the base and target digests from the bytes that were read. Throws BaseMismatch or CorruptData.

@@ -4,7 +4,8 @@ namespace weightpulse {
 namespace {
 
 SparseCoder::Values values_of(Coding coding) {
-  return coding == Coding::kNewBits ? SparseCoder::Values::kNewBits : SparseCoder::Values::kDifferences;
+  return coding == Coding::kNewBits ? SparseCoder::Values::kNewBits
+                                    : SparseCoder::Values::kDifferences;
 }
 
 Coding sparse_coding(DType dtype, Codec codec) {
@@ -41,8 +42,9 @@ EncodedSegment SegmentCoder::encode(ByteView before, Piece after, DType dtype, C
   EncodedSegment segment;
   segment.coding = sparse_coding(dtype, codec);
   const unsigned width = segment.coding == Coding::kDifferences ? 1 : traits(dtype).lane_bytes;
-  segment.remainders = segment.coding == Coding::kSteps ? steps_.compare(before, after, dtype, changes_)
-                                                        : compare(before, after, width);
+  segment.remainders = segment.coding == Coding::kSteps
+                           ? steps_.compare(before, after, dtype, changes_)
+                           : compare(before, after, width);
   if (changes_.count() == 0) return segment;
   segment.changed = count_changed_elements(before, dtype);
 
@@ -81,9 +83,9 @@ EncodedSegment SegmentCoder::encode_dense(ByteView bytes, DType dtype) {
 
 Remainders SegmentCoder::decode(Coding coding, ByteView segment, ByteView before, DType dtype) {
   WireReader in(segment);
-  const Remainders remainders = coding == Coding::kSteps
-                                    ? steps_.decode(in, before, dtype, changes_)
-                                    : sparse_.decode(in, before, dtype, values_of(coding), changes_);
+  const Remainders remainders =
+      coding == Coding::kSteps ? steps_.decode(in, before, dtype, changes_)
+                               : sparse_.decode(in, before, dtype, values_of(coding), changes_);
   in.expect_end();
   return remainders;
 }

@@ -28,7 +28,8 @@ Remainders SparseCoder::decode(WireReader& in, ByteView before, DType dtype, Val
   const unsigned width = traits(dtype).lane_bytes;
   const size_t limit = before.size() / width;
   const uint64_t count = in.varint();
-  if (count > limit) throw CorruptData(concat(count, " changes do not fit in ", limit, " elements"));
+  if (count > limit)
+    throw CorruptData(concat(count, " changes do not fit in ", limit, " elements"));
   const std::span<uint32_t> positions = positions_.reset(count);
   reader_.start(in);
   reader_.get_positions(positions, limit);

@@ -92,7 +92,8 @@ size_t StepCoder::read_lists(WireReader& in, size_t lanes) {
     const size_t count = reader_.get_number(count_order(previous_count));
     previous_count = count;
     total += count;
-    if (total > lanes) throw CorruptData(concat(total, " changes do not fit in ", lanes, " elements"));
+    if (total > lanes)
+      throw CorruptData(concat(total, " changes do not fit in ", lanes, " elements"));
     const std::span<uint32_t> ranks = lists.ranks.reset(count + 1);
     reader_.get_positions(ranks.first(count), lanes);
     ranks.back() = kernels::kNoRank;
@@ -113,7 +114,8 @@ Remainders StepCoder::decode(WireReader& in, ByteView before, DType dtype, Chang
   }
   const size_t total = read_lists(in, before.size() / width);
   kernels::ClassCursors cursors = {};
-  for (size_t c = 0; c < kClasses; ++c) cursors[c] = {classes_[c].ranks.data(), classes_[c].steps.data(), 0};
+  for (size_t c = 0; c < kClasses; ++c)
+    cursors[c] = {classes_[c].ranks.data(), classes_[c].steps.data(), 0};
 
   const kernels::LaneKernels& lanes = kernels::active().lanes(width);
   const Blocks blocks(before, width);

@@ -35,7 +35,8 @@ void check_ties_agree(const MemoryTarget& target, const Chain& chain) {
 
 }  // namespace
 
-Update prepare(std::span<const Patch> patches, const MutableWeights& weights, const Execution& execution) {
+Update prepare(std::span<const Patch> patches, const MutableWeights& weights,
+               const Execution& execution) {
   Chain new_chain(patches);
   MemoryTarget new_target(weights, new_chain.last().schema);
   auto state = std::make_shared<Update::State>(
@@ -49,14 +50,15 @@ Update prepare(std::span<const Patch> patches, const MutableWeights& weights, co
   const Ties ties = common_ties(chain.ties(&target), target.ties());
   std::vector<Update::State::Write>& writes = state->writes;
   for (const Cell& cell : cells_of(target.schema(), ties)) writes.push_back({cell, {}});
-  replay_and_prove(chain, &target, ties, execution, "verifying",
-                   [&](size_t i, ByteView old, const CellReplayer::Result& result, CellReplayer& replayer) {
-                     const size_t t = writes[i].cell.tensor;
-                     if (target.ties()[t] != t) return;
-                     writes[i].from_patch = result.from_patch;
-                     if (result.from_patch) return;
-                     writes[i].edit = replayer.edit_of(result, old, target.schema()[t].dtype);
-                   });
+  replay_and_prove(
+      chain, &target, ties, execution, "verifying",
+      [&](size_t i, ByteView old, const CellReplayer::Result& result, CellReplayer& replayer) {
+        const size_t t = writes[i].cell.tensor;
+        if (target.ties()[t] != t) return;
+        writes[i].from_patch = result.from_patch;
+        if (result.from_patch) return;
+        writes[i].edit = replayer.edit_of(result, old, target.schema()[t].dtype);
+      });
   std::erase_if(writes, [](const auto& write) { return !write.from_patch && write.edit.empty(); });
   return Update(std::move(state));
 }

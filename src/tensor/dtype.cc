@@ -65,8 +65,9 @@ std::string_view to_string(DType dtype) { return traits(dtype).name; }
 DType parse_dtype(std::string_view name) {
   if (const auto dtype = find_dtype(name)) return *dtype;
   if (const auto dtype = find_by(&DTypeTraits::framework_name, name)) return *dtype;
-  throw InvalidArgument(concat("unknown dtype ", quote(name),
-                               "; weights need a dtype of the safetensors format, such as bfloat16"));
+  throw InvalidArgument(
+      concat("unknown dtype ", quote(name),
+             "; weights need a dtype of the safetensors format, such as bfloat16"));
 }
 
 uint64_t TensorInfo::elements() const {

@@ -13,7 +13,8 @@ namespace {
 
 void check_tensor(const Tensor& tensor) {
   const TensorInfo& info = tensor.info;
-  if (!is_utf8(info.name)) throw InvalidArgument(concat("the name ", quote(info.name), " is not UTF-8"));
+  if (!is_utf8(info.name))
+    throw InvalidArgument(concat("the name ", quote(info.name), " is not UTF-8"));
   if (info.name == "__metadata__") {
     throw InvalidArgument("the name \"__metadata__\" is reserved by the safetensors format");
   }
@@ -46,7 +47,9 @@ Digest digest(const Weights& weights, const Execution& execution, const Cast& ca
 class MemorySource::MemoryReader final : public Reader {
  public:
   explicit MemoryReader(const MemorySource& source) : source_(source) {}
-  Piece peek(const Cell& cell) override { return {source_.data_[cell.tensor] + cell.offset, cell.size}; }
+  Piece peek(const Cell& cell) override {
+    return {source_.data_[cell.tensor] + cell.offset, cell.size};
+  }
 
  private:
   const MemorySource& source_;
@@ -87,9 +90,9 @@ MemoryTarget::MemoryTarget(const MutableWeights& weights) : MemorySource(read_on
   for (size_t i = 1; i < starts.size(); ++i) {
     const TensorInfo& earlier = schema_[starts[i - 1].second];
     if (starts[i].first - starts[i - 1].first < earlier.bytes()) {
-      throw InvalidArgument(concat("tensors ", quote(earlier.name), " and ",
-                                   quote(schema_[starts[i].second].name),
-                                   " overlap in memory, so they cannot be written; pass one of them"));
+      throw InvalidArgument(
+          concat("tensors ", quote(earlier.name), " and ", quote(schema_[starts[i].second].name),
+                 " overlap in memory, so they cannot be written; pass one of them"));
     }
   }
 }

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "base/wire.h"
 #include "kernels/crc.h"
+#include "tensor/dtype.h"
 
 namespace weightpulse {
 namespace {
@@ -18,7 +19,8 @@ void list_some(std::string& out, std::string_view heading, const std::vector<std
   constexpr size_t kShown = 5;
   if (items.empty()) return;
   out += concat("; ", heading, ": ");
-  for (size_t i = 0; i < std::min(items.size(), kShown); ++i) out += (i == 0 ? "" : ", ") + items[i];
+  for (size_t i = 0; i < std::min(items.size(), kShown); ++i)
+    out += (i == 0 ? "" : ", ") + items[i];
   if (items.size() > kShown) out += concat(" and ", items.size() - kShown, " more");
 }
 
@@ -34,7 +36,8 @@ Ties common_ties(const Ties& a, const Ties& b) {
   if (a == b) return a;
   Ties ties(a.size());
   std::map<std::pair<size_t, size_t>, size_t> first;
-  for (size_t t = 0; t < ties.size(); ++t) ties[t] = first.try_emplace({a[t], b[t]}, t).first->second;
+  for (size_t t = 0; t < ties.size(); ++t)
+    ties[t] = first.try_emplace({a[t], b[t]}, t).first->second;
   return ties;
 }
 
@@ -55,9 +58,47 @@ uint64_t untied_bytes(const Schema& schema, const Ties& ties) {
   return total;
 }
 
+uint64_t untied_elements(const Schema& schema, const Ties& ties) {
+  uint64_t total = 0;
+  for (size_t t = 0; t < schema.size(); ++t) total += ties[t] == t ? schema[t].elements() : 0;
+  return total;
+}
+
+void write_tensor_info(const TensorInfo& tensor, WireWriter& out) {
+  out.sized(as_bytes(tensor.name));
+  out.sized(as_bytes(to_string(tensor.dtype)));
+  out.varint(tensor.shape.size());
+  for (const uint64_t extent : tensor.shape) out.varint(extent);
+}
+
+void read_next_tensor(WireReader& in, Schema& schema) {
+  TensorInfo tensor;
+  tensor.name = as_text(in.sized());
+  if (!is_utf8(tensor.name) || tensor.name == "__metadata__") {
+    throw CorruptData(concat(quote(tensor.name), " is not a tensor name"));
+  }
+  const std::string_view dtype_name = as_text(in.sized());
+  const std::optional<DType> dtype = find_dtype(dtype_name);
+  if (!dtype)
+    throw CorruptData(
+        concat("tensor ", quote(tensor.name), " has the unknown dtype ", quote(dtype_name)));
+  tensor.dtype = *dtype;
+  for (uint64_t rank = in.varint(); rank != 0; --rank) tensor.shape.push_back(in.varint());
+  try {
+    tensor.bytes();
+  } catch (const InvalidArgument& error) {
+    throw CorruptData(error.what());
+  }
+  if (!schema.empty() && schema.back().name >= tensor.name) {
+    throw CorruptData(concat("tensor ", quote(tensor.name), " is repeated or out of order"));
+  }
+  schema.push_back(std::move(tensor));
+}
+
 std::string describe(const TensorInfo& tensor) {
   std::string text = concat(to_string(tensor.dtype), "[");
-  for (size_t i = 0; i < tensor.shape.size(); ++i) text += concat(i == 0 ? "" : ", ", tensor.shape[i]);
+  for (size_t i = 0; i < tensor.shape.size(); ++i)
+    text += concat(i == 0 ? "" : ", ", tensor.shape[i]);
   return text + "]";
 }
 
@@ -76,13 +117,15 @@ void check_same_schema(const Schema& expected, std::string_view expected_label,
       extra.push_back(quote((have++)->name));
     } else {
       if (*want != *have) {
-        different.push_back(concat(quote(want->name), " is ", describe(*have), ", not ", describe(*want)));
+        different.push_back(
+            concat(quote(want->name), " is ", describe(*have), ", not ", describe(*want)));
       }
       ++want;
       ++have;
     }
   }
-  std::string message = concat("the tensors of ", actual_label, " differ from those of ", expected_label);
+  std::string message =
+      concat("the tensors of ", actual_label, " differ from those of ", expected_label);
   list_some(message, "missing", missing);
   list_some(message, "extra", extra);
   list_some(message, "different", different);
@@ -107,10 +150,7 @@ Digest digest_of(const Schema& schema, const std::vector<uint64_t>& crcs) {
   WireWriter out(table);
   out.sized(as_bytes("weightpulse digest 1"));
   for (size_t t = 0; t < schema.size(); ++t) {
-    out.sized(as_bytes(schema[t].name));
-    out.sized(as_bytes(to_string(schema[t].dtype)));
-    out.varint(schema[t].shape.size());
-    for (const uint64_t extent : schema[t].shape) out.varint(extent);
+    write_tensor_info(schema[t], out);
     out.fixed(crcs[t]);
   }
   return {sha256(table)};

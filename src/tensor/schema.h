@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "base/wire.h"
+
 namespace weightpulse {
 
 /// Tensors in the byte order of their names.
@@ -30,6 +32,11 @@ Ties common_ties(const Ties& a, const Ties& b);
 std::vector<Cell> cells_of(const Schema& schema, const Ties& ties);
 /// The size of those tensors.
 uint64_t untied_bytes(const Schema& schema, const Ties& ties);
+uint64_t untied_elements(const Schema& schema, const Ties& ties);
+
+void write_tensor_info(const TensorInfo& tensor, WireWriter& out);
+/// Appends what `write_tensor_info` wrote. Throws CorruptData unless it is a valid next tensor.
+void read_next_tensor(WireReader& in, Schema& schema);
 
 /// Such as "BF16[4, 8]".
 std::string describe(const TensorInfo& tensor);

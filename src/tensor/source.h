@@ -42,6 +42,22 @@ class Source {
   Ties ties_;
 };
 
+/// The reader of a source that copies each cell out of files.
+class CopyingReader final : public Source::Reader {
+ public:
+  explicit CopyingReader(std::function<void(const Cell&, MutableByteView)> copy)
+      : copy_(std::move(copy)) {}
+
+  Piece peek(const Cell& cell) override {
+    copy_(cell, bytes_.reset(cell.size));
+    return {bytes_.data(), cell.size};
+  }
+
+ private:
+  std::function<void(const Cell&, MutableByteView)> copy_;
+  Buffer<uint8_t> bytes_;
+};
+
 /// Another source, seen through a Cast. That source must outlive it.
 class CastSource final : public Source {
  public:

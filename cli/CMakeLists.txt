@@ -1,0 +1,12 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(weightpulse_cli ${sources})
+set_target_properties(weightpulse_cli PROPERTIES OUTPUT_NAME weightpulse)
+# Nothing here is hot, and the two header libraries are slow to optimise.
+target_compile_options(weightpulse_cli PRIVATE -O1)
+target_link_libraries(weightpulse_cli PRIVATE
+  weightpulse CLI11::CLI11 nlohmann_json::nlohmann_json weightpulse_warnings)
+if(SKBUILD)
+  install(TARGETS weightpulse_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+else()
+  install(TARGETS weightpulse_cli)
+endif()

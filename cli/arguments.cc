@@ -1,0 +1,102 @@
+#include "arguments.h"
+
+#include <fstream>
+
+namespace weightpulse::cli {
+
+void CastArguments::attach(Command& command) {
+  command.optional("--dtype", dtype, "Round F32 tensors to bfloat16 or float16");
+  command.optional("--keep", keep,
+                   "A name or glob of tensors that --dtype leaves alone; may repeat");
+}
+
+Cast CastArguments::cast() const {
+  return {dtype.empty() ? DType::kF32 : parse_dtype(dtype), keep};
+}
+
+void DiffArguments::attach(Command& command) {
+  command.optional("--codec", codec,
+                   "relative (smallest) or absolute (decodes without the old weights)");
+  cast.attach(command);
+}
+
+DiffOptions DiffArguments::options(Console& console) const {
+  return {parse_codec(codec), cast.cast(), console.execution()};
+}
+
+std::string read_token(const std::string& path) {
+  if (path.empty()) return "";
+  std::ifstream file(path);
+  if (!file) throw NotFound("cannot read the token file \"" + path + "\"");
+  std::string token;
+  std::string more;
+  file >> token >> more;
+  if (token.starts_with("\xEF\xBB\xBF")) token.erase(0, 3);
+  if (token.empty() || !more.empty() || printable(token) != token) {
+    throw InvalidArgument("\"" + path + "\" must hold one token and nothing else");
+  }
+  return token;
+}
+
+void StoreArguments::attach(Command& command, const std::string& token_option) {
+  command.optional("--timeout", timeout,
+                   "Seconds that a request may go without headway, retries included");
+  command.optional(token_option, token_file,
+                   "A file with the bearer token for the URL (or set WEIGHTPULSE_TOKEN)");
+  command.optional("--ca-file", ca_file, "Certificates to trust for TLS, in place of the system's");
+}
+
+std::shared_ptr<Store> StoreArguments::open() const {
+  return open_store(url, {Seconds(timeout), read_token(token_file), ca_file});
+}
+
+void StreamArguments::attach_reader(Command& command) {
+  command.optional("--trust", trust,
+                   "Read only records signed by a public key in this file; may repeat");
+  command.optional("--secret", secret, "The file with the stream's encryption secret");
+  command.optional("--stream-id", stream_id, "Refuse any stream but this one");
+  attach(command);
+}
+
+void StreamArguments::attach_writer(Command& command) {
+  command.optional("--sign-key", sign_key, "Sign with the private key in this file");
+  attach_reader(command);
+}
+
+StreamOptions StreamArguments::options(Console& console) const {
+  return {sign_key,
+          {trust.begin(), trust.end()},
+          secret,
+          stream_id,
+          [&console](const std::string& message) { console.warn(message); },
+          console.execution()};
+}
+
+void RetentionArguments::attach(Command& command) {
+  command.optional("--keep-versions", versions, "Keep at least this many of the newest versions");
+  command.optional("--keep-anchors", anchors,
+                   "Keep at least this many anchors, and all since the oldest");
+  command.optional("--grace", grace, "Seconds between withdrawing a version and deleting it");
+}
+
+bool is_stream(const std::string& target) {
+  std::error_code ignored;
+  return target.find("://") != std::string::npos ||
+         std::filesystem::is_directory(target + "/versions", ignored);
+}
+
+PatchChain::PatchChain(const std::vector<std::string>& paths) {
+  const bool has_base = !Patch::is_patch_file(paths.front());
+  if (has_base) base = Checkpoint::open(paths.front());
+  for (size_t i = has_base ? 1 : 0; i < paths.size(); ++i) patches.push_back(Patch::open(paths[i]));
+  if (patches.empty()) throw InvalidArgument("name at least one patch after the checkpoint");
+}
+
+void run_until_signal(const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const Cancelled&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+}  // namespace weightpulse::cli

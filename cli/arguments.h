@@ -1,0 +1,72 @@
+#pragma once
+
+#include "command.h"
+
+/// Groups of options that several commands share. Each declares its own when it is attached.
+namespace weightpulse::cli {
+
+struct CastArguments {
+  std::string dtype;
+  std::vector<std::string> keep;
+
+  void attach(Command& command);
+  Cast cast() const;
+};
+
+struct DiffArguments {
+  std::string codec = "relative";
+  CastArguments cast;
+
+  void attach(Command& command);
+  DiffOptions options(Console& console) const;
+};
+
+struct StoreArguments {
+  std::string url;
+  double timeout = StoreOptions().timeout.count();
+  std::string token_file;
+  std::string ca_file;
+
+  /// Leaves `url` to the command.
+  void attach(Command& command, const std::string& token_option = "--token-file");
+  std::shared_ptr<Store> open() const;
+};
+
+struct StreamArguments : StoreArguments {
+  std::string sign_key;
+  std::vector<std::string> trust;
+  std::string secret;
+  std::string stream_id;
+
+  void attach_reader(Command& command);
+  void attach_writer(Command& command);
+  StreamOptions options(Console& console) const;
+};
+
+struct RetentionArguments {
+  uint64_t versions = Retention().versions;
+  uint64_t anchors = Retention().anchors;
+  double grace = Retention().grace.count();
+
+  void attach(Command& command);
+  Retention retention() const { return {versions, anchors, Seconds(grace)}; }
+};
+
+/// The one word in a file. A token is never an argument, where other users could see it.
+std::string read_token(const std::string& path);
+
+/// Whether `target` names a stream, rather than a patch or a checkpoint.
+bool is_stream(const std::string& target);
+
+/// A checkpoint or an anchor, and the patches that follow it.
+struct PatchChain {
+  explicit PatchChain(const std::vector<std::string>& paths);
+
+  std::optional<Checkpoint> base;
+  std::vector<Patch> patches;
+};
+
+/// Runs what goes on until a signal, which is then no failure.
+void run_until_signal(const std::function<void()>& body);
+
+}  // namespace weightpulse::cli

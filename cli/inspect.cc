@@ -1,0 +1,81 @@
+#include "arguments.h"
+#include "reports.h"
+
+namespace weightpulse::cli {
+namespace {
+
+/// Adds a line and an entry for each tensor. `bytes_of` gives what each one takes.
+void list_tensors(const std::vector<TensorInfo>& tensors,
+                  const std::function<uint64_t(size_t)>& bytes_of, Json& data, std::string& text) {
+  data["tensors"] = Json::array();
+  for (size_t t = 0; t < tensors.size(); ++t) {
+    const TensorInfo& tensor = tensors[t];
+    data["tensors"].push_back({{"name", tensor.name},
+                               {"dtype", to_string(tensor.dtype)},
+                               {"shape", tensor.shape},
+                               {"bytes", bytes_of(t)}});
+    const std::string size = human_bytes(bytes_of(t));
+    text += "\n" + std::string(10 - size.size(), ' ') + size + "  " + printable(tensor.name) +
+            "  " + std::string(to_string(tensor.dtype)) + Json(tensor.shape).dump();
+  }
+}
+
+void inspect_patch(const Patch& patch, Console& console) {
+  Json data = json_of(patch);
+  std::string text = text_of(patch);
+  if (const auto base = patch.base())
+    text += "\ncodec   " + std::string(to_string(patch.codec())) + "\nbase    " + base->hex();
+  text += "\ntarget  " + patch.target().hex();
+  list_tensors(patch.tensors(), [&](size_t t) { return patch.tensor_bytes(t); }, data, text);
+  console.result(data, text);
+}
+
+void inspect_checkpoint(const Checkpoint& checkpoint, Console& console) {
+  const std::vector<TensorInfo>& tensors = checkpoint.tensors();
+  uint64_t bytes = 0;
+  uint64_t elements = 0;
+  for (const TensorInfo& tensor : tensors) {
+    bytes += tensor.bytes();
+    elements += tensor.elements();
+  }
+  Json data = {{"kind", "checkpoint"}, {"bytes", bytes}, {"elements", elements}};
+  std::string text = "checkpoint of " + human_bytes(bytes) + ", " + std::to_string(elements) +
+                     " elements in " + std::to_string(tensors.size()) + " tensors";
+  list_tensors(tensors, [&](size_t t) { return tensors[t].bytes(); }, data, text);
+  console.result(data, text);
+}
+
+void inspect_stream(const StreamInfo& stream, Console& console) {
+  std::string text = "stream " + printable(stream.id) + (stream.is_signed ? ", signed" : "") +
+                     (stream.is_encrypted ? ", encrypted" : "") + "; the weights take " +
+                     human_bytes(stream.dense_bytes) + ", and a new worker downloads " +
+                     human_bytes(stream.join_bytes);
+  for (const Version& version : stream.versions) {
+    text += "\n" + text_of(version);
+    std::string separator = ": ";
+    for (const Link& link :
+         std::ranges::equal_range(stream.links, version.sequence, {}, &Link::to)) {
+      text += std::exchange(separator, "; ") + text_of(link);
+    }
+  }
+  console.result(json_of(stream), text);
+}
+
+}  // namespace
+
+void define_inspect(Command& command) {
+  auto& given = command.state<StreamArguments>();
+  command.required("TARGET", given.url, "A patch, a checkpoint or the URL of a stream");
+  given.attach_reader(command);
+  command.run = [&given, &console = command.console()] {
+    if (is_stream(given.url)) {
+      inspect_stream(inspect(given.open(), given.options(console)), console);
+    } else if (Patch::is_patch_file(given.url)) {
+      inspect_patch(Patch::open(given.url), console);
+    } else {
+      inspect_checkpoint(Checkpoint::open(given.url), console);
+    }
+  };
+}
+
+}  // namespace weightpulse::cli

@@ -1,0 +1,59 @@
+#include "arguments.h"
+#include "reports.h"
+
+namespace weightpulse::cli {
+
+void define_publish(Command& command) {
+  struct Arguments {
+    std::string checkpoint, base, files;
+    int64_t step = 0;
+    bool anchor = false, keep_all = false, single_writer = false;
+    DiffArguments diff;
+    RetentionArguments retention;
+    StreamArguments stream;
+  };
+  auto& given = command.state<Arguments>();
+  command.required("CHECKPOINT", given.checkpoint,
+                   "The weights; a folder's config and tokenizer go with them");
+  command.required("URL", given.stream.url, "The stream, which is created if need be");
+  command.required("--step", given.step, "The trainer's label for this version");
+  command.optional("--base", given.base,
+                   "A checkpoint that was published earlier; saves downloading an anchor");
+  command.optional("--files", given.files, "Take the config and tokenizer files from this folder");
+  command.flag("--anchor", given.anchor,
+               "Send all the weights, which may then have other tensors than before");
+  given.diff.attach(command);
+  given.retention.attach(command);
+  command.flag("--keep-all", given.keep_all, "Never prune");
+  command.flag("--single-writer", given.single_writer,
+               "Accept a store that ignores create-only writes");
+  given.stream.attach_writer(command);
+  command.run = [&given, &console = command.console()] {
+    const PublisherOptions options = {
+        .codec = parse_codec(given.diff.codec),
+        .cast = given.diff.cast.cast(),
+        .files = given.files,
+        .retention = given.keep_all ? std::nullopt : std::optional(given.retention.retention()),
+        .single_writer = given.single_writer,
+        .stream = given.stream.options(console),
+    };
+    const Checkpoint checkpoint = Checkpoint::open(given.checkpoint);
+    const auto base =
+        given.base.empty() ? std::nullopt : std::optional(Checkpoint::open(given.base));
+    const Published done =
+        publish(checkpoint, given.stream.open(), given.step, options, given.anchor, base);
+    console.result({{"sequence", done.sequence},
+                    {"step", done.step},
+                    {"digest", done.digest.hex()},
+                    {"is_anchor", done.is_anchor},
+                    {"bytes", done.bytes},
+                    {"dense_bytes", done.dense_bytes},
+                    {"changed", done.changed},
+                    {"elements", done.elements}},
+                   text_of(Version{done.sequence, done.digest, done.step}) + ": " +
+                       text_of_size(done.bytes, done.dense_bytes, done.changed, done.elements,
+                                    done.is_anchor));
+  };
+}
+
+}  // namespace weightpulse::cli

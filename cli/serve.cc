@@ -1,0 +1,37 @@
+#include "arguments.h"
+#include "reports.h"
+
+namespace weightpulse::cli {
+
+void define_serve(Command& command) {
+  struct Arguments {
+    ServerOptions server = {.port = 8420};
+    std::string token_file, cache_folder;
+    uint64_t cache_gib = ServerOptions().cache_bytes >> 30;
+    StoreArguments store;
+  };
+  auto& given = command.state<Arguments>();
+  command.required("URL", given.store.url,
+                   "The stream; one that is not local is relayed through a cache");
+  command.optional("--host", given.server.host, "The address to listen on; 0.0.0.0 for all");
+  command.optional("--port", given.server.port, "The port; 0 takes a free one");
+  command.optional("--token-file", given.token_file,
+                   "Demand the bearer token in this file from clients");
+  command.optional("--connections", given.server.connections, "Clients served at once");
+  command.optional("--cache-dir", given.cache_folder,
+                   "Where a relay keeps its cache (default: TMPDIR or /var/tmp)");
+  command.optional("--cache-gib", given.cache_gib, "The size of that cache");
+  given.store.attach(command, "--upstream-token-file");
+  command.run = [&given, &console = command.console()] {
+    given.server.token = read_token(given.token_file);
+    given.server.cache_folder = given.cache_folder;
+    given.server.cache_bytes = std::min<uint64_t>(given.cache_gib, UINT64_MAX >> 30) << 30;
+    given.server.warn = [&console](const std::string& message) { console.warn(message); };
+    const std::shared_ptr<Store> store = given.store.open();
+    const Server server(store, given.server);
+    console.result({{"url", server.url()}}, "serving " + store->name() + " at " + server.url());
+    run_until_signal(Server::wait);
+  };
+}
+
+}  // namespace weightpulse::cli

@@ -1,0 +1,129 @@
+"""GRPO on a real language model, with two workers kept bit-identical by weightpulse.
+
+The trainer holds FP32 master weights and publishes BF16 after every step. The workers generate
+the rollouts in their own processes, and the second one joins late.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import transformers
+
+import weightpulse
+from grpo import train_step
+from task import make_problem
+from worker import Report, sha256, work
+
+DEFAULT_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
+WORKERS = 2
+PROMPTS_PER_STEP = 2
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="a causal language model: a Hugging Face name or a folder")
+    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--late", type=int, default=4, help="the step at which worker 2 joins")
+    parser.add_argument("--lr", type=float, default=1e-6)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--stream", help="a URL to publish to and keep (default: a temporary one)")
+    return parser.parse_args()
+
+
+def load_model(names: list[str]) -> tuple[str, Any]:
+    for name in names:
+        try:
+            return name, transformers.AutoModelForCausalLM.from_pretrained(
+                name, dtype=torch.float32
+            )
+        except (OSError, ValueError) as error:
+            print(f"cannot load {name}: {str(error).splitlines()[0]}", file=sys.stderr)
+    sys.exit(1)
+
+
+def start_worker(name: str, url: str, seed: int) -> Connection:
+    ours, theirs = multiprocessing.Pipe()
+    threads = max(1, len(os.sched_getaffinity(0)) // WORKERS)
+    context = multiprocessing.get_context("spawn")
+    context.Process(target=work, args=(name, url, seed, threads, theirs), daemon=True).start()
+    theirs.close()
+    return ours
+
+
+def print_step(
+    published: weightpulse.Published, reports: list[Report], matches: list[bool]
+) -> None:
+    rewards = [reward for report in reports for group in report.groups for reward in group.rewards]
+    pauses = " ".join(f"{1000 * report.pause_seconds:6.1f}" for report in reports)
+    changed = "anchor" if published.is_anchor else f"{published.changed / published.elements:.3%}"
+    print(
+        f"{published.step:4} {sum(rewards) / len(rewards):7.3f} {changed:>8} {published.bytes:12,}"
+        f" {published.dense_bytes / published.bytes:8.1f}x  {pauses:13} "
+        f" {' '.join('yes' if match else 'NO' for match in matches)}",
+        flush=True,
+    )
+    for number, synced in enumerate((report.synced for report in reports), 1):
+        if synced.from_anchor:
+            print(
+                f"     worker {number} joined: an anchor and {synced.patches} patches, {synced.bytes:,} bytes"
+            )
+
+
+def train(arguments: argparse.Namespace, scratch: str) -> None:
+    torch.manual_seed(arguments.seed)
+    rng = random.Random(arguments.seed)
+    name, model = load_model([arguments.model] if arguments.model else DEFAULT_MODELS)
+    model.eval()  # No dropout, so the trainer scores the policy that the workers sampled.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, weight_decay=0, fused=True)
+
+    # With these in the stream, `weightpulse sync` gives a folder that `from_pretrained` loads.
+    files = f"{scratch}/files"
+    transformers.AutoConfig.from_pretrained(name, dtype=torch.bfloat16).save_pretrained(files)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(files)
+    url = arguments.stream or f"{scratch}/stream"
+
+    print(f"{name}: {model.num_parameters():,} parameters, AdamW at {arguments.lr}")
+    print("step  reward  changed        bytes  vs dense  pause (ms)     SHA-256 matches")
+    workers: list[Connection] = []
+    sent = dense = 0
+    with weightpulse.Publisher(url, dtype="bfloat16", files=files) as publisher:
+        for step in range(arguments.steps + 1):
+            published = publisher.publish(model.state_dict(), step=step)
+            publisher.flush()  # Rollouts here are strictly on-policy, so they wait for the upload.
+            if not published.is_anchor:
+                sent, dense = sent + published.bytes, dense + published.dense_bytes
+
+            while len(workers) < (WORKERS if step >= arguments.late else 1):
+                workers.append(start_worker(name, url, arguments.seed + len(workers)))
+            problems = [make_problem(rng) for _ in range(PROMPTS_PER_STEP)]
+            for number, worker in enumerate(workers):
+                worker.send(problems[number :: len(workers)])
+            expected = sha256(model.state_dict())
+            reports: list[Report] = [worker.recv() for worker in workers]
+
+            matches = [report.sha256 == expected for report in reports]
+            print_step(published, reports, matches)
+            if not all(matches):
+                sys.exit("a worker differs from the trainer")
+            if step < arguments.steps:
+                train_step(
+                    model, optimizer, [group for report in reports for group in report.groups]
+                )
+    for worker in workers:
+        worker.send(None)
+    print(
+        f"Workers matched at every step. Patches took {sent / 1e6:,.1f} MB; dense sync takes {dense / 1e6:,.0f} MB."
+    )
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory(prefix="weightpulse-demo-") as folder:
+        train(parse_arguments(), folder)

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <weightpulse/checkpoint.h>
+#include <weightpulse/stream.h>
+
+namespace weightpulse {
+
+struct PublisherOptions {
+  Codec codec = Codec::kRelative;
+  Cast cast = {};
+  /// A folder whose config and tokenizer files travel with the stream.
+  std::filesystem::path files = {};
+  /// Uploads behind the caller's back. By default, unless the store is local.
+  std::optional<bool> background = {};
+  /// When uploads fall behind, `publish` waits. Otherwise waiting steps become one patch.
+  bool keep_every_step = false;
+  /// Empty keeps every version.
+  std::optional<Retention> retention = Retention();
+  /// Promises that nobody else publishes, for a store that ignores create-only writes.
+  bool single_writer = false;
+  StreamOptions stream = {};
+};
+
+struct Published {
+  /// The version that this step gets, unless a later step takes its place while it waits.
+  uint64_t sequence = 0;
+  int64_t step = 0;
+  Digest digest;
+  bool is_anchor = false;
+  uint64_t bytes = 0;  ///< Of the patch or anchor.
+  uint64_t dense_bytes = 0;
+  uint64_t changed = 0;
+  uint64_t elements = 0;
+};
+
+/// The trainer's end of a stream. It holds one snapshot of the weights at the wire dtype.
+/// On a stream that has versions, it carries on from the newest, whatever step it is given.
+/// Threads may share it, but a forked child may not use it.
+class Publisher {
+ public:
+  explicit Publisher(std::shared_ptr<Store> store, PublisherOptions options = {});
+  Publisher(Publisher&&) noexcept;
+  Publisher& operator=(Publisher&&) noexcept;
+  /// Abandons what is still uploading; call `flush` first.
+  ~Publisher();
+
+  /// Returns once it is done with the caller's memory. With `anchor` it sends all the weights,
+  /// which is also how a stream changes its set of tensors.
+  /// A failed background upload is thrown by the next `publish` or `flush`. After any failure, the
+  /// next call builds on what was really committed. Conflict means that another publisher won.
+  Published publish(const Weights& weights, int64_t step, bool anchor = false);
+
+  /// Waits for every upload, and returns the newest version.
+  std::optional<Version> flush();
+
+ private:
+  class Impl;
+  struct Delete {
+    void operator()(Impl* impl) const;
+  };
+  std::unique_ptr<Impl, Delete> impl_;
+};
+
+/// Publishes one checkpoint with no snapshot in memory. The previous version is rebuilt from the
+/// store, starting from `base` if that is an earlier version, which saves downloading an anchor.
+Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
+                  const PublisherOptions& options = {}, bool anchor = false,
+                  const std::optional<Checkpoint>& base = {});
+
+}  // namespace weightpulse

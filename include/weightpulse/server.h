@@ -1,0 +1,39 @@
+#pragma once
+
+#include <weightpulse/store.h>
+
+namespace weightpulse {
+
+struct ServerOptions {
+  std::string host = "127.0.0.1";  ///< An IPv4 or IPv6 address.
+  uint16_t port = 0;               ///< 0 takes a free one.
+  std::string token = {};          ///< The bearer token that all but /health then needs.
+  unsigned connections = 1024;     ///< Served at once; more wait their turn.
+  /// A relay's cache lies in a new folder under this one; by default TMPDIR or /var/tmp.
+  std::filesystem::path cache_folder = {};
+  uint64_t cache_bytes = uint64_t{32} << 30;
+  std::function<void(const std::string&)> warn = {};
+};
+
+/// Serves one stream over HTTP, read-only, with long polling, /health and /metrics, for as long as
+/// it lives. In front of a store that is not local it is a caching relay, and relays chain.
+/// It needs no keys: it passes signed and encrypted objects on unread.
+class Server {
+ public:
+  /// Throws IoError if it cannot listen.
+  explicit Server(std::shared_ptr<Store> store, const ServerOptions& options = {});
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  ~Server();
+
+  /// Such as "http://127.0.0.1:8420".
+  std::string url() const;
+  /// Blocks until interrupted. The server runs whether or not this is called.
+  [[noreturn]] static void wait();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace weightpulse

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <weightpulse/digest.h>
+#include <weightpulse/store.h>
+
+namespace weightpulse {
+
+/// One committed state of a stream.
+struct Version {
+  uint64_t sequence = 0;  ///< From 1, never falling.
+  Digest digest;
+  int64_t step = 0;  ///< Only the trainer's label: it may repeat or go backwards.
+  double time = 0;   ///< Of the commit, in seconds since 1970 by the publisher's clock.
+
+  bool operator==(const Version&) const = default;
+};
+
+/// What every user of a stream may set.
+struct StreamOptions {
+  /// An Ed25519 private key from `keygen`, with which to sign what is written.
+  std::filesystem::path sign_key = {};
+  /// Files of public keys. With any, or with `sign_key`, only records signed by those are read.
+  std::vector<std::filesystem::path> trust = {};
+  /// A secret from `keygen`. With it, all that is written is encrypted, and all that is read must
+  /// be.
+  std::filesystem::path secret = {};
+  /// Refuses every other stream, even one signed by the same key.
+  std::string stream_id = {};
+  /// Hears of faults that were worked around. Called from any thread.
+  std::function<void(const std::string&)> warn = {};
+  Execution execution = {};
+};
+
+/// Writes PREFIX.key, PREFIX.pub and PREFIX.secret. Throws InvalidArgument if any exists.
+void keygen(const std::filesystem::path& prefix);
+
+/// One stored way to reach a version.
+struct Link {
+  uint64_t from = 0;  ///< A sequence number, or 0 for an anchor.
+  uint64_t to = 0;
+  uint64_t bytes = 0;
+};
+
+struct StreamInfo {
+  std::string id;
+  std::vector<Version> versions;  ///< The retained ones, oldest first.
+  std::vector<Link> links;
+  uint64_t dense_bytes = 0;
+  uint64_t join_bytes = 0;  ///< What a worker that holds nothing downloads.
+  bool is_signed = false;
+  bool is_encrypted = false;
+};
+
+/// Throws NotFound if nothing has been published.
+StreamInfo inspect(const std::shared_ptr<Store>& store, const StreamOptions& options = {});
+
+/// Also checks every retained object, and rebuilds the newest version. Throws at the first fault.
+StreamInfo verify(const std::shared_ptr<Store>& store, const StreamOptions& options = {});
+
+struct MergeOptions {
+  /// Each run of this many versions, counted from the first, gets one patch across it.
+  std::vector<uint64_t> spans = {8, 64};
+  /// Writes an anchor even if joining is still cheap.
+  bool anchor = false;
+  StreamOptions stream = {};
+};
+
+/// Adds merged patches and, when joining has become dear, an anchor; returns what it added.
+/// Run it near the store: the publisher then sends no anchors. It needs temporary disk space for
+/// about three copies of the weights, and is safe beside a publisher and other merges.
+std::vector<Link> merge(const std::shared_ptr<Store>& store, const MergeOptions& options = {});
+
+/// Merges again after each new version, through any passing fault, until interrupted.
+[[noreturn]] void merge_forever(const std::shared_ptr<Store>& store, const MergeOptions& options,
+                                const std::function<void(const Link&)>& added);
+
+struct Retention {
+  /// At least the newest `versions` stay, and everything from the `anchors`-th newest anchor on.
+  uint64_t versions = 100;
+  uint64_t anchors = 2;
+  /// A version is withdrawn at once, and deleted by a prune that comes at least this much later.
+  Seconds grace{600};
+};
+
+struct Pruned {
+  uint64_t oldest = 1;               ///< The first version that is still offered.
+  std::vector<std::string> removed;  ///< Keys.
+};
+
+/// Safe beside a publisher, subscribers and merges, and safe to kill.
+Pruned prune(const std::shared_ptr<Store>& store, const Retention& retention = {},
+             const StreamOptions& options = {}, bool dry_run = false);
+
+}  // namespace weightpulse

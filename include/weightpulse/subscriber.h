@@ -1,0 +1,92 @@
+#pragma once
+
+#include <weightpulse/patch.h>
+#include <weightpulse/stream.h>
+
+namespace weightpulse {
+
+/// How a worker reached a version.
+struct Synced {
+  Version version;
+  uint64_t bytes = 0;  ///< Of the patches and any anchor that were downloaded.
+  uint64_t patches = 0;
+  bool from_anchor = false;
+  bool repaired = false;  ///< The weights were not what the last sync had left.
+};
+
+struct SubscriberOptions {
+  /// Throws TrustError when the newest version is older than this.
+  std::optional<Seconds> max_age = {};
+  StreamOptions stream = {};
+};
+
+/// A version that is downloaded and verified, but not yet written.
+class [[nodiscard]] StreamUpdate {
+ public:
+  /// As Update::commit. Throws Conflict, writing nothing, if another update has been committed
+  /// since this one was fetched. If it fails midway, the subscriber holds no version until it
+  /// syncs.
+  void commit() const;
+
+  const Synced& info() const;
+  std::vector<std::string> changed_tensors() const;
+
+ private:
+  friend class Subscriber;
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+/// The worker's end of a stream. It patches the caller's tensors in place and holds no copy.
+/// Start-up, catch-up and repair all take the cheapest route from the bytes that it really holds.
+/// A call that fails leaves the weights as they were. Threads may share it.
+class Subscriber {
+ public:
+  /// `weights` must outlive it, and be laid out as in the checkpoint.
+  /// Throws SchemaMismatch at once if the stream has other tensors.
+  Subscriber(std::shared_ptr<Store> store, MutableWeights weights, SubscriberOptions options = {});
+
+  /// Waits up to `timeout` for a newer version and prepares it, while the weights stay in use.
+  /// Empty if there is none.
+  std::optional<StreamUpdate> fetch(Seconds timeout = Seconds(0));
+
+  /// Prepares the newest version, or the newest one labelled `step`. It checks the real bytes even
+  /// if nothing is new. Throws NotFound if the stream is still empty after `timeout`.
+  StreamUpdate fetch_current(Seconds timeout = Seconds(0), std::optional<int64_t> step = {});
+
+  /// `fetch_current`, then `commit`.
+  Synced sync(Seconds timeout = Seconds(0), std::optional<int64_t> step = {});
+
+  /// What the weights were last proved to be. Empty at first, and once they are found altered.
+  std::optional<Version> version() const;
+
+ private:
+  class Impl;
+  friend StreamUpdate;
+  std::shared_ptr<Impl> impl_;
+};
+
+/// Brings a Hugging Face folder to the newest version, or to the newest one labelled `step`.
+/// The weights become one safetensors file, which replaces the old one in a single rename.
+Synced sync(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
+            const SubscriberOptions& options = {}, std::optional<int64_t> step = {});
+
+/// What to do once a folder holds a new version. A hook that fails is tried again.
+struct Hooks {
+  /// Run by the shell, with WEIGHTPULSE_DIR, _STEP, _SEQUENCE and _DIGEST set.
+  std::string command = {};
+  /// Gets a POST of JSON. The reply must be 2xx, and must not say `"success": false`.
+  std::string post_url = {};
+  /// Replaces the default body. {dir}, {step}, {sequence} and {digest} are filled in.
+  std::string post_body = {};
+};
+
+/// Throws IoError if a hook fails.
+void run_hooks(const Hooks& hooks, const std::filesystem::path& folder, const Version& version);
+
+/// Keeps a folder current, through any passing fault, until interrupted.
+[[noreturn]] void follow(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
+                         const SubscriberOptions& options, const Hooks& hooks = {},
+                         const std::function<void(const Synced&)>& synced = {});
+
+}  // namespace weightpulse

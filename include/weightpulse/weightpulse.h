@@ -1,0 +1,8 @@
+#pragma once
+
+#include <weightpulse/checkpoint.h>
+#include <weightpulse/error.h>
+#include <weightpulse/patch.h>
+#include <weightpulse/publisher.h>
+#include <weightpulse/server.h>
+#include <weightpulse/subscriber.h>

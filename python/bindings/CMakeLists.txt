@@ -1,0 +1,6 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(_core PRIVATE weightpulse weightpulse_warnings)
+install(TARGETS _core LIBRARY DESTINATION weightpulse)

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+#include <weightpulse/weightpulse.h>
+
+/// The private module weightpulse._core. Options come in as dicts and results go out as dicts;
+/// the package around it gives both their types.
+namespace weightpulse::python {
+
+namespace nb = nanobind;
+
+/// Name, dtype, shape, address and size. The Python side keeps that memory alive.
+using TensorTuple = std::tuple<std::string, std::string, std::vector<uint64_t>, uintptr_t, size_t>;
+using Tensors = std::vector<TensorTuple>;
+MutableWeights weights_of(const Tensors& tensors);
+
+/// Runs `body` without the GIL. Ctrl-C ends it, as does any `stop` that returns true.
+void run_released(const std::function<void()>& body, const std::function<bool()>& stop = {});
+
+template <typename Body>
+auto released(Body body) {
+  std::optional<decltype(body())> result;
+  run_released([&] { result.emplace(body()); });
+  return std::move(result).value();  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+/// Owns an object whose destructor waits for threads, which may need the GIL to finish.
+template <typename T>
+class Closable {
+ public:
+  explicit Closable(std::unique_ptr<T> object)
+      : object_(object.release(), [process = ::getpid()](T* last) {
+          // A forked child has none of those threads.
+          if (::getpid() != process) return;
+          const nb::gil_scoped_release release;
+          delete last;
+        }) {}
+
+  /// Keeps the object alive through a call, even if another thread closes it.
+  std::shared_ptr<T> get() const {
+    if (!object_) throw InvalidArgument("this object is closed");
+    return object_;
+  }
+  void close() { object_.reset(); }
+
+ private:
+  std::shared_ptr<T> object_;
+};
+
+/// A store, as Python holds it.
+struct StoreHandle {
+  std::shared_ptr<Store> store;
+};
+
+template <typename T>
+T field(const nb::dict& options, const char* name) {
+  T value{};
+  if (!nb::try_cast(options[name], value)) {
+    throw InvalidArgument(std::string(name) + " cannot be " + nb::repr(options[name]).c_str());
+  }
+  return value;
+}
+
+/// Builds a dict from names and values in turn.
+inline nb::dict dict_of() { return {}; }
+template <typename Value, typename... Rest>
+nb::dict dict_of(const char* name, const Value& value, const Rest&... rest) {
+  nb::dict out = dict_of(rest...);
+  out[name] = value;
+  return out;
+}
+
+Cast cast_of(const nb::dict& options);
+Execution execution_of(const nb::dict& options);
+StreamOptions stream_options_of(const nb::dict& options);
+Retention retention_of(const nb::dict& options);
+nb::dict to_dict(const Version& version);
+std::optional<nb::dict> to_dict(const std::optional<Version>& version);
+
+void bind_patch(nb::module_& module);
+void bind_publisher(nb::module_& module);
+void bind_server(nb::module_& module);
+void bind_store(nb::module_& module);
+void bind_stream(nb::module_& module);
+void bind_subscriber(nb::module_& module);
+
+}  // namespace weightpulse::python

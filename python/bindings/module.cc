@@ -1,0 +1,58 @@
+#include "bindings.h"
+
+namespace weightpulse::python {
+namespace {
+
+// Taking the GIL back can cost a whole switch interval, so it is not done at every check.
+constexpr std::chrono::milliseconds kSignalPeriod{100};
+
+bool on_main_thread() {
+  const nb::module_ threading = nb::module_::import_("threading");
+  return threading.attr("main_thread")().attr("ident").equal(threading.attr("get_ident")());
+}
+
+void translate_errors(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object type = nb::module_::import_("weightpulse._errors")
+                                .attr(std::string(to_string(error.kind())).c_str());
+    const std::string_view what = error.what();
+    const nb::object message = nb::steal(
+        PyUnicode_DecodeUTF8(what.data(), static_cast<Py_ssize_t>(what.size()), "replace"));
+    PyErr_SetObject(type.ptr(), message.ptr());
+  }
+}
+
+}  // namespace
+
+void run_released(const std::function<void()>& body, const std::function<bool()>& stop) {
+  const bool interruptible = stop || on_main_thread();
+  const nb::gil_scoped_release release;
+  auto checked = std::chrono::steady_clock::now();
+  const InterruptScope scope([&] {
+    if (!interruptible || std::chrono::steady_clock::now() - checked < kSignalPeriod) return;
+    const nb::gil_scoped_acquire acquire;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (stop && stop()) throw Cancelled("asked to stop");
+    checked = std::chrono::steady_clock::now();
+  });
+  body();
+}
+
+}  // namespace weightpulse::python
+
+NB_MODULE(_core, module) {
+  using namespace weightpulse::python;
+  // Objects that are still alive when the interpreter exits are the program's business.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_errors);
+  module.def("version", &weightpulse::version);
+  module.def("simd_target", &weightpulse::simd_target);
+  bind_patch(module);
+  bind_store(module);
+  bind_stream(module);
+  bind_publisher(module);
+  bind_subscriber(module);
+  bind_server(module);
+}

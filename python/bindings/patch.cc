@@ -1,0 +1,101 @@
+#include "bindings.h"
+
+namespace weightpulse::python {
+namespace {
+
+DiffOptions diff_options_of(const nb::dict& options) {
+  return {parse_codec(field<std::string>(options, "codec")), cast_of(options),
+          execution_of(options)};
+}
+
+void bind_patch_class(nb::module_& module) {
+  nb::class_<Patch>(module, "Patch")
+      .def_static("from_bytes",
+                  [](const nb::bytes& data) {
+                    const ByteView view = as_bytes({data.c_str(), data.size()});
+                    return released([&] { return Patch::from_bytes({view.begin(), view.end()}); });
+                  })
+      .def_static("open",
+                  [](const std::filesystem::path& path) {
+                    return released([&] { return Patch::open(path); });
+                  })
+      .def("to_bytes",
+           [](const Patch& patch) {
+             const size_t size = patch.blob().size();
+             nb::bytes out(nullptr, size);
+             // A new bytes object may be filled before anybody sees it.
+             auto* data = static_cast<uint8_t*>(const_cast<void*>(out.data()));
+             run_released([&] { patch.blob().read(0, {data, size}); });
+             return out;
+           })
+      .def("summary", [](const Patch& patch) {
+        const std::optional<Digest> base = patch.base();
+        return dict_of("codec", to_string(patch.codec()), "base",
+                       base ? std::optional(base->hex()) : std::nullopt, "target",
+                       patch.target().hex(), "size", patch.blob().size(), "dense_bytes",
+                       patch.dense_bytes(), "changed", patch.changed(), "elements",
+                       patch.elements());
+      });
+}
+
+}  // namespace
+
+MutableWeights weights_of(const Tensors& tensors) {
+  MutableWeights weights;
+  weights.reserve(tensors.size());
+  for (const auto& [name, dtype, shape, address, size] : tensors) {
+    try {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      weights.push_back(
+          {{name, parse_dtype(dtype), shape}, {reinterpret_cast<uint8_t*>(address), size}});
+    } catch (const InvalidArgument& error) {
+      throw InvalidArgument("tensor \"" + name + "\": " + error.what());
+    }
+  }
+  return weights;
+}
+
+Cast cast_of(const nb::dict& options) {
+  return {parse_dtype(field<std::string>(options, "dtype")),
+          field<std::vector<std::string>>(options, "keep")};
+}
+
+Execution execution_of(const nb::dict& options) {
+  return {field<std::optional<unsigned>>(options, "threads").value_or(0)};
+}
+
+void bind_patch(nb::module_& module) {
+  bind_patch_class(module);
+  nb::class_<Update>(module, "Update")
+      .def("commit", &Update::commit, nb::call_guard<nb::gil_scoped_release>())
+      .def("target", [](const Update& update) { return update.target().hex(); })
+      .def("changed_tensors", &Update::changed_tensors);
+
+  module.def("diff", [](const Tensors& before, const Tensors& after, const nb::dict& options) {
+    const DiffOptions parsed = diff_options_of(options);
+    return released(
+        [&] { return diff(read_only(weights_of(before)), read_only(weights_of(after)), parsed); });
+  });
+  module.def("anchor", [](const Tensors& weights, const nb::dict& options) {
+    const DiffOptions parsed = diff_options_of(options);
+    return released([&] { return anchor(read_only(weights_of(weights)), parsed); });
+  });
+  module.def("prepare", [](const std::vector<Patch>& patches, const Tensors& weights,
+                           const nb::dict& options) {
+    const Execution execution = execution_of(options);
+    return released([&] { return prepare(patches, weights_of(weights), execution); });
+  });
+  module.def("digest", [](const Tensors& weights, const nb::dict& options) {
+    const DiffOptions parsed = diff_options_of(options);
+    return released([&] {
+      return digest(read_only(weights_of(weights)), parsed.execution, parsed.cast).hex();
+    });
+  });
+  module.def("digest_checkpoint", [](const std::filesystem::path& path, const nb::dict& options) {
+    const DiffOptions parsed = diff_options_of(options);
+    return released(
+        [&] { return digest(Checkpoint::open(path), parsed.execution, parsed.cast).hex(); });
+  });
+}
+
+}  // namespace weightpulse::python

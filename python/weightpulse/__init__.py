@@ -1,0 +1,92 @@
+"""Keep inference workers bit-identical to their trainer by sending only what changed.
+
+Weights are mappings of name to torch or NumPy tensor. This package imports neither.
+"""
+
+from weightpulse import _core
+from weightpulse._errors import (
+    BaseMismatch,
+    Cancelled,
+    Conflict,
+    CorruptData,
+    Error,
+    InvalidArgument,
+    IoError,
+    NotFound,
+    SchemaMismatch,
+    StoreError,
+    TrustError,
+    UnsupportedFormat,
+)
+from weightpulse._patch import Patch, Update, anchor, apply, diff, digest, prepare
+from weightpulse._publisher import Published, Publisher, publish
+from weightpulse._server import Server
+from weightpulse._store import Check, Store, doctor, open_store
+from weightpulse._stream import (
+    Link,
+    Pruned,
+    Retention,
+    StreamInfo,
+    Version,
+    inspect,
+    keygen,
+    merge,
+    merge_forever,
+    prune,
+    verify,
+)
+from weightpulse._subscriber import StreamUpdate, Subscriber, Synced, follow, sync
+
+__version__: str = _core.version()
+
+__all__ = [
+    "BaseMismatch",
+    "Cancelled",
+    "Check",
+    "Conflict",
+    "CorruptData",
+    "Error",
+    "InvalidArgument",
+    "IoError",
+    "Link",
+    "NotFound",
+    "Patch",
+    "Pruned",
+    "Published",
+    "Publisher",
+    "Retention",
+    "SchemaMismatch",
+    "Server",
+    "Store",
+    "StoreError",
+    "StreamInfo",
+    "StreamUpdate",
+    "Subscriber",
+    "Synced",
+    "TrustError",
+    "UnsupportedFormat",
+    "Update",
+    "Version",
+    "anchor",
+    "apply",
+    "diff",
+    "digest",
+    "doctor",
+    "follow",
+    "inspect",
+    "keygen",
+    "merge",
+    "merge_forever",
+    "open_store",
+    "prepare",
+    "prune",
+    "publish",
+    "simd_target",
+    "sync",
+    "verify",
+]
+
+
+def simd_target() -> str:
+    """Name the instruction set that the kernels use. The variable WEIGHTPULSE_SIMD picks another."""
+    return _core.simd_target()

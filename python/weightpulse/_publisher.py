@@ -1,0 +1,145 @@
+"""The trainer's end of a stream."""
+
+from __future__ import annotations
+
+import operator
+import os
+import weakref
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from weightpulse import _core
+from weightpulse._patch import Codec, StrPath, diff_options
+from weightpulse._store import Location, native_store
+from weightpulse._stream import DEFAULT_RETENTION, Retention, StreamOptions, Version, stream_options
+from weightpulse._tensors import Borrowed, Weights
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+@dataclass(frozen=True)
+class Published:
+    """What one step came to. It gets `sequence`, unless a later step replaces it while it waits."""
+
+    sequence: int
+    step: int
+    digest: str
+    is_anchor: bool
+    bytes: int
+    dense_bytes: int
+    changed: int
+    elements: int
+
+
+def _writer_options(
+    files: StrPath | None, retention: Retention | None, single_writer: bool, options: StreamOptions
+) -> dict[str, Any]:
+    return {
+        **stream_options(options),
+        "files": files,
+        "retention": asdict(retention) if retention else None,
+        "single_writer": single_writer,
+        "background": False,
+        "keep_every_step": False,
+    }
+
+
+def _finish(native: _core.Publisher, process: int) -> None:
+    try:
+        if os.getpid() == process:
+            native.flush()
+    finally:
+        native.close()
+
+
+class Publisher:
+    """Publishes weights step by step, holding one snapshot of them at the wire dtype.
+
+    On a stream that has versions, it carries on from the newest, whatever step it is given.
+
+    Args:
+        dtype: Rounds float32 tensors to "bfloat16" or "float16"; other dtypes pass unchanged.
+        keep: Names or globs of tensors that stay float32.
+        files: A folder whose config and tokenizer files travel with the stream.
+        background: Uploads behind the trainer's back. By default, unless the store is local.
+        keep_every_step: Makes `publish` wait when uploads fall behind. Otherwise waiting steps
+            become one patch.
+        retention: What to keep when pruning; None keeps everything.
+        single_writer: Accepts a store that ignores create-only writes.
+    """
+
+    def __init__(
+        self,
+        url: Location,
+        *,
+        dtype: object = None,
+        keep: str | Iterable[str] = (),
+        codec: Codec = "relative",
+        files: StrPath | None = None,
+        background: bool | None = None,
+        keep_every_step: bool = False,
+        retention: Retention | None = DEFAULT_RETENTION,
+        single_writer: bool = False,
+        **options: Unpack[StreamOptions],
+    ) -> None:
+        settings = diff_options(codec, dtype, keep) | _writer_options(
+            files, retention, single_writer, options
+        )
+        settings |= {"background": background, "keep_every_step": keep_every_step}
+        self._native = _core.Publisher(native_store(url), settings)
+        self._finish = weakref.finalize(self, _finish, self._native, os.getpid())
+
+    def publish(self, weights: Weights, step: int, *, anchor: bool = False) -> Published:
+        """Publish a step, returning once the weights may be changed again.
+
+        `anchor` sends all the weights, which is also how a stream changes its set of tensors.
+        A background upload that failed is raised here or by `flush`; the next call carries on.
+        """
+        borrowed = Borrowed(weights, writable=False)
+        return Published(**self._native.publish(borrowed.tensors, operator.index(step), anchor))
+
+    def flush(self) -> Version | None:
+        """Wait for every upload, and return the newest version."""
+        version = self._native.flush()
+        return Version(**version) if version else None
+
+    def close(self) -> None:
+        """Flush, and free the snapshot. Also done when the publisher is dropped, or at exit."""
+        self._finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt and self._finish.detach():
+            self._native.close()
+        self.close()
+
+
+def publish(
+    checkpoint: StrPath,
+    url: Location,
+    step: int,
+    *,
+    base: StrPath | None = None,
+    anchor: bool = False,
+    dtype: object = None,
+    keep: str | Iterable[str] = (),
+    codec: Codec = "relative",
+    files: StrPath | None = None,
+    retention: Retention | None = DEFAULT_RETENTION,
+    single_writer: bool = False,
+    **options: Unpack[StreamOptions],
+) -> Published:
+    """Publish a checkpoint on disk, with no snapshot in memory.
+
+    The previous version is rebuilt from the store, starting from the checkpoint `base` if that was
+    published earlier, which saves downloading an anchor.
+    """
+    settings = diff_options(codec, dtype, keep) | _writer_options(
+        files, retention, single_writer, options
+    )
+    settings |= {"base": base, "anchor": anchor}
+    return Published(**_core.publish(checkpoint, native_store(url), operator.index(step), settings))

@@ -1,0 +1,161 @@
+"""The worker's end of a stream."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from weightpulse import _core
+from weightpulse._errors import Cancelled
+from weightpulse._patch import StrPath
+from weightpulse._store import Location, native_store
+from weightpulse._stream import StreamOptions, Version, stream_options
+from weightpulse._tensors import Borrowed, Weights
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True)
+class Synced:
+    """How a worker reached a version. `repaired` means that its weights had been altered."""
+
+    version: Version
+    bytes: int
+    patches: int
+    from_anchor: bool
+    repaired: bool
+
+
+def _synced(fields: dict[str, Any]) -> Synced:
+    return Synced(**{**fields, "version": Version(**fields["version"])})
+
+
+class StreamUpdate:
+    """A version that is downloaded and verified, but not yet written."""
+
+    def __init__(
+        self,
+        native: _core.StreamUpdate,
+        weights: Borrowed,
+        after_commit: Callable[[StreamUpdate], object] | None,
+    ) -> None:
+        self._native = native
+        self._weights = weights
+        self._after_commit = after_commit
+        self.info: Synced = _synced(native.info())
+        self.version: Version = self.info.version
+
+    @property
+    def changed_tensors(self) -> list[str]:
+        """The names of the tensors that `commit` writes to."""
+        return self._native.changed_tensors()
+
+    def commit(self) -> None:
+        """Write the changes; the only part that needs a pause.
+
+        Raises Conflict, writing nothing, if another update was committed after this was fetched.
+        """
+        self._weights.check_in_place()
+        self._native.commit()
+        hook, self._after_commit = self._after_commit, None
+        if hook:
+            hook(self)
+
+
+class Subscriber:
+    """Keeps `weights` in step with a stream, in place and with no copy of them.
+
+    Start-up, catch-up and repair all take the cheapest route from the bytes that it really holds.
+    A call that fails leaves the weights as they were. Warnings go to the "weightpulse" logger.
+
+    Args:
+        weights: Contiguous CPU tensors with the stream's names, dtypes and shapes.
+        max_age: Raises TrustError when the newest version is older than this many seconds.
+        after_commit: Called once after each new version or repair, to reset caches, for example.
+    """
+
+    def __init__(
+        self,
+        url: Location,
+        weights: Weights,
+        *,
+        max_age: float | None = None,
+        after_commit: Callable[[StreamUpdate], object] | None = None,
+        **options: Unpack[StreamOptions],
+    ) -> None:
+        self._weights = Borrowed(weights, writable=True)
+        self._after_commit = after_commit
+        settings = {**stream_options(options), "max_age": max_age}
+        self._native = _core.Subscriber(native_store(url), self._weights.tensors, settings)
+
+    @property
+    def version(self) -> Version | None:
+        """What the weights were last proved to be. None at first, and once found altered."""
+        version = self._native.version()
+        return Version(**version) if version else None
+
+    def fetch(self, timeout: float = 0) -> StreamUpdate | None:
+        """Wait up to `timeout` for a newer version and prepare it, while the weights stay in use."""
+        self._weights.check_in_place()
+        native = self._native.fetch(timeout)
+        return StreamUpdate(native, self._weights, self._after_commit) if native else None
+
+    def sync(self, timeout: float = 0, *, step: int | None = None) -> Synced:
+        """Bring the weights to the newest version, or to the newest one labelled `step`.
+
+        Checks the real bytes even if nothing is new. Raises NotFound if the stream is still empty
+        after `timeout` seconds.
+        """
+        self._weights.check_in_place()
+        native = self._native.fetch_current(timeout, step)
+        is_news = native.info()["version"] != self._native.version()
+        update = StreamUpdate(native, self._weights, self._after_commit if is_news else None)
+        update.commit()
+        return update.info
+
+
+def sync(
+    url: Location,
+    folder: StrPath,
+    *,
+    step: int | None = None,
+    max_age: float | None = None,
+    **options: Unpack[StreamOptions],
+) -> Synced:
+    """Bring a Hugging Face folder to the newest version, or to the newest one labelled `step`."""
+    settings = {**stream_options(options), "max_age": max_age, "step": step}
+    return _synced(_core.sync(native_store(url), folder, settings))
+
+
+def follow(
+    url: Location,
+    folder: StrPath,
+    *,
+    after_sync: Callable[[Synced], object] | None = None,
+    command: str = "",
+    post_url: str = "",
+    post_body: str = "",
+    stop: threading.Event | None = None,
+    max_age: float | None = None,
+    **options: Unpack[StreamOptions],
+) -> None:
+    """Keep a folder current, through any passing fault, until `stop` is set.
+
+    After each version it calls `after_sync`, runs `command` and posts to `post_url`, as
+    `weightpulse sync --follow` does.
+    """
+
+    def report(fields: dict[str, Any]) -> None:
+        if after_sync:
+            after_sync(_synced(fields))
+
+    settings = {**stream_options(options), "max_age": max_age}
+    settings |= {"command": command, "post_url": post_url, "post_body": post_body}
+    with contextlib.suppress(Cancelled):
+        _core.follow(
+            native_store(url), folder, settings, report, (stop or threading.Event()).is_set
+        )

@@ -1,0 +1,66 @@
+#include "serve/exchange.h"
+
+#include <civetweb.h>
+
+#include "base/text.h"
+
+namespace weightpulse {
+
+std::string_view Exchange::method() const {
+  return mg_get_request_info(connection_)->request_method;
+}
+
+std::string_view Exchange::path() const {
+  const char* path = mg_get_request_info(connection_)->local_uri;
+  return path != nullptr ? path : "";
+}
+
+std::string_view Exchange::header(const char* name) const {
+  const char* value = mg_get_header(connection_, name);
+  return value != nullptr ? value : "";
+}
+
+std::optional<ReadOptions> Exchange::range(uint64_t most) const {
+  const std::string_view text = header("Range");
+  if (!text.starts_with("bytes=")) return std::nullopt;
+  const std::vector<std::string_view> ends = split(text.substr(6), '-');
+  const std::optional<uint64_t> first = parse_number(ends[0]);
+  const std::optional<uint64_t> last = parse_number(ends.back());
+  if (ends.size() != 2 || !first || !last || *last < *first || *last - *first >= most ||
+      *last > INT64_MAX)
+    return std::nullopt;
+  return ReadOptions{*first, *last - *first + 1};
+}
+
+bool Exchange::write(std::string_view bytes) {
+  return bytes.empty() || mg_write(connection_, bytes.data(), bytes.size()) > 0;
+}
+
+void Exchange::start(int status, const std::string& headers) {
+  replied_ = true;
+  write(concat("HTTP/1.1 ", status, " ", mg_get_response_code_text(connection_, status), "\r\n",
+               "X-Content-Type-Options: nosniff\r\n", headers, "\r\n"));
+}
+
+void Exchange::reply(int status, ByteView body, const std::string& headers) {
+  start(status, status == 304 ? headers : concat(headers, "Content-Length: ", body.size(), "\r\n"));
+  if (method() != "HEAD") write(as_text(body));
+}
+
+void Exchange::reply_text(int status, std::string_view text, const std::string& headers) {
+  reply(status, as_bytes(text),
+        headers + "Content-Type: text/plain; charset=utf-8\r\nCache-Control: no-store\r\n");
+}
+
+void Exchange::reply_in_pieces(const std::function<Bytes()>& next, const std::string& headers) {
+  start(200, headers + "Transfer-Encoding: chunked\r\n");
+  if (method() == "HEAD") return;
+  for (bool more = true; more;) {
+    const Bytes piece = next();
+    more = mg_send_chunk(connection_, as_text(piece).data(), piece.size()) > 0 && !piece.empty();
+  }
+}
+
+void Exchange::abandon() { mg_disable_connection_keep_alive(connection_); }
+
+}  // namespace weightpulse

@@ -1,0 +1,27 @@
+#include "serve/metrics.h"
+
+#include "base/text.h"
+
+namespace weightpulse {
+
+std::string Metrics::render() const {
+  std::string text;
+  const auto add = [&](std::string_view name, uint64_t value, std::string_view help) {
+    text += concat("# HELP weightpulse_", name, " ", help, "\n# TYPE weightpulse_", name,
+                   name.ends_with("_total") ? " counter" : " gauge", "\nweightpulse_", name, " ",
+                   value, "\n");
+  };
+  add("requests_total", requests, "Requests received.");
+  add("refused_total", refused, "Requests without the right token.");
+  add("sent_bytes_total", sent_bytes, "Bytes of the stream sent.");
+  add("waiting_subscribers", waiting, "Long polls now open.");
+  add("head_changes_total", head_changes, "New heads seen.");
+  add("upstream_reads_total", upstream_reads, "Immutable chunks fetched from upstream.");
+  add("upstream_bytes_total", upstream_bytes, "Bytes in those chunks.");
+  add("upstream_errors_total", upstream_errors, "Reads of the store that failed.");
+  add("cache_hits_total", cache_hits, "Chunks served from the cache.");
+  add("cache_bytes", cache_bytes, "Bytes in the cache.");
+  return text;
+}
+
+}  // namespace weightpulse

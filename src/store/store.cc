@@ -1,0 +1,75 @@
+#include <weightpulse/error.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "base/interrupt.h"
+#include "base/text.h"
+#include "store/stores.h"
+#include "store/url.h"
+
+namespace weightpulse {
+namespace {
+
+std::shared_ptr<Store> named_memory_store(std::string_view name) {
+  static std::mutex mutex;
+  static std::map<std::string, std::shared_ptr<Store>> stores;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Store>& store = stores[std::string(name)];
+  if (!store) store = memory_store();
+  return store;
+}
+
+}  // namespace
+
+void check_key(std::string_view key) {
+  for (const std::string_view part : split(key, '/')) {
+    if (part.empty() || part.starts_with('.') || percent_encode(part) != part) {
+      throw InvalidArgument(concat(quote(key), " is not a valid key"));
+    }
+  }
+}
+
+Bytes read_range(const Blob& object, const ReadOptions& options) {
+  const uint64_t size = object.size();
+  const uint64_t offset = std::min(options.offset, size);
+  Bytes bytes(std::min(options.length, size - offset));
+  object.read(offset, bytes);
+  return bytes;
+}
+
+std::optional<Bytes> Store::watch(const std::string& key, uint64_t limit,
+                                  const std::optional<Bytes>& known, Seconds timeout) {
+  const Seconds period(is_local() ? 0.01 : 0.5);
+  const auto deadline = deadline_after(timeout);
+  while (true) {
+    std::optional<Bytes> bytes = get(key, {.length = limit});
+    if (bytes != known || Clock::now() >= deadline) return bytes;
+    pause_for(std::min<Seconds>(period, deadline - Clock::now()));
+  }
+}
+
+std::shared_ptr<Store> open_store(std::string_view url, const StoreOptions& options) {
+  if (url.empty()) throw InvalidArgument("the URL of the stream is empty");
+  if (!(options.timeout > Seconds(0)))
+    throw InvalidArgument("the store's timeout must be above zero");
+  const size_t colon = url.find("://");
+  if (colon == std::string_view::npos) return directory_store(url);
+  const std::string scheme = lower_case(url.substr(0, colon));
+  std::string_view rest = url.substr(colon + 3);
+  if (scheme == "s3") return s3_store(rest, options);
+  if (scheme == "http" || scheme == "https") return http_store(url, options);
+  if (scheme == "memory") return named_memory_store(rest);
+  if (scheme == "file") {
+    if (rest.starts_with("localhost/")) rest.remove_prefix(rest.find('/'));
+    if (!rest.starts_with('/'))
+      throw InvalidArgument("a file URL needs an absolute path, as in file:///data/run");
+    return directory_store(percent_decode(rest));
+  }
+  throw InvalidArgument(
+      concat("unknown URL scheme ", quote(scheme),
+             "; use a path, file://, s3:// or http(s)://, or FsspecStore in Python"));
+}
+
+}  // namespace weightpulse

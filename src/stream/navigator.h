@@ -1,0 +1,53 @@
+#pragma once
+
+#include <weightpulse/patch.h>
+
+#include "stream/ledger.h"
+#include "stream/plan.h"
+
+namespace weightpulse {
+
+/// Reads as much of a stream's history as its questions need, and downloads routes through it.
+/// It sees the stream as of one head, and belongs to one thread.
+class Navigator {
+ public:
+  /// Reads the catalog when it is first needed, unless it is given one.
+  Navigator(const Ledger& ledger, const Record& head, std::optional<Catalog> catalog = {});
+
+  /// Every retained record, as far as they can be read.
+  const History& read_all();
+  /// The first fault that was worked around, if any, is thrown.
+  void throw_any_fault() const;
+
+  /// Throws the reason if that version is not offered or cannot be read.
+  const Record& record(uint64_t sequence);
+  /// The newest retained version with this label. Throws NotFound.
+  const Record& find_step(int64_t step);
+
+  /// Throws NotFound, CorruptData or TrustError if there is no way.
+  Route plan(const std::optional<Digest>& held, const Version& wanted);
+  /// The patches of the cheapest route, going round any object that is missing or damaged.
+  /// Empty if `held` is already what is wanted.
+  std::vector<Patch> fetch(const std::optional<Digest>& held, const Version& wanted);
+  uint64_t downloaded() const { return downloaded_; }
+
+  /// Lets later routes take a shortcut that was just added.
+  void add_shortcut(const Edge& edge) { history_.catalog.shortcuts.push_back(edge); }
+
+ private:
+  void read_catalog();
+  /// Reads up to `count` records that are still unknown, from `last` down.
+  void read_records(uint64_t last, uint64_t count);
+  void note_fault(const std::exception_ptr& fault);
+  void download_missing(const Route& route, std::map<std::string, Patch>& patches);
+
+  const Ledger& ledger_;
+  uint64_t newest_;
+  History history_;
+  bool has_catalog_;
+  uint64_t batch_ = 1;
+  uint64_t downloaded_ = 0;
+  std::exception_ptr fault_;
+};
+
+}  // namespace weightpulse

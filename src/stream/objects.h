@@ -1,0 +1,46 @@
+#pragma once
+
+#include <exception>
+
+#include "base/spool.h"
+#include "stream/ledger.h"
+
+namespace weightpulse {
+
+/// An object on its way to the store: encrypted and hashed a chunk at a time as it is written.
+class Upload {
+ public:
+  explicit Upload(const Keys& keys);
+
+  void append(ByteView bytes);
+  Sink sink() {
+    return [this](ByteView bytes) { append(bytes); };
+  }
+  /// Ends the writing.
+  void finish();
+  uint64_t size() const { return stored_.size(); }
+
+  /// Stores it. It may be deleted once version `number` is, unless a later version shares it.
+  ObjectRef send(Store& store, uint64_t number) const;
+
+ private:
+  void close_chunk();
+
+  Bytes salt_;
+  Sha256 key_ = {};
+  Bytes chunk_;
+  Bytes hashes_;
+  Spool stored_;
+};
+
+/// An object's plain bytes, or why the store's copy is of no use.
+struct Downloaded {
+  std::shared_ptr<const Blob> blob;
+  std::exception_ptr fault;
+};
+
+/// Fetches all the chunks of `objects` over several connections, and checks each before it is
+/// decrypted. A missing or damaged object does not stop the others; a failing store throws.
+std::vector<Downloaded> download(const Ledger& ledger, std::span<const ObjectRef> objects);
+
+}  // namespace weightpulse

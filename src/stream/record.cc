@@ -1,0 +1,168 @@
+#include "stream/record.h"
+
+#include <weightpulse/error.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "stream/layout.h"
+
+namespace weightpulse {
+namespace {
+
+using nlohmann::json;
+
+// Far beyond any model, and small enough that sums of sizes cannot overflow.
+constexpr uint64_t kMostObjectBytes = uint64_t{1} << 40;
+
+void require(bool holds, const char* otherwise) {
+  if (!holds) throw CorruptData(otherwise);
+}
+
+uint64_t read_count(const json& value) {
+  require(value.is_number_unsigned(), "a count is not a whole number");
+  return value.get<uint64_t>();
+}
+
+Digest read_digest(const json& value) {
+  const Bytes bytes = from_hex(value.get<std::string>()).value_or(Bytes());
+  Digest digest;
+  require(bytes.size() == digest.bytes.size(), "a digest is malformed");
+  std::ranges::copy(bytes, digest.bytes.begin());
+  return digest;
+}
+
+json write_object(const ObjectRef& object) {
+  json out = {{"key", object.key}, {"size", object.size}};
+  if (!object.salt.empty()) out["salt"] = to_hex(object.salt);
+  return out;
+}
+
+ObjectRef read_object(const json& in) {
+  ObjectRef object = {in.at("key"), read_count(in.at("size")),
+                      from_hex(in.value("salt", "")).value_or(Bytes())};
+  require(object.key.starts_with(layout::kObjects) && layout::number_of(object.key) &&
+              !object.key.ends_with(layout::kChunkList),
+          "an object's key is malformed");
+  require(object.size != 0 && object.size <= kMostObjectBytes, "an object's size is out of range");
+  return object;
+}
+
+json write_edge(const Edge& edge) {
+  json out = write_object(edge.object);
+  out["to"] = edge.to;
+  out["target"] = edge.target.hex();
+  if (edge.from != 0) {
+    out["from"] = edge.from;
+    out["base"] = edge.base.hex();
+  }
+  return out;
+}
+
+Edge read_edge(const json& in) {
+  Edge edge = {.to = read_count(in.at("to")),
+               .target = read_digest(in.at("target")),
+               .object = read_object(in)};
+  if (in.contains("from")) {
+    edge.from = read_count(in.at("from"));
+    edge.base = read_digest(in.at("base"));
+  }
+  require(edge.from < edge.to, "a patch runs backwards");
+  return edge;
+}
+
+json write_attachment(const Attachment& attachment) {
+  json out = write_object(attachment.object);
+  out["content"] = attachment.content;
+  return out;
+}
+
+Attachment read_attachment(const json& in) { return {read_object(in), in.at("content")}; }
+
+template <typename Read>
+auto parse_as(std::string_view kind, std::string_view text, const std::string& label, Read read) {
+  try {
+    const json in =
+        json::parse(text, [](int depth, json::parse_event_t /*event*/, json& /*value*/) {
+          require(depth < 16, "it is nested too deeply");
+          return true;
+        });
+    require(in.at("kind").get<std::string>() == kind, "it is another kind of record");
+    return read(in);
+  } catch (const json::exception& error) {
+    throw CorruptData(concat(label, " is malformed (JSON error ", error.id, ")"));
+  } catch (const Error& error) {
+    throw CorruptData(concat(label, " is malformed: ", error.what()));
+  }
+}
+
+}  // namespace
+
+std::string to_json(const Record& record) {
+  json out = {{"kind", "version"},
+              {"stream", record.stream},
+              {"writer", record.writer},
+              {"previous", record.previous},
+              {"step", record.version.step},
+              {"time", record.version.time},
+              {"weights", write_edge(record.edge)},
+              {"codec", to_string(record.codec)},
+              {"tensors", write_attachment(record.tensors)},
+              {"dense_bytes", record.dense_bytes},
+              {"join_bytes", record.join_bytes}};
+  if (record.files) out["files"] = write_attachment(*record.files);
+  return out.dump();
+}
+
+Record parse_record(std::string_view text, const std::string& label) {
+  return parse_as("version", text, label, [](const json& in) {
+    Record record;
+    record.stream = in.at("stream");
+    record.writer = in.at("writer");
+    record.previous = in.at("previous");
+    record.edge = read_edge(in.at("weights"));
+    require(record.edge.from == 0 || record.edge.from + 1 == record.edge.to,
+            "its patch skips versions");
+    require(in.at("step").is_number_integer(), "its step is not a whole number");
+    record.version = {record.edge.to, record.edge.target, in.at("step"), in.at("time")};
+    record.codec = parse_codec(in.at("codec").get<std::string>());
+    record.tensors = read_attachment(in.at("tensors"));
+    if (in.contains("files")) record.files = read_attachment(in.at("files"));
+    record.dense_bytes = read_count(in.at("dense_bytes"));
+    record.join_bytes = read_count(in.at("join_bytes"));
+    return record;
+  });
+}
+
+std::string to_json(const Catalog& catalog) {
+  json out = {{"kind", "catalog"},
+              {"stream", catalog.stream},
+              {"generation", catalog.generation},
+              {"shortcuts", json::array()},
+              {"withdrawals", json::array()}};
+  for (const Edge& edge : catalog.shortcuts) out["shortcuts"].push_back(write_edge(edge));
+  for (const auto& [oldest, time] : catalog.withdrawals)
+    out["withdrawals"].push_back({{"oldest", oldest}, {"time", time}});
+  return out.dump();
+}
+
+Catalog parse_catalog(std::string_view text, const std::string& label) {
+  return parse_as("catalog", text, label, [](const json& in) {
+    Catalog catalog = {in.at("stream"), read_count(in.at("generation"))};
+    for (const json& edge : in.at("shortcuts")) catalog.shortcuts.push_back(read_edge(edge));
+    for (const json& entry : in.at("withdrawals")) {
+      const uint64_t oldest = read_count(entry.at("oldest"));
+      require(oldest > catalog.oldest(), "its withdrawals are out of order");
+      catalog.withdrawals.push_back({oldest, entry.at("time")});
+    }
+    return catalog;
+  });
+}
+
+double wall_time() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return static_cast<double>(std::chrono::duration_cast<std::chrono::milliseconds>(now).count()) /
+         1000;
+}
+
+}  // namespace weightpulse

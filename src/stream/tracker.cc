@@ -1,0 +1,96 @@
+#include "stream/tracker.h"
+
+#include <cmath>
+
+#include "base/backoff.h"
+#include "base/interrupt.h"
+#include "base/text.h"
+#include "stream/layout.h"
+
+namespace weightpulse {
+
+void Tracker::resume(std::string stream, uint64_t sequence, std::string remedy) {
+  remedy_ = std::move(remedy);
+  if (!stream_.empty()) return;
+  stream_ = std::move(stream);
+  highest_ = sequence;
+}
+
+void Tracker::check_age(const Record& record) const {
+  const double age = wall_time() - record.version.time;
+  if (max_age_ && age > max_age_->count()) {
+    throw TrustError(concat("the newest version of ", ledger_.store().name(), " is ",
+                            std::round(age * 10) / 10, " s old, and the limit is ",
+                            max_age_->count(), " s"));
+  }
+}
+
+std::string Tracker::describe_rollback() const {
+  return concat(ledger_.store().name(), " offers ",
+                offered_ == 0 ? "nothing" : concat("version ", offered_), ", but version ",
+                highest_, " was seen before: a stale cache or a rollback");
+}
+
+void Tracker::take(std::optional<Bytes> sealed) {
+  std::optional<Record> record;
+  if (sealed) record = ledger_.open_head(*sealed);
+  if (record && !stream_.empty() && record->stream != stream_) {
+    const std::string message =
+        concat(ledger_.store().name(), " now holds another stream (", quote(record->stream),
+               ", not ", quote(stream_), "); ", remedy_);
+    if (ledger_.keys().checks_signatures()) throw TrustError(message);
+    throw Conflict(message);
+  }
+  const bool is_new = sealed != sealed_;
+  sealed_ = std::move(sealed);
+  offered_ = record ? record->version.sequence : 0;
+  if (offered_ < highest_) {
+    if (is_new) ledger_.warn(describe_rollback() + "; keeping the newer one");
+    return;
+  }
+  if (record) stream_ = record->stream;
+  highest_ = offered_;
+  newest_ = std::move(record);
+}
+
+std::optional<Record> Tracker::wait(uint64_t after, Seconds timeout) {
+  const auto deadline = deadline_after(timeout);
+  // If we already know of a newer version, we only look whether there is a newer one still.
+  Seconds left = newest_ && newest_->version.sequence > after ? Seconds(0) : timeout;
+  do {
+    if (max_age_) left = std::min(left, *max_age_);
+    take(ledger_.store().watch(layout::kHead, layout::kMostRecordBytes, sealed_, left));
+    if (newest_) check_age(*newest_);
+    if (newest_ && newest_->version.sequence > after) return newest_;
+    left = deadline - Clock::now();
+  } while (left > Seconds(0));
+  return std::nullopt;
+}
+
+Record Tracker::current(Seconds timeout) {
+  std::optional<Record> record = wait(0, timeout);
+  if (offered_ < highest_ && (!record || ledger_.keys().checks_signatures()))
+    throw TrustError(describe_rollback());
+  if (!record) ledger_.throw_empty();
+  return std::move(*record);
+}
+
+void reach(const Ledger& ledger, Tracker& tracker, Record head, std::optional<int64_t> step,
+           const std::function<void(Navigator&, const Record&)>& attempt) {
+  constexpr int kMostTries = 7;
+  Backoff backoff(Seconds(ledger.store().is_local() ? 0.01 : 0.1), Seconds(2));
+  for (int tries = 1;; ++tries) {
+    Navigator navigator(ledger, head);
+    const Record wanted = step ? navigator.find_step(*step) : head;
+    try {
+      attempt(navigator, wanted);
+      return;
+    } catch (const NotFound&) {
+      if (tries == kMostTries) throw;
+    }
+    pause_for(backoff.next());
+    head = tracker.wait(0, Seconds(0)).value_or(head);
+  }
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <weightpulse/publisher.h>
+
+#include "patch/encode.h"
+#include "stream/attachments.h"
+#include "stream/objects.h"
+
+namespace weightpulse {
+
+/// A version that is encoded and waits to be committed.
+struct Draft {
+  /// Encodes `after` against `before`, or as an anchor.
+  Draft(const Ledger& ledger, Codec codec, const Source* before, const Source& after, int64_t step,
+        Edits* edits = nullptr);
+
+  Upload upload;
+  Published summary;  ///< All but the sequence number.
+  std::optional<Digest> base;
+  Bytes tensors;
+};
+
+/// The one who commits to a stream. It belongs to one thread at a time.
+class Writer {
+ public:
+  /// Finds the newest version, and checks that the store can keep publishers apart.
+  Writer(std::shared_ptr<Store> store, const PublisherOptions& options);
+
+  const Ledger& ledger() const { return ledger_; }
+  const std::optional<Record>& head() const { return head_; }
+  /// From the next version on, these travel with the stream.
+  void set_files(const FolderFiles& files) { files_ = encode_attachment(files); }
+
+  /// Finds out what a failed commit really did. Throws Conflict if somebody else has committed.
+  void refresh();
+  /// Throws SchemaMismatch unless a patch can lead from the head to these tensors.
+  void check_schema(const Schema& schema) const;
+  /// After any failure, call `refresh` before anything else.
+  const Record& commit(const Draft& draft);
+
+  /// What is left to do after the last commit: an anchor if one is due, and a prune. `weights`
+  /// must hold that version and are read now. The returned task may be run later on any thread,
+  /// while the writer lives. Faults are only reported, since the version stands without either.
+  std::function<void()> plan_upkeep(const Source& weights);
+
+ private:
+  void check_unchanged();
+  [[noreturn]] void throw_beaten(const Record& rival) const;
+  uint64_t join_bytes(const Record& record);
+  void report_faults(const std::function<void()>& upkeep) const;
+
+  Ledger ledger_;
+  Codec codec_;
+  std::optional<Retention> retention_;
+  bool single_writer_;
+  std::string id_;
+  std::optional<Record> head_;
+  std::optional<Bytes> files_;
+  bool upkeep_due_ = false;
+};
+
+}  // namespace weightpulse

@@ -1,0 +1,53 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import inputs
+import measure
+import weightpulse as wp
+from support.programs import ROOT
+
+
+def test_the_yardstick_is_the_entropy_of_a_known_source():
+    old = np.repeat(np.array([0x3C00, 0x3D00], np.uint16), 4000)
+    new = old.copy()
+    new[:2000] += (
+        1  # Half of one exponent: a bit for each of its elements, and a sign for each change.
+    )
+    assert measure.yardstick({"w": old}, {"w": new}) == pytest.approx((4000 + 2000) / 8)
+
+
+@pytest.mark.parametrize("steps", [1, 8, 32])
+def test_relative_patches_stay_near_the_entropy(steps):
+    old, new = inputs.synthetic(1 << 22, inputs.bf16, inputs.bf16, steps=steps)
+    assert len(wp.diff(old, new)) <= 1.08 * measure.yardstick(old, new)
+    absolute = wp.diff(old, new, "absolute")
+    assert len(absolute) <= 2.8 * absolute.changed
+
+
+def test_every_method_reproduces_a_pair_and_ours_is_smallest(tmp_path):
+    pair = [tmp_path / "old.safetensors", tmp_path / "new.safetensors"]
+    for path, weights in zip(
+        pair, inputs.synthetic(1 << 20, inputs.bf16, inputs.bf16), strict=True
+    ):
+        safetensors.numpy.save_file(weights, path)
+    subprocess.run(
+        [
+            sys.executable,
+            ROOT / "benchmarks/bench.py",
+            "--pair",
+            *pair,
+            "--rounds=1",
+            "--out",
+            tmp_path,
+        ],
+        check=True,
+    )
+    rows = next(iter(json.loads((tmp_path / "results.json").read_text())["tables"].values()))
+    sizes = {row["method"]: row["bytes"] for row in rows if "peak MB" in row}
+    assert (len(sizes), min(sizes, key=sizes.get)) == (9, "weightpulse relative")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
