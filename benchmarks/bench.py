@@ -20,6 +20,7 @@ from measure import (
     machine,
     memcmp,
     memcpy,
+    on_two_threads,
     print_table,
     run_program,
     timed,
@@ -60,7 +61,7 @@ def run_method(
 
 
 def run_programs(old: Weights, new: Weights, changes: int) -> list[Row]:
-    """Run the general-purpose tools, on files in the page cache. They have no pause of their own."""
+    """Run the general-purpose tools, on files in the page cache. They have no commit."""
     rows = []
     with tempfile.TemporaryDirectory(dir=inputs.OUT) as folder:
         a, b, patch, out = (Path(folder, name) for name in ("old", "new", "patch", "out"))
@@ -137,6 +138,8 @@ def kernels(elements: int, rounds: int) -> list[Row]:
 
     one, two = operations(1), operations(2)
     limits = {"memcmp": lambda: memcmp(old, twin), "memcpy": lambda: memcpy(twin, old)}
+    two["memcmp"] = partial(on_two_threads, memcmp, old, twin)
+    two["memcpy"] = partial(on_two_threads, memcpy, twin, old)
     times = best_times(
         {**limits, **one, **{f"{name} 2": action for name, action in two.items()}}, rounds
     )
@@ -150,7 +153,7 @@ def kernels(elements: int, rounds: int) -> list[Row]:
                 "GB/s": size_of(old) / times[name] / 1e9,
                 "times the limit": times[name] / times[limit],
                 "limit": limit,
-                "speed-up on 2 threads": times[name] / times[f"{name} 2"] if name in two else None,
+                "speed-up on 2 threads": times[name] / times[f"{name} 2"],
             }
         )
     return rows
@@ -175,6 +178,7 @@ def sizes(label: str, old: Weights, new: Weights) -> Row:
 
 
 def other_dtypes() -> list[Row]:
+    views: dict[str, Callable[[inputs.Array], inputs.Array]]
     views = {"BF16": bf16, "F16": lambda master: master.astype(np.float16), "F32": np.asarray}
     pairs = {
         label: partial(synthetic, 4 * inputs.TILE, view, view) for label, view in views.items()
@@ -236,7 +240,8 @@ def main() -> None:
             inputs.demo_checkpoint(inputs.DEMO_STEPS - back) for back in (1, 0)
         ]
         old, new = map(inputs.load, paths)
-        title = f"{'Your pair' if arguments.pair else 'One real GRPO step'}, {size_of(new) / 1e6:,.0f} MB"
+        kind = "Your pair" if arguments.pair else "One real GRPO step"
+        title = f"{kind}, {size_of(new) / 1e6:,.0f} MB"
         report(title, compare(old, new, few, programs=True))
         draw(title, tables[title], arguments.out / "chart.png")
         report(

@@ -29,7 +29,9 @@ def master_weights(elements: int, rng: np.random.Generator) -> Array:
 
 def updated(master: Array, rng: np.random.Generator) -> Array:
     """Take a small FP32 step, after which about 1% of the elements round to another BF16."""
-    return master + rng.standard_normal(master.size, dtype=np.float32) * np.float32(2.4e-7)
+    steps: Array = rng.standard_normal(master.size, dtype=np.float32) * np.float32(2.4e-7)
+    steps += master
+    return steps
 
 
 def synthetic(elements: int, *views: Callable[[Array], Array], steps: int = 1) -> list[Weights]:

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -66,6 +67,12 @@ def memcmp(a: Weights, b: Weights) -> bool:
 def memcpy(target: Weights, source: Weights) -> None:
     for name, array in source.items():
         ctypes.memmove(target[name].ctypes.data, array.ctypes.data, array.nbytes)
+
+
+def on_two_threads(action: Callable[[Weights, Weights], object], a: Weights, b: Weights) -> None:
+    halves = [[{name: side[name] for name in list(a)[i::2]} for i in (0, 1)] for side in (a, b)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(action, *halves))
 
 
 def yardstick(old: Weights, new: Weights) -> float:

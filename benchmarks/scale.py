@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -119,7 +120,7 @@ def long_catch_up(folder: Path) -> list[Row]:
     )
     _, together = timed(lambda: weightpulse.apply(patches, held, 1))
     memcpy(held, start)
-    _, apart = timed(lambda: [weightpulse.apply(patch, held, 1) for patch in patches])
+    apart = sum(timed(partial(weightpulse.apply, patch, held, 1))[1] for patch in patches)
     before = bytes_read()
     run_program([CLI, "verify", folder / "start", *paths])
     passes = (bytes_read() - before - sum(map(len, patches))) / size_of(start)

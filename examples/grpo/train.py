@@ -29,7 +29,7 @@ PROMPTS_PER_STEP = 2
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a causal language model: a Hugging Face name or a folder")
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--late", type=int, default=4, help="the step at which worker 2 joins")
     parser.add_argument("--lr", type=float, default=1e-6)
     parser.add_argument("--seed", type=int, default=0)
@@ -72,7 +72,8 @@ def print_step(
     for number, synced in enumerate((report.synced for report in reports), 1):
         if synced.from_anchor:
             print(
-                f"     worker {number} joined: an anchor and {synced.patches} patches, {synced.bytes:,} bytes"
+                f"     worker {number} joined from an anchor: "
+                f"{synced.bytes:,} bytes, later patches included"
             )
 
 
@@ -119,7 +120,8 @@ def train(arguments: argparse.Namespace, scratch: str) -> None:
     for worker in workers:
         worker.send(None)
     print(
-        f"Workers matched at every step. Patches took {sent / 1e6:,.1f} MB; dense sync takes {dense / 1e6:,.0f} MB."
+        f"Workers matched at every step. Patches took {sent / 1e6:,.1f} MB; "
+        f"dense sync takes {dense / 1e6:,.0f} MB."
     )
 
 

@@ -88,5 +88,5 @@ __all__ = [
 
 
 def simd_target() -> str:
-    """Name the instruction set that the kernels use. The variable WEIGHTPULSE_SIMD picks another."""
+    """Name the instruction set that the kernels use. WEIGHTPULSE_SIMD picks another."""
     return _core.simd_target()

@@ -99,7 +99,7 @@ class Subscriber:
         return Version(**version) if version else None
 
     def fetch(self, timeout: float = 0) -> StreamUpdate | None:
-        """Wait up to `timeout` for a newer version and prepare it, while the weights stay in use."""
+        """Wait up to `timeout` for a newer version and prepare it. The weights stay in use."""
         self._weights.check_in_place()
         native = self._native.fetch(timeout)
         return StreamUpdate(native, self._weights, self._after_commit) if native else None

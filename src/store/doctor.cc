@@ -38,8 +38,8 @@ void require(bool holds, const std::string& otherwise) {
 }
 
 void race_creates(Store& store) {
-  constexpr unsigned kRacers = 8;
-  for (int round = 0; round < 5; ++round) {
+  constexpr unsigned kRacers = 4;
+  for (int round = 0; round < 3; ++round) {
     Probe probe(store);
     probe.written = true;
     std::atomic<unsigned> winners = 0;

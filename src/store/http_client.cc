@@ -54,7 +54,7 @@ void HttpClient::give_back(std::unique_ptr<Connection> connection) {
   idle_.push_back(std::move(connection));
 }
 
-HttpResponse HttpClient::send(const HttpRequest& request, const Policy& policy) {
+HttpResponse HttpClient::send(HttpRequest request, const Policy& policy) {
   Patience patience(timeout_, request.wait);
   Backoff backoff(Seconds(0.05), Seconds(3));
   Seconds stall = std::min(kFirstStall, timeout_ / 3);
@@ -83,6 +83,9 @@ HttpResponse HttpClient::send(const HttpRequest& request, const Policy& policy) 
       throw StoreError(concat(request.method, " ", public_part(request.url), " failed",
                               tries > 1 ? concat(" ", tries, " times") : "", ": ", outcome.why));
     }
+    // Only the first try is a long poll, so a server that is gone shows within the timeout.
+    if (std::exchange(request.wait, Seconds(0)) > Seconds(0))
+      patience = Patience(timeout_, request.wait);
     // The silence may be a slow link draining its buffers.
     if (outcome.kind == Outcome::kStalled) stall *= 1.5;
     if (content.size() > held && request.range.immutable) backoff.reset();

@@ -49,7 +49,7 @@ class HttpClient {
 
   /// Retries broken connections, 408, 429 and most 5xx with jittered backoff. Throws StoreError
   /// once the timeout passes with no headway, or at once for a fault that will not pass.
-  HttpResponse send(const HttpRequest& request, const Policy& policy);
+  HttpResponse send(HttpRequest request, const Policy& policy);
 
  private:
   class Connection;

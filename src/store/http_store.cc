@@ -42,7 +42,6 @@ class HttpStore final : public Store {
       // The header counts whole seconds; what is left of the last one is polled.
       request.wait = Seconds(std::floor(
           std::clamp<Seconds>(deadline - started, Seconds(0), kLongestPoll).count() + 0.01));
-      request.headers["prefer"] = concat("wait=", request.wait.count());
       if (known) request.headers["if-none-match"] = concat('"', to_hex(sha256(*known)), '"');
       HttpResponse response = send(request);
       const bool can_wait = response.headers.contains("preference-applied");
@@ -77,7 +76,10 @@ class HttpStore final : public Store {
   }
 
   HttpResponse send(const HttpRequest& request) {
-    return client_.send(request, {.follow_redirects = true});
+    const auto ask_to_wait = [](const HttpRequest& attempt, Headers& headers) {
+      if (attempt.wait > Seconds(0)) headers["prefer"] = concat("wait=", attempt.wait.count());
+    };
+    return client_.send(request, {.sign = ask_to_wait, .follow_redirects = true});
   }
 
   std::optional<Bytes> content_of(const std::string& key, HttpResponse response) const {

@@ -26,6 +26,7 @@ class Publisher::Impl {
       : options_(std::move(options)),
         writer_(std::move(store), options_),
         sequence_(newest_sequence()) {
+    if (sequence_ != 0) writer_.doubt_join_cost();
     if (options_.background.value_or(!ledger().store().is_local()))
       uploader_ = std::thread([this] { upload_forever(); });
   }

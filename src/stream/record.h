@@ -42,7 +42,7 @@ struct Record {
   Attachment tensors;
   std::optional<Attachment> files;
   uint64_t dense_bytes = 0;
-  /// At least what a new worker downloads to get here. The publisher times anchors by it.
+  /// About what a new worker downloads to get here. The publisher times anchors by it.
   uint64_t join_bytes = 0;
 
   // These describe the stored record, and are not in it.

@@ -89,7 +89,8 @@ uint64_t Writer::join_bytes(const Record& record) {
   const uint64_t own = record.edge.cost();
   upkeep_due_ = upkeep_due_ || (head_ && record.edge.from == 0);
   if (!head_ || record.edge.from == 0) return own;
-  if (!publisher_anchor_due(record, head_->join_bytes + own)) return head_->join_bytes + own;
+  const uint64_t estimate = head_->join_bytes + own;
+  if (!join_in_doubt_.exchange(false) && !publisher_anchor_due(record, estimate)) return estimate;
   upkeep_due_ = true;
   try {
     return Navigator(ledger_, *head_).plan(std::nullopt, head_->version).cost() + own;
@@ -135,11 +136,12 @@ const Record& Writer::commit(const Draft& draft) {
   return head_.emplace(std::move(stored));
 }
 
-void Writer::report_faults(const std::function<void()>& upkeep) const {
+void Writer::report_faults(const std::function<void()>& upkeep) {
   try {
     upkeep();
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kCancelled) throw;
+    doubt_join_cost();
     ledger_.warn(concat("an anchor or prune failed, and will be tried again: ", error.what()));
   }
 }
@@ -152,6 +154,8 @@ std::function<void()> Writer::plan_upkeep(const Source& weights) {
     if (!publisher_anchor_due(head, head.join_bytes)) return;
     auto draft = std::make_shared<Draft>(ledger_, codec_, nullptr, weights, head.version.step);
     check_rebuilt(draft->summary.digest, head.version);
+    // Counted at once, or every step during its upload would find another one due.
+    head_->join_bytes = draft->upload.size();
     anchor = std::move(draft);
   });
   return [this, head, anchor] {

@@ -2,6 +2,8 @@
 
 #include <weightpulse/publisher.h>
 
+#include <atomic>
+
 #include "patch/encode.h"
 #include "stream/attachments.h"
 #include "stream/objects.h"
@@ -38,6 +40,9 @@ class Writer {
   /// After any failure, call `refresh` before anything else.
   const Record& commit(const Draft& draft);
 
+  /// Makes the next commit work out the real cost of joining, in case an anchor never landed.
+  void doubt_join_cost() { join_in_doubt_ = true; }
+
   /// What is left to do after the last commit: an anchor if one is due, and a prune. `weights`
   /// must hold that version and are read now. The returned task may be run later on any thread,
   /// while the writer lives. Faults are only reported, since the version stands without either.
@@ -47,7 +52,7 @@ class Writer {
   void check_unchanged();
   [[noreturn]] void throw_beaten(const Record& rival) const;
   uint64_t join_bytes(const Record& record);
-  void report_faults(const std::function<void()>& upkeep) const;
+  void report_faults(const std::function<void()>& upkeep);
 
   Ledger ledger_;
   Codec codec_;
@@ -57,6 +62,7 @@ class Writer {
   std::optional<Record> head_;
   std::optional<Bytes> files_;
   bool upkeep_due_ = false;
+  std::atomic<bool> join_in_doubt_ = false;
 };
 
 }  // namespace weightpulse

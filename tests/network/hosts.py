@@ -27,8 +27,8 @@ def sh(*commands):
 
 
 def filter_input(chain, *rules):
-    lines = "\n".join(rules)
-    table = f"table inet {chain} {{ chain input {{ type filter hook input priority 0;\n{lines}\n}}\n}}\n"
+    body = "\n".join(["type filter hook input priority 0;", *rules])
+    table = f"table inet {chain} {{ chain input {{ {body}\n}}\n}}\n"
     subprocess.run(["nft", "-f", "-"], input=table, text=True, check=True)
 
 
@@ -55,7 +55,10 @@ def build_link(folder):
         assert switch.poll() is None
         time.sleep(0.02)
     delay = subprocess.Popen(["wirefilter", "-v", f"{folder}/vde:tap://far", "-d", "100"], **quiet)
-    reset = 'iifname "far" tcp flags & (psh | syn) == psh numgen inc mod 20 == 7 counter reject with tcp reset comment "reset"'
+    reset = (
+        'iifname "far" tcp flags & (psh | syn) == psh numgen inc mod 20 == 7 '
+        'counter reject with tcp reset comment "reset"'
+    )
     filter_input("faults", LOSS.format("far"), reset)
     return switch, delay
 

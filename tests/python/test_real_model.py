@@ -23,7 +23,7 @@ def test_the_demo_keeps_both_workers_identical_and_its_stream_loads(tmp_path):
     ]
     output = subprocess.check_output(command, text=True, timeout=900)
     assert re.findall(r"(yes yes|yes|NO)$", output, re.MULTILINE) == ["yes", "yes yes", "yes yes"]
-    assert "worker 2 joined: an anchor and 1 patch" in output
+    assert "worker 2 joined from an anchor" in output
     info = wp.inspect(stream)
     assert len({version.digest for version in info.versions}) == 3
     assert info.links[0].bytes < 0.70 * info.dense_bytes

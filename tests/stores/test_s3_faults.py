@@ -29,7 +29,8 @@ class MockS3:
         self.objects, self.parts, self.signers, self.aborted = {}, {}, [], 0
         self.secrets = {"key": "secret"}
         self.enforces_conditions = True
-        self.faults = []  # Each is a pattern for "METHOD path", and what to do in place of one answer.
+        # Each is a pattern for "METHOD path", and what to do in place of one answer.
+        self.faults = []
 
     def answer(self, request):
         if not self.is_signed(request):
@@ -192,7 +193,8 @@ def test_profiles_and_refreshed_credentials(s3, monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(credentials))
     config.write_text(
-        f"\ufeff[default]\r\nregion = eu-west-3\r\ns3 =\r\n  region = wrong\r\n[profile run]\r\ncredential_process = cat {issued}\r\n"
+        "\ufeff[default]\r\nregion = eu-west-3\r\ns3 =\r\n  region = wrong\r\n"
+        f"[profile run]\r\ncredential_process = cat {issued}\r\n"
     )
 
     def signer(store):

@@ -153,6 +153,24 @@ TEST_F(Faults, ABackgroundPublisherIsExactWhateverTheTiming) {
   }
 }
 
+TEST_F(Faults, PatchesPassAnAnchorThatIsStillUploading) {
+  Trainer large(200'000);
+  Publisher publisher(link, {.background = true, .keep_every_step = true});
+  train(publisher, large, 1);
+  publisher.flush();
+  std::latch released(1);
+  std::latch passed(1);
+  link->after = [&](std::string_view call, const std::string& key) {
+    if (call == "put" && read_key(*store, key).size() > 100'000) released.wait();
+    if (call == "create" && key.ends_with("000100")) passed.count_down();
+  };
+  train(publisher, large, 99, 1);
+  passed.wait();
+  released.count_down();
+  publisher.flush();
+  EXPECT_EQ(std::ranges::count(verify(store).links, 0, &Link::from), 2);
+}
+
 TEST_F(Faults, AWorkerNeverFollowsAStaleHeadBackwards) {
   Publisher publisher(store);
   train(publisher, trainer, 2);
