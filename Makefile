@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 BUILD_PACKAGES := g++ python3-dev python3-venv libcivetweb-dev libcli11-dev libcurl4-openssl-dev \
 	libhwy-dev libpugixml-dev libssl-dev libzstd-dev nlohmann-json3-dev
-TEST_PACKAGES := libgmock-dev libgtest-dev iproute2 nftables nginx-light openssl vde-switch \
+TEST_PACKAGES := libgmock-dev libgtest-dev iproute2 nftables openssl vde-switch \
 	vde-wirefilter
 BENCH_PACKAGES := time xdelta3 zstd
 CXX_FILES = $(shell find include src cli python tests -name '*.cc' -o -name '*.h' -o -name '*.inc')
@@ -34,7 +34,7 @@ demo: setup
 
 test-setup: .venv/installed
 	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(BENCH_PACKAGES)
-	@scripts/install-s3-server
+	@scripts/install-test-servers
 	@echo "Building weightpulse and its tests"
 	@$(INSTALL) -Ccmake.define.WEIGHTPULSE_TESTS=ON -Ccmake.define.WEIGHTPULSE_WERROR=ON
 

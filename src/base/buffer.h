@@ -53,7 +53,7 @@ class Buffer {
   /// Makes room for `count` more values and returns where they go; `extend` then claims them.
   T* room(size_t count) {
     if (capacity_ - size_ < count) {
-      const size_t capacity = std::max(size_ + count, 2 * size_);
+      const size_t capacity = std::max(size_ + count, 2 * capacity_);
       auto larger = std::make_unique_for_overwrite<T[]>(capacity);
       std::copy_n(data(), size_, larger.get());
       data_ = std::move(larger);

@@ -23,7 +23,7 @@ class Pages {
   std::unique_ptr<uint8_t, Unmap> data_;
 };
 
-/// Memory that grows in pieces, so that appending never moves or doubles what it holds.
+/// Memory that grows in pieces, so that a large one is never moved or doubled.
 class Rope final : public Blob {
  public:
   void append(ByteView bytes);
@@ -31,8 +31,8 @@ class Rope final : public Blob {
   void read(uint64_t offset, MutableByteView out) const override;
 
  private:
-  // The first bytes lie on the heap, so that a small rope stays small.
-  static constexpr size_t kFirstBytes = 1 << 20;
+  // The first bytes lie on the heap, so that a small rope stays small and reuses warm memory.
+  static constexpr size_t kFirstBytes = 16 << 20;
   static constexpr size_t kPieceBytes = 16 << 20;
 
   Bytes first_;

@@ -47,8 +47,13 @@ std::map<std::string, std::string> read_weight_map(const fs::path& index) {
       refuse(concat("lists tensor ", quote(tensor), " twice"));
     return false;
   };
-  if (json::parse(read_file(index, kMostIndexBytes), collect, false).is_discarded())
-    refuse("is not valid JSON in UTF-8");
+  try {
+    std::ignore = json::parse(read_file(index, kMostIndexBytes), collect);
+  } catch (const json::parse_error& error) {
+    refuse(concat("is not valid JSON in UTF-8, near byte ", error.byte));
+  } catch (const json::out_of_range&) {
+    refuse("holds a number that is out of range");
+  }
   if (!found) refuse("has no \"weight_map\"");
   return shards;
 }

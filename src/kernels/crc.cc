@@ -29,6 +29,18 @@ constexpr auto kShifts = [] {
   return shifts;
 }();
 
+/// Blocks of 16-bit lanes are joined so often that their shift has a table, by nibble.
+constexpr uint64_t kCommonSize = 2 * kernels::kBlockLanes;
+constexpr auto kCommonShift = [] {
+  std::array<std::array<uint64_t, 16>, 16> products = {};
+  for (uint64_t k = 0; k < 16; ++k) {
+    for (uint64_t nibble = 0; nibble < 16; ++nibble) {
+      products[k][nibble] = multiply(nibble << (4 * k), kShifts[std::countr_zero(kCommonSize)]);
+    }
+  }
+  return products;
+}();
+
 }  // namespace
 
 uint64_t extend(uint64_t remainder, ByteView bytes) noexcept {
@@ -44,6 +56,10 @@ uint64_t extend(uint64_t remainder, ByteView bytes) noexcept {
 }
 
 uint64_t join(uint64_t first, uint64_t second, uint64_t second_size) noexcept {
+  if (second_size == kCommonSize) {
+    for (size_t k = 0; k < 16; ++k) second ^= kCommonShift[k][first >> (4 * k) & 15];
+    return second;
+  }
   for (uint64_t bits = second_size; bits != 0 && first != 0; bits &= bits - 1) {
     first = multiply(first, kShifts[std::countr_zero(bits)]);
   }

@@ -100,7 +100,7 @@ HWY_INLINE hn::Vec<U64> spelling(size_t value, hn::Vec<U64> low, hn::Vec<U64> hi
 /// Counts the members of classes 4 * Upper to 4 * Upper + 3. A 64-bit lane packs four 16-bit
 /// counts: those of four words when they are stored, and of four classes when they are summed.
 template <size_t Upper>
-HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads) {
+HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads, ReadAhead& ahead) {
   const U64 d;
   const LaneSums lane_sums;
   auto carry = hn::Zero(d);
@@ -112,6 +112,7 @@ HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads) {
       const auto plane = [&](size_t b) HWY_ATTR {
         return hn::Load(d, &index.planes[b].words[part * kQuads + quad]);
       };
+      ahead.next_line();
       const auto upper = spelling(Upper, plane(2), plane(3));
       WEIGHTPULSE_UNROLL
       for (size_t c = 0; c < 4; ++c) {
@@ -140,7 +141,7 @@ HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads) {
 
 /// Completes the index from the planes of `quads` times 256 lanes, and returns its group count.
 /// The last group is filled up with members of class 0.
-HWY_INLINE size_t count_members(ClassIndex& index, size_t quads) {
+HWY_INLINE size_t count_members(ClassIndex& index, size_t quads, ReadAhead ahead) {
   const size_t groups = divide_up(quads, kGroupWords / 4);
   const size_t padded = groups * kGroupWords / 4;
   if (padded != quads) {
@@ -149,10 +150,10 @@ HWY_INLINE size_t count_members(ClassIndex& index, size_t quads) {
         std::fill_n(&plane.words[part * kQuads + quads], padded - quads, 0);
     }
   }
-  count_four_classes<0>(index, padded);
-  count_four_classes<1>(index, padded);
-  count_four_classes<2>(index, padded);
-  count_four_classes<3>(index, padded);
+  count_four_classes<0>(index, padded, ahead);
+  count_four_classes<1>(index, padded, ahead);
+  count_four_classes<2>(index, padded, ahead);
+  count_four_classes<3>(index, padded, ahead);
   return groups;
 }
 

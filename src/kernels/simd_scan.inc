@@ -134,7 +134,8 @@ Scanned compare_ranked(Block old, const uint8_t* fresh, Found found, ClassRule r
                        ClassCursors& classes, ClassIndex& index) noexcept {
   ChangedWords changed;
   const Scanned words = Scanner<T, true, true>(&changed, rule, &index).run(old, fresh);
-  count_members(index, divide_up(old.lanes, kQuadLanes));
+  const size_t bytes = old.lanes * sizeof(T);
+  count_members(index, divide_up(old.lanes, kQuadLanes), {old.data + bytes, fresh + bytes});
   const size_t count = list_changes<T>(changed, words.count, fresh, found);
   for (size_t first = 0; first < count; first += kBatch) {
     rank_batch<T>(old.data, {found.at + first, found.values + first * sizeof(T)},
@@ -178,7 +179,9 @@ Scanned locate(Block old, Found found, ClassRule rule, ClassCursors& classes,
                ClassIndex& index) noexcept {
   const uint64_t remainder =
       Scanner<T, false, true>(nullptr, rule, &index).run(old, old.data).remainder;
-  const size_t groups = count_members(index, divide_up(old.lanes, kQuadLanes));
+  const uint8_t* following = old.data + old.lanes * sizeof(T);
+  const size_t groups =
+      count_members(index, divide_up(old.lanes, kQuadLanes), {following, following});
   Unplaced batch;
   size_t size = 0;
   size_t count = 0;

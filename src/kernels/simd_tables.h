@@ -69,9 +69,25 @@ inline constexpr auto kSelectInByte = [] {
 }();
 
 /// Asks for a line, which need not be mapped, so the address is not formed as a pointer sum.
-inline void prefetch(const uint8_t* base, size_t offset) noexcept {
+/// Level 3 brings it all the way in, and level 2 leaves the innermost cache alone.
+template <int Level = 3>
+void prefetch(const uint8_t* base, size_t offset) noexcept {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
+                     Level);
 }
+
+/// Asks for two ranges of memory a line at a time, while a loop that needs none is running.
+struct ReadAhead {
+  const uint8_t* first;
+  const uint8_t* second;
+  size_t offset = 0;
+
+  void next_line() noexcept {
+    prefetch<2>(first, offset);
+    prefetch<2>(second, offset);
+    offset += kLine;
+  }
+};
 
 }  // namespace weightpulse::kernels

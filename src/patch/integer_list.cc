@@ -44,7 +44,7 @@ struct Code {
 /// Rice codes, unless the values have so long a tail that gamma codes are shorter.
 Code choose_code(std::span<const uint32_t> values, uint64_t sum, uint32_t all_bits) {
   Code best = {rice_order(values.size(), sum), false};
-  const uint32_t suspicious = values.size() > 4 * kChunk ? 16 : 8;
+  const uint32_t suspicious = values.size() > 4 * kChunk ? 32 : 8;
   if (all_bits >> best.order < suspicious) return best;
   std::array<uint64_t, 33> with_width = {};
   uint64_t best_bits = values.size() * (best.order + 1);

@@ -2,6 +2,7 @@
 
 #include "base/compress.h"
 #include "base/wire.h"
+#include "patch/exponent_pairs.h"
 #include "tensor/dtype.h"
 
 namespace weightpulse {
@@ -13,7 +14,14 @@ class PlaneCoder {
   void decode(WireReader& in, DType dtype, MutableByteView lanes);
 
  private:
+  void write_plane(ByteView plane, WireWriter& out);
+  /// Returns the bytes, which lie either in the input or in `scratch`.
+  ByteView read_plane(WireReader& in, MutableByteView scratch);
+  void write_exponents(ByteView plane, WireWriter& out);
+  ByteView read_exponents(WireReader& in, MutableByteView scratch);
+
   Compressor compressor_;
+  ExponentPairs exponents_;
   Buffer<uint8_t> planes_;
 };
 

@@ -57,7 +57,9 @@ void Exchange::reply_in_pieces(const std::function<Bytes()>& next, const std::st
   if (method() == "HEAD") return;
   for (bool more = true; more;) {
     const Bytes piece = next();
-    more = mg_send_chunk(connection_, as_text(piece).data(), piece.size()) > 0 && !piece.empty();
+    more =
+        mg_send_chunk(connection_, reinterpret_cast<const char*>(piece.data()), piece.size()) > 0 &&
+        !piece.empty();
   }
 }
 

@@ -179,6 +179,19 @@ TEST_P(RoundTrip, AChainEqualsItsPatchesOneByOne) {
   EXPECT_ERROR(prepare(patches, last.target()), "BaseMismatch.*order of the patches");
 }
 
+TEST(Anchor, CompressesWeightsWhateverTheirOutliers) {
+  for (const size_t spacing : {1'000'000, 300, 3}) {
+    Model model = Trainer(400'100).model();
+    for (size_t i = 0; i < 400'100; i += spacing)
+      store<uint16_t>(&model["layer.weight"][2 * i], i % 2 * 0x0123);
+    const Patch patch = anchor(model.view());
+    EXPECT_LT(patch.blob().size(), patch.dense_bytes() * 70 / 100);
+    Model held = scrambled(model, 1);
+    weightpulse::apply(patch, held.target());
+    EXPECT_EQ(held, model);
+  }
+}
+
 TEST(IntegerList, RoundTripsEveryShapeOfList) {
   Random random(3);
   for (int round = 0; round < 3000; ++round) {

@@ -100,7 +100,9 @@ def nginx(tmp_path):
             listen 127.0.0.1:{plain}; listen 127.0.0.1:{secure} ssl; root {root};
             ssl_certificate {certificate}; ssl_certificate_key {key};
         }} }}""")
-    with running("/usr/sbin/nginx", "-c", tmp_path / "nginx.conf", "-e", tmp_path / "nginx.log"):
+    with running(
+        ROOT / "build/tools/bin/nginx", "-c", tmp_path / "nginx.conf", "-e", tmp_path / "nginx.log"
+    ):
         wait_for(lambda: is_listening(secure))
         yield (
             root,
