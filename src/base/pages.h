@@ -31,8 +31,8 @@ class Rope final : public Blob {
   void read(uint64_t offset, MutableByteView out) const override;
 
  private:
-  // The first bytes lie on the heap, so that a small rope stays small and reuses warm memory.
-  static constexpr size_t kFirstBytes = 16 << 20;
+  // The first bytes lie on the heap, so that a small rope stays small.
+  static constexpr size_t kFirstBytes = 1 << 20;
   static constexpr size_t kPieceBytes = 16 << 20;
 
   Bytes first_;
