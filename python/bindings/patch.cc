@@ -45,9 +45,8 @@ MutableWeights weights_of(const Tensors& tensors) {
   weights.reserve(tensors.size());
   for (const auto& [name, dtype, shape, address, size] : tensors) {
     try {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      weights.push_back(
-          {{name, parse_dtype(dtype), shape}, {reinterpret_cast<uint8_t*>(address), size}});
+      auto* data = reinterpret_cast<uint8_t*>(address);  // NOLINT(performance-no-int-to-ptr)
+      weights.push_back({{name, parse_dtype(dtype), shape}, {data, size}});
     } catch (const InvalidArgument& error) {
       throw InvalidArgument("tensor \"" + name + "\": " + error.what());
     }

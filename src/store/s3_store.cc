@@ -135,7 +135,7 @@ class S3Store final : public Store {
         if (root == nullptr || !parse_xml(response).child(root).empty()) return std::nullopt;
         return concat("the server answered 200 without a result ", error_code(response));
       }
-      const std::string code = error_code(response);
+      std::string code = error_code(response);
       if (code == "RequestTimeout" || (response.status == 409 && request.method == "PUT"))
         return code;
       if ((response.status == 400 || response.status == 403) && !std::exchange(refreshed, true)) {

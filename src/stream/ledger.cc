@@ -104,9 +104,9 @@ std::optional<Record> Ledger::newest() const {
   std::optional<Bytes> ahead;
   uint64_t next = newest ? newest->version.sequence + 1
                          : std::max<uint64_t>(1, highest_listed(layout::kVersions));
-  for (; std::optional<Bytes> sealed = get(numbered(layout::kVersions, next)); ++next) {
+  for (; const std::optional<Bytes> sealed = get(numbered(layout::kVersions, next)); ++next) {
     newest = open_numbered(*sealed, newest ? newest->stream : "", next);
-    ahead = std::move(sealed);
+    ahead = sealed;
   }
   if (ahead) store_->put(layout::kHead, BlobView(*ahead));
   return newest;
