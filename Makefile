@@ -1,3 +1,4 @@
+SHELL := bash -o pipefail
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
@@ -51,7 +52,7 @@ lint:
 	$(BIN)/mypy
 	@echo clang-tidy
 	@printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 \
-		$(BIN)/clang-tidy --quiet -p build/release 2>&1 | (! grep -v 'warnings\? generated')
+		$(BIN)/clang-tidy --quiet -p build/release 2>&1 | sed '/warnings\? generated/d'
 
 format:
 	@$(BIN)/clang-format -i $(CXX_FILES)
