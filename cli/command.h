@@ -52,6 +52,7 @@ void define_doctor(Command& command);
 void define_inspect(Command& command);
 void define_keygen(Command& command);
 void define_merge(Command& command);
+void define_profile(Command& command);
 void define_prune(Command& command);
 void define_publish(Command& command);
 void define_serve(Command& command);

@@ -63,9 +63,13 @@ void Console::erase_bar() {
 }
 
 void Console::result(const Json& data, const std::string& text) {
+  print(json ? dump(data) : text);
+}
+
+void Console::print(const std::string& text) {
   const std::scoped_lock lock(mutex_);
   erase_bar();
-  std::cout << (json ? dump(data) : text) << '\n' << std::flush;
+  std::cout << text << '\n' << std::flush;
   // A reader such as `head` may leave early, which is no fault.
   if (!std::cout && errno != EPIPE) throw IoError("cannot write to standard output");
   std::cout.clear();

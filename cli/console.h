@@ -20,6 +20,7 @@ class Console {
   Execution execution();
   /// Prints `data` under --json, and otherwise `text`.
   void result(const Json& data, const std::string& text);
+  void print(const std::string& text);
   void warn(const std::string& message);
   void fail(std::string_view kind, const std::string& message);
 

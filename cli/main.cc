@@ -25,13 +25,14 @@ struct Definition {
   void (*define)(Command&);
 };
 
-constexpr std::array<Definition, 13> kCommands = {{
+constexpr std::array<Definition, 14> kCommands = {{
     {"diff", "Write the patch from one checkpoint to another", define_diff},
     {"anchor", "Write a whole checkpoint, compressed", define_anchor},
     {"apply", "Write the checkpoint that patches lead to", define_apply},
     {"digest", "Print the digest of a checkpoint", define_digest},
     {"inspect", "Describe a patch, a checkpoint or a stream", define_inspect},
     {"verify", "Check a patch, patches against their base, or a stream", define_verify},
+    {"profile", "Measure how sparse the updates of a run are", define_profile},
     {"publish", "Add a checkpoint to a stream", define_publish},
     {"sync", "Bring a folder up to date with a stream", define_sync},
     {"serve", "Serve or relay a stream over HTTP", define_serve},

@@ -18,8 +18,9 @@ weightpulse_layer(kernels USES base LINKS hwy::hwy)
 weightpulse_layer(tensor USES kernels)
 weightpulse_layer(patch USES tensor)
 weightpulse_layer(checkpoint USES patch LINKS nlohmann_json::nlohmann_json)
+weightpulse_layer(profile USES checkpoint LINKS nlohmann_json::nlohmann_json)
 weightpulse_layer(store USES base LINKS CURL::libcurl pugixml::pugixml nlohmann_json::nlohmann_json)
-weightpulse_layer(stream USES checkpoint store LINKS OpenSSL::Crypto nlohmann_json::nlohmann_json)
+weightpulse_layer(stream USES profile store LINKS OpenSSL::Crypto nlohmann_json::nlohmann_json)
 weightpulse_layer(serve USES stream LINKS civetweb-c-library)
 
 # What programs link. It shows them the public headers alone.

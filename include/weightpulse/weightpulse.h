@@ -3,6 +3,7 @@
 #include <weightpulse/checkpoint.h>
 #include <weightpulse/error.h>
 #include <weightpulse/patch.h>
+#include <weightpulse/profile.h>
 #include <weightpulse/publisher.h>
 #include <weightpulse/server.h>
 #include <weightpulse/subscriber.h>

@@ -87,6 +87,7 @@ nb::dict to_dict(const Version& version);
 std::optional<nb::dict> to_dict(const std::optional<Version>& version);
 
 void bind_patch(nb::module_& module);
+void bind_profile(nb::module_& module);
 void bind_publisher(nb::module_& module);
 void bind_server(nb::module_& module);
 void bind_store(nb::module_& module);

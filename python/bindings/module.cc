@@ -55,4 +55,5 @@ NB_MODULE(_core, module) {
   bind_publisher(module);
   bind_subscriber(module);
   bind_server(module);
+  bind_profile(module);
 }

@@ -3,6 +3,9 @@
 Weights are mappings of name to torch or NumPy tensor. This package imports neither.
 """
 
+import importlib
+from types import ModuleType
+
 from weightpulse import _core
 from weightpulse._errors import (
     BaseMismatch,
@@ -19,6 +22,7 @@ from weightpulse._errors import (
     UnsupportedFormat,
 )
 from weightpulse._patch import Patch, Update, anchor, apply, diff, digest, prepare
+from weightpulse._profile import Profile, Profiler, profile
 from weightpulse._publisher import Published, Publisher, publish
 from weightpulse._server import Server
 from weightpulse._store import Check, Store, doctor, open_store
@@ -51,6 +55,8 @@ __all__ = [
     "Link",
     "NotFound",
     "Patch",
+    "Profile",
+    "Profiler",
     "Pruned",
     "Published",
     "Publisher",
@@ -79,12 +85,20 @@ __all__ = [
     "merge_forever",
     "open_store",
     "prepare",
+    "profile",
     "prune",
     "publish",
     "simd_target",
     "sync",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import an adapter, and so its framework, only when it is named."""
+    if name in {"fsspec", "keras", "rllib", "torch", "transformers", "trl", "vllm"}:
+        return importlib.import_module(f"weightpulse.{name}")
+    raise AttributeError(f"module 'weightpulse' has no attribute {name!r}")
 
 
 def simd_target() -> str:

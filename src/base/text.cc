@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <charconv>
+#include <tuple>
 #include <cstdlib>
 
 namespace weightpulse {
@@ -51,6 +52,24 @@ std::optional<uint64_t> parse_number(std::string_view text) {
   const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error != std::errc() || stop != text.data() + text.size()) return std::nullopt;
   return value;
+}
+
+bool natural_less(std::string_view a, std::string_view b) {
+  // A number counts as the digit 0, and then by its length and digits without leading zeros.
+  const auto take = [](std::string_view& text) {
+    const size_t length = std::min(text.find_first_not_of("0123456789"), text.size());
+    std::string_view digits = text.substr(0, length);
+    digits.remove_prefix(std::min(digits.find_first_not_of('0'), length));
+    const uint8_t first = length != 0 ? '0' : text.front();
+    text.remove_prefix(std::max<size_t>(length, 1));
+    return std::tuple(first, digits.size(), digits);
+  };
+  std::string_view rest_a = a;
+  std::string_view rest_b = b;
+  while (!rest_a.empty() && !rest_b.empty()) {
+    if (const auto order = take(rest_a) <=> take(rest_b); std::is_neq(order)) return std::is_lt(order);
+  }
+  return rest_a.empty() && rest_b.empty() ? a < b : rest_a.empty();
 }
 
 bool is_utf8(std::string_view text) {

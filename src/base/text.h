@@ -27,6 +27,9 @@ std::optional<Bytes> from_hex(std::string_view text);
 /// The value of a string of decimal digits, if it is one and fits.
 std::optional<uint64_t> parse_number(std::string_view text);
 
+/// Orders runs of digits by their value, so that "layers.9" precedes "layers.10".
+bool natural_less(std::string_view a, std::string_view b);
+
 bool is_utf8(std::string_view text);
 std::string_view trim(std::string_view text);
 /// `text` without a leading UTF-8 byte order mark.

@@ -73,9 +73,13 @@ CheckpointFiles::CheckpointFiles(const fs::path& path)
 
 std::unique_ptr<Source::Reader> CheckpointFiles::reader() const {
   return std::make_unique<CopyingReader>([this](const Cell& cell, MutableByteView out) {
-    const Place& place = places_[cell.tensor];
-    shards_[place.shard].file.read(place.offset + cell.offset, out);
+    read(cell.tensor, cell.offset, out);
   });
+}
+
+void CheckpointFiles::read(size_t tensor, uint64_t offset, MutableByteView out) const {
+  const Place& place = places_[tensor];
+  shards_[place.shard].file.read(place.offset + offset, out);
 }
 
 void CheckpointFiles::add_shard(const fs::path& path, const std::string& name) {

@@ -24,6 +24,7 @@ class CheckpointFiles final : public Source {
 
   explicit CheckpointFiles(const fs::path& path);
   std::unique_ptr<Reader> reader() const override;
+  void read(size_t tensor, uint64_t offset, MutableByteView out) const;
 
   const fs::path& path() const { return path_; }
   bool is_folder() const { return is_folder_; }

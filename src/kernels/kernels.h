@@ -116,12 +116,16 @@ struct LaneKernels {
                uint8_t* lanes) noexcept;
 };
 
+using ByteCounts = std::array<uint64_t, 256>;
+
 struct Kernels {
   std::string_view name;
   /// The CRC remainder.
   uint64_t (*remainder)(ByteView bytes) noexcept;
   CastKernel to_bf16;
   CastKernel to_f16;
+  /// Adds each byte to the count of its value. Fastest where values lie close, as exponents do.
+  void (*count_bytes)(ByteView bytes, ByteCounts& counts) noexcept;
   std::array<LaneKernels, 3> by_width;
 
   const LaneKernels& lanes(unsigned width) const { return by_width[width / 2]; }

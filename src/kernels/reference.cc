@@ -110,6 +110,10 @@ struct Lanes {
                                          remainder_change, split,          join};
 };
 
+void count_bytes(ByteView bytes, ByteCounts& counts) noexcept {
+  for (const uint8_t byte : bytes) ++counts[byte];
+}
+
 }  // namespace
 
 const Kernels& reference() {
@@ -118,6 +122,7 @@ const Kernels& reference() {
       remainder,
       cast<bf16_of>,
       cast<f16_of>,
+      count_bytes,
       {Lanes<uint8_t>::kTable, Lanes<uint16_t>::kTable, Lanes<uint32_t>::kTable},
   };
   return kTable;

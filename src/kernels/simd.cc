@@ -38,6 +38,7 @@ HWY_INLINE void store_vector(hn::Vec<D> vector, D /*d*/, uint8_t* to) {
 
 #include "kernels/simd_classes.inc"
 #include "kernels/simd_convert.inc"
+#include "kernels/simd_count.inc"
 #include "kernels/simd_crc.inc"
 #include "kernels/simd_scan.inc"
 
@@ -46,7 +47,7 @@ constexpr LaneKernels kLanes = {compare<T>,          compare_ranked<T>, locate<T
                                 remainder_change<T>, split<T>,          join<T>};
 
 constexpr Kernels kTable = {
-    "", remainder, cast<ToBf16>, cast<ToF16>, {kLanes<uint8_t>, kLanes<uint16_t>, kLanes<uint32_t>},
+    "", remainder, cast<ToBf16>, cast<ToF16>, count_bytes, {kLanes<uint8_t>, kLanes<uint16_t>, kLanes<uint32_t>},
 };
 
 }  // namespace

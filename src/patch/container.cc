@@ -87,6 +87,14 @@ void Container::corrupt(size_t tensor, std::string_view why) const {
   throw CorruptData(concat(label_, ", tensor ", quote(index_.schema[tensor].name), ": ", why));
 }
 
+uint64_t encoded_size(const Index& index) {
+  Buffer<uint8_t> written;
+  write_index(index, written);
+  uint64_t size = kHeaderBytes + written.size() + kFooterBytes;
+  for (const Segment& segment : index.segments) size += segment.stored_size;
+  return size;
+}
+
 Patch open_patch(std::shared_ptr<const Blob> blob, std::string label) {
   return Patch(std::make_shared<Container>(std::move(blob), std::move(label)));
 }

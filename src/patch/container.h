@@ -33,6 +33,9 @@ class Container {
   Index index_;
 };
 
+/// The size of the patch that has this index.
+uint64_t encoded_size(const Index& index);
+
 Patch open_patch(std::shared_ptr<const Blob> blob, std::string label);
 
 /// Writes a patch front to back, from segments that threads finish in any order.

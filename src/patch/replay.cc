@@ -56,7 +56,7 @@ Ties Chain::ties(const Source* base) const {
 bool CellReplayer::collect_steps(const Cell& cell) {
   bool from_patch = false;
   steps_.clear();
-  for (const Patch& patch : chain_.patches()) {
+  for (const Patch& patch : chain_->patches()) {
     const auto segments = patch.container().index().segments_in(cell);
     size_t dense = 0;
     for (const Segment& segment : segments)

@@ -34,7 +34,9 @@ class CellReplayer {
     bool from_patch = false;  ///< The result does not depend on the old bytes.
   };
 
-  explicit CellReplayer(const Chain& chain) : chain_(chain) {}
+  explicit CellReplayer(const Chain& chain) : chain_(&chain) {}
+  /// Goes on with another chain, and the same scratch memory.
+  void follow(const Chain& chain) { chain_ = &chain; }
 
   /// `old` is empty if the chain starts with an anchor.
   Result run(const Cell& cell, ByteView old);
@@ -54,7 +56,7 @@ class CellReplayer {
   Remainders decode(const Step& step, ByteView before, MutableByteView dense_out);
   std::optional<Remainders> apply_steps(const Cell& cell, MutableByteView bytes);
 
-  const Chain& chain_;
+  const Chain* chain_;
   std::vector<Step> steps_;
   SegmentCoder coder_;
   Buffer<uint8_t> stored_;

@@ -39,12 +39,23 @@ uint64_t SegmentCoder::count_changed_elements(ByteView before, DType dtype) {
 }
 
 EncodedSegment SegmentCoder::encode(ByteView before, Piece after, DType dtype, Codec codec) {
-  EncodedSegment segment;
-  segment.coding = sparse_coding(dtype, codec);
-  const unsigned width = segment.coding == Coding::kDifferences ? 1 : traits(dtype).lane_bytes;
-  segment.remainders = segment.coding == Coding::kSteps
-                           ? steps_.compare(before, after, dtype, changes_)
-                           : compare(before, after, width);
+  const Coding coding = sparse_coding(dtype, codec);
+  const unsigned width = coding == Coding::kDifferences ? 1 : traits(dtype).lane_bytes;
+  const Remainders remainders = coding == Coding::kSteps
+                                    ? steps_.compare(before, after, dtype, changes_)
+                                    : compare(before, after, width);
+  EncodedSegment segment = code(coding, before, dtype);
+  segment.remainders = remainders;
+  return segment;
+}
+
+EncodedSegment SegmentCoder::encode_again(ByteView before, Piece after, DType dtype) {
+  if (changes_.width() != traits(dtype).lane_bytes) compare(before, after, traits(dtype).lane_bytes);
+  return code(Coding::kNewBits, before, dtype);
+}
+
+EncodedSegment SegmentCoder::code(Coding coding, ByteView before, DType dtype) {
+  EncodedSegment segment = {coding};
   if (changes_.count() == 0) return segment;
   segment.changed = count_changed_elements(before, dtype);
 
@@ -58,7 +69,7 @@ EncodedSegment SegmentCoder::encode(ByteView before, Piece after, DType dtype, C
   segment.bytes = sparse_bytes_;
 
   // Real weights never compress to half. Constant ones do, and arrive as a change of most lanes.
-  const bool mostly_changed = changes_.count() * width > before.size() / 2;
+  const bool mostly_changed = changes_.count() * changes_.width() > before.size() / 2;
   if (mostly_changed || segment.bytes.size() > before.size() / 2) {
     // Built from the changes, so that it holds the very bytes that were hashed.
     patched_.clear();

@@ -17,9 +17,9 @@ enum class Coding : uint8_t {
 
 struct EncodedSegment {
   Coding coding = Coding::kDense;
-  ByteView bytes;        ///< Empty if nothing changed.
+  ByteView bytes = {};   ///< Empty if nothing changed.
   uint64_t changed = 0;  ///< Elements.
-  Remainders remainders;
+  Remainders remainders = {};
 };
 
 /// Chooses and runs the coding of one range of a tensor. It keeps scratch memory, so it belongs
@@ -27,6 +27,8 @@ struct EncodedSegment {
 class SegmentCoder {
  public:
   EncodedSegment encode(ByteView before, Piece after, DType dtype, Codec codec);
+  /// The same for `absolute`, straight after an `encode` of the same bytes.
+  EncodedSegment encode_again(ByteView before, Piece after, DType dtype);
   EncodedSegment encode_dense(ByteView bytes, DType dtype);
 
   /// Decodes any coding but kDense into `changes()`.
@@ -38,6 +40,8 @@ class SegmentCoder {
   const Changes& changes() const { return changes_; }
 
  private:
+  /// Codes `changes_`.
+  EncodedSegment code(Coding coding, ByteView before, DType dtype);
   uint64_t count_changed_elements(ByteView before, DType dtype);
 
   Changes changes_;

@@ -8,7 +8,7 @@
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "stream/navigator.h"
-#include "stream/snapshot.h"
+#include "patch/snapshot.h"
 #include "stream/writer.h"
 
 namespace weightpulse {

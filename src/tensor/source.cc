@@ -21,6 +21,10 @@ void check_cast_target(DType dtype) {
   }
 }
 
+kernels::CastKernel cast_kernel(DType dtype) {
+  return dtype == DType::kBF16 ? kernels::active().to_bf16 : kernels::active().to_f16;
+}
+
 class CastSource::CastReader final : public Reader {
  public:
   explicit CastReader(const CastSource& source) : source_(source), inner_(source.inner_.reader()) {}
@@ -29,8 +33,7 @@ class CastSource::CastReader final : public Reader {
     const DType dtype = source_.schema()[cell.tensor].dtype;
     if (dtype == source_.inner_.schema()[cell.tensor].dtype) return inner_->peek(cell);
     const ByteView wide = inner_->read({cell.tensor, 2 * cell.offset, 2 * cell.size});
-    const kernels::Kernels& target = kernels::active();
-    return {wide.data(), cell.size, dtype == DType::kBF16 ? target.to_bf16 : target.to_f16};
+    return {wide.data(), cell.size, cast_kernel(dtype)};
   }
 
  private:

@@ -72,6 +72,8 @@ class CastSource final : public Source {
 
 /// Throws InvalidArgument unless F32 can be cast to `dtype`.
 void check_cast_target(DType dtype);
+/// Rounds F32 to BF16 or F16.
+kernels::CastKernel cast_kernel(DType dtype);
 
 /// Runs over `cells` in parallel. Each thread gets its own worker from `make_worker`, and calls it
 /// with the index of each cell that it takes.

@@ -1,4 +1,4 @@
-#include "stream/snapshot.h"
+#include "patch/snapshot.h"
 
 namespace weightpulse {
 

@@ -6,7 +6,7 @@
 
 namespace weightpulse {
 
-/// The publisher's one copy of the weights.
+/// A copy of weights, which edits keep up to date.
 class Snapshot {
  public:
   /// Copies `source`, sharing memory between the tensors that `ties` ties.

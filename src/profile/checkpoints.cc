@@ -1,0 +1,46 @@
+#include <deque>
+
+#include "base/text.h"
+#include "checkpoint/files.h"
+#include "profile/series.h"
+#include "profile/tally.h"
+
+namespace weightpulse {
+
+Profile profile(std::vector<fs::path> checkpoints, const ProfileOptions& options) {
+  check_profile_options(options);
+  if (checkpoints.size() < 2)
+    throw InvalidArgument("a profile needs at least two checkpoints, or a stream");
+  std::ranges::stable_sort(checkpoints, natural_less, [](const fs::path& path) {
+    return fs::absolute(path).lexically_normal().string();
+  });
+  std::deque<CheckpointFiles> files;
+  std::deque<CastSource> sources;
+  Series series;
+  for (const fs::path& path : checkpoints) {
+    sources.emplace_back(files.emplace_back(path), options.cast);
+    check_same_schema(sources.front().schema(), concat(checkpoints.front()), sources.back().schema(),
+                      concat(path));
+    series.labels.push_back(path);
+  }
+  series.schema = sources.front().schema();
+  series.ties = no_ties(series.schema.size());
+  series.reader = [&]() -> Series::Reader {
+    return [&, scratch = std::make_shared<std::array<Buffer<uint8_t>, 3>>()](
+               size_t step, const Cell& cell, ByteView /*before*/) {
+      const MutableByteView bytes = (*scratch)[step % 2].reset(cell.size);
+      const DType dtype = series.schema[cell.tensor].dtype;
+      if (files[step].schema()[cell.tensor].dtype == dtype) {
+        files[step].read(cell.tensor, cell.offset, bytes);
+      } else {
+        const MutableByteView wide = scratch->back().reset(2 * cell.size);
+        files[step].read(cell.tensor, 2 * cell.offset, wide);
+        cast_kernel(dtype)(wide.data(), cell.size / 2, bytes.data());
+      }
+      return ByteView(bytes);
+    };
+  };
+  return profile_series(series, options);
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <weightpulse/profile.h>
+
+/// What the reports derive from a Profile, and how they spell numbers.
+namespace weightpulse {
+
+struct Figures {
+  explicit Figures(const Profile& profile);
+
+  /// The mean share of `group` that differs between weights `gap` steps apart.
+  double share(const Profile::Group& group, size_t gap = 1) const;
+  /// The bits per second at which sending `bytes` leaves the chosen utilisation.
+  double link_for(double bytes) const;
+  /// The gaps that the reports show: 1, 2, 4 and so on, and the longest.
+  std::vector<size_t> shown_gaps() const;
+  std::string verdict() const;
+  /// Pairs of a heading and its value.
+  std::vector<std::pair<std::string, std::string>> headlines() const;
+
+  const Profile& profile;
+  Profile::Group all;
+  double relative_bytes = 0;  ///< Means over the steps.
+  double absolute_bytes = 0;
+  std::optional<double> gradient_density;
+};
+
+double ratio(uint64_t part, uint64_t whole);
+/// With three significant digits, and no exponent.
+std::string round_number(double value);
+std::string percent(double share);
+/// Such as "1.25 MB" for the unit "B".
+std::string with_prefix(double value, std::string_view unit);
+
+}  // namespace weightpulse

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <weightpulse/profile.h>
+
+namespace weightpulse {
+
+/// The name up to its first number, as "model.layers.3"; without one, the name of its module.
+std::string layer_of(std::string_view name);
+/// What follows that, with any other numbers starred, as "mlp.experts.*.up_proj.weight".
+std::string kind_of(std::string_view name);
+
+/// Adds up the tensors that have the same key, in natural order of the keys.
+std::vector<Profile::Group> group_by(const std::vector<Profile::Group>& tensors,
+                                     std::string (*key_of)(std::string_view));
+
+}  // namespace weightpulse
