@@ -69,6 +69,17 @@ Patch diff(const Weights& before, const Weights& after, const DiffOptions& optio
 /// All of `weights`, compressed.
 Patch anchor(const Weights& weights, const DiffOptions& options = {});
 
+/// New values for one tensor, in a form that needs none of the old ones.
+struct TensorChanges {
+  TensorInfo info;
+  /// `values` is all of the tensor, and there are no positions.
+  bool is_whole = false;
+  /// Rising, in the flat tensor. They count bytes where elements are narrower than that.
+  /// Some may get the value that they had.
+  std::vector<int64_t> positions = {};
+  Bytes values = {};
+};
+
 /// Decoded and verified changes that have not been written yet.
 class [[nodiscard]] Update {
  public:
@@ -80,6 +91,8 @@ class [[nodiscard]] Update {
   Digest target() const;
   /// The names of the tensors that `commit` writes to.
   std::vector<std::string> changed_tensors() const;
+  /// What `commit` writes to one tensor; whole if that is smaller. Throws NotFound.
+  TensorChanges changes(std::string_view name) const;
 
   /// For the library's own use.
   struct State;

@@ -33,6 +33,23 @@ struct Published {
   uint64_t elements = 0;
 };
 
+/// Takes one step's tensors a few at a time, in any order. Each must come exactly once.
+class Intake {
+ public:
+  /// Returns once it is done with their memory. Only tensors that come together can be tied.
+  virtual void add(const Weights& tensors) = 0;
+
+  /// The digest of the last step that was published, if `add_changes` may build on it.
+  virtual std::optional<Digest> base() const = 0;
+  /// Gives a tensor as its changes since `base`, at the wire dtype and laid out as in
+  /// TensorChanges. The digest then covers what they lead to, not the caller's real bytes.
+  virtual void add_changes(const std::string& name, std::span<const int64_t> positions,
+                           ByteView values) = 0;
+
+ protected:
+  ~Intake() = default;
+};
+
 /// The trainer's end of a stream. It holds one snapshot of the weights at the wire dtype.
 /// On a stream that has versions, it carries on from the newest, whatever step it is given.
 /// Threads may share it, but a forked child may not use it.
@@ -49,6 +66,9 @@ class Publisher {
   /// A failed background upload is thrown by the next `publish` or `flush`. After any failure, the
   /// next call builds on what was really committed. Conflict means that another publisher won.
   Published publish(const Weights& weights, int64_t step, bool anchor = false);
+  /// The same for weights that are never all at hand: `fill` passes them in. If it throws, nothing
+  /// is published. A first step, an anchor and a step after a failure go through a temporary file.
+  Published publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor = false);
 
   /// Waits for every upload, and returns the newest version.
   std::optional<Version> flush();

@@ -30,6 +30,8 @@ class [[nodiscard]] StreamUpdate {
 
   const Synced& info() const;
   std::vector<std::string> changed_tensors() const;
+  /// As Update::changes, for one of those.
+  TensorChanges changes(std::string_view name) const;
 
  private:
   friend class Subscriber;

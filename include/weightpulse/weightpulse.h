@@ -5,5 +5,7 @@
 #include <weightpulse/patch.h>
 #include <weightpulse/profile.h>
 #include <weightpulse/publisher.h>
+#include <weightpulse/engine.h>
 #include <weightpulse/server.h>
+#include <weightpulse/sharded.h>
 #include <weightpulse/subscriber.h>

@@ -38,6 +38,9 @@ enum class DType : uint8_t {
 /// The safetensors name, such as "BF16".
 std::string_view to_string(DType dtype);
 
+/// As torch and NumPy spell it, such as "bfloat16".
+std::string_view framework_name(DType dtype);
+
 /// Takes a safetensors name ("BF16") or a framework's ("bfloat16"). Throws InvalidArgument.
 DType parse_dtype(std::string_view name);
 
@@ -75,6 +78,8 @@ Weights read_only(const MutableWeights& weights);
 struct Cast {
   DType dtype = DType::kF32;           ///< kBF16, kF16, or kF32 for no cast.
   std::vector<std::string> keep = {};  ///< Names or glob patterns of tensors that stay F32.
+
+  bool keeps(const std::string& name) const;
 };
 
 }  // namespace weightpulse

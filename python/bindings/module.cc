@@ -54,6 +54,8 @@ NB_MODULE(_core, module) {
   bind_stream(module);
   bind_publisher(module);
   bind_subscriber(module);
+  bind_engine(module);
+  bind_sharded(module);
   bind_server(module);
   bind_profile(module);
 }

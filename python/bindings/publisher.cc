@@ -5,6 +5,40 @@ namespace {
 
 using Path = std::filesystem::path;
 
+/// Lends an Intake to Python for one call.
+struct IntakeHandle {
+  Intake* intake;
+
+  Intake& get() const {
+    if (intake == nullptr) throw InvalidArgument("this step has ended");
+    return *intake;
+  }
+};
+
+void lend(Intake& intake, nb::handle fill) {
+  const nb::gil_scoped_acquire acquire;
+  const nb::object lent = nb::cast(IntakeHandle{&intake});
+  const auto take_back = [](IntakeHandle* handle) { handle->intake = nullptr; };
+  const std::unique_ptr<IntakeHandle, decltype(take_back)> loan(nb::cast<IntakeHandle*>(lent), take_back);
+  fill(lent);
+}
+
+void bind_intake(nb::module_& module) {
+  nb::class_<IntakeHandle>(module, "Intake")
+      .def("add", [](const IntakeHandle& self, const Tensors& tensors) { run_released([&] { self.get().add(read_only(weights_of(tensors))); }); })
+      .def("base", [](const IntakeHandle& self) {
+             const std::optional<Digest> base = self.get().base();
+             return base ? std::optional(base->hex()) : std::nullopt;
+           })
+      .def("add_changes", [](const IntakeHandle& self, const std::string& name, const Tensors& positions_and_values) {
+        const MutableWeights lists = weights_of(positions_and_values);
+        const auto* positions = reinterpret_cast<const int64_t*>(lists.at(0).data.data());
+        run_released([&] { self.get().add_changes(name, {positions, lists[0].data.size() / sizeof(int64_t)}, lists.at(1).data); });
+      });
+}
+
+}  // namespace
+
 PublisherOptions publisher_options_of(const nb::dict& options) {
   const auto retention = field<std::optional<nb::dict>>(options, "retention");
   return {parse_codec(field<std::string>(options, "codec")),
@@ -17,15 +51,14 @@ PublisherOptions publisher_options_of(const nb::dict& options) {
           stream_options_of(options)};
 }
 
-nb::dict published_dict(const Published& done) {
+nb::dict to_dict(const Published& done) {
   return dict_of("sequence", done.sequence, "step", done.step, "digest", done.digest.hex(),
                  "is_anchor", done.is_anchor, "bytes", done.bytes, "dense_bytes", done.dense_bytes,
                  "changed", done.changed, "elements", done.elements);
 }
 
-}  // namespace
-
 void bind_publisher(nb::module_& module) {
+  bind_intake(module);
   using Handle = Closable<Publisher>;
   nb::class_<Handle>(module, "Publisher")
       .def("__init__",
@@ -37,8 +70,13 @@ void bind_publisher(nb::module_& module) {
       .def("publish",
            [](const Handle& self, const Tensors& weights, int64_t step, bool anchor) {
              const auto publisher = self.get();
-             return published_dict(released(
+             return to_dict(released(
                  [&] { return publisher->publish(read_only(weights_of(weights)), step, anchor); }));
+           })
+      .def("publish_from",
+           [](const Handle& self, const nb::callable& fill, int64_t step, bool anchor) {
+             const auto publisher = self.get();
+             return to_dict(released([&] { return publisher->publish([&](Intake& intake) { lend(intake, fill); }, step, anchor); }));
            })
       .def("flush",
            [](const Handle& self) {
@@ -52,7 +90,7 @@ void bind_publisher(nb::module_& module) {
     const PublisherOptions parsed = publisher_options_of(options);
     const auto base = field<std::optional<Path>>(options, "base");
     const auto anchor = field<bool>(options, "anchor");
-    return published_dict(released([&] {
+    return to_dict(released([&] {
       return publish(Checkpoint::open(checkpoint), handle.store, step, parsed, anchor,
                      base ? std::optional(Checkpoint::open(*base)) : std::nullopt);
     }));

@@ -3,8 +3,6 @@
 namespace weightpulse::python {
 namespace {
 
-ByteView view_of(const nb::bytes& bytes) { return as_bytes({bytes.c_str(), bytes.size()}); }
-
 /// Lends a Blob to Python for one call, after which reading it is an error.
 struct BlobHandle {
   const Blob* blob;
@@ -109,6 +107,8 @@ void bind_handle(nb::module_& module) {
 }
 
 }  // namespace
+
+ByteView view_of(const nb::bytes& bytes) { return as_bytes({bytes.c_str(), bytes.size()}); }
 
 void bind_store(nb::module_& module) {
   bind_handle(module);

@@ -54,7 +54,9 @@ void bind_stream(nb::module_& module) {
         [&] { return thorough ? verify(handle.store, parsed) : inspect(handle.store, parsed); });
     nb::list versions;
     for (const Version& version : info.versions) versions.append(to_dict(version));
-    return dict_of("id", info.id, "versions", versions, "links", link_dicts(info.links),
+    nb::list tensors;
+    for (const TensorInfo& tensor : info.tensors) tensors.append(to_dict(tensor));
+    return dict_of("id", info.id, "tensors", tensors, "versions", versions, "links", link_dicts(info.links),
                    "dense_bytes", info.dense_bytes, "join_bytes", info.join_bytes, "is_signed",
                    info.is_signed, "is_encrypted", info.is_encrypted);
   });

@@ -1,7 +1,6 @@
 #include "bindings.h"
 
 namespace weightpulse::python {
-namespace {
 
 using Path = std::filesystem::path;
 
@@ -10,16 +9,18 @@ SubscriberOptions subscriber_options_of(const nb::dict& options) {
   return {max_age ? std::optional(Seconds(*max_age)) : std::nullopt, stream_options_of(options)};
 }
 
-nb::dict synced_dict(const Synced& synced) {
+nb::dict to_dict(const Synced& synced) {
   return dict_of("version", to_dict(synced.version), "bytes", synced.bytes, "patches",
                  synced.patches, "from_anchor", synced.from_anchor, "repaired", synced.repaired);
 }
+
+namespace {
 
 void bind_folders(nb::module_& module) {
   module.def("sync", [](const StoreHandle& handle, const Path& folder, const nb::dict& options) {
     const SubscriberOptions parsed = subscriber_options_of(options);
     const auto step = field<std::optional<int64_t>>(options, "step");
-    return synced_dict(released([&] { return sync(handle.store, folder, parsed, step); }));
+    return to_dict(released([&] { return sync(handle.store, folder, parsed, step); }));
   });
   module.def("follow",
              [](const StoreHandle& handle, const Path& folder, const nb::dict& options,
@@ -30,7 +31,7 @@ void bind_folders(nb::module_& module) {
                                     field<std::string>(options, "post_body")};
                const auto report = [&](const Synced& result) {
                  const nb::gil_scoped_acquire acquire;
-                 synced(synced_dict(result));
+                 synced(to_dict(result));
                };
                run_released([&] { follow(handle.store, folder, parsed, hooks, report); }, stop);
              });
@@ -42,8 +43,9 @@ void bind_subscriber(nb::module_& module) {
   bind_folders(module);
   nb::class_<StreamUpdate>(module, "StreamUpdate")
       .def("commit", &StreamUpdate::commit, nb::call_guard<nb::gil_scoped_release>())
-      .def("info", [](const StreamUpdate& self) { return synced_dict(self.info()); })
-      .def("changed_tensors", &StreamUpdate::changed_tensors);
+      .def("info", [](const StreamUpdate& self) { return to_dict(self.info()); })
+      .def("changed_tensors", &StreamUpdate::changed_tensors)
+      .def("changes", [](const StreamUpdate& self, const std::string& name) { return to_dict(released([&] { return self.changes(name); })); });
 
   nb::class_<Subscriber>(module, "Subscriber")
       .def("__init__",

@@ -48,6 +48,8 @@ class Edit {
   Edit(ByteView old, const Changes& changes);
 
   bool empty() const { return changes_.count() == 0 && whole_.empty(); }
+  const Changes& changes() const { return changes_; }
+  ByteView whole() const { return whole_; }
   void write_to(uint8_t* cell) const noexcept;
   /// As Changes::swap_with.
   void swap_with(uint8_t* cell) noexcept;

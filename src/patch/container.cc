@@ -99,22 +99,30 @@ Patch open_patch(std::shared_ptr<const Blob> blob, std::string label) {
   return Patch(std::make_shared<Container>(std::move(blob), std::move(label)));
 }
 
-ContainerWriter::ContainerWriter(Sink sink) : sink_(std::move(sink)), written_(kHeaderBytes) {
+void write_header(const Sink& sink) {
   Buffer<uint8_t> header(as_bytes(kSignature));
   WireWriter(header).fixed(kFormatVersion);
-  sink_(header);
+  sink(header);
 }
 
-void ContainerWriter::emit(Segment segment, ByteView bytes) {
+void write_tail(const Index& index, const Sink& sink) {
+  Buffer<uint8_t> tail;
+  write_index(index, tail);
+  WireWriter out(tail);
+  out.fixed<uint64_t>(tail.size());
+  out.fixed(crc::of(tail));
+  sink(tail);
+}
+
+void SegmentWriter::emit(const Segment& segment, ByteView bytes) {
   if (!bytes.empty()) {
     sink_(bytes);
-    segment.stored_at = std::exchange(written_, written_ + bytes.size());
     segments_.push_back(segment);
   }
   ++next_;
 }
 
-void ContainerWriter::add(size_t number, const Cell& cell, Coding coding, ByteView bytes) {
+void SegmentWriter::add(size_t number, const Cell& cell, Coding coding, ByteView bytes) {
   const Segment segment = {cell, coding, 0, static_cast<uint32_t>(bytes.size()), check_of(bytes)};
   std::unique_lock lock(mutex_);
   wait_until(advanced_, lock,
@@ -130,16 +138,6 @@ void ContainerWriter::add(size_t number, const Cell& cell, Coding coding, ByteVi
     waiting_bytes_ -= ready.mapped().bytes.size();
   }
   advanced_.notify_all();
-}
-
-void ContainerWriter::finish(Index& index) {
-  index.segments = std::move(segments_);
-  Buffer<uint8_t> tail;
-  write_index(index, tail);
-  WireWriter out(tail);
-  out.fixed<uint64_t>(tail.size());
-  out.fixed(crc::of(tail));
-  sink_(tail);
 }
 
 }  // namespace weightpulse

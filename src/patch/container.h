@@ -38,23 +38,27 @@ uint64_t encoded_size(const Index& index);
 
 Patch open_patch(std::shared_ptr<const Blob> blob, std::string label);
 
-/// Writes a patch front to back, from segments that threads finish in any order.
-class ContainerWriter {
+/// A patch is `write_header`, its segments, then `write_tail`.
+void write_header(const Sink& sink);
+void write_tail(const Index& index, const Sink& sink);
+
+/// Writes segments in order, from threads that finish them in any order.
+class SegmentWriter {
  public:
-  explicit ContainerWriter(Sink sink);
+  explicit SegmentWriter(Sink sink) : sink_(std::move(sink)) {}
 
   /// Takes the result for the cell with this `number`; each number from 0 up must come once.
   /// A thread that has run far ahead waits here, which bounds memory.
   void add(size_t number, const Cell& cell, Coding coding, ByteView bytes);
-  /// Fills in the segments of `index` and writes it.
-  void finish(Index& index);
+  /// Their places are left unset.
+  std::vector<Segment> finish() { return std::move(segments_); }
 
  private:
   struct Waiting {
     Segment segment;
     Buffer<uint8_t> bytes;
   };
-  void emit(Segment segment, ByteView bytes);
+  void emit(const Segment& segment, ByteView bytes);
 
   Sink sink_;
   std::mutex mutex_;
@@ -62,7 +66,6 @@ class ContainerWriter {
   std::map<size_t, Waiting> waiting_;
   uint64_t waiting_bytes_ = 0;
   size_t next_ = 0;
-  uint64_t written_ = 0;
   std::vector<Segment> segments_;
 };
 

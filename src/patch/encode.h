@@ -10,6 +10,20 @@ struct Edits {
   std::vector<Edit> edits;  ///< One for each cell.
 };
 
+/// What encoding some tensors came to, beside the bytes of the segments.
+struct Encoded {
+  uint64_t changed = 0;
+  std::vector<uint64_t> old_crcs;  ///< Of each tensor.
+  std::vector<uint64_t> new_crcs;
+  std::vector<Segment> segments;
+};
+
+/// Writes the segments alone, for sources with one schema. Arguments are as for `write_patch`.
+Encoded write_segments(const Source* before, const Source& after, const Ties& ties, Codec codec,
+                       const Execution& execution, const Sink& sink, Edits* edits = nullptr);
+
+Index index_of(Schema schema, Ties ties, Codec codec, Encoded encoded, bool is_anchor);
+
 /// Writes the patch from `before` to `after`, or with no `before` an anchor, and returns its index.
 /// Fills any `edits` as well. Throws SchemaMismatch.
 Index write_patch(const Source* before, const Source& after, Codec codec,

@@ -55,7 +55,7 @@ void read_segments(WireReader& layout, WireReader& sizes, uint64_t& next_byte, I
     throw CorruptData(concat("tensor ", quote(tensor.name), " ", why));
   };
   const uint64_t bytes = tensor.bytes();
-  const unsigned width = traits(tensor.dtype).lane_bytes;
+  const unsigned width = element_bytes(tensor.dtype);
   uint64_t end = 0;
   uint64_t covered = 0;
   for (uint64_t count = layout.varint(); count != 0; --count) {

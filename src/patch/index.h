@@ -11,7 +11,7 @@ namespace weightpulse {
 struct Segment {
   Cell range;
   Coding coding;
-  uint64_t stored_at;  ///< Where its bytes lie in the patch.
+  uint64_t stored_at;  ///< Where its bytes lie, in a patch that has been read.
   uint32_t stored_size;
   uint32_t check;  ///< The low half of the CRC of those bytes.
 };

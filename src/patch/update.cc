@@ -1,7 +1,7 @@
 #include <weightpulse/patch.h>
 
 #include "base/text.h"
-#include "patch/replay.h"
+#include "patch/collector.h"
 #include "tensor/memory_source.h"
 
 namespace weightpulse {
@@ -12,6 +12,14 @@ struct Update::State {
     Edit edit;
     /// Decoded again by `commit`: keeping it would cost a second copy of the model for an anchor.
     bool from_patch = false;
+
+    void run(CellReplayer& replayer, uint8_t* address) const {
+      if (from_patch) {
+        replayer.rebuild(cell, {address, cell.size});
+      } else {
+        edit.write_to(address);
+      }
+    }
   };
 
   Chain chain;
@@ -79,12 +87,7 @@ void Update::commit() const {
   for_each_cell(cells, {state_->threads}, "committing", [&] {
     return [&, replayer = CellReplayer(state_->chain)](size_t i) mutable {
       const State::Write& write = state_->writes[i];
-      uint8_t* address = state_->target.address(write.cell);
-      if (write.from_patch) {
-        replayer.rebuild(write.cell, {address, write.cell.size});
-      } else {
-        write.edit.write_to(address);
-      }
+      write.run(replayer, state_->target.address(write.cell));
     };
   });
 }
@@ -100,6 +103,41 @@ std::vector<std::string> Update::changed_tensors() const {
     if (written[target.ties()[t]]) names.push_back(target.schema()[t].name);
   }
   return names;
+}
+
+TensorChanges Update::changes(std::string_view name) const {
+  const MemoryTarget& target = state_->target;
+  const std::optional<size_t> found = find_tensor(target.schema(), name);
+  if (!found) throw NotFound(concat("the update has no tensor ", quote(name)));
+  const TensorInfo& tensor = target.schema()[*found];
+  const size_t t = target.ties()[*found];
+  const auto writes = std::ranges::equal_range(state_->writes, t, {}, [](const auto& write) { return write.cell.tensor; });
+  const auto is_dense = [](const State::Write& write) { return write.from_patch || !write.edit.whole().empty(); };
+  const unsigned unit = element_bytes(tensor.dtype);
+  uint64_t count = 0;
+  for (const State::Write& write : writes) count += is_dense(write) ? write.cell.size / unit : write.edit.changes().count();
+
+  CellReplayer replayer(state_->chain);
+  if (count * (sizeof(int64_t) + unit) > tensor.bytes()) {
+    const uint8_t* old = target.address({t, 0, 0});
+    TensorChanges whole = {tensor, true, {}, Bytes(old, old + tensor.bytes())};
+    for (const State::Write& write : writes) write.run(replayer, &whole.values[write.cell.offset]);
+    return whole;
+  }
+  Collector collector(tensor);
+  Buffer<uint32_t> positions;
+  for (const State::Write& write : writes) {
+    collector.open(write.cell, {target.address(write.cell), write.cell.size});
+    if (is_dense(write)) {
+      write.run(replayer, collector.cover(0, write.cell.size).data());
+    } else {
+      const Changes& changes = write.edit.changes();
+      changes.positions(positions.reset(changes.count()));
+      collector.add(0, {positions, changes.values()}, changes.width());
+    }
+    collector.close();
+  }
+  return collector.finish();
 }
 
 }  // namespace weightpulse

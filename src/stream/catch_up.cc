@@ -19,6 +19,11 @@ void RepairGuard::note_repair(const Ledger& ledger, const Version& expected,
   ledger.warn(what + "; repairing them");
 }
 
+void throw_stale(const Version& version) {
+  throw Conflict(concat("the update to version ", version.sequence,
+                        " is stale, since another commit came after it was fetched; fetch again"));
+}
+
 Synced catch_up(const Ledger& ledger, Navigator& navigator, const Version& wanted,
                 const Holder& holder, RepairGuard& guard) {
   const auto go_from = [&](const std::optional<Digest>& held, bool repaired) -> Synced {

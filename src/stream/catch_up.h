@@ -25,6 +25,9 @@ class RepairGuard {
   int repairs_ = 0;
 };
 
+/// Throws Conflict for an update that was fetched before another was committed.
+[[noreturn]] void throw_stale(const Version& version);
+
 /// Start-up, catch-up and repair. It first trusts `believed`, since preparing proves that anyway,
 /// and measures only if it must. `prepare` is not called if the weights are already right.
 Synced catch_up(const Ledger& ledger, Navigator& navigator, const Version& wanted,

@@ -9,6 +9,7 @@ namespace {
 
 StreamInfo describe(const Ledger& ledger, const Record& head, Navigator& navigator) {
   StreamInfo info = {.id = head.stream,
+.tensors = read_schema(ledger, head),
                      .dense_bytes = head.dense_bytes,
                      .is_signed = head.is_signed,
                      .is_encrypted = ledger.keys().encrypts()};
@@ -19,7 +20,7 @@ StreamInfo describe(const Ledger& ledger, const Record& head, Navigator& navigat
   for (const Edge& edge : history.edges()) info.links.push_back(edge.link());
   std::ranges::sort(info.links, {}, [](const Link& link) { return std::pair(link.to, link.from); });
   for (const Edge& edge : navigator.plan(std::nullopt, head.version).edges)
-    info.join_bytes += edge.object.size;
+    info.join_bytes += edge.bytes();
   return info;
 }
 
@@ -48,7 +49,9 @@ StreamInfo verify(const std::shared_ptr<Store>& store, const StreamOptions& opti
   navigator.throw_any_fault();
 
   std::map<std::string, ObjectRef> objects;
-  for (const Edge& edge : history.edges()) objects[edge.object.key] = edge.object;
+  for (const Edge& edge : history.edges()) {
+    for (const ObjectRef& object : edge.objects()) objects[object.key] = object;
+  }
   for (const auto& [sequence, record] : history.records) {
     if (!record) continue;
     objects[record->tensors.object.key] = record->tensors.object;

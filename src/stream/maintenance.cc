@@ -6,9 +6,8 @@
 
 namespace weightpulse {
 
-Edge add_shortcut(const Ledger& ledger, const Record& head, Edge edge, const Upload& upload) {
+void add_shortcut(const Ledger& ledger, const Record& head, const Edge& edge) {
   const uint64_t first = edge.from != 0 ? edge.from : edge.to;
-  edge.object = upload.send(ledger.store(), first);
   ledger.change_catalog(head, [&](Catalog& catalog) {
     // A prune may have passed it meanwhile, and will then delete the object.
     if (first < catalog.oldest()) return false;
@@ -17,7 +16,6 @@ Edge add_shortcut(const Ledger& ledger, const Record& head, Edge edge, const Upl
     catalog.shortcuts.push_back(edge);
     return true;
   });
-  return edge;
 }
 
 Pruned prune_stream(const Ledger& ledger, const Record& head, const Retention& retention,
@@ -32,8 +30,8 @@ Pruned prune_stream(const Ledger& ledger, const Record& head, const Retention& r
   History history = navigator.read_all();
   // An anchor that has gone missing must not be counted on.
   for (const Edge& edge : history.edges()) {
-    const ReadOptions last_byte = {.offset = edge.object.size - 1, .length = 1};
-    if (edge.from == 0 && store.get(edge.object.key, last_byte).value_or(Bytes()).empty())
+    const auto is_there = [&](const ObjectRef& object) { return is_stored(store, object); };
+    if (edge.from == 0 && !std::ranges::all_of(edge.objects(), is_there))
       history.unusable.insert(edge.object.key);
   }
   const uint64_t oldest = plan_oldest(history, retention, head.version.sequence);

@@ -5,8 +5,8 @@
 
 namespace weightpulse {
 
-/// Stores a merged patch or anchor and lists it in the catalog. `edge` lacks only its object.
-Edge add_shortcut(const Ledger& ledger, const Record& head, Edge edge, const Upload& upload);
+/// Lists a stored merged patch or anchor in the catalog.
+void add_shortcut(const Ledger& ledger, const Record& head, const Edge& edge);
 
 Pruned prune_stream(const Ledger& ledger, const Record& head, const Retention& retention,
                     bool dry_run);

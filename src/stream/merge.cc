@@ -1,6 +1,6 @@
 #include <weightpulse/stream.h>
 
-#include "patch/encode.h"
+#include "stream/draft.h"
 #include "stream/forever.h"
 #include "stream/maintenance.h"
 #include "stream/rebuilt.h"
@@ -40,14 +40,12 @@ class Merger {
   Link add(Navigator& navigator, const Record& head, uint64_t from, const Source* before,
            const Record& to) {
     const auto after = rebuild(navigator, to.version);
-    Upload upload(ledger_.keys());
-    const Index index = write_patch(before, *after, to.codec, ledger_.execution(), upload.sink());
-    upload.finish();
-    check_rebuilt(index.target, to.version);
-    if (from != 0) check_rebuilt(index.base, navigator.record(from).version);
-    const Edge edge = add_shortcut(
-        ledger_, head, {from, to.version.sequence, index.base.value_or(Digest()), index.target},
-        upload);
+    const Draft draft(ledger_, to.codec, before, *after, to.version.step);
+    check_rebuilt(draft.summary.digest, to.version);
+    if (from != 0) check_rebuilt(draft.base, navigator.record(from).version);
+    const uint64_t last = to.version.sequence;
+    const Edge edge = draft.send(ledger_.store(), from, last, from != 0 ? from : last);
+    add_shortcut(ledger_, head, edge);
     navigator.add_shortcut(edge);
     return edge.link();
   }

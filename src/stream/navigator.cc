@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "patch/container.h"
 #include "stream/objects.h"
+#include "stream/splice.h"
 
 namespace weightpulse {
 namespace {
@@ -17,13 +18,47 @@ std::string label_of(const Edge& edge) {
   return edge.from == 0 ? concat("anchor ", edge.to) : concat("patch ", edge.from, "->", edge.to);
 }
 
+/// Opens the patch of `edge` from the results for its objects.
+Patch open_edge(const Edge& edge, std::span<const Downloaded> results) {
+  std::vector<std::shared_ptr<const Blob>> blobs;
+  for (const Downloaded& result : results) {
+    if (result.fault) std::rethrow_exception(result.fault);
+    blobs.push_back(result.blob);
+  }
+  Patch patch = open_patch(edge.parts.empty() ? blobs.front() : open_splice(std::move(blobs)), label_of(edge));
+  if (patch.target() != edge.target ||
+      patch.base() != (edge.from != 0 ? std::optional(edge.base) : std::nullopt)) {
+    throw CorruptData(concat(label_of(edge), " does not have the digests that its record names"));
+  }
+  return patch;
+}
+
+/// Reads the needed segments of a patch that downloads as it is read.
+void read_needed(const Container& patch, const Navigator::Needs& needs) {
+  const Index& index = patch.index();
+  std::vector<const Segment*> needed;
+  for (size_t t = 0; t < index.schema.size(); ++t) {
+    for (const Segment& segment : index.segments_of(t)) {
+      if (needs(index.schema[t].name, segment.range)) needed.push_back(&segment);
+    }
+  }
+  // Neighbours share a chunk, so each connection takes a stretch of its own.
+  parallel_for(kConnections, kConnections, [&](size_t stretch, unsigned /*worker*/) {
+    Buffer<uint8_t> scratch;
+    for (size_t i = stretch * needed.size() / kConnections; i < (stretch + 1) * needed.size() / kConnections; ++i)
+      patch.read(*needed[i], scratch);
+  });
+}
+
 }  // namespace
 
 Navigator::Navigator(const Ledger& ledger, const Record& head, std::optional<Catalog> catalog)
     : ledger_(ledger),
       newest_(head.version.sequence),
       history_{{head.stream}},
-      has_catalog_(catalog) {
+      has_catalog_(catalog),
+      // Far away, a round trip costs more than a few records that turn out not to be needed.
+      batch_(ledger.store().is_local() ? 1 : 4) {
   if (catalog) history_.catalog = std::move(*catalog);
   history_.records[newest_] = head;
 }
@@ -131,25 +166,23 @@ Route Navigator::plan(const std::optional<Digest>& held, const Version& wanted) 
                         ledger_.store().name()));
 }
 
-void Navigator::download_missing(const Route& route, std::map<std::string, Patch>& patches) {
+void Navigator::download_missing(const Route& route, const Needs& needs, std::map<std::string, Patch>& patches) {
   std::vector<const Edge*> edges;
   std::vector<ObjectRef> objects;
   for (const Edge& edge : route.edges) {
     if (patches.contains(edge.object.key)) continue;
     edges.push_back(&edge);
-    objects.push_back(edge.object);
+    std::ranges::move(edge.objects(), std::back_inserter(objects));
   }
-  const std::vector<Downloaded> results = download(ledger_, objects);
-  for (size_t i = 0; i < edges.size(); ++i) {
+  const std::vector<Downloaded> results = needs ? download_lazily(ledger_, objects, downloaded_) : download(ledger_, objects);
+  for (size_t i = 0, first = 0; i < edges.size(); first += 1 + edges[i++]->parts.size()) {
     const Edge& edge = *edges[i];
     try {
-      if (results[i].fault) std::rethrow_exception(results[i].fault);
-      downloaded_ += edge.object.size;
-      Patch patch = open_patch(results[i].blob, label_of(edge));
-      if (patch.target() != edge.target ||
-          patch.base() != (edge.from != 0 ? std::optional(edge.base) : std::nullopt)) {
-        throw CorruptData(
-            concat(label_of(edge), " does not have the digests that its record names"));
+      Patch patch = open_edge(edge, std::span(results).subspan(first, 1 + edge.parts.size()));
+      if (needs) {
+        read_needed(patch.container(), needs);
+      } else {
+        *downloaded_ += edge.bytes();
       }
       patches.emplace(edge.object.key, std::move(patch));
     } catch (const Error& error) {
@@ -164,12 +197,12 @@ void Navigator::download_missing(const Route& route, std::map<std::string, Patch
   }
 }
 
-std::vector<Patch> Navigator::fetch(const std::optional<Digest>& held, const Version& wanted) {
+std::vector<Patch> Navigator::fetch(const std::optional<Digest>& held, const Version& wanted, const Needs& needs) {
   std::map<std::string, Patch> patches;
   while (true) {
     const Route route = plan(held, wanted);
     const size_t unusable = history_.unusable.size();
-    download_missing(route, patches);
+    download_missing(route, needs, patches);
     if (history_.unusable.size() != unusable) continue;
     std::vector<Patch> chain;
     chain.reserve(route.edges.size());

@@ -2,8 +2,11 @@
 
 #include <weightpulse/patch.h>
 
+#include <atomic>
+
 #include "stream/ledger.h"
 #include "stream/plan.h"
+#include "tensor/schema.h"
 
 namespace weightpulse {
 
@@ -11,6 +14,8 @@ namespace weightpulse {
 /// It sees the stream as of one head, and belongs to one thread.
 class Navigator {
  public:
+  using Needs = std::function<bool(const std::string& tensor, const Cell& range)>;
+
   /// Reads the catalog when it is first needed, unless it is given one.
   Navigator(const Ledger& ledger, const Record& head, std::optional<Catalog> catalog = {});
 
@@ -28,8 +33,10 @@ class Navigator {
   Route plan(const std::optional<Digest>& held, const Version& wanted);
   /// The patches of the cheapest route, going round any object that is missing or damaged.
   /// Empty if `held` is already what is wanted.
-  std::vector<Patch> fetch(const std::optional<Digest>& held, const Version& wanted);
-  uint64_t downloaded() const { return downloaded_; }
+  /// With `needs`, only the segments that it accepts are downloaded now, and the patches may be used
+  /// only while the ledger lives.
+  std::vector<Patch> fetch(const std::optional<Digest>& held, const Version& wanted, const Needs& needs = {});
+  uint64_t downloaded() const { return *downloaded_; }
 
   /// Lets later routes take a shortcut that was just added.
   void add_shortcut(const Edge& edge) { history_.catalog.shortcuts.push_back(edge); }
@@ -39,14 +46,14 @@ class Navigator {
   /// Reads up to `count` records that are still unknown, from `last` down.
   void read_records(uint64_t last, uint64_t count);
   void note_fault(const std::exception_ptr& fault);
-  void download_missing(const Route& route, std::map<std::string, Patch>& patches);
+  void download_missing(const Route& route, const Needs& needs, std::map<std::string, Patch>& patches);
 
   const Ledger& ledger_;
   uint64_t newest_;
   History history_;
   bool has_catalog_;
-  uint64_t batch_ = 1;
-  uint64_t downloaded_ = 0;
+  uint64_t batch_;
+  std::shared_ptr<std::atomic<uint64_t>> downloaded_ = std::make_shared<std::atomic<uint64_t>>(0);
   std::exception_ptr fault_;
 };
 

@@ -1,8 +1,10 @@
 #include "stream/objects.h"
 
+#include <map>
 #include <mutex>
 
 #include "base/buffer.h"
+#include "base/interrupt.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "stream/layout.h"
@@ -82,6 +84,50 @@ class Fetch {
   std::string hashes_;  ///< In hex.
 };
 
+class LazyObject final : public Blob {
+ public:
+  LazyObject(const Ledger& ledger, ObjectRef object, std::shared_ptr<Spool> spool,
+             std::shared_ptr<std::atomic<uint64_t>> fetched)
+      : object_(std::move(object)),
+        spool_(std::move(spool)),
+        fetched_(std::move(fetched)),
+        fetch_(ledger, object_, *spool_) {}
+
+  uint64_t size() const override { return fetch_.plain_size(); }
+
+  void read(uint64_t offset, MutableByteView out) const override {
+    check_range(offset, out.size(), size());
+    const uint64_t unit = kChunkBytes - tag_bytes(object_.salt);
+    once(kHashList, [&] { fetch_.fetch_hashes(); });
+    for (uint64_t chunk = offset / unit; chunk * unit < offset + out.size(); ++chunk)
+      once(chunk, [&] { *fetched_ += fetch_.fetch_chunk(chunk); });
+    spool_->read(fetch_.start() + offset, out);
+  }
+
+ private:
+  static constexpr uint64_t kHashList = UINT64_MAX;
+  struct Gate {
+    std::timed_mutex mutex;
+    bool passed = false;
+  };
+
+  void once(uint64_t number, const std::function<void()>& step) const {
+    std::unique_lock finding(mutex_);
+    Gate& gate = gates_[number];
+    finding.unlock();
+    const auto lock = acquire(gate.mutex);
+    if (!gate.passed) step();
+    gate.passed = true;
+  }
+
+  ObjectRef object_;
+  std::shared_ptr<Spool> spool_;
+  std::shared_ptr<std::atomic<uint64_t>> fetched_;
+  mutable Fetch fetch_;
+  mutable std::mutex mutex_;
+  mutable std::map<uint64_t, Gate> gates_;
+};
+
 }  // namespace
 
 Upload::Upload(const Keys& keys) {
@@ -115,13 +161,29 @@ void Upload::finish() {
   chunk_ = Bytes();
 }
 
+ObjectRef Upload::ref(uint64_t number) const {
+  const std::string hash = hashes_.size() == kHashBytes ? to_hex(hashes_) : to_hex(sha256(hashes_));
+  return {concat(layout::numbered(layout::kObjects, number), "-", hash), size(), salt_};
+}
+
 ObjectRef Upload::send(Store& store, uint64_t number) const {
-  const bool single = hashes_.size() == kHashBytes;
-  const std::string hash = single ? to_hex(hashes_) : to_hex(sha256(hashes_));
-  ObjectRef object = {concat(layout::numbered(layout::kObjects, number), "-", hash), size(), salt_};
-  if (!single) store.put(concat(object.key, layout::kChunkList), BlobView(hashes_));
+  ObjectRef object = ref(number);
+  if (hashes_.size() != kHashBytes) store.put(concat(object.key, layout::kChunkList), BlobView(hashes_));
   store.put(object.key, stored_);
   return object;
+}
+
+bool is_stored(Store& store, const ObjectRef& object) {
+  return !store.get(object.key, {.offset = object.size - 1, .length = 1}).value_or(Bytes()).empty();
+}
+
+std::vector<Downloaded> download_lazily(const Ledger& ledger, std::span<const ObjectRef> objects,
+                                        const std::shared_ptr<std::atomic<uint64_t>>& fetched) {
+  const auto spool = std::make_shared<Spool>();
+  std::vector<Downloaded> results;
+  for (const ObjectRef& object : objects)
+    results.push_back({std::make_shared<LazyObject>(ledger, object, spool, fetched), nullptr});
+  return results;
 }
 
 std::vector<Downloaded> download(const Ledger& ledger, std::span<const ObjectRef> objects) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <exception>
 
 #include "base/spool.h"
@@ -20,7 +21,9 @@ class Upload {
   void finish();
   uint64_t size() const { return stored_.size(); }
 
-  /// Stores it. It may be deleted once version `number` is, unless a later version shares it.
+  /// What it is called once stored. It may be deleted once version `number` is, unless a later
+  /// version shares it.
+  ObjectRef ref(uint64_t number) const;
   ObjectRef send(Store& store, uint64_t number) const;
 
  private:
@@ -42,5 +45,13 @@ struct Downloaded {
 /// Fetches all the chunks of `objects` over several connections, and checks each before it is
 /// decrypted. A missing or damaged object does not stop the others; a failing store throws.
 std::vector<Downloaded> download(const Ledger& ledger, std::span<const ObjectRef> objects);
+
+/// The same, but a chunk is fetched only when it is first read, and faults are thrown then.
+/// `fetched` counts the bytes. `ledger` must outlive the results.
+std::vector<Downloaded> download_lazily(const Ledger& ledger, std::span<const ObjectRef> objects,
+                                        const std::shared_ptr<std::atomic<uint64_t>>& fetched);
+
+/// Whether the store has all of an object, going by its last byte.
+bool is_stored(Store& store, const ObjectRef& object);
 
 }  // namespace weightpulse

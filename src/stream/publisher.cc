@@ -7,6 +7,7 @@
 
 #include "base/interrupt.h"
 #include "base/text.h"
+#include "stream/intake.h"
 #include "stream/navigator.h"
 #include "patch/snapshot.h"
 #include "stream/writer.h"
@@ -45,11 +46,56 @@ class Publisher::Impl {
   Published publish(const Weights& weights, int64_t step, bool anchor) {
     const auto call = enter();
     const MemorySource given(weights);
-    const CastSource source(given, options_.cast);
+    return publish(CastSource(given, options_.cast), step, anchor);
+  }
+
+  Published publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor) {
+    const auto call = enter();
+    if (anchor || !in_step_) {
+      CopyingIntake intake(options_);
+      fill(intake);
+      return publish(intake.finish(), step, anchor);
+    }
+    return submit(true, [&] {
+      const Edits none;
+      ComparingIntake intake(options_, snapshot_->source(), waiting_ ? waiting_->edits : none,
+                             waiting_ ? waiting_->draft.summary.digest : digest_);
+      fill(intake);
+      return draft_patch(step, [&](const Sink& sink, Edits& edits) { return intake.finish(sink, edits); });
+    });
+  }
+
+  std::optional<Version> flush() {
+    const auto call = enter();
     std::unique_lock lock(mutex_);
+    wait_until(changed_, lock, [&] { return idle() && !upkeep_running(); });
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+    const std::optional<Record>& head = writer_.head();
+    return head ? std::optional(head->version) : std::nullopt;
+  }
+
+ private:
+  struct Job {
+    Draft draft;
+    Edits edits;
+  };
+
+  Published publish(const Source& source, int64_t step, bool anchor) {
     const bool routine =
         !anchor && in_step_ && snapshot_->source().schema() == source.schema() &&
         common_ties(snapshot_->source().ties(), source.ties()) == snapshot_->source().ties();
+    return submit(routine, [&] {
+      if (!routine && (anchor || !rebase(source))) return draft_anchor(source, step);
+      return draft_patch(step, [&](const Sink& sink, Edits& edits) {
+        return write_patch(&snapshot_->source(), source, options_.codec, ledger().execution(), sink, &edits);
+      });
+    });
+  }
+
+  /// Drafts a step once the snapshot is free, and queues it. One that is not `routine` also waits
+  /// for all uploads, and may then replace the snapshot.
+  Published submit(bool routine, const std::function<std::unique_ptr<Job>()>& draft) {
+    std::unique_lock lock(mutex_);
     wait_until(changed_, lock, [&] {
       if (!routine) return idle();
       return !editing_ &&
@@ -62,8 +108,7 @@ class Publisher::Impl {
     std::unique_ptr<Job> job;
     std::exception_ptr failure;
     try {
-      job = routine || (!anchor && rebase(source)) ? draft_patch(source, step)
-                                                   : draft_anchor(source, step);
+      job = draft();
     } catch (...) {
       failure = std::current_exception();
     }
@@ -82,21 +127,6 @@ class Publisher::Impl {
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
     return published;
   }
-
-  std::optional<Version> flush() {
-    const auto call = enter();
-    std::unique_lock lock(mutex_);
-    wait_until(changed_, lock, [&] { return idle() && !upkeep_running(); });
-    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
-    const std::optional<Record>& head = writer_.head();
-    return head ? std::optional(head->version) : std::nullopt;
-  }
-
- private:
-  struct Job {
-    Draft draft;
-    Edits edits;
-  };
 
   const Ledger& ledger() const { return writer_.ledger(); }
   bool idle() const { return !waiting_ && !uploading_; }
@@ -168,15 +198,18 @@ class Publisher::Impl {
     return job;
   }
 
-  std::unique_ptr<Job> draft_patch(const Source& source, int64_t step) {
-    Edits edits;
-    Draft draft(ledger(), options_.codec, &snapshot_->source(), source, step, &edits);
-    if (draft.base != digest_) {
-      // The other possible cause is a damaged snapshot, so the next call checks it.
+  std::unique_ptr<Job> draft_patch(int64_t step, const std::function<Index(const Sink&, Edits&)>& write) {
+    try {
+      Edits edits;
+      Draft draft(ledger(), step, [&](const Sink& sink) { return write(sink, edits); });
+      if (draft.base != digest_)
+        throw Conflict("the weights changed while they were being published; nothing was sent");
+      return std::make_unique<Job>(Job{std::move(draft), std::move(edits)});
+    } catch (const Conflict&) {
+      // The snapshot may be at fault, so the next call checks it.
       in_step_ = false;
-      throw Conflict("the weights changed while they were being published; nothing was sent");
+      throw;
     }
-    return std::make_unique<Job>(Job{std::move(draft), std::move(edits)});
   }
 
   /// Swaps the edits of `job` with the snapshot. Called and returns with the lock held.
@@ -283,6 +316,10 @@ Publisher::~Publisher() = default;
 
 Published Publisher::publish(const Weights& weights, int64_t step, bool anchor) {
   return impl_->publish(weights, step, anchor);
+}
+
+Published Publisher::publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor) {
+  return impl_->publish(fill, step, anchor);
 }
 
 std::optional<Version> Publisher::flush() { return impl_->flush(); }

@@ -21,22 +21,8 @@ SpooledVersion::SpooledVersion(Navigator& navigator, const Version& wanted,
     : digest_(wanted.digest) {
   const Rebuilt rebuilt(navigator, wanted, earlier,
                         earlier != nullptr ? std::optional(earlier->digest_) : std::nullopt);
-  schema_ = rebuilt.source().schema();
-  ties_ = rebuilt.source().ties();
-  for (size_t t = 0; t < schema_.size(); ++t) {
-    offsets_.push_back(ties_[t] == t ? bytes_.size() : offsets_[ties_[t]]);
-    if (ties_[t] == t) bytes_.grow(schema_[t].bytes());
-  }
-  const auto keep = [&](const Cell& cell, ByteView bytes) {
-    bytes_.write(offsets_[cell.tensor] + cell.offset, bytes);
-  };
-  check_rebuilt(scan(rebuilt.source(), execution, "rebuilding", keep), wanted);
-}
-
-std::unique_ptr<Source::Reader> SpooledVersion::reader() const {
-  return std::make_unique<CopyingReader>([this](const Cell& cell, MutableByteView out) {
-    bytes_.read(offsets_[cell.tensor] + cell.offset, out);
-  });
+  check_rebuilt(add(rebuilt.source(), execution, "rebuilding"), wanted);
+  finish();
 }
 
 }  // namespace weightpulse

@@ -2,6 +2,7 @@
 
 #include "patch/replay.h"
 #include "stream/navigator.h"
+#include "tensor/spooled_source.h"
 
 namespace weightpulse {
 
@@ -21,18 +22,15 @@ class Rebuilt {
 };
 
 /// A proved copy of a version in a temporary file, which is cheap to read again.
-class SpooledVersion final : public Source {
+class SpooledVersion final : public SpooledSource {
  public:
   /// Starts from `earlier` if that is cheaper than an anchor.
   SpooledVersion(Navigator& navigator, const Version& wanted, const SpooledVersion* earlier,
                  const Execution& execution);
-  std::unique_ptr<Reader> reader() const override;
   const Digest& digest() const { return digest_; }
 
  private:
   Digest digest_;
-  Spool bytes_;
-  std::vector<uint64_t> offsets_;
 };
 
 /// Throws CorruptData unless rebuilt weights had the digest of their version.

@@ -13,7 +13,8 @@ namespace {
 using nlohmann::json;
 
 // Far beyond any model, and small enough that sums of sizes cannot overflow.
-constexpr uint64_t kMostObjectBytes = uint64_t{1} << 40;
+constexpr uint64_t kMostObjectBytes = uint64_t{1} << 42;
+constexpr uint64_t kMostPatchBytes = uint64_t{1} << 44;
 
 void require(bool holds, const char* otherwise) {
   if (!holds) throw CorruptData(otherwise);
@@ -56,6 +57,7 @@ json write_edge(const Edge& edge) {
     out["from"] = edge.from;
     out["base"] = edge.base.hex();
   }
+  for (const ObjectRef& part : edge.parts) out["parts"].push_back(write_object(part));
   return out;
 }
 
@@ -67,6 +69,8 @@ Edge read_edge(const json& in) {
     edge.from = read_count(in.at("from"));
     edge.base = read_digest(in.at("base"));
   }
+  for (const json& part : in.value("parts", json::array())) edge.parts.push_back(read_object(part));
+  require(edge.bytes() <= kMostPatchBytes, "a patch's size is out of range");
   require(edge.from < edge.to, "a patch runs backwards");
   return edge;
 }
@@ -97,6 +101,18 @@ auto parse_as(std::string_view kind, std::string_view text, const std::string& l
 }
 
 }  // namespace
+
+std::vector<ObjectRef> Edge::objects() const {
+  std::vector<ObjectRef> all = {object};
+  all.insert(all.end(), parts.begin(), parts.end());
+  return all;
+}
+
+uint64_t Edge::bytes() const {
+  uint64_t total = object.size;
+  for (const ObjectRef& part : parts) total += part.size;
+  return total;
+}
 
 std::string to_json(const Record& record) {
   json out = {{"kind", "version"},

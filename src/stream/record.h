@@ -19,10 +19,15 @@ struct Edge {
   Digest base = {};
   Digest target = {};
   ObjectRef object = {};
+  /// With any, the patch is spliced from these as `object` says.
+  std::vector<ObjectRef> parts = {};
 
-  Link link() const { return {from, to, object.size}; }
+  /// `object`, then the parts.
+  std::vector<ObjectRef> objects() const;
+  uint64_t bytes() const;
+  Link link() const { return {from, to, bytes()}; }
   /// The bytes that taking it costs: its own, and about those of finding it.
-  uint64_t cost() const { return object.size + 2048; }
+  uint64_t cost() const { return bytes() + 2048; }
 };
 
 /// An object that versions share until its content changes.

@@ -43,11 +43,7 @@ class Subscriber::Impl : public std::enable_shared_from_this<Impl> {
 
   void commit(StreamUpdate::State& state) {
     const auto lock = acquire(weights_in_use_);
-    if (state.epoch != epoch_) {
-      throw Conflict(
-          concat("the update to version ", state.info.version.sequence,
-                 " is stale, since another was committed after it was fetched; fetch again"));
-    }
+    if (state.epoch != epoch_) throw_stale(state.info.version);
     state.epoch = ++epoch_;
     if (state.update) {
       set_version(std::nullopt);
@@ -138,6 +134,11 @@ std::optional<Version> Subscriber::version() const { return impl_->version(); }
 
 void StreamUpdate::commit() const { state_->subscriber->commit(*state_); }
 const Synced& StreamUpdate::info() const { return state_->info; }
+
+TensorChanges StreamUpdate::changes(std::string_view name) const {
+  if (!state_->update) throw NotFound(concat("the update does not change tensor ", quote(name)));
+  return state_->update->changes(name);
+}
 
 std::vector<std::string> StreamUpdate::changed_tensors() const {
   const std::optional<Update>& update = state_->update;

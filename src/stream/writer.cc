@@ -14,22 +14,6 @@ constexpr uint64_t kUnreachable = uint64_t{1} << 52;
 
 }  // namespace
 
-Draft::Draft(const Ledger& ledger, Codec codec, const Source* before, const Source& after,
-             int64_t step, Edits* edits)
-    : upload(ledger.keys()), tensors(encode_attachment(after.schema())) {
-  const Index index = write_patch(before, after, codec, ledger.execution(), upload.sink(), edits);
-  upload.finish();
-  base = index.base;
-  summary = {0,
-             step,
-             index.target,
-             !base,
-             upload.size(),
-             untied_bytes(index.schema, index.ties),
-             index.changed,
-             untied_elements(index.schema, index.ties)};
-}
-
 Writer::Writer(std::shared_ptr<Store> store, const PublisherOptions& options)
     : ledger_(std::move(store), options.stream),
       codec_(options.codec),
@@ -111,8 +95,7 @@ const Record& Writer::commit(const Draft& draft) {
   record.writer = id_;
   record.previous = head_ ? head_->hash : "";
   record.codec = codec_;
-  record.edge = {draft.base ? sequence - 1 : 0, sequence, draft.base.value_or(Digest()),
-                 draft.summary.digest, draft.upload.send(ledger_.store(), sequence)};
+  record.edge = draft.send(ledger_.store(), sequence - 1, sequence, sequence);
   // An anchor shares nothing with earlier versions, so publishing one mends any damage.
   const Record* shared = draft.base ? &*head_ : nullptr;
   record.tensors =
@@ -146,23 +129,31 @@ void Writer::report_faults(const std::function<void()>& upkeep) {
   }
 }
 
+bool Writer::anchor_due() const {
+  return upkeep_due_ && head_ && publisher_anchor_due(*head_, head_->join_bytes);
+}
+
 std::function<void()> Writer::plan_upkeep(const Source& weights) {
+  return plan_upkeep([&] { return std::make_shared<Draft>(ledger_, codec_, nullptr, weights, head_->version.step); });
+}
+
+std::function<void()> Writer::plan_upkeep(const std::function<std::shared_ptr<const Draft>()>& make_anchor) {
+  const bool needs_anchor = anchor_due();
   if (!std::exchange(upkeep_due_, false) || !head_) return {};
   const Record head = *head_;
   std::shared_ptr<const Draft> anchor;
   report_faults([&] {
-    if (!publisher_anchor_due(head, head.join_bytes)) return;
-    auto draft = std::make_shared<Draft>(ledger_, codec_, nullptr, weights, head.version.step);
+    if (!needs_anchor) return;
+    auto draft = make_anchor();
     check_rebuilt(draft->summary.digest, head.version);
     // Counted at once, or every step during its upload would find another one due.
-    head_->join_bytes = draft->upload.size();
+    head_->join_bytes = draft->summary.bytes;
     anchor = std::move(draft);
   });
   return [this, head, anchor] {
     report_faults([&] {
-      if (anchor)
-        add_shortcut(ledger_, head, {.to = head.version.sequence, .target = head.version.digest},
-                     anchor->upload);
+      const uint64_t sequence = head.version.sequence;
+      if (anchor) add_shortcut(ledger_, head, anchor->send(ledger_.store(), 0, sequence, sequence));
       if (retention_) prune_stream(ledger_, head, *retention_, false);
     });
   };

@@ -4,23 +4,10 @@
 
 #include <atomic>
 
-#include "patch/encode.h"
 #include "stream/attachments.h"
-#include "stream/objects.h"
+#include "stream/draft.h"
 
 namespace weightpulse {
-
-/// A version that is encoded and waits to be committed.
-struct Draft {
-  /// Encodes `after` against `before`, or as an anchor.
-  Draft(const Ledger& ledger, Codec codec, const Source* before, const Source& after, int64_t step,
-        Edits* edits = nullptr);
-
-  Upload upload;
-  Published summary;  ///< All but the sequence number.
-  std::optional<Digest> base;
-  Bytes tensors;
-};
 
 /// The one who commits to a stream. It belongs to one thread at a time.
 class Writer {
@@ -47,6 +34,9 @@ class Writer {
   /// must hold that version and are read now. The returned task may be run later on any thread,
   /// while the writer lives. Faults are only reported, since the version stands without either.
   std::function<void()> plan_upkeep(const Source& weights);
+  /// The same with an anchor that the caller makes, which it need do only if `anchor_due`.
+  std::function<void()> plan_upkeep(const std::function<std::shared_ptr<const Draft>()>& make_anchor);
+  bool anchor_due() const;
 
  private:
   void check_unchanged();

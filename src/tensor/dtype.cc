@@ -58,9 +58,13 @@ const DTypeTraits& traits(DType dtype) {
   return kDTypes[index];
 }
 
+unsigned element_bytes(DType dtype) { return std::max(1U, traits(dtype).bits / 8); }
+
 std::optional<DType> find_dtype(std::string_view name) { return find_by(&DTypeTraits::name, name); }
 
 std::string_view to_string(DType dtype) { return traits(dtype).name; }
+
+std::string_view framework_name(DType dtype) { return traits(dtype).framework_name; }
 
 DType parse_dtype(std::string_view name) {
   if (const auto dtype = find_dtype(name)) return *dtype;

@@ -17,6 +17,9 @@ struct DTypeTraits {
 
 const DTypeTraits& traits(DType dtype);
 
+/// The bytes of one element, or 1 where elements are narrower.
+unsigned element_bytes(DType dtype);
+
 /// The dtype with exactly this safetensors name.
 std::optional<DType> find_dtype(std::string_view name);
 

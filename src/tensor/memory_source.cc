@@ -13,11 +13,7 @@ namespace {
 
 void check_tensor(const Tensor& tensor) {
   const TensorInfo& info = tensor.info;
-  if (!is_utf8(info.name))
-    throw InvalidArgument(concat("the name ", quote(info.name), " is not UTF-8"));
-  if (info.name == "__metadata__") {
-    throw InvalidArgument("the name \"__metadata__\" is reserved by the safetensors format");
-  }
+  check_name(info.name);
   if (tensor.data.size() != info.bytes()) {
     throw InvalidArgument(concat("tensor ", quote(info.name), " is ", describe(info), " and needs ",
                                  info.bytes(), " bytes, but has ", tensor.data.size()));

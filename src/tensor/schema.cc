@@ -33,7 +33,6 @@ Ties no_ties(size_t count) {
 }
 
 Ties common_ties(const Ties& a, const Ties& b) {
-  if (a == b) return a;
   Ties ties(a.size());
   std::map<std::pair<size_t, size_t>, size_t> first;
   for (size_t t = 0; t < ties.size(); ++t)
@@ -93,6 +92,18 @@ void read_next_tensor(WireReader& in, Schema& schema) {
     throw CorruptData(concat("tensor ", quote(tensor.name), " is repeated or out of order"));
   }
   schema.push_back(std::move(tensor));
+}
+
+void check_name(const std::string& name) {
+  if (!is_utf8(name)) throw InvalidArgument(concat("the name ", quote(name), " is not UTF-8"));
+  if (name == "__metadata__")
+    throw InvalidArgument("the name \"__metadata__\" is reserved by the safetensors format");
+}
+
+std::optional<size_t> find_tensor(const Schema& schema, std::string_view name) {
+  const auto found = std::ranges::lower_bound(schema, name, {}, &TensorInfo::name);
+  if (found == schema.end() || found->name != name) return std::nullopt;
+  return found - schema.begin();
 }
 
 std::string describe(const TensorInfo& tensor) {

@@ -2,6 +2,7 @@
 
 #include <weightpulse/digest.h>
 
+#include <optional>
 #include <vector>
 
 #include "base/wire.h"
@@ -25,7 +26,7 @@ struct Cell {
 };
 
 Ties no_ties(size_t count);
-/// Ties the tensors that are tied in both.
+/// Ties the tensors that have equal entries in both.
 Ties common_ties(const Ties& a, const Ties& b);
 
 /// The cells of every tensor that is not tied to an earlier one, in order.
@@ -37,6 +38,11 @@ uint64_t untied_elements(const Schema& schema, const Ties& ties);
 void write_tensor_info(const TensorInfo& tensor, WireWriter& out);
 /// Appends what `write_tensor_info` wrote. Throws CorruptData unless it is a valid next tensor.
 void read_next_tensor(WireReader& in, Schema& schema);
+
+/// Throws InvalidArgument for a name that a safetensors file could not hold.
+void check_name(const std::string& name);
+/// Where `name` lies in `schema`.
+std::optional<size_t> find_tensor(const Schema& schema, std::string_view name);
 
 /// Such as "BF16[4, 8]".
 std::string describe(const TensorInfo& tensor);

@@ -7,6 +7,12 @@
 
 namespace weightpulse {
 
+bool Cast::keeps(const std::string& name) const {
+  return std::ranges::any_of(keep, [&](const std::string& pattern) {
+    return name == pattern || ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+  });
+}
+
 ByteView Source::Reader::read(const Cell& cell) {
   const Piece piece = peek(cell);
   if (piece.cast == nullptr) return {piece.data, piece.size};
@@ -41,32 +47,42 @@ class CastSource::CastReader final : public Reader {
   std::unique_ptr<Reader> inner_;
 };
 
-CastSource::CastSource(const Source& inner, const Cast& cast) : inner_(inner) {
+Schema cast_schema(Schema schema, const Cast& cast) {
   check_cast_target(cast.dtype);
-  schema_ = inner.schema();
-  std::vector<size_t> kept(schema_.size());
+  for (TensorInfo& tensor : schema) {
+    if (tensor.dtype == DType::kF32 && !cast.keeps(tensor.name)) tensor.dtype = cast.dtype;
+  }
+  return schema;
+}
+
+void check_keep(const Schema& schema, const Cast& cast) {
   for (const std::string& pattern : cast.keep) {
-    bool used = false;
-    for (size_t t = 0; t < schema_.size(); ++t) {
-      const std::string& name = schema_[t].name;
-      if (name != pattern && ::fnmatch(pattern.c_str(), name.c_str(), 0) != 0) continue;
-      kept[t] = 1;
-      used = true;
-    }
-    if (!used) throw InvalidArgument(concat("no tensor matches the keep pattern ", quote(pattern)));
+    const Cast alone = {cast.dtype, {pattern}};
+    if (std::ranges::none_of(schema, [&](const TensorInfo& tensor) { return alone.keeps(tensor.name); }))
+      throw InvalidArgument(concat("no tensor matches the keep pattern ", quote(pattern)));
   }
-  for (size_t t = 0; t < schema_.size(); ++t) {
-    if (kept[t] == 0 && schema_[t].dtype == DType::kF32) schema_[t].dtype = cast.dtype;
-  }
-  // A tie ends where only one side is kept.
-  ties_ = cast.keep.empty() ? inner.ties() : common_ties(inner.ties(), kept);
+}
+
+CastSource::CastSource(const Source& inner, const Cast& cast)
+    : CastSource(inner, cast_schema(inner.schema(), cast)) {
+  check_keep(schema_, cast);
+}
+
+CastSource::CastSource(const Source& inner, Schema wire) : inner_(inner) {
+  schema_ = std::move(wire);
+  // A tie ends where only one side is cast.
+  std::vector<size_t> dtypes;
+  dtypes.reserve(schema_.size());
+  for (const TensorInfo& tensor : schema_) dtypes.push_back(static_cast<size_t>(tensor.dtype));
+  const Ties& ties = inner.ties();
+  ties_ = ties == no_ties(ties.size()) ? ties : common_ties(ties, dtypes);
 }
 
 std::unique_ptr<Source::Reader> CastSource::reader() const {
   return std::make_unique<CastReader>(*this);
 }
 
-Digest scan(const Source& source, const Execution& execution, std::string_view stage,
+std::vector<uint64_t> scan_crcs(const Source& source, const Execution& execution, std::string_view stage,
             const std::function<void(const Cell&, ByteView)>& visit) {
   const std::vector<Cell> cells = cells_of(source.schema(), source.ties());
   std::vector<uint64_t> remainders(cells.size());
@@ -77,7 +93,12 @@ Digest scan(const Source& source, const Execution& execution, std::string_view s
       if (visit) visit(cells[i], bytes);
     };
   });
-  return digest_of(source.schema(), tensor_crcs(source.schema(), source.ties(), remainders));
+  return tensor_crcs(source.schema(), source.ties(), remainders);
+}
+
+Digest scan(const Source& source, const Execution& execution, std::string_view stage,
+            const std::function<void(const Cell&, ByteView)>& visit) {
+  return digest_of(source.schema(), scan_crcs(source, execution, stage, visit));
 }
 
 }  // namespace weightpulse

@@ -63,6 +63,8 @@ class CastSource final : public Source {
  public:
   /// Throws InvalidArgument for a dtype that is not a cast target or a pattern that fits nothing.
   CastSource(const Source& inner, const Cast& cast);
+  /// Gives each tensor its dtype in `wire`, which came from `cast_schema`.
+  CastSource(const Source& inner, Schema wire);
   std::unique_ptr<Reader> reader() const override;
 
  private:
@@ -70,6 +72,10 @@ class CastSource final : public Source {
   const Source& inner_;
 };
 
+/// The tensors after `cast`.
+Schema cast_schema(Schema schema, const Cast& cast);
+/// Throws InvalidArgument for a pattern of `cast` that fits none of the tensors.
+void check_keep(const Schema& schema, const Cast& cast);
 /// Throws InvalidArgument unless F32 can be cast to `dtype`.
 void check_cast_target(DType dtype);
 /// Rounds F32 to BF16 or F16.
@@ -91,6 +97,10 @@ void for_each_cell(const std::vector<Cell>& cells, const Execution& execution,
     meter.add(cells[index].size);
   });
 }
+
+/// Reads all of `source` and returns each tensor's CRC. `visit` is as for `scan`.
+std::vector<uint64_t> scan_crcs(const Source& source, const Execution& execution, std::string_view stage = "hashing",
+            const std::function<void(const Cell&, ByteView)>& visit = {});
 
 /// Reads all of `source` and returns its digest. Any `visit` sees each of the cells that were
 /// hashed, from many threads at once.

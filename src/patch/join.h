@@ -1,0 +1,28 @@
+#pragma once
+
+#include "patch/encode.h"
+#include "tensor/ranges.h"
+
+namespace weightpulse {
+
+/// Ranges of the weights, in rising order, that were encoded as tensors of their own.
+struct Part {
+  std::vector<Range> ranges;
+  Encoded encoded;
+};
+
+/// The next `size` bytes of the segments of one part.
+struct Run {
+  size_t part;
+  uint64_t size;
+};
+
+struct Joined {
+  Encoded encoded;        ///< As if all the weights had been encoded together.
+  std::vector<Run> runs;  ///< The order in which the parts' bytes then lie.
+};
+
+/// Between them, `parts` must cover each untied tensor exactly once.
+Joined join(const Schema& schema, const Ties& ties, std::span<const Part> parts);
+
+}  // namespace weightpulse

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <weightpulse/publisher.h>
+
+#include "patch/encode.h"
+#include "stream/objects.h"
+
+namespace weightpulse {
+
+Published summary_of(const Index& index, int64_t step, uint64_t bytes);
+
+/// A patch or anchor that is encoded and waits to be stored.
+struct Draft {
+  /// `write` sends the object's bytes to the sink, and returns the patch's index.
+  Draft(const Ledger& ledger, int64_t step, const std::function<Index(const Sink&)>& write);
+  /// Encodes `after` against `before`, or as an anchor.
+  Draft(const Ledger& ledger, Codec codec, const Source* before, const Source& after, int64_t step,
+        Edits* edits = nullptr);
+
+  /// Stores it as the way from version `from`, or from nothing, to version `to`. It belongs to
+  /// version `number`.
+  Edge send(Store& store, uint64_t from, uint64_t to, uint64_t number) const;
+
+  Upload upload;
+  Published summary;  ///< All but the sequence number.
+  std::optional<Digest> base;
+  Bytes tensors;
+  /// Objects that others are storing, and a wait that ends once they have, or throws.
+  std::vector<ObjectRef> parts;
+  std::function<void()> await_parts;
+};
+
+}  // namespace weightpulse

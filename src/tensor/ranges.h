@@ -1,0 +1,32 @@
+#pragma once
+
+#include "tensor/source.h"
+
+namespace weightpulse {
+
+/// Bytes of one tensor. It starts where a cell does, or ends within the cell where it starts, so
+/// its own cells never straddle those of the tensor.
+struct Range {
+  size_t tensor;
+  uint64_t offset;
+  uint64_t size;
+};
+
+Range whole_tensor(const Schema& schema, size_t tensor);
+
+/// A flat tensor for each range, named so that their order is kept.
+Schema schema_of_ranges(const Schema& schema, std::span<const Range> ranges);
+
+/// Ranges of another source, as untied tensors of their own. That source must outlive it.
+class RangeSource final : public Source {
+ public:
+  RangeSource(const Source& inner, std::vector<Range> ranges);
+  std::unique_ptr<Reader> reader() const override;
+
+ private:
+  class RangeReader;
+  const Source& inner_;
+  std::vector<Range> ranges_;
+};
+
+}  // namespace weightpulse
