@@ -62,9 +62,7 @@ void Console::erase_bar() {
   if (std::exchange(bar_shown_, false)) std::cerr << "\r\033[K";
 }
 
-void Console::result(const Json& data, const std::string& text) {
-  print(json ? dump(data) : text);
-}
+void Console::result(const Json& data, const std::string& text) { print(json ? dump(data) : text); }
 
 void Console::print(const std::string& text) {
   const std::scoped_lock lock(mutex_);

@@ -12,12 +12,16 @@ void define_profile(Command& command) {
     StreamArguments stream;
   };
   auto& given = command.state<Arguments>();
-  command.required("CHECKPOINT", given.inputs, "Two or more, taken in natural order; or the URL of a stream");
+  command.required("CHECKPOINT", given.inputs,
+                   "Two or more, taken in natural order; or the URL of a stream");
   command.optional("--html", given.html, "Also write a page with charts");
-  command.optional("--max-gap", given.options.max_gap, "Compare weights up to this many steps apart");
-  command.optional("--learning-rate", given.options.learning_rate, "Report the weights too large to show an update of this size");
+  command.optional("--max-gap", given.options.max_gap,
+                   "Compare weights up to this many steps apart");
+  command.optional("--learning-rate", given.options.learning_rate,
+                   "Report the weights too large to show an update of this size");
   command.optional("--step-time", given.step_time, "Size the link for steps of this many seconds");
-  command.optional("--utilisation", given.options.utilisation, "Size the link for this share of time spent working");
+  command.optional("--utilisation", given.options.utilisation,
+                   "Size the link for this share of time spent working");
   given.cast.attach(command);
   given.stream.attach_reader(command);
   command.run = [&given, &console = command.console()] {
@@ -26,7 +30,8 @@ void define_profile(Command& command) {
     options.step_time = Seconds(given.step_time);
     options.execution = console.execution();
     given.stream.url = given.inputs.front();
-    const Profile result = given.inputs.size() == 1 && is_stream(given.stream.url)
+    const Profile result =
+        given.inputs.size() == 1 && is_stream(given.stream.url)
             ? profile(given.stream.open(), options, given.stream.options(console))
             : profile({given.inputs.begin(), given.inputs.end()}, options);
     if (!given.html.empty()) write_html(result, given.html);

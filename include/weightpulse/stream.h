@@ -44,7 +44,7 @@ struct Link {
 struct StreamInfo {
   std::string id;
   std::vector<TensorInfo> tensors;  ///< Of the newest version, in order of name.
-  std::vector<Version> versions;  ///< The retained ones, oldest first.
+  std::vector<Version> versions;    ///< The retained ones, oldest first.
   std::vector<Link> links;
   uint64_t dense_bytes = 0;
   uint64_t join_bytes = 0;  ///< What a worker that holds nothing downloads.

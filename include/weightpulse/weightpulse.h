@@ -1,11 +1,11 @@
 #pragma once
 
 #include <weightpulse/checkpoint.h>
+#include <weightpulse/engine.h>
 #include <weightpulse/error.h>
 #include <weightpulse/patch.h>
 #include <weightpulse/profile.h>
 #include <weightpulse/publisher.h>
-#include <weightpulse/engine.h>
 #include <weightpulse/server.h>
 #include <weightpulse/sharded.h>
 #include <weightpulse/subscriber.h>

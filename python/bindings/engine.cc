@@ -8,26 +8,32 @@ void bind_engine(nb::module_& module) {
            [](const EngineUpdate& self) {
              nb::list names;
              for (const TensorInfo& tensor : self.tensors()) names.append(tensor.name);
-             return dict_of("info", to_dict(self.info()), "verified", to_string(self.verified()), "is_complete", self.is_complete(), "names", names);
+             return dict_of("info", to_dict(self.info()), "verified", to_string(self.verified()),
+                            "is_complete", self.is_complete(), "names", names);
            })
-      .def("changes",
-           [](const EngineUpdate& self, const std::string& name, bool whole) {
-             return to_dict(released([&] { return whole ? self.whole(name) : self.changes(name); }));
-           })
-      .def("commit", [](const EngineUpdate& self, const std::function<void()>& write) { run_released([&] { self.commit(write); }); });
+      .def(
+          "changes",
+          [](const EngineUpdate& self, const std::string& name, bool whole) {
+            return to_dict(released([&] { return whole ? self.whole(name) : self.changes(name); }));
+          })
+      .def("commit", [](const EngineUpdate& self, const std::function<void()>& write) {
+        run_released([&] { self.commit(write); });
+      });
 
   nb::class_<EngineSubscriber>(module, "EngineSubscriber")
       .def("__init__",
            [](EngineSubscriber* self, const StoreHandle& handle, const nb::dict& options) {
              using Wants = std::function<bool(const std::string&)>;
-             new (self) EngineSubscriber(handle.store,
+             new (self) EngineSubscriber(
+                 handle.store,
                  {field<std::optional<std::filesystem::path>>(options, "host_copy").value_or(""),
                   options["wants"].is_none() ? Wants() : field<Wants>(options, "wants"),
                   subscriber_options_of(options)});
            })
       .def("fetch",
            [](EngineSubscriber& self, double timeout, const nb::dict& options) {
-             const Wanted wanted = {field<std::optional<uint64_t>>(options, "sequence"), field<bool>(options, "complete")};
+             const Wanted wanted = {field<std::optional<uint64_t>>(options, "sequence"),
+                                    field<bool>(options, "complete")};
              return released([&] { return self.fetch(Seconds(timeout), wanted); });
            })
       .def("version", [](const EngineSubscriber& self) { return to_dict(self.version()); });

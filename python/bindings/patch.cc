@@ -55,14 +55,16 @@ MutableWeights weights_of(const Tensors& tensors) {
 }
 
 nb::dict to_dict(const TensorInfo& tensor) {
-  return dict_of("name", tensor.name, "dtype", to_string(tensor.dtype), "shape", nb::tuple(nb::cast(tensor.shape)));
+  return dict_of("name", tensor.name, "dtype", to_string(tensor.dtype), "shape",
+                 nb::tuple(nb::cast(tensor.shape)));
 }
 
 nb::dict to_dict(const TensorChanges& changes) {
   nb::dict out = to_dict(changes.info);
   out["values"] = nb::bytearray(changes.values.data(), changes.values.size());
   if (!changes.is_whole)
-    out["positions"] = nb::bytearray(changes.positions.data(), changes.positions.size() * sizeof(int64_t));
+    out["positions"] =
+        nb::bytearray(changes.positions.data(), changes.positions.size() * sizeof(int64_t));
   return out;
 }
 
@@ -81,9 +83,14 @@ void bind_patch(nb::module_& module) {
       .def("commit", &Update::commit, nb::call_guard<nb::gil_scoped_release>())
       .def("target", [](const Update& update) { return update.target().hex(); })
       .def("changed_tensors", &Update::changed_tensors)
-      .def("changes", [](const Update& self, const std::string& name) { return to_dict(released([&] { return self.changes(name); })); });
-  module.def("framework_dtype", [](std::string_view name) { return framework_name(parse_dtype(name)); });
-  module.def("casts", [](const std::string& name, const nb::dict& options) { return !cast_of(options).keeps(name); });
+      .def("changes", [](const Update& self, const std::string& name) {
+        return to_dict(released([&] { return self.changes(name); }));
+      });
+  module.def("framework_dtype",
+             [](std::string_view name) { return framework_name(parse_dtype(name)); });
+  module.def("casts", [](const std::string& name, const nb::dict& options) {
+    return !cast_of(options).keeps(name);
+  });
 
   module.def("diff", [](const Tensors& before, const Tensors& after, const nb::dict& options) {
     const DiffOptions parsed = diff_options_of(options);

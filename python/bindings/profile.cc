@@ -21,18 +21,25 @@ void bind_profile(nb::module_& module) {
       .def("write_html", &write_html);
 
   nb::class_<Profiler>(module, "Profiler")
-      .def("__init__", [](Profiler* self, const nb::dict& options) { new (self) Profiler(profile_options_of(options)); })
-      .def("add",
-           [](Profiler& self, const Tensors& weights, const std::string& label, std::optional<double> density) {
-             run_released([&] { self.add(read_only(weights_of(weights)), label, density); });
-           },
-           nb::arg("weights"), nb::arg("label"), nb::arg("density").none())
-      .def("profile", [](const Profiler& self) { return released([&] { return self.profile(); }); });
+      .def("__init__",
+           [](Profiler* self, const nb::dict& options) {
+             new (self) Profiler(profile_options_of(options));
+           })
+      .def(
+          "add",
+          [](Profiler& self, const Tensors& weights, const std::string& label,
+             std::optional<double> density) {
+            run_released([&] { self.add(read_only(weights_of(weights)), label, density); });
+          },
+          nb::arg("weights"), nb::arg("label"), nb::arg("density").none())
+      .def("profile",
+           [](const Profiler& self) { return released([&] { return self.profile(); }); });
 
-  module.def("profile", [](const std::vector<std::filesystem::path>& paths, const nb::dict& options) {
-    const ProfileOptions parsed = profile_options_of(options);
-    return released([&] { return profile(paths, parsed); });
-  });
+  module.def("profile",
+             [](const std::vector<std::filesystem::path>& paths, const nb::dict& options) {
+               const ProfileOptions parsed = profile_options_of(options);
+               return released([&] { return profile(paths, parsed); });
+             });
   module.def("profile_stream", [](const StoreHandle& handle, const nb::dict& options) {
     const ProfileOptions parsed = profile_options_of(options);
     const StreamOptions stream = stream_options_of(options);

@@ -19,21 +19,30 @@ void lend(Intake& intake, nb::handle fill) {
   const nb::gil_scoped_acquire acquire;
   const nb::object lent = nb::cast(IntakeHandle{&intake});
   const auto take_back = [](IntakeHandle* handle) { handle->intake = nullptr; };
-  const std::unique_ptr<IntakeHandle, decltype(take_back)> loan(nb::cast<IntakeHandle*>(lent), take_back);
+  const std::unique_ptr<IntakeHandle, decltype(take_back)> loan(nb::cast<IntakeHandle*>(lent),
+                                                                take_back);
   fill(lent);
 }
 
 void bind_intake(nb::module_& module) {
   nb::class_<IntakeHandle>(module, "Intake")
-      .def("add", [](const IntakeHandle& self, const Tensors& tensors) { run_released([&] { self.get().add(read_only(weights_of(tensors))); }); })
-      .def("base", [](const IntakeHandle& self) {
+      .def("add",
+           [](const IntakeHandle& self, const Tensors& tensors) {
+             run_released([&] { self.get().add(read_only(weights_of(tensors))); });
+           })
+      .def("base",
+           [](const IntakeHandle& self) {
              const std::optional<Digest> base = self.get().base();
              return base ? std::optional(base->hex()) : std::nullopt;
            })
-      .def("add_changes", [](const IntakeHandle& self, const std::string& name, const Tensors& positions_and_values) {
+      .def("add_changes", [](const IntakeHandle& self, const std::string& name,
+                             const Tensors& positions_and_values) {
         const MutableWeights lists = weights_of(positions_and_values);
         const auto* positions = reinterpret_cast<const int64_t*>(lists.at(0).data.data());
-        run_released([&] { self.get().add_changes(name, {positions, lists[0].data.size() / sizeof(int64_t)}, lists.at(1).data); });
+        run_released([&] {
+          self.get().add_changes(name, {positions, lists[0].data.size() / sizeof(int64_t)},
+                                 lists.at(1).data);
+        });
       });
 }
 
@@ -76,7 +85,9 @@ void bind_publisher(nb::module_& module) {
       .def("publish_from",
            [](const Handle& self, const nb::callable& fill, int64_t step, bool anchor) {
              const auto publisher = self.get();
-             return to_dict(released([&] { return publisher->publish([&](Intake& intake) { lend(intake, fill); }, step, anchor); }));
+             return to_dict(released([&] {
+               return publisher->publish([&](Intake& intake) { lend(intake, fill); }, step, anchor);
+             }));
            })
       .def("flush",
            [](const Handle& self) {

@@ -56,9 +56,9 @@ void bind_stream(nb::module_& module) {
     for (const Version& version : info.versions) versions.append(to_dict(version));
     nb::list tensors;
     for (const TensorInfo& tensor : info.tensors) tensors.append(to_dict(tensor));
-    return dict_of("id", info.id, "tensors", tensors, "versions", versions, "links", link_dicts(info.links),
-                   "dense_bytes", info.dense_bytes, "join_bytes", info.join_bytes, "is_signed",
-                   info.is_signed, "is_encrypted", info.is_encrypted);
+    return dict_of("id", info.id, "tensors", tensors, "versions", versions, "links",
+                   link_dicts(info.links), "dense_bytes", info.dense_bytes, "join_bytes",
+                   info.join_bytes, "is_signed", info.is_signed, "is_encrypted", info.is_encrypted);
   });
   module.def("merge", [](const StoreHandle& handle, const nb::dict& options) {
     const MergeOptions parsed = merge_options_of(options);

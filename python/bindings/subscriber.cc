@@ -45,7 +45,9 @@ void bind_subscriber(nb::module_& module) {
       .def("commit", &StreamUpdate::commit, nb::call_guard<nb::gil_scoped_release>())
       .def("info", [](const StreamUpdate& self) { return to_dict(self.info()); })
       .def("changed_tensors", &StreamUpdate::changed_tensors)
-      .def("changes", [](const StreamUpdate& self, const std::string& name) { return to_dict(released([&] { return self.changes(name); })); });
+      .def("changes", [](const StreamUpdate& self, const std::string& name) {
+        return to_dict(released([&] { return self.changes(name); }));
+      });
 
   nb::class_<Subscriber>(module, "Subscriber")
       .def("__init__",

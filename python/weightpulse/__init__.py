@@ -7,6 +7,7 @@ import importlib
 from types import ModuleType
 
 from weightpulse import _core
+from weightpulse._engine import Change, EngineSubscriber, EngineUpdate
 from weightpulse._errors import (
     BaseMismatch,
     Cancelled,
@@ -31,6 +32,7 @@ from weightpulse._stream import (
     Pruned,
     Retention,
     StreamInfo,
+    TensorInfo,
     Version,
     inspect,
     keygen,
@@ -46,9 +48,12 @@ __version__: str = _core.version()
 __all__ = [
     "BaseMismatch",
     "Cancelled",
+    "Change",
     "Check",
     "Conflict",
     "CorruptData",
+    "EngineSubscriber",
+    "EngineUpdate",
     "Error",
     "InvalidArgument",
     "IoError",
@@ -69,6 +74,7 @@ __all__ = [
     "StreamUpdate",
     "Subscriber",
     "Synced",
+    "TensorInfo",
     "TrustError",
     "UnsupportedFormat",
     "Update",

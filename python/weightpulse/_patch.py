@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument
+from weightpulse._target import Target
 from weightpulse._tensors import Borrowed, Weights, dtype_name
 
 Codec = Literal["relative", "absolute"]
@@ -75,9 +76,9 @@ class Patch:
 class Update:
     """Decoded and verified changes that have not been written yet."""
 
-    def __init__(self, native: _core.Update, weights: Borrowed) -> None:
+    def __init__(self, native: _core.Update, weights: Target, *, whole: bool) -> None:
         self._native = native
-        self._weights = weights
+        self._commit = weights.stage(native, whole=whole)
         self.target: str = native.target()
 
     @property
@@ -90,8 +91,7 @@ class Update:
 
         The weights must not have changed since `prepare`.
         """
-        self._weights.check_in_place()
-        self._native.commit()
+        self._commit()
 
 
 def diff(
@@ -137,8 +137,9 @@ def prepare(patch: Patch | Sequence[Patch], weights: Weights, threads: int | Non
         raise InvalidArgument(
             "expected a Patch or a list of them; see Patch.from_bytes and Patch.open"
         )
-    borrowed = Borrowed(weights, writable=True)
-    return Update(_core.prepare(natives, borrowed.tensors, {"threads": threads}), borrowed)
+    target = Target(weights)
+    native = _core.prepare(natives, target.tensors, {"threads": threads})
+    return Update(native, target, whole=natives[0].summary()["base"] is None)
 
 
 def apply(patch: Patch | Sequence[Patch], weights: Weights, threads: int | None = None) -> None:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import operator
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from weightpulse import _core
+from weightpulse._intake import Feeder, Pairs
 from weightpulse._patch import Codec, StrPath, diff_options
 from weightpulse._store import Location, native_store
 from weightpulse._stream import DEFAULT_RETENTION, Retention, StreamOptions, Version, stream_options
-from weightpulse._tensors import Borrowed, Weights
+from weightpulse._tensors import Borrowed, Transform, Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -33,7 +34,7 @@ class Published:
     elements: int
 
 
-def _writer_options(
+def writer_options(
     files: StrPath | None, retention: Retention | None, single_writer: bool, options: StreamOptions
 ) -> dict[str, Any]:
     return {
@@ -62,6 +63,8 @@ class Publisher:
     Args:
         dtype: Rounds float32 tensors to "bfloat16" or "float16"; other dtypes pass unchanged.
         keep: Names or globs of tensors that stay float32.
+        transform: Given a name and a tensor, returns the names and tensors to publish for it.
+        diff_on_device: Keeps a second snapshot on the GPU, and moves only the changes off it.
         files: A folder whose config and tokenizer files travel with the stream.
         background: Uploads behind the trainer's back. By default, unless the store is local.
         keep_every_step: Makes `publish` wait when uploads fall behind. Otherwise waiting steps
@@ -77,6 +80,8 @@ class Publisher:
         dtype: object = None,
         keep: str | Iterable[str] = (),
         codec: Codec = "relative",
+        transform: Transform | None = None,
+        diff_on_device: bool = False,
         files: StrPath | None = None,
         background: bool | None = None,
         keep_every_step: bool = False,
@@ -84,21 +89,27 @@ class Publisher:
         single_writer: bool = False,
         **options: Unpack[StreamOptions],
     ) -> None:
-        settings = diff_options(codec, dtype, keep) | _writer_options(
+        settings = diff_options(codec, dtype, keep) | writer_options(
             files, retention, single_writer, options
         )
         settings |= {"background": background, "keep_every_step": keep_every_step}
         self._native = _core.Publisher(native_store(url), settings)
+        self._feeder = Feeder(settings, transform, diff_on_device)
         self._finish = weakref.finalize(self, _finish, self._native, os.getpid())
 
-    def publish(self, weights: Weights, step: int, *, anchor: bool = False) -> Published:
+    def publish(self, weights: Weights | Pairs, step: int, *, anchor: bool = False) -> Published:
         """Publish a step, returning once the weights may be changed again.
 
+        `weights` may be an iterator of names and tensors. It is always read to its end, and each
+        tensor may be freed or reused as soon as the next is asked for.
         `anchor` sends all the weights, which is also how a stream changes its set of tensors.
         A background upload that failed is raised here or by `flush`; the next call carries on.
         """
+        step = operator.index(step)
+        if not isinstance(weights, Mapping) or self._feeder.is_needed(weights):
+            return Published(**self._feeder.publish(self._native, weights, step, anchor))
         borrowed = Borrowed(weights, writable=False)
-        return Published(**self._native.publish(borrowed.tensors, operator.index(step), anchor))
+        return Published(**self._native.publish(borrowed.tensors, step, anchor))
 
     def flush(self) -> Version | None:
         """Wait for every upload, and return the newest version."""
@@ -138,7 +149,7 @@ def publish(
     The previous version is rebuilt from the store, starting from the checkpoint `base` if that was
     published earlier, which saves downloading an anchor.
     """
-    settings = diff_options(codec, dtype, keep) | _writer_options(
+    settings = diff_options(codec, dtype, keep) | writer_options(
         files, retention, single_writer, options
     )
     settings |= {"base": base, "anchor": anchor}

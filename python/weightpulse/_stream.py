@@ -64,10 +64,20 @@ class Link:
 
 
 @dataclass(frozen=True)
+class TensorInfo:
+    """`dtype` is spelt as in safetensors, such as "BF16"."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class StreamInfo:
     """A stream's retained versions, oldest first. A new worker downloads `join_bytes`."""
 
     id: str
+    tensors: list[TensorInfo]
     versions: list[Version]
     links: list[Link]
     dense_bytes: int
@@ -106,6 +116,7 @@ def keygen(prefix: StrPath) -> None:
 
 def _describe(url: Location, options: StreamOptions, *, thorough: bool) -> StreamInfo:
     info = _core.inspect(native_store(url), stream_options(options), thorough)
+    info["tensors"] = [TensorInfo(**tensor) for tensor in info["tensors"]]
     info["versions"] = [Version(**version) for version in info["versions"]]
     info["links"] = [Link(**link) for link in info["links"]]
     return StreamInfo(**info)

@@ -13,7 +13,8 @@ from weightpulse._errors import Cancelled
 from weightpulse._patch import StrPath
 from weightpulse._store import Location, native_store
 from weightpulse._stream import StreamOptions, Version, stream_options
-from weightpulse._tensors import Borrowed, Weights
+from weightpulse._target import Target
+from weightpulse._tensors import Transform, Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,7 +31,7 @@ class Synced:
     repaired: bool
 
 
-def _synced(fields: dict[str, Any]) -> Synced:
+def synced_of(fields: dict[str, Any]) -> Synced:
     return Synced(**{**fields, "version": Version(**fields["version"])})
 
 
@@ -40,14 +41,14 @@ class StreamUpdate:
     def __init__(
         self,
         native: _core.StreamUpdate,
-        weights: Borrowed,
+        weights: Target,
         after_commit: Callable[[StreamUpdate], object] | None,
     ) -> None:
         self._native = native
-        self._weights = weights
         self._after_commit = after_commit
-        self.info: Synced = _synced(native.info())
+        self.info: Synced = synced_of(native.info())
         self.version: Version = self.info.version
+        self._commit = weights.stage(native, whole=self.info.from_anchor)
 
     @property
     def changed_tensors(self) -> list[str]:
@@ -59,21 +60,21 @@ class StreamUpdate:
 
         Raises Conflict, writing nothing, if another update was committed after this was fetched.
         """
-        self._weights.check_in_place()
-        self._native.commit()
+        self._commit()
         hook, self._after_commit = self._after_commit, None
         if hook:
             hook(self)
 
 
 class Subscriber:
-    """Keeps `weights` in step with a stream, in place and with no copy of them.
+    """Keeps `weights` in step with a stream, in place. Only a GPU's need a copy, on the host.
 
     Start-up, catch-up and repair all take the cheapest route from the bytes that it really holds.
     A call that fails leaves the weights as they were. Warnings go to the "weightpulse" logger.
 
     Args:
-        weights: Contiguous CPU tensors with the stream's names, dtypes and shapes.
+        weights: Contiguous tensors with the stream's names, dtypes and shapes.
+        transform: Given a name and a tensor, returns views of it under the stream's names.
         max_age: Raises TrustError when the newest version is older than this many seconds.
         after_commit: Called once after each new version or repair, to reset caches, for example.
     """
@@ -83,11 +84,12 @@ class Subscriber:
         url: Location,
         weights: Weights,
         *,
+        transform: Transform | None = None,
         max_age: float | None = None,
         after_commit: Callable[[StreamUpdate], object] | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
-        self._weights = Borrowed(weights, writable=True)
+        self._weights = Target(weights, transform)
         self._after_commit = after_commit
         settings = {**stream_options(options), "max_age": max_age}
         self._native = _core.Subscriber(native_store(url), self._weights.tensors, settings)
@@ -96,12 +98,17 @@ class Subscriber:
     def version(self) -> Version | None:
         """What the weights were last proved to be. None at first, and once found altered."""
         version = self._native.version()
-        return Version(**version) if version else None
+        return Version(**version) if version and not self._weights.is_mixed else None
 
     def fetch(self, timeout: float = 0) -> StreamUpdate | None:
         """Wait up to `timeout` for a newer version and prepare it. The weights stay in use."""
         self._weights.check_in_place()
-        native = self._native.fetch(timeout)
+        native: _core.StreamUpdate | None
+        if self._weights.is_mixed:
+            self._weights.refresh()
+            native = self._native.fetch_current(timeout, None)
+        else:
+            native = self._native.fetch(timeout)
         return StreamUpdate(native, self._weights, self._after_commit) if native else None
 
     def sync(self, timeout: float = 0, *, step: int | None = None) -> Synced:
@@ -110,9 +117,9 @@ class Subscriber:
         Checks the real bytes even if nothing is new. Raises NotFound if the stream is still empty
         after `timeout` seconds.
         """
-        self._weights.check_in_place()
+        self._weights.refresh()
         native = self._native.fetch_current(timeout, step)
-        is_news = native.info()["version"] != self._native.version()
+        is_news = synced_of(native.info()).version != self.version
         update = StreamUpdate(native, self._weights, self._after_commit if is_news else None)
         update.commit()
         return update.info
@@ -128,7 +135,7 @@ def sync(
 ) -> Synced:
     """Bring a Hugging Face folder to the newest version, or to the newest one labelled `step`."""
     settings = {**stream_options(options), "max_age": max_age, "step": step}
-    return _synced(_core.sync(native_store(url), folder, settings))
+    return synced_of(_core.sync(native_store(url), folder, settings))
 
 
 def follow(
@@ -151,7 +158,7 @@ def follow(
 
     def report(fields: dict[str, Any]) -> None:
         if after_sync:
-            after_sync(_synced(fields))
+            after_sync(synced_of(fields))
 
     settings = {**stream_options(options), "max_age": max_age}
     settings |= {"command": command, "post_url": post_url, "post_body": post_body}

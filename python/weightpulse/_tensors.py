@@ -1,13 +1,30 @@
 """Describes torch and NumPy tensors to the core as plain memory, importing neither library."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from weightpulse._errors import InvalidArgument
 
 Weights = Mapping[str, Any]
+Transform = Callable[[str, Any], Mapping[str, Any]]
 Description = tuple[str, str, tuple[int, ...], int, int]
+
+
+class Addresses:
+    """Remembers where torch tensors are, since torch may give them other memory, or free it."""
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[str, Any, int]] = []
+
+    def watch(self, name: str, tensor: Any) -> None:
+        if tensor.numel():
+            self._watched.append((name, tensor, tensor.data_ptr()))
+
+    def check(self) -> None:
+        for name, tensor, address in self._watched:
+            if tensor.data_ptr() != address or tensor.untyped_storage().nbytes() == 0:
+                raise InvalidArgument(f'tensor "{name}" has moved in memory; attach the weights again')
 
 
 class Borrowed:
@@ -17,23 +34,12 @@ class Borrowed:
     """
 
     def __init__(self, weights: Weights, *, writable: bool) -> None:
-        if not isinstance(weights, Mapping):
-            hint = "; pass model.state_dict()" if hasattr(weights, "state_dict") else ""
-            kind = type(weights).__name__
-            raise InvalidArgument(f"weights must map names to tensors, but this is a {kind}{hint}")
+        check_mapping(weights)
         self._writable = writable
         self._owners: list[Any] = []
         self._copies: dict[object, Any] = {}
-        self._movable: list[tuple[str, Any, int]] = []
+        self.addresses = Addresses()
         self.tensors = [self._describe(name, tensor) for name, tensor in weights.items()]
-
-    def check_in_place(self) -> None:
-        """Refuse to go on if torch has since given a target other memory, or freed it."""
-        for name, tensor, address in self._movable:
-            if tensor.data_ptr() != address or tensor.untyped_storage().nbytes() == 0:
-                raise InvalidArgument(
-                    f'tensor "{name}" has moved in memory; attach the weights again'
-                )
 
     def _describe(self, name: object, tensor: Any) -> Description:
         if not isinstance(name, str):
@@ -52,30 +58,21 @@ class Borrowed:
             raise InvalidArgument(f'tensor "{name}" {error}') from None
 
     def _describe_torch(self, name: str, given: Any, torch: Any) -> Description:
-        if given.layout != torch.strided or given.is_quantized or given.is_nested or given.is_meta:
-            raise InvalidArgument("is sparse, quantized, nested or on the meta device")
+        check_has_memory(given)
         tensor = given.detach()
-        if tensor.numel() and (tensor.data_ptr() == 0 or tensor.untyped_storage().nbytes() == 0):
-            raise InvalidArgument("has no memory of its own; for a DTensor, pass its full_tensor()")
         if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
             if self._writable:
-                why = "is not contiguous" if tensor.is_cpu else f"is on {tensor.device}"
-                raise InvalidArgument(f"{why}, so it cannot be written in place")
+                raise InvalidArgument("is not contiguous, so it cannot be written in place")
             # Tied tensors share one copy, and so stay tied.
-            view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-            key = (view, tensor.is_conj(), tensor.is_neg())
+            key = tie_key(tensor)
             self._owners.append(tensor)
             if key not in self._copies:
                 self._copies[key] = tensor.cpu().resolve_conj().resolve_neg().contiguous()
             tensor = self._copies[key]
-        elif self._writable and tensor.numel():
-            self._movable.append((name, given, tensor.data_ptr()))
+        elif self._writable:
+            self.addresses.watch(name, given)
         self._owners.append(tensor)
-        dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
-        if dtype == "float4_e2m1fn_x2":
-            # torch counts packed pairs, and safetensors single values.
-            shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
-        return name, dtype, shape, tensor.data_ptr(), tensor.nbytes
+        return name, dtype_name(tensor.dtype), stored_shape(tensor), tensor.data_ptr(), tensor.nbytes
 
     def _describe_numpy(self, name: str, array: Any, numpy: Any) -> Description:
         flags = array.flags
@@ -91,6 +88,80 @@ class Borrowed:
             raise InvalidArgument("is read-only")
         self._owners.append(array)
         return name, array.dtype.name, array.shape, array.ctypes.data, array.nbytes
+
+
+def check_mapping(weights: object) -> None:
+    if not isinstance(weights, Mapping):
+        hint = "; pass model.state_dict()" if hasattr(weights, "state_dict") else ""
+        kind = type(weights).__name__
+        raise InvalidArgument(f"weights must map names to tensors, but this is a {kind}{hint}")
+
+
+def is_torch(tensor: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(tensor, torch.Tensor)
+
+
+def _is_dense(tensor: Any) -> bool:
+    strided = tensor.layout == sys.modules["torch"].strided
+    return strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def has_memory(tensor: Any) -> bool:
+    """Whether this is a torch tensor with elements of its own. A DTensor's address is 0."""
+    return bool(is_torch(tensor) and _is_dense(tensor) and tensor.data_ptr() and tensor.untyped_storage().nbytes())
+
+
+def check_has_memory(tensor: Any) -> None:
+    if not _is_dense(tensor):
+        raise InvalidArgument("is sparse, quantized, nested or on the meta device")
+    if tensor.numel() and not has_memory(tensor):
+        raise InvalidArgument("has no memory of its own; for a DTensor, use weightpulse.torch.ShardedPublisher")
+
+
+def is_on_device(tensor: Any) -> bool:
+    """Whether the core cannot reach this tensor's memory."""
+    return has_memory(tensor) and not tensor.is_cpu
+
+
+def tie_key(tensor: Any) -> object:
+    """Equal for tensors that show the same memory in the same way."""
+    if has_memory(tensor):
+        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        return view, tensor.is_conj(), tensor.is_neg()
+    if hasattr(tensor, "ctypes"):
+        return tensor.ctypes.data, tensor.dtype, tensor.shape, tensor.strides
+    return id(tensor)
+
+
+def tied_groups(weights: Weights) -> list[Weights]:
+    groups: dict[object, dict[str, Any]] = {}
+    for name, tensor in weights.items():
+        groups.setdefault(tie_key(tensor), {})[name] = tensor
+    return list(groups.values())
+
+
+def stored_shape(tensor: Any) -> tuple[int, ...]:
+    """torch counts packed pairs of 4-bit values, and safetensors single ones."""
+    shape = tuple(tensor.shape)
+    if dtype_name(tensor.dtype) == "float4_e2m1fn_x2":
+        return (*shape[:-1], 2 * shape[-1]) if shape else (2,)
+    return shape
+
+
+def transformed(weights: Weights, transform: Transform | None) -> Weights:
+    check_mapping(weights)
+    if transform is None:
+        return weights
+    result: dict[str, Any] = {}
+    for name, tensor in weights.items():
+        made = transform(name, tensor)
+        if not isinstance(made, Mapping):
+            raise InvalidArgument(f'transform must map names to tensors, but for "{name}" it gave a {type(made).__name__}')
+        if twice := made.keys() & result.keys():
+            raise InvalidArgument(f'transform gives the name "{min(twice)}" twice')
+        result.update(made)
+    return result
 
 
 def dtype_name(dtype: object) -> str:

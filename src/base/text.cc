@@ -3,8 +3,8 @@
 #include <array>
 #include <bit>
 #include <charconv>
-#include <tuple>
 #include <cstdlib>
+#include <tuple>
 
 namespace weightpulse {
 namespace {
@@ -67,7 +67,8 @@ bool natural_less(std::string_view a, std::string_view b) {
   std::string_view rest_a = a;
   std::string_view rest_b = b;
   while (!rest_a.empty() && !rest_b.empty()) {
-    if (const auto order = take(rest_a) <=> take(rest_b); std::is_neq(order)) return std::is_lt(order);
+    if (const auto order = take(rest_a) <=> take(rest_b); std::is_neq(order))
+      return std::is_lt(order);
   }
   return rest_a.empty() && rest_b.empty() ? a < b : rest_a.empty();
 }

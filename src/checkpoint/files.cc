@@ -72,9 +72,8 @@ CheckpointFiles::CheckpointFiles(const fs::path& path)
 }
 
 std::unique_ptr<Source::Reader> CheckpointFiles::reader() const {
-  return std::make_unique<CopyingReader>([this](const Cell& cell, MutableByteView out) {
-    read(cell.tensor, cell.offset, out);
-  });
+  return std::make_unique<CopyingReader>(
+      [this](const Cell& cell, MutableByteView out) { read(cell.tensor, cell.offset, out); });
 }
 
 void CheckpointFiles::read(size_t tensor, uint64_t offset, MutableByteView out) const {

@@ -118,12 +118,9 @@ void count_bytes(ByteView bytes, ByteCounts& counts) noexcept {
 
 const Kernels& reference() {
   static constexpr Kernels kTable = {
-      "reference",
-      remainder,
-      cast<bf16_of>,
-      cast<f16_of>,
-      count_bytes,
-      {Lanes<uint8_t>::kTable, Lanes<uint16_t>::kTable, Lanes<uint32_t>::kTable},
+      "reference",   remainder,
+      cast<bf16_of>, cast<f16_of>,
+      count_bytes,   {Lanes<uint8_t>::kTable, Lanes<uint16_t>::kTable, Lanes<uint32_t>::kTable},
   };
   return kTable;
 }

@@ -47,7 +47,8 @@ constexpr LaneKernels kLanes = {compare<T>,          compare_ranked<T>, locate<T
                                 remainder_change<T>, split<T>,          join<T>};
 
 constexpr Kernels kTable = {
-    "", remainder, cast<ToBf16>, cast<ToF16>, count_bytes, {kLanes<uint8_t>, kLanes<uint16_t>, kLanes<uint32_t>},
+    "",          remainder,   cast<ToBf16>,
+    cast<ToF16>, count_bytes, {kLanes<uint8_t>, kLanes<uint16_t>, kLanes<uint32_t>},
 };
 
 }  // namespace

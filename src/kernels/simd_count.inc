@@ -5,10 +5,12 @@ void count_run(const uint8_t* bytes, size_t vectors, ByteCounts& counts) noexcep
   constexpr unsigned kWindow = 16;
   const U8 d;
   auto largest = hn::Zero(d);
-  for (size_t i = 0; i < vectors; ++i) largest = hn::Max(largest, hn::LoadU(d, bytes + i * kVectorBytes));
+  for (size_t i = 0; i < vectors; ++i)
+    largest = hn::Max(largest, hn::LoadU(d, bytes + i * kVectorBytes));
   uint8_t lanes[kVectorBytes];
   hn::StoreU(largest, d, lanes);
-  const unsigned lowest = std::max<unsigned>(*std::ranges::max_element(lanes), kWindow - 1) - (kWindow - 1);
+  const unsigned lowest =
+      std::max<unsigned>(*std::ranges::max_element(lanes), kWindow - 1) - (kWindow - 1);
 
   hn::Vec<U8> sums[kWindow];
   for (auto& sum : sums) sum = hn::Zero(d);

@@ -58,7 +58,9 @@ DenseTensors::DenseTensors(const Chain& chain) : chain_(chain) {
 
 std::unique_ptr<Source::Reader> DenseTensors::reader() const {
   return std::make_unique<CopyingReader>(
-      [replayer = std::make_shared<CellReplayer>(chain_)](const Cell& cell, MutableByteView out) { replayer->rebuild(cell, out); });
+      [replayer = std::make_shared<CellReplayer>(chain_)](const Cell& cell, MutableByteView out) {
+        replayer->rebuild(cell, out);
+      });
 }
 
 TensorChanges collect(const Chain& chain, size_t tensor) {
@@ -78,7 +80,8 @@ TensorChanges collect(const Chain& chain, size_t tensor) {
           if (segment.coding == Coding::kDense) {
             planes.decode(in, info.dtype, collector.cover(offset, segment.range.size));
           } else {
-            collector.add(offset, sparse.read(in, segment.range.size, info.dtype), traits(info.dtype).lane_bytes);
+            collector.add(offset, sparse.read(in, segment.range.size, info.dtype),
+                          traits(info.dtype).lane_bytes);
           }
           in.expect_end();
         } catch (const CorruptData& error) {

@@ -7,7 +7,8 @@ namespace weightpulse {
 /// Lists the changes to one tensor in order, a cell at a time. Later changes replace earlier ones.
 class Collector {
  public:
-  explicit Collector(const TensorInfo& tensor) : found_{tensor}, unit_(element_bytes(tensor.dtype)) {}
+  explicit Collector(const TensorInfo& tensor)
+      : found_{tensor}, unit_(element_bytes(tensor.dtype)) {}
 
   /// `old` may be empty if every change covers whole elements.
   void open(const Cell& cell, ByteView old);

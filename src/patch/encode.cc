@@ -33,7 +33,8 @@ Encoded write_segments(const Source* before, const Source& after, const Ties& ti
       writer.add(i, cell, segment.coding, segment.bytes);
     };
   });
-  return {changed, tensor_crcs(schema, ties, old_remainders), tensor_crcs(schema, ties, new_remainders), writer.finish()};
+  return {changed, tensor_crcs(schema, ties, old_remainders),
+          tensor_crcs(schema, ties, new_remainders), writer.finish()};
 }
 
 Index index_of(Schema schema, Ties ties, Codec codec, Encoded encoded, bool is_anchor) {
@@ -56,7 +57,8 @@ Index write_patch(const Source* before, const Source& after, Codec codec,
   }
   write_header(sink);
   Encoded encoded = write_segments(before, after, ties, codec, execution, sink, edits);
-  Index index = index_of(after.schema(), std::move(ties), codec, std::move(encoded), before == nullptr);
+  Index index =
+      index_of(after.schema(), std::move(ties), codec, std::move(encoded), before == nullptr);
   write_tail(index, sink);
   return index;
 }

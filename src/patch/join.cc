@@ -26,7 +26,8 @@ Joined join(const Schema& schema, const Ties& ties, std::span<const Part> parts)
     // Finished CRCs join as remainders do, since their inversions cancel.
     all.old_crcs[range.tensor] = crc::join(all.old_crcs[range.tensor], own.old_crcs[r], range.size);
     all.new_crcs[range.tensor] = crc::join(all.new_crcs[range.tensor], own.new_crcs[r], range.size);
-    for (size_t& s = next_segment[p]; s < own.segments.size() && own.segments[s].range.tensor == r; ++s) {
+    for (size_t& s = next_segment[p]; s < own.segments.size() && own.segments[s].range.tensor == r;
+         ++s) {
       Segment& segment = all.segments.emplace_back(own.segments[s]);
       segment.range.tensor = range.tensor;
       segment.range.offset += range.offset;

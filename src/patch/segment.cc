@@ -50,7 +50,8 @@ EncodedSegment SegmentCoder::encode(ByteView before, Piece after, DType dtype, C
 }
 
 EncodedSegment SegmentCoder::encode_again(ByteView before, Piece after, DType dtype) {
-  if (changes_.width() != traits(dtype).lane_bytes) compare(before, after, traits(dtype).lane_bytes);
+  if (changes_.width() != traits(dtype).lane_bytes)
+    compare(before, after, traits(dtype).lane_bytes);
   return code(Coding::kNewBits, before, dtype);
 }
 

@@ -24,7 +24,8 @@ void SparseCoder::encode(ByteView before, const Changes& changes, DType dtype, V
   Lanes lanes = {positions_, changes.values()};
   if (values == Values::kDifferences) {
     const MutableByteView differences = values_.reset(changes.count());
-    for (size_t i = 0; i < differences.size(); ++i) differences[i] = lanes.values[i] - before[lanes.positions[i]];
+    for (size_t i = 0; i < differences.size(); ++i)
+      differences[i] = lanes.values[i] - before[lanes.positions[i]];
     lanes.values = differences;
     dtype = DType::kU8;
   } else if (traits(dtype).bits == 64) {

@@ -111,11 +111,15 @@ TensorChanges Update::changes(std::string_view name) const {
   if (!found) throw NotFound(concat("the update has no tensor ", quote(name)));
   const TensorInfo& tensor = target.schema()[*found];
   const size_t t = target.ties()[*found];
-  const auto writes = std::ranges::equal_range(state_->writes, t, {}, [](const auto& write) { return write.cell.tensor; });
-  const auto is_dense = [](const State::Write& write) { return write.from_patch || !write.edit.whole().empty(); };
+  const auto writes = std::ranges::equal_range(state_->writes, t, {},
+                                               [](const auto& write) { return write.cell.tensor; });
+  const auto is_dense = [](const State::Write& write) {
+    return write.from_patch || !write.edit.whole().empty();
+  };
   const unsigned unit = element_bytes(tensor.dtype);
   uint64_t count = 0;
-  for (const State::Write& write : writes) count += is_dense(write) ? write.cell.size / unit : write.edit.changes().count();
+  for (const State::Write& write : writes)
+    count += is_dense(write) ? write.cell.size / unit : write.edit.changes().count();
 
   CellReplayer replayer(state_->chain);
   if (count * (sizeof(int64_t) + unit) > tensor.bytes()) {

@@ -54,7 +54,8 @@ void CellMeter::list_flips(ByteView before, Buffer<uint8_t>& flips) {
   flips.clear();
   WireWriter out(flips);
   size_t i = 0;
-  for (size_t end = kBlockLanes; end - kBlockLanes < before.size() / sizeof(T); end += kBlockLanes) {
+  for (size_t end = kBlockLanes; end - kBlockLanes < before.size() / sizeof(T);
+       end += kBlockLanes) {
     const size_t count_at = flips.size();
     uint32_t count = 0;
     out.fixed(count);
@@ -78,7 +79,8 @@ void CellMeter::count_changed(size_t elements, std::vector<ByteView> flips, Coun
                               CellStep& step) {
   constexpr size_t kPairBytes = sizeof(uint16_t) + sizeof(T);
   for (size_t first = 0; first < elements; first += kBlockLanes) {
-    const MutableByteView block = scratch_.reset(std::min(kBlockLanes, elements - first) * sizeof(T));
+    const MutableByteView block =
+        scratch_.reset(std::min(kBlockLanes, elements - first) * sizeof(T));
     std::ranges::fill(block, 0);
     uint8_t* const sums = block.data();
     uint64_t changed = 0;
@@ -86,7 +88,8 @@ void CellMeter::count_changed(size_t elements, std::vector<ByteView> flips, Coun
       WireReader in(flips[k]);
       const ByteView pairs = in.take(in.fixed<uint32_t>() * kPairBytes);
       flips[k] = in.rest();
-      for (const uint8_t* pair = pairs.data(); pair != pairs.data() + pairs.size(); pair += kPairBytes) {
+      for (const uint8_t* pair = pairs.data(); pair != pairs.data() + pairs.size();
+           pair += kPairBytes) {
         uint8_t* const place = sums + load<uint16_t>(pair) * sizeof(T);
         const auto sum = load<T>(place);
         const T next = sum ^ load<T>(pair + sizeof(uint16_t));

@@ -26,7 +26,8 @@ struct CellStep {
 /// Measures cells. It keeps scratch memory, so it belongs to one thread.
 ///
 /// A step's *flips* are the positions that it changed, each with the XOR of its old and new bits.
-/// An element is as it was k steps ago exactly if the last k flips cancel, so no old copy is needed.
+/// An element is as it was k steps ago exactly if the last k flips cancel, so no old copy is
+/// needed.
 class CellMeter {
  public:
   kernels::ByteCounts count_exponents(ByteView bytes, DType dtype);

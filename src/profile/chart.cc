@@ -75,10 +75,12 @@ std::string draw(const Chart& chart) {
   };
   const size_t count = chart.points.size();
   const auto x_of = [&](size_t point) {
-    return kLeft + (kRight - kLeft) * (static_cast<double>(point) + 0.5) / static_cast<double>(count);
+    return kLeft +
+           (kRight - kLeft) * (static_cast<double>(point) + 0.5) / static_cast<double>(count);
   };
   const auto text = [](double x, double y, std::string_view anchor, std::string_view words) {
-    return concat("<text x='", x, "' y='", y, "' text-anchor='", anchor, "'>", escape_html(words), "</text>");
+    return concat("<text x='", x, "' y='", y, "' text-anchor='", anchor, "'>", escape_html(words),
+                  "</text>");
   };
 
   std::string svg;
@@ -87,7 +89,8 @@ std::string draw(const Chart& chart) {
     svg += text(kLeft - 6, y_of(value) + 4, "end", chart.spell(value));
   }
   size_t longest = 1;
-  for (const std::string& point : chart.points) longest = std::max(longest, shortened(point).size());
+  for (const std::string& point : chart.points)
+    longest = std::max(longest, shortened(point).size());
   for (size_t point = 0; point < count; point += divide_up(count * (longest + 2), 64))
     svg += text(x_of(point), kBottom + 18, "middle", shortened(chart.points[point]));
   svg += text((kLeft + kRight) / 2, kBottom + 40, "middle", chart.axis);
@@ -102,14 +105,18 @@ std::string draw(const Chart& chart) {
       const size_t point = count - line.values.size() + i;
       path += concat(x_of(point), ",", y_of(line.values[i]), " ");
       if (count > 100 && line.values.size() > 1) continue;
-      dots += concat("<circle cx='", x_of(point), "' cy='", y_of(line.values[i]), "' r='2.5'><title>",
-                     escape_html(chart.points[point]), ": ", chart.spell(line.values[i]), "</title></circle>");
+      dots += concat("<circle cx='", x_of(point), "' cy='", y_of(line.values[i]),
+                     "' r='2.5'><title>", escape_html(chart.points[point]), ": ",
+                     chart.spell(line.values[i]), "</title></circle>");
     }
     svg += concat("<g class='c", l, "'><polyline points='", path, "'/>", dots, "</g>");
-    if (chart.lines.size() > 1) legend += concat("<span class='c", l, "'>● ", escape_html(line.name), "</span> ");
+    if (chart.lines.size() > 1)
+      legend += concat("<span class='c", l, "'>● ", escape_html(line.name), "</span> ");
   }
-  return concat("<figure><figcaption>", escape_html(chart.title), "</figcaption><div class='legend'>", legend,
-                "</div><svg viewBox='0 0 520 270' role='img' aria-label='", escape_html(chart.title), "'>", svg, "</svg></figure>\n");
+  return concat("<figure><figcaption>", escape_html(chart.title),
+                "</figcaption><div class='legend'>", legend,
+                "</div><svg viewBox='0 0 520 270' role='img' aria-label='",
+                escape_html(chart.title), "'>", svg, "</svg></figure>\n");
 }
 
 }  // namespace weightpulse

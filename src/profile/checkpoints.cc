@@ -19,8 +19,8 @@ Profile profile(std::vector<fs::path> checkpoints, const ProfileOptions& options
   Series series;
   for (const fs::path& path : checkpoints) {
     sources.emplace_back(files.emplace_back(path), options.cast);
-    check_same_schema(sources.front().schema(), concat(checkpoints.front()), sources.back().schema(),
-                      concat(path));
+    check_same_schema(sources.front().schema(), concat(checkpoints.front()),
+                      sources.back().schema(), concat(path));
     series.labels.push_back(path);
   }
   series.schema = sources.front().schema();

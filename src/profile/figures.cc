@@ -14,7 +14,8 @@ double ratio(uint64_t part, uint64_t whole) {
 }
 
 std::string round_number(double value) {
-  const int decimals = value <= 0 ? 0 : std::max(0, 2 - static_cast<int>(std::floor(std::log10(value))));
+  const int decimals =
+      value <= 0 ? 0 : std::max(0, 2 - static_cast<int>(std::floor(std::log10(value))));
   return concat(std::fixed, std::setprecision(decimals), value);
 }
 
@@ -63,19 +64,22 @@ std::string Figures::verdict() const {
     return "Nothing changed. Check that these are the weights of different steps.";
   const double saving = static_cast<double>(profile.dense_bytes) / relative_bytes;
   const std::string finding = concat(percent(share(all)), " of the weights change in a step, and ");
-  const std::string smaller = concat(finding, "a patch is ", round_number(saving), " times smaller than the weights.");
+  const std::string smaller =
+      concat(finding, "a patch is ", round_number(saving), " times smaller than the weights.");
   if (saving >= 20) return "Patches suit this run: " + smaller;
   const std::string_view advice =
       " Patches shrink with a narrower dtype, a lower learning rate, or steps that lie closer.";
   if (saving >= 2) return concat("Patches help a little: ", smaller, advice);
-  return concat("Patches hardly help: ", finding, "a patch is ", percent(1 / saving), " of their size.", advice);
+  return concat("Patches hardly help: ", finding, "a patch is ", percent(1 / saving),
+                " of their size.", advice);
 }
 
 std::vector<std::pair<std::string, std::string>> Figures::headlines() const {
   const ProfileOptions& options = profile.options;
   const auto dense = static_cast<double>(profile.dense_bytes);
   const auto by_codec = [&](const auto& spell) {
-    return concat(spell(relative_bytes), " relative, ", spell(absolute_bytes), " absolute, ", spell(dense), " dense");
+    return concat(spell(relative_bytes), " relative, ", spell(absolute_bytes), " absolute, ",
+                  spell(dense), " dense");
   };
   std::string gaps;
   for (const size_t gap : shown_gaps())
@@ -85,17 +89,21 @@ std::vector<std::pair<std::string, std::string>> Figures::headlines() const {
                          profile.steps.size() == 2 ? " step" : " steps")},
       {"Changed", gaps},
       {"Bytes a step", by_codec([](double bytes) { return with_prefix(bytes, "B"); })},
-      {"Link needed", concat(by_codec([&](double bytes) { return with_prefix(link_for(bytes), "bit/s"); }),
+      {"Link needed",
+       concat(by_codec([&](double bytes) { return with_prefix(link_for(bytes), "bit/s"); }),
               " (modelled, for ", 100 * options.utilisation, "% utilisation and steps of ",
               options.step_time.count(), " s)")},
-      {"Too large", concat(percent(profile.too_large), " of the floats, to show one update of ", options.learning_rate)},
+      {"Too large", concat(percent(profile.too_large), " of the floats, to show one update of ",
+                           options.learning_rate)},
   };
   if (!profile.step_sizes.empty()) {
     uint64_t moves = 0;
     for (const uint64_t count : profile.step_sizes) moves += count;
-    lines.emplace_back("Step sizes", percent(ratio(profile.step_sizes[0], moves)) + " go to the neighbouring value");
+    lines.emplace_back("Step sizes", percent(ratio(profile.step_sizes[0], moves)) +
+                                         " go to the neighbouring value");
   }
-  if (gradient_density) lines.emplace_back("Gradients", percent(*gradient_density) + " are not zero");
+  if (gradient_density)
+    lines.emplace_back("Gradients", percent(*gradient_density) + " are not zero");
   return lines;
 }
 

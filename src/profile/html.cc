@@ -41,8 +41,10 @@ std::vector<std::string> step_names(const Profile& profile) {
   std::vector<std::string> names;
   for (size_t s = 1; s < profile.steps.size(); ++s) {
     const fs::path path = profile.steps[s].label;
-    const bool named_by_folder = !path.has_filename() || path.filename() == fs::path(profile.steps[s - 1].label).filename();
-    const fs::path name = named_by_folder && path.has_parent_path() ? path.parent_path().filename() : path.filename();
+    const bool named_by_folder =
+        !path.has_filename() || path.filename() == fs::path(profile.steps[s - 1].label).filename();
+    const fs::path name =
+        named_by_folder && path.has_parent_path() ? path.parent_path().filename() : path.filename();
     names.push_back(name.extension() == ".safetensors" ? name.stem() : name);
   }
   return names;
@@ -52,11 +54,14 @@ std::string charts_over_time(const Figures& figures) {
   const Profile& profile = figures.profile;
   Chart changed = {"Share changed, over time", "", step_names(profile), {}, short_percent, true};
   for (const size_t gap : figures.shown_gaps()) {
-    Chart::Line& line = changed.lines.emplace_back(Chart::Line{concat(gap, gap == 1 ? " step" : " steps"), {}});
+    Chart::Line& line =
+        changed.lines.emplace_back(Chart::Line{concat(gap, gap == 1 ? " step" : " steps"), {}});
     for (size_t s = gap; s < profile.steps.size(); ++s)
       line.values.push_back(ratio(profile.steps[s].changed.at(gap - 1), profile.elements));
   }
-  Chart bytes = {"Bytes a step", "", changed.points, {{"relative", {}}, {"absolute", {}}, {"dense", {}}}, short_bytes, true};
+  Chart bytes = {"Bytes a step", "",
+                 changed.points, {{"relative", {}}, {"absolute", {}}, {"dense", {}}},
+                 short_bytes,    true};
   for (size_t s = 1; s < profile.steps.size(); ++s) {
     bytes.lines[0].values.push_back(static_cast<double>(profile.steps[s].relative_bytes));
     bytes.lines[1].values.push_back(static_cast<double>(profile.steps[s].absolute_bytes));
@@ -75,7 +80,8 @@ std::string charts_of_means(const Figures& figures) {
     chart.lines[0].values.push_back(value);
   };
   Chart gaps = single("Share changed over k steps", "k", false);
-  for (size_t gap = 1; gap <= figures.all.changed.size(); ++gap) add(gaps, concat(gap), figures.share(figures.all, gap));
+  for (size_t gap = 1; gap <= figures.all.changed.size(); ++gap)
+    add(gaps, concat(gap), figures.share(figures.all, gap));
   Chart layers = single("Share changed in a step, by layer", "", false);
   for (const Profile::Group& layer : profile.layers) add(layers, layer.name, figures.share(layer));
 
@@ -89,28 +95,34 @@ std::string charts_of_means(const Figures& figures) {
     add(exponents, concat(row.exponent), ratio(row.changed, row.elements));
     exponents.lines[1].values.push_back(ratio(row.elements, floats));
   }
-  Chart sizes = single("Share of the changes, by how far they go", "at least this many representable values", true);
+  Chart sizes = single("Share of the changes, by how far they go",
+                       "at least this many representable values", true);
   uint64_t moves = 0;
   for (const uint64_t count : profile.step_sizes) moves += count;
-  for (size_t i = 0; i < profile.step_sizes.size(); ++i) add(sizes, concat(uint64_t{1} << i), ratio(profile.step_sizes[i], moves));
+  for (size_t i = 0; i < profile.step_sizes.size(); ++i)
+    add(sizes, concat(uint64_t{1} << i), ratio(profile.step_sizes[i], moves));
   return draw(gaps) + draw(layers) + draw(exponents) + draw(sizes);
 }
 
-std::string table(std::string_view noun, std::vector<Profile::Group> groups, const Figures& figures, bool open) {
+std::string table(std::string_view noun, std::vector<Profile::Group> groups, const Figures& figures,
+                  bool open) {
   constexpr size_t kMostRows = 2000;
   std::string html = concat("<details", open ? " open" : "", "><summary>Share changed, by ", noun);
   if (groups.size() > kMostRows) {
     html += concat(": the ", kMostRows, " of ", groups.size(), " with the most changes");
-    std::ranges::stable_sort(groups, std::greater(), [](const auto& group) { return group.changed.front(); });
+    std::ranges::stable_sort(groups, std::greater(),
+                             [](const auto& group) { return group.changed.front(); });
     groups.resize(kMostRows);
   } else {
     std::ranges::sort(groups, natural_less, &Profile::Group::name);
   }
   html += "</summary><table><tr><th>Name<th>Elements";
-  for (const size_t gap : figures.shown_gaps()) html += concat("<th>", gap, gap == 1 ? " step" : " steps");
+  for (const size_t gap : figures.shown_gaps())
+    html += concat("<th>", gap, gap == 1 ? " step" : " steps");
   for (const Profile::Group& group : groups) {
     html += concat("\n<tr><td>", escape_html(group.name), "<td>", group.elements);
-    for (const size_t gap : figures.shown_gaps()) html += "<td>" + percent(figures.share(group, gap));
+    for (const size_t gap : figures.shown_gaps())
+      html += "<td>" + percent(figures.share(group, gap));
   }
   return html + "</table></details>\n";
 }
@@ -124,8 +136,10 @@ void write_html(const Profile& profile, const fs::path& path) {
     if (fs::equivalent(step.label, path, unless_both_exist))
       throw InvalidArgument(concat("the output ", path, " is one of the inputs"));
   }
-  std::string html = concat(kHead, "<p id='verdict'>", escape_html(figures.verdict()), "</p>\n<dl>");
-  for (const auto& [heading, value] : figures.headlines()) html += concat("<dt>", heading, "<dd>", escape_html(value));
+  std::string html =
+      concat(kHead, "<p id='verdict'>", escape_html(figures.verdict()), "</p>\n<dl>");
+  for (const auto& [heading, value] : figures.headlines())
+    html += concat("<dt>", heading, "<dd>", escape_html(value));
   html += concat("</dl>\n<main>", charts_over_time(figures), charts_of_means(figures), "</main>\n",
                  table("kind of tensor", profile.kinds, figures, true),
                  table("layer", profile.layers, figures, false),

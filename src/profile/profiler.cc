@@ -40,11 +40,13 @@ class Profiler::Impl {
 
   void start(const Source& source, std::string label) {
     snapshot_ = std::make_unique<Snapshot>(source, source.ties(), options_.execution);
-    auto tally = std::make_unique<Tally>(source.schema(), source.ties(), options_, std::move(label));
+    auto tally =
+        std::make_unique<Tally>(source.schema(), source.ties(), options_, std::move(label));
     for_each_cell(tally->cells(), options_.execution, "profiling", [&] {
       return [&, reader = snapshot_->source().reader(), meter = CellMeter()](size_t i) mutable {
         const Cell& cell = tally->cells()[i];
-        tally->add_start(cell, meter.count_exponents(reader->read(cell), source.schema()[cell.tensor].dtype));
+        tally->add_start(
+            cell, meter.count_exponents(reader->read(cell), source.schema()[cell.tensor].dtype));
       };
     });
     tally_ = std::move(tally);
@@ -70,8 +72,8 @@ class Profiler::Impl {
           earlier.emplace_back(loaded[k]);
         }
         const ByteView before = {held.address(cells[i]), cells[i].size};
-        sums.add(i, meter.measure(before, reader->peek(cells[i]), held.schema()[cells[i].tensor].dtype,
-                                  earlier, flips));
+        sums.add(i, meter.measure(before, reader->peek(cells[i]),
+                                  held.schema()[cells[i].tensor].dtype, earlier, flips));
         edits.edits[i] = Edit(before, meter.changes());
         if (options_.max_gap == 1) return;
         const std::scoped_lock lock(appending);

@@ -13,8 +13,12 @@ Json json_of(const std::vector<Profile::Group>& groups, const Figures& figures) 
   Json list = Json::array();
   for (const Profile::Group& group : groups) {
     Json sparsity = Json::array();
-    for (size_t gap = 1; gap <= group.changed.size(); ++gap) sparsity.push_back(1 - figures.share(group, gap));
-    list.push_back({{"name", group.name}, {"elements", group.elements}, {"changed", group.changed}, {"sparsity", sparsity}});
+    for (size_t gap = 1; gap <= group.changed.size(); ++gap)
+      sparsity.push_back(1 - figures.share(group, gap));
+    list.push_back({{"name", group.name},
+                    {"elements", group.elements},
+                    {"changed", group.changed},
+                    {"sparsity", sparsity}});
   }
   return list;
 }
@@ -26,12 +30,16 @@ std::string to_text(const Profile& profile) {
   const Figures figures(profile);
   auto lines = figures.headlines();
   std::vector<Profile::Group> kinds = profile.kinds;
-  std::ranges::stable_sort(kinds, std::greater(), [](const auto& kind) { return kind.changed.front(); });
-  for (size_t i = 0; i < std::min(kShownKinds, kinds.size()) && kinds[i].changed.front() != 0; ++i) {
-    lines.emplace_back(i == 0 ? "Most changes" : "", concat(percent(figures.share(kinds[i])), " of ", quote(kinds[i].name)));
+  std::ranges::stable_sort(kinds, std::greater(),
+                           [](const auto& kind) { return kind.changed.front(); });
+  for (size_t i = 0; i < std::min(kShownKinds, kinds.size()) && kinds[i].changed.front() != 0;
+       ++i) {
+    lines.emplace_back(i == 0 ? "Most changes" : "",
+                       concat(percent(figures.share(kinds[i])), " of ", quote(kinds[i].name)));
   }
   std::string text;
-  for (const auto& [heading, value] : lines) text += concat(std::left, std::setw(14), heading, value, "\n");
+  for (const auto& [heading, value] : lines)
+    text += concat(std::left, std::setw(14), heading, value, "\n");
   return text + "\n" + figures.verdict();
 }
 
@@ -42,11 +50,12 @@ std::string to_json(const Profile& profile) {
   Json pairs = Json::array();
   for (size_t s = 1; s < profile.steps.size(); ++s) {
     const Profile::Step& step = profile.steps[s];
-    steps.push_back({{"new", step.label},
-                     {"changed", step.changed.at(0)},
-                     {"relative_bytes", step.relative_bytes},
-                     {"absolute_bytes", step.absolute_bytes},
-                     {"gradient_density", step.gradient_density ? Json(*step.gradient_density) : Json()}});
+    steps.push_back(
+        {{"new", step.label},
+         {"changed", step.changed.at(0)},
+         {"relative_bytes", step.relative_bytes},
+         {"absolute_bytes", step.absolute_bytes},
+         {"gradient_density", step.gradient_density ? Json(*step.gradient_density) : Json()}});
     for (size_t gap = 1; gap <= step.changed.size(); ++gap) {
       pairs.push_back({{"old", profile.steps.at(s - gap).label},
                        {"new", step.label},

@@ -25,7 +25,8 @@ Profile profile_series(const Series& series, const ProfileOptions& options) {
         check_interrupt();
         const ByteView after = read(step, cells[i], before);
         Buffer<uint8_t>& own = flips[step % flips.size()];
-        steps[step - 1].add(i, meter.measure(before, {after.data(), after.size()}, dtype, earlier, own));
+        steps[step - 1].add(
+            i, meter.measure(before, {after.data(), after.size()}, dtype, earlier, own));
         earlier.insert(earlier.begin(), own);
         earlier.resize(std::min(earlier.size(), flips.size() - 1));
         before = after;

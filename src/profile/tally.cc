@@ -17,7 +17,8 @@ void add_to(Counts& sums, const Counts& more) {
 /// Zeros and subnormals count as one below the smallest normal exponent.
 int exponent_of_field(size_t field, DType dtype) {
   const bool has_one_zero = dtype == DType::kF8E4M3Fnuz || dtype == DType::kF8E5M2Fnuz;
-  return static_cast<int>(field) - (1 << (traits(dtype).exponent_bits - 1)) + (has_one_zero ? 0 : 1);
+  return static_cast<int>(field) - (1 << (traits(dtype).exponent_bits - 1)) +
+         (has_one_zero ? 0 : 1);
 }
 
 /// Rounding to nearest swallows an update of less than half the spacing.
@@ -25,7 +26,8 @@ double share_too_large(const ExponentCounts& held, double update) {
   uint64_t large = 0;
   uint64_t all = 0;
   for (const auto& [dtype, counts] : held) {
-    const auto fraction_bits = static_cast<int>(traits(dtype).bits - 1 - traits(dtype).exponent_bits);
+    const auto fraction_bits =
+        static_cast<int>(traits(dtype).bits - 1 - traits(dtype).exponent_bits);
     for (size_t field = 0; field < counts.size(); ++field) {
       const int exponent = exponent_of_field(std::max<size_t>(field, 1), dtype);
       if (std::ldexp(0.5, exponent - fraction_bits) > update) large += counts[field];
@@ -81,7 +83,8 @@ Tally::Tally(const Schema& schema, Ties ties, const ProfileOptions& options,
   profile_.dense_bytes = untied_bytes(schema_, ties_);
   profile_.steps.push_back({std::move(first_label)});
   profile_.step_sizes.resize(CellStep().step_sizes.size());
-  for (const TensorInfo& tensor : schema_) profile_.tensors.push_back({tensor.name, tensor.elements()});
+  for (const TensorInfo& tensor : schema_)
+    profile_.tensors.push_back({tensor.name, tensor.elements()});
 }
 
 void Tally::add_start(const Cell& cell, const kernels::ByteCounts& exponents) {
@@ -90,8 +93,10 @@ void Tally::add_start(const Cell& cell, const kernels::ByteCounts& exponents) {
   if (is_plain_float(dtype)) add_to(held_[dtype], exponents);
 }
 
-Digest Tally::add(const StepTally& step, std::string label, std::optional<double> gradient_density) {
-  Profile::Step summary = {std::move(label), std::vector<uint64_t>(step.gaps_), 0, 0, gradient_density};
+Digest Tally::add(const StepTally& step, std::string label,
+                  std::optional<double> gradient_density) {
+  Profile::Step summary = {std::move(label), std::vector<uint64_t>(step.gaps_), 0, 0,
+                           gradient_density};
   for (size_t t = 0; t < schema_.size(); ++t) {
     profile_.tensors[t].changed.resize(step.gaps_);
     for (size_t k = 0; k < step.gaps_; ++k) {
@@ -110,7 +115,8 @@ Digest Tally::add(const StepTally& step, std::string label, std::optional<double
       held[field] += step.entered_.at(dtype)[field] - left[field];
     }
   }
-  for (size_t i = 0; i < step.step_sizes_.size(); ++i) profile_.step_sizes[i] += step.step_sizes_[i];
+  for (size_t i = 0; i < step.step_sizes_.size(); ++i)
+    profile_.step_sizes[i] += step.step_sizes_[i];
 
   Index index = {.base = Digest(), .changed = summary.changed[0], .schema = schema_, .ties = ties_};
   index.crcs = tensor_crcs(schema_, ties_, step.remainders_);
@@ -138,7 +144,8 @@ Profile Tally::finish() const {
   profile.kinds = group_by(profile.tensors, kind_of);
   for (const auto& [exponent, row] : exponents_)
     profile.exponents.push_back({exponent, row.elements, row.changed});
-  while (!profile.step_sizes.empty() && profile.step_sizes.back() == 0) profile.step_sizes.pop_back();
+  while (!profile.step_sizes.empty() && profile.step_sizes.back() == 0)
+    profile.step_sizes.pop_back();
   profile.too_large = share_too_large(held_, profile.options.learning_rate);
   return profile;
 }

@@ -29,7 +29,7 @@ struct EngineUpdate::State {
   Outline target;
   std::vector<TensorInfo> tensors;
   std::map<size_t, TensorChanges> sparse;
-  std::optional<Chain> changes;         ///< Absolute patches from the version that is held.
+  std::optional<Chain> changes;           ///< Absolute patches from the version that is held.
   std::unique_ptr<const Source> weights;  ///< All of the target, if that is at hand.
 
   size_t find(std::string_view name) const {
@@ -41,7 +41,8 @@ struct EngineUpdate::State {
   /// Reads tensors whole, showing them to any `visit`, and proves each against the digest.
   void prove(const Source& source, const std::vector<Range>& ranges,
              const std::function<void(const Cell&, ByteView)>& visit = {}) const {
-    const std::vector<uint64_t> found = scan_crcs(RangeSource(source, ranges), execution, "verifying", visit);
+    const std::vector<uint64_t> found =
+        scan_crcs(RangeSource(source, ranges), execution, "verifying", visit);
     for (size_t r = 0; r < ranges.size(); ++r) {
       if (found[r] == target.crcs[ranges[r].tensor]) continue;
       throw CorruptData(concat("tensor ", quote(target.schema[ranges[r].tensor].name),
@@ -68,15 +69,20 @@ class EngineSubscriber::Impl : public std::enable_shared_from_this<Impl> {
     lock.unlock();
     const uint64_t own = held ? held->version.sequence : 0;
     if (wanted.sequence == own) return std::nullopt;
-    const std::optional<Record> head = tracker_.wait(wanted.sequence ? *wanted.sequence - 1 : own, timeout);
+    const std::optional<Record> head =
+        tracker_.wait(wanted.sequence ? *wanted.sequence - 1 : own, timeout);
     if (!head && wanted.sequence)
-      throw NotFound(concat(ledger_.store().name(), " does not offer version ", *wanted.sequence, " yet"));
+      throw NotFound(
+          concat(ledger_.store().name(), " does not offer version ", *wanted.sequence, " yet"));
     if (!head) return std::nullopt;
 
     EngineUpdate update;
     reach(ledger_, tracker_, *head, std::nullopt, [&](Navigator& navigator, const Record& newest) {
-      const Record record = wanted.sequence && wanted.sequence != newest.version.sequence ? navigator.record(*wanted.sequence) : newest;
-      update.state_ = std::make_shared<State>(State{shared_from_this(), ledger_.execution(), epoch});
+      const Record record = wanted.sequence && wanted.sequence != newest.version.sequence
+                                ? navigator.record(*wanted.sequence)
+                                : newest;
+      update.state_ =
+          std::make_shared<State>(State{shared_from_this(), ledger_.execution(), epoch});
       State& state = *update.state_;
       if (held) check_stream_schema(ledger_, record, held->schema);
       state.info.version = state.target.version = record.version;
@@ -124,10 +130,12 @@ class EngineSubscriber::Impl : public std::enable_shared_from_this<Impl> {
   }
 
   /// The first rank to come advances the copy, and leaves the changes there for the others.
-  void read_host_copy(State& state, Navigator& navigator, const Record& record, const Outline* held) {
+  void read_host_copy(State& state, Navigator& navigator, const Record& record,
+                      const Outline* held) {
     const File lock = host_copy_->lock();
     const auto fitting_changes = [&] {
-      return held != nullptr ? host_copy_->changes(held->version.digest, record.version) : std::nullopt;
+      return held != nullptr ? host_copy_->changes(held->version.digest, record.version)
+                             : std::nullopt;
     };
     std::optional<Patch> changes = fitting_changes();
     if (!changes) {
@@ -148,25 +156,29 @@ class EngineSubscriber::Impl : public std::enable_shared_from_this<Impl> {
 
   void download(State& state, Navigator& navigator, const Record& record, const Outline* held) {
     const auto refuse = [&] {
-      throw InvalidArgument(concat(ledger_.store().name(), " has relative patches, which need the old weights; ",
+      throw InvalidArgument(concat(ledger_.store().name(),
+                                   " has relative patches, which need the old weights; ",
                                    "give a host_copy, or publish with the absolute codec"));
     };
     if (record.codec != Codec::kAbsolute) refuse();
-    const std::vector<Patch> patches =
-        navigator.fetch(held != nullptr ? std::optional(held->version.digest) : std::nullopt, record.version,
-                        [&](const std::string& name, const Cell& /*range*/) { return !wants_ || wants_(name); });
+    const std::vector<Patch> patches = navigator.fetch(
+        held != nullptr ? std::optional(held->version.digest) : std::nullopt, record.version,
+        [&](const std::string& name, const Cell& /*range*/) { return !wants_ || wants_(name); });
     if (patches.empty()) {
       state.target = {record.version, held->schema, held->crcs};
       return;
     }
     const bool from_anchor = !patches.front().base();
-    state.info = {record.version, navigator.downloaded(), patches.size() - (from_anchor ? 1 : 0), from_anchor};
+    state.info = {record.version, navigator.downloaded(), patches.size() - (from_anchor ? 1 : 0),
+                  from_anchor};
     take_outline(state, patches.back().container().index());
     if (from_anchor) {
       state.verified = Verified::kTensors;
       state.weights = std::make_unique<PatchedSource>(nullptr, patches);
     } else {
-      if (std::ranges::any_of(patches, [](const Patch& patch) { return patch.codec() != Codec::kAbsolute; })) refuse();
+      if (std::ranges::any_of(patches,
+                              [](const Patch& patch) { return patch.codec() != Codec::kAbsolute; }))
+        refuse();
       state.changes.emplace(patches);
     }
   }
@@ -179,7 +191,9 @@ class EngineSubscriber::Impl : public std::enable_shared_from_this<Impl> {
     std::vector<Range> whole;
     uint64_t bytes = 0;
     for (size_t t = 0; t < schema.size(); ++t) {
-      if ((held != nullptr && held->crcs[t] == state.target.crcs[t]) || (wants_ && !wants_(schema[t].name))) continue;
+      if ((held != nullptr && held->crcs[t] == state.target.crcs[t]) ||
+          (wants_ && !wants_(schema[t].name)))
+        continue;
       state.tensors.push_back(schema[t]);
       bytes += schema[t].bytes();
       if (state.changes && !gives_whole(*state.changes, t)) {
@@ -190,10 +204,12 @@ class EngineSubscriber::Impl : public std::enable_shared_from_this<Impl> {
       }
     }
     std::ranges::sort(state.tensors, natural_less, &TensorInfo::name);
-    parallel_for(sparse.size(), threads_for(state.execution, bytes), [&](size_t i, unsigned /*worker*/) {
-      state.sparse.at(sparse[i]) = collect(*state.changes, sparse[i]);
-    });
-    if (!state.weights && state.changes) state.weights = std::make_unique<DenseTensors>(*state.changes);
+    parallel_for(sparse.size(), threads_for(state.execution, bytes),
+                 [&](size_t i, unsigned /*worker*/) {
+                   state.sparse.at(sparse[i]) = collect(*state.changes, sparse[i]);
+                 });
+    if (!state.weights && state.changes)
+      state.weights = std::make_unique<DenseTensors>(*state.changes);
     if (!whole.empty()) state.prove(*state.weights, whole);
   }
 
@@ -209,7 +225,9 @@ class EngineSubscriber::Impl : public std::enable_shared_from_this<Impl> {
 };
 
 std::string_view to_string(Verified verified) {
-  return verified == Verified::kDigest ? "digest" : verified == Verified::kTensors ? "tensors" : "patches";
+  return verified == Verified::kDigest    ? "digest"
+         : verified == Verified::kTensors ? "tensors"
+                                          : "patches";
 }
 
 EngineSubscriber::EngineSubscriber(std::shared_ptr<Store> store, EngineOptions options)
@@ -228,8 +246,10 @@ const std::vector<TensorInfo>& EngineUpdate::tensors() const { return state_->te
 
 TensorChanges EngineUpdate::changes(std::string_view name) const {
   const size_t t = state_->find(name);
-  if (const auto found = state_->sparse.find(t); found != state_->sparse.end()) return found->second;
-  if (!std::ranges::binary_search(state_->tensors, name, natural_less, &TensorInfo::name)) return {state_->target.schema[t]};
+  if (const auto found = state_->sparse.find(t); found != state_->sparse.end())
+    return found->second;
+  if (!std::ranges::binary_search(state_->tensors, name, natural_less, &TensorInfo::name))
+    return {state_->target.schema[t]};
   return whole(name);
 }
 
@@ -242,10 +262,14 @@ TensorChanges EngineUpdate::whole(std::string_view name) const {
   }
   TensorChanges found = {state.target.schema[t], true, {}, Bytes(state.target.schema[t].bytes())};
   state.prove(*state.weights, {whole_tensor(state.target.schema, t)},
-              [&](const Cell& cell, ByteView bytes) { std::ranges::copy(bytes, &found.values[cell.offset]); });
+              [&](const Cell& cell, ByteView bytes) {
+                std::ranges::copy(bytes, &found.values[cell.offset]);
+              });
   return found;
 }
 
-void EngineUpdate::commit(const std::function<void()>& write) const { state_->subscriber->commit(*state_, write); }
+void EngineUpdate::commit(const std::function<void()>& write) const {
+  state_->subscriber->commit(*state_, write);
+}
 
 }  // namespace weightpulse

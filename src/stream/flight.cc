@@ -18,7 +18,8 @@ void write_part(const Encoded& encoded, const ObjectRef& object, WireWriter& out
     out.fixed(encoded.new_crcs[r]);
   }
   for (const Segment& segment : encoded.segments) {
-    for (const uint64_t field : {segment.range.tensor, segment.range.offset, segment.range.size, uint64_t{segment.stored_size}})
+    for (const uint64_t field : {segment.range.tensor, segment.range.offset, segment.range.size,
+                                 uint64_t{segment.stored_size}})
       out.varint(field);
     out.fixed(segment.coding);
     out.fixed(segment.check);
@@ -53,12 +54,13 @@ bool is_ready(const Future& future, bool wait) {
 
 }  // namespace
 
-Flight::Flight(const Ledger& ledger, const Ranks& ranks, const ShardPlan& plan, Codec codec, const Source* before,
-               const Source& after, int64_t step, uint64_t number)
+Flight::Flight(const Ledger& ledger, const Ranks& ranks, const ShardPlan& plan, Codec codec,
+               const Source* before, const Source& after, int64_t step, uint64_t number)
     : ledger_(ledger), ranks_(ranks), number_(number), own_(ledger.keys()) {
   const std::vector<Bytes> messages = together(ranks, [&](WireWriter& out) {
-    const Encoded encoded = write_segments(before, after, no_ties(after.schema().size()), codec, ledger.execution(),
-                                           own_.sink(), before != nullptr ? &edits_ : nullptr);
+    const Encoded encoded =
+        write_segments(before, after, no_ties(after.schema().size()), codec, ledger.execution(),
+                       own_.sink(), before != nullptr ? &edits_ : nullptr);
     own_.finish();
     write_part(encoded, own_.ref(number), out);
   });
@@ -67,13 +69,15 @@ Flight::Flight(const Ledger& ledger, const Ranks& ranks, const ShardPlan& plan, 
   std::vector<size_t> object_of;  // A rank with no changes stores nothing.
   for (const Bytes& message : messages) {
     object_of.push_back(objects.size());
-    const ObjectRef object = read_part(WireReader(message), parts.emplace_back(Part{plan.ranges[parts.size()], {}}));
+    const ObjectRef object =
+        read_part(WireReader(message), parts.emplace_back(Part{plan.ranges[parts.size()], {}}));
     if (object.size != 0) objects.push_back(object);
   }
   Joined joined = join(plan.schema, plan.ties, parts);
   for (Run& run : joined.runs) run.part = object_of[run.part];
   draft_ = std::make_shared<Draft>(ledger, step, [&](const Sink& sink) {
-    Index index = index_of(plan.schema, plan.ties, codec, std::move(joined.encoded), before == nullptr);
+    Index index =
+        index_of(plan.schema, plan.ties, codec, std::move(joined.encoded), before == nullptr);
     if (objects.empty()) {
       write_header(sink);
       write_tail(index, sink);
@@ -115,8 +119,9 @@ void Flight::await_parts() const {
     for (Uploads known = uploads_; !is_stored(ledger_.store(), part); known = uploads_) {
       if (known == Uploads::kFailed) throw StoreError("a rank could not upload its part");
       if (known == Uploads::kDone) {
-        throw StoreError(concat("another rank stored ", quote(part.key), ", but rank 0 does not see it in ",
-                                ledger_.store().name(), "; all ranks must share one store"));
+        throw StoreError(concat("another rank stored ", quote(part.key),
+                                ", but rank 0 does not see it in ", ledger_.store().name(),
+                                "; all ranks must share one store"));
       }
       pause_for(backoff.next());
     }

@@ -17,8 +17,8 @@ namespace weightpulse {
 class Flight {
  public:
   /// Collective: encodes this rank's ranges, and joins the results. It belongs to version `number`.
-  Flight(const Ledger& ledger, const Ranks& ranks, const ShardPlan& plan, Codec codec, const Source* before,
-         const Source& after, int64_t step, uint64_t number);
+  Flight(const Ledger& ledger, const Ranks& ranks, const ShardPlan& plan, Codec codec,
+         const Source* before, const Source& after, int64_t step, uint64_t number);
   Flight(const Flight&) = delete;
   Flight& operator=(const Flight&) = delete;
   ~Flight() { abandon(); }

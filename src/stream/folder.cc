@@ -49,7 +49,8 @@ void remove_shards(const fs::path& folder, const std::string& name) {
   remove_file(index);
 }
 
-void write_changes(const Source& before, const Source& after, const fs::path& path, const Execution& execution) {
+void write_changes(const Source& before, const Source& after, const fs::path& path,
+                   const Execution& execution) {
   PendingFile file(path);
   uint64_t size = 0;
   write_patch(&before, after, Codec::kAbsolute, execution,
@@ -59,9 +60,11 @@ void write_changes(const Source& before, const Source& after, const fs::path& pa
 
 }  // namespace
 
-SyncedFolder::SyncedFolder(const Ledger& ledger, fs::path path) : ledger_(ledger), path_(std::move(path)) {
+SyncedFolder::SyncedFolder(const Ledger& ledger, fs::path path)
+    : ledger_(ledger), path_(std::move(path)) {
   if (path_.empty()) throw InvalidArgument("the path of the folder is empty");
-  if (is_present(path_) && !is_folder(path_)) throw InvalidArgument(concat(path_, " is a file; name a folder"));
+  if (is_present(path_) && !is_folder(path_))
+    throw InvalidArgument(concat(path_, " is a file; name a folder"));
 }
 
 fs::path SyncedFolder::note_path() const { return path_ / kNoteName; }
@@ -105,7 +108,9 @@ std::optional<Patch> SyncedFolder::changes(const Digest& base, const Version& ve
   if (note().version != version || !open_weights(path_, files_.weights_name)) return std::nullopt;
   try {
     Patch patch = Patch::open(path_ / kChangesName);
-    if (patch.codec() != Codec::kAbsolute || patch.base() != base || patch.target() != version.digest) return std::nullopt;
+    if (patch.codec() != Codec::kAbsolute || patch.base() != base ||
+        patch.target() != version.digest)
+      return std::nullopt;
     patch.verify();
     return patch;
   } catch (const Error& error) {
@@ -114,7 +119,8 @@ std::optional<Patch> SyncedFolder::changes(const Digest& base, const Version& ve
   }
 }
 
-Synced SyncedFolder::update(Navigator& navigator, const Record& wanted, uint64_t highest, bool keep_changes) {
+Synced SyncedFolder::update(Navigator& navigator, const Record& wanted, uint64_t highest,
+                            bool keep_changes) {
   load_files(wanted);
   const Note before = note();
   const std::unique_ptr<CheckpointFiles> old = open_weights(path_, files_.weights_name);
@@ -129,8 +135,10 @@ Synced SyncedFolder::update(Navigator& navigator, const Record& wanted, uint64_t
           throw BaseMismatch("they are missing, unreadable or have other tensors");
         }
         const PatchedSource patched(old.get(), patches);
-        write_safetensors(patched, weights.emplace(path_ / files_.weights_name), ledger_.execution());
-        if (keep_changes && patches.front().base()) write_changes(*old, patched, path_ / kChangesName, ledger_.execution());
+        write_safetensors(patched, weights.emplace(path_ / files_.weights_name),
+                          ledger_.execution());
+        if (keep_changes && patches.front().base())
+          write_changes(*old, patched, path_ / kChangesName, ledger_.execution());
       },
   };
   const Synced synced = catch_up(ledger_, navigator, wanted.version, holder, guard_);

@@ -9,10 +9,14 @@ namespace {
 
 class FolderFollower {
  public:
-  FolderFollower(const std::shared_ptr<Store>& store, const fs::path& folder, const SubscriberOptions& options)
-      : ledger_(store, options.stream), tracker_(ledger_, options.max_age), folder_(ledger_, folder) {
+  FolderFollower(const std::shared_ptr<Store>& store, const fs::path& folder,
+                 const SubscriberOptions& options)
+      : ledger_(store, options.stream),
+        tracker_(ledger_, options.max_age),
+        folder_(ledger_, folder) {
     const SyncedFolder::Note note = folder_.note();
-    tracker_.resume(note.stream, note.highest, concat("delete ", folder_.note_path(), " to follow it"));
+    tracker_.resume(note.stream, note.highest,
+                    concat("delete ", folder_.note_path(), " to follow it"));
   }
 
   const Ledger& ledger() const { return ledger_; }

@@ -9,7 +9,7 @@ namespace {
 
 StreamInfo describe(const Ledger& ledger, const Record& head, Navigator& navigator) {
   StreamInfo info = {.id = head.stream,
-.tensors = read_schema(ledger, head),
+                     .tensors = read_schema(ledger, head),
                      .dense_bytes = head.dense_bytes,
                      .is_signed = head.is_signed,
                      .is_encrypted = ledger.keys().encrypts()};

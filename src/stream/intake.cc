@@ -11,14 +11,21 @@ constexpr std::string_view kAdvice = "; to change the stream's tensors, publish 
 /// One tensor of the snapshot, with waiting edits and then new changes written over it.
 class Changed final : public Source {
  public:
-  Changed(const Source& snapshot, size_t tensor, const Edits& waiting, std::span<const int64_t> positions, ByteView values)
-      : snapshot_(snapshot), tensor_(snapshot.ties()[tensor]), waiting_(waiting), positions_(positions), values_(values) {
+  Changed(const Source& snapshot, size_t tensor, const Edits& waiting,
+          std::span<const int64_t> positions, ByteView values)
+      : snapshot_(snapshot),
+        tensor_(snapshot.ties()[tensor]),
+        waiting_(waiting),
+        positions_(positions),
+        values_(values) {
     schema_ = {snapshot.schema()[tensor]};
     ties_ = {0};
     const unsigned unit = element_bytes(schema_[0].dtype);
-    const bool rising = std::ranges::adjacent_find(positions, std::greater_equal()) == positions.end();
+    const bool rising =
+        std::ranges::adjacent_find(positions, std::greater_equal()) == positions.end();
     if (!rising || values.size() != positions.size() * unit ||
-        (!positions.empty() && (positions.front() < 0 || static_cast<uint64_t>(positions.back()) >= schema_[0].bytes() / unit))) {
+        (!positions.empty() && (positions.front() < 0 || static_cast<uint64_t>(positions.back()) >=
+                                                             schema_[0].bytes() / unit))) {
       throw InvalidArgument(concat("the changes to tensor ", quote(schema_[0].name),
                                    " need rising positions within it, and a value for each"));
     }
@@ -28,12 +35,15 @@ class Changed final : public Source {
     return std::make_unique<CopyingReader>(
         [this, old = std::shared_ptr(snapshot_.reader())](const Cell& cell, MutableByteView out) {
           std::ranges::copy(old->read({tensor_, cell.offset, cell.size}), out.begin());
-          const auto edited = std::ranges::equal_range(waiting_.cells, std::pair(tensor_, cell.offset), {},
-                                                       [](const Cell& each) { return std::pair(each.tensor, each.offset); });
-          if (!edited.empty()) waiting_.edits[edited.begin() - waiting_.cells.begin()].write_to(out.data());
+          const auto edited = std::ranges::equal_range(
+              waiting_.cells, std::pair(tensor_, cell.offset), {},
+              [](const Cell& each) { return std::pair(each.tensor, each.offset); });
+          if (!edited.empty())
+            waiting_.edits[edited.begin() - waiting_.cells.begin()].write_to(out.data());
           const unsigned unit = element_bytes(schema_[0].dtype);
           const auto first = static_cast<int64_t>(cell.offset / unit);
-          for (size_t i = std::ranges::lower_bound(positions_, first) - positions_.begin(); i < positions_.size(); ++i) {
+          for (size_t i = std::ranges::lower_bound(positions_, first) - positions_.begin();
+               i < positions_.size(); ++i) {
             const uint64_t at = (positions_[i] - first) * unit;
             if (at >= cell.size) break;
             std::copy_n(&values_[i * unit], unit, &out[at]);
@@ -53,10 +63,12 @@ class Changed final : public Source {
 
 void CopyingIntake::add(const Weights& tensors) {
   const MemorySource given(tensors);
-  copy_.add(CastSource(given, cast_schema(given.schema(), options_.cast)), options_.stream.execution, "copying");
+  copy_.add(CastSource(given, cast_schema(given.schema(), options_.cast)),
+            options_.stream.execution, "copying");
 }
 
-void CopyingIntake::add_changes(const std::string& name, std::span<const int64_t> /*positions*/, ByteView /*values*/) {
+void CopyingIntake::add_changes(const std::string& name, std::span<const int64_t> /*positions*/,
+                                ByteView /*values*/) {
   throw InvalidArgument(concat("this step has no base, so it needs all of tensor ", quote(name)));
 }
 
@@ -66,7 +78,8 @@ const Source& CopyingIntake::finish() {
   return copy_;
 }
 
-ComparingIntake::ComparingIntake(const PublisherOptions& options, const Source& snapshot, const Edits& waiting, const Digest& base)
+ComparingIntake::ComparingIntake(const PublisherOptions& options, const Source& snapshot,
+                                 const Edits& waiting, const Digest& base)
     : options_(options),
       snapshot_(snapshot),
       waiting_(waiting),
@@ -83,7 +96,8 @@ size_t ComparingIntake::claim(const TensorInfo& tensor) {
     throw SchemaMismatch(concat("tensor ", quote(tensor.name), " is ", describe(tensor), ", not ",
                                 describe(snapshot_.schema()[*t]), kAdvice));
   }
-  if (claimed_[*t]) throw InvalidArgument(concat("the name ", quote(tensor.name), " appears twice"));
+  if (claimed_[*t])
+    throw InvalidArgument(concat("the name ", quote(tensor.name), " appears twice"));
   return *t;
 }
 
@@ -98,17 +112,20 @@ void ComparingIntake::encode(const Source& source, const std::vector<size_t>& pl
       part.ranges.push_back(whole_tensor(snapshot_.schema(), t));
       fresh.push_back(whole_tensor(source.schema(), i));
     } else if (source.ties()[i] == i || ties[places[source.ties()[i]]] != ties[t]) {
-      twin_crcs_[t] = scan_crcs(RangeSource(source, {whole_tensor(source.schema(), i)}), execution).front();
+      twin_crcs_[t] =
+          scan_crcs(RangeSource(source, {whole_tensor(source.schema(), i)}), execution).front();
     }
   }
   const RangeSource before(snapshot_, part.ranges);
   const uint64_t start = segments_.size();
   Edits edits;
-  part.encoded = write_segments(&before, RangeSource(source, fresh), before.ties(), options_.codec, execution,
-                                [&](ByteView bytes) { segments_.append(bytes); }, &edits);
+  part.encoded = write_segments(
+      &before, RangeSource(source, fresh), before.ties(), options_.codec, execution,
+      [&](ByteView bytes) { segments_.append(bytes); }, &edits);
   for (size_t i = 0; i < edits.cells.size(); ++i) {
     const size_t t = part.ranges[edits.cells[i].tensor].tensor;
-    const auto first = std::ranges::lower_bound(edits_.cells, t, {}, &Cell::tensor) - edits_.cells.begin();
+    const auto first =
+        std::ranges::lower_bound(edits_.cells, t, {}, &Cell::tensor) - edits_.cells.begin();
     edits_.edits[first + edits.cells[i].offset / kCellBytes] = std::move(edits.edits[i]);
   }
   starts_.push_back(start);
@@ -124,7 +141,8 @@ void ComparingIntake::add(const Weights& tensors) {
   encode(source, places);
 }
 
-void ComparingIntake::add_changes(const std::string& name, std::span<const int64_t> positions, ByteView values) {
+void ComparingIntake::add_changes(const std::string& name, std::span<const int64_t> positions,
+                                  ByteView values) {
   const std::optional<size_t> found = find_tensor(snapshot_.schema(), name);
   const size_t t = claim(found ? snapshot_.schema()[*found] : TensorInfo{name});
   encode(Changed(snapshot_, t, waiting_, positions, values), {t});
@@ -132,8 +150,10 @@ void ComparingIntake::add_changes(const std::string& name, std::span<const int64
 
 Index ComparingIntake::finish(const Sink& sink, Edits& edits) {
   const Schema& schema = snapshot_.schema();
-  if (const auto missing = std::find(claimed_.begin(), claimed_.end(), false); missing != claimed_.end()) {
-    throw SchemaMismatch(concat("tensor ", quote(schema[missing - claimed_.begin()].name), " did not come", kAdvice));
+  if (const auto missing = std::find(claimed_.begin(), claimed_.end(), false);
+      missing != claimed_.end()) {
+    throw SchemaMismatch(concat("tensor ", quote(schema[missing - claimed_.begin()].name),
+                                " did not come", kAdvice));
   }
   Joined joined = join(schema, snapshot_.ties(), parts_);
   for (const auto& [t, crc] : twin_crcs_) {
@@ -143,12 +163,15 @@ Index ComparingIntake::finish(const Sink& sink, Edits& edits) {
   write_header(sink);
   Buffer<uint8_t> bytes;
   for (const Run& run : joined.runs) {
-    for (const uint64_t end = starts_[run.part] + run.size; starts_[run.part] < end; starts_[run.part] += bytes.size()) {
-      segments_.read(starts_[run.part], bytes.reset(std::min<uint64_t>(kCellBytes, end - starts_[run.part])));
+    for (const uint64_t end = starts_[run.part] + run.size; starts_[run.part] < end;
+         starts_[run.part] += bytes.size()) {
+      segments_.read(starts_[run.part],
+                     bytes.reset(std::min<uint64_t>(kCellBytes, end - starts_[run.part])));
       sink(bytes);
     }
   }
-  Index index = index_of(schema, snapshot_.ties(), options_.codec, std::move(joined.encoded), false);
+  Index index =
+      index_of(schema, snapshot_.ties(), options_.codec, std::move(joined.encoded), false);
   write_tail(index, sink);
   edits = std::move(edits_);
   return index;

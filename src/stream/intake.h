@@ -13,7 +13,8 @@ class CopyingIntake final : public Intake {
   explicit CopyingIntake(const PublisherOptions& options) : options_(options) {}
   void add(const Weights& tensors) override;
   std::optional<Digest> base() const override { return std::nullopt; }
-  void add_changes(const std::string& name, std::span<const int64_t> positions, ByteView values) override;
+  void add_changes(const std::string& name, std::span<const int64_t> positions,
+                   ByteView values) override;
 
   /// The weights, at the wire dtype.
   const Source& finish();
@@ -27,10 +28,12 @@ class CopyingIntake final : public Intake {
 class ComparingIntake final : public Intake {
  public:
   /// The last published step has the digest `base`, and is `snapshot` with `waiting` written.
-  ComparingIntake(const PublisherOptions& options, const Source& snapshot, const Edits& waiting, const Digest& base);
+  ComparingIntake(const PublisherOptions& options, const Source& snapshot, const Edits& waiting,
+                  const Digest& base);
   void add(const Weights& tensors) override;
   std::optional<Digest> base() const override { return base_; }
-  void add_changes(const std::string& name, std::span<const int64_t> positions, ByteView values) override;
+  void add_changes(const std::string& name, std::span<const int64_t> positions,
+                   ByteView values) override;
 
   /// Writes the patch from the snapshot. Throws SchemaMismatch if a tensor has not come, and
   /// Conflict if tensors that the snapshot ties have come to differ.

@@ -25,7 +25,8 @@ Patch open_edge(const Edge& edge, std::span<const Downloaded> results) {
     if (result.fault) std::rethrow_exception(result.fault);
     blobs.push_back(result.blob);
   }
-  Patch patch = open_patch(edge.parts.empty() ? blobs.front() : open_splice(std::move(blobs)), label_of(edge));
+  Patch patch = open_patch(edge.parts.empty() ? blobs.front() : open_splice(std::move(blobs)),
+                           label_of(edge));
   if (patch.target() != edge.target ||
       patch.base() != (edge.from != 0 ? std::optional(edge.base) : std::nullopt)) {
     throw CorruptData(concat(label_of(edge), " does not have the digests that its record names"));
@@ -45,7 +46,8 @@ void read_needed(const Container& patch, const Navigator::Needs& needs) {
   // Neighbours share a chunk, so each connection takes a stretch of its own.
   parallel_for(kConnections, kConnections, [&](size_t stretch, unsigned /*worker*/) {
     Buffer<uint8_t> scratch;
-    for (size_t i = stretch * needed.size() / kConnections; i < (stretch + 1) * needed.size() / kConnections; ++i)
+    for (size_t i = stretch * needed.size() / kConnections;
+         i < (stretch + 1) * needed.size() / kConnections; ++i)
       patch.read(*needed[i], scratch);
   });
 }
@@ -166,7 +168,8 @@ Route Navigator::plan(const std::optional<Digest>& held, const Version& wanted) 
                         ledger_.store().name()));
 }
 
-void Navigator::download_missing(const Route& route, const Needs& needs, std::map<std::string, Patch>& patches) {
+void Navigator::download_missing(const Route& route, const Needs& needs,
+                                 std::map<std::string, Patch>& patches) {
   std::vector<const Edge*> edges;
   std::vector<ObjectRef> objects;
   for (const Edge& edge : route.edges) {
@@ -174,7 +177,8 @@ void Navigator::download_missing(const Route& route, const Needs& needs, std::ma
     edges.push_back(&edge);
     std::ranges::move(edge.objects(), std::back_inserter(objects));
   }
-  const std::vector<Downloaded> results = needs ? download_lazily(ledger_, objects, downloaded_) : download(ledger_, objects);
+  const std::vector<Downloaded> results =
+      needs ? download_lazily(ledger_, objects, downloaded_) : download(ledger_, objects);
   for (size_t i = 0, first = 0; i < edges.size(); first += 1 + edges[i++]->parts.size()) {
     const Edge& edge = *edges[i];
     try {
@@ -197,7 +201,8 @@ void Navigator::download_missing(const Route& route, const Needs& needs, std::ma
   }
 }
 
-std::vector<Patch> Navigator::fetch(const std::optional<Digest>& held, const Version& wanted, const Needs& needs) {
+std::vector<Patch> Navigator::fetch(const std::optional<Digest>& held, const Version& wanted,
+                                    const Needs& needs) {
   std::map<std::string, Patch> patches;
   while (true) {
     const Route route = plan(held, wanted);

@@ -33,9 +33,10 @@ class Navigator {
   Route plan(const std::optional<Digest>& held, const Version& wanted);
   /// The patches of the cheapest route, going round any object that is missing or damaged.
   /// Empty if `held` is already what is wanted.
-  /// With `needs`, only the segments that it accepts are downloaded now, and the patches may be used
-  /// only while the ledger lives.
-  std::vector<Patch> fetch(const std::optional<Digest>& held, const Version& wanted, const Needs& needs = {});
+  /// With `needs`, only the segments that it accepts are downloaded now, and the patches may be
+  /// used only while the ledger lives.
+  std::vector<Patch> fetch(const std::optional<Digest>& held, const Version& wanted,
+                           const Needs& needs = {});
   uint64_t downloaded() const { return *downloaded_; }
 
   /// Lets later routes take a shortcut that was just added.
@@ -46,7 +47,8 @@ class Navigator {
   /// Reads up to `count` records that are still unknown, from `last` down.
   void read_records(uint64_t last, uint64_t count);
   void note_fault(const std::exception_ptr& fault);
-  void download_missing(const Route& route, const Needs& needs, std::map<std::string, Patch>& patches);
+  void download_missing(const Route& route, const Needs& needs,
+                        std::map<std::string, Patch>& patches);
 
   const Ledger& ledger_;
   uint64_t newest_;

@@ -168,7 +168,8 @@ ObjectRef Upload::ref(uint64_t number) const {
 
 ObjectRef Upload::send(Store& store, uint64_t number) const {
   ObjectRef object = ref(number);
-  if (hashes_.size() != kHashBytes) store.put(concat(object.key, layout::kChunkList), BlobView(hashes_));
+  if (hashes_.size() != kHashBytes)
+    store.put(concat(object.key, layout::kChunkList), BlobView(hashes_));
   store.put(object.key, stored_);
   return object;
 }

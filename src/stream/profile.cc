@@ -32,7 +32,8 @@ Profile profile(const std::shared_ptr<Store>& store, const ProfileOptions& optio
   std::optional<Digest> held;
   for (const Version& version : versions) {
     series.labels.push_back(concat("step ", version.step));
-    const std::vector<Patch> patches = navigator.fetch(std::exchange(held, version.digest), version);
+    const std::vector<Patch> patches =
+        navigator.fetch(std::exchange(held, version.digest), version);
     if (chains.emplace_back(); patches.empty()) continue;
     const Index& index = chains.back().emplace(patches).last();
     if (series.schema.empty()) {
@@ -46,15 +47,16 @@ Profile profile(const std::shared_ptr<Store>& store, const ProfileOptions& optio
   series.reader = [&]() -> Series::Reader {
     auto replayers = std::make_shared<std::array<CellReplayer, 2>>(
         std::array{CellReplayer(*chains.front()), CellReplayer(*chains.front())});
-    return [&, replayers, turn = size_t{0}](size_t step, const Cell& cell, ByteView before) mutable {
-      if (!chains[step]) return before;
-      CellReplayer& replayer = (*replayers)[turn];
-      replayer.follow(*chains[step]);
-      const ByteView after = replayer.bytes_of(replayer.run(cell, before));
-      // An untouched cell stays where it was, in the other replayer.
-      if (after.data() != before.data()) turn ^= 1;
-      return after;
-    };
+    return
+        [&, replayers, turn = size_t{0}](size_t step, const Cell& cell, ByteView before) mutable {
+          if (!chains[step]) return before;
+          CellReplayer& replayer = (*replayers)[turn];
+          replayer.follow(*chains[step]);
+          const ByteView after = replayer.bytes_of(replayer.run(cell, before));
+          // An untouched cell stays where it was, in the other replayer.
+          if (after.data() != before.data()) turn ^= 1;
+          return after;
+        };
   };
   series.check = [&](size_t step, const Digest& digest) { check_rebuilt(digest, versions[step]); };
   return profile_series(series, options);

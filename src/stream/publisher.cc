@@ -7,9 +7,9 @@
 
 #include "base/interrupt.h"
 #include "base/text.h"
+#include "patch/snapshot.h"
 #include "stream/intake.h"
 #include "stream/navigator.h"
-#include "patch/snapshot.h"
 #include "stream/writer.h"
 
 namespace weightpulse {
@@ -61,7 +61,8 @@ class Publisher::Impl {
       ComparingIntake intake(options_, snapshot_->source(), waiting_ ? waiting_->edits : none,
                              waiting_ ? waiting_->draft.summary.digest : digest_);
       fill(intake);
-      return draft_patch(step, [&](const Sink& sink, Edits& edits) { return intake.finish(sink, edits); });
+      return draft_patch(
+          step, [&](const Sink& sink, Edits& edits) { return intake.finish(sink, edits); });
     });
   }
 
@@ -87,7 +88,8 @@ class Publisher::Impl {
     return submit(routine, [&] {
       if (!routine && (anchor || !rebase(source))) return draft_anchor(source, step);
       return draft_patch(step, [&](const Sink& sink, Edits& edits) {
-        return write_patch(&snapshot_->source(), source, options_.codec, ledger().execution(), sink, &edits);
+        return write_patch(&snapshot_->source(), source, options_.codec, ledger().execution(), sink,
+                           &edits);
       });
     });
   }
@@ -198,7 +200,8 @@ class Publisher::Impl {
     return job;
   }
 
-  std::unique_ptr<Job> draft_patch(int64_t step, const std::function<Index(const Sink&, Edits&)>& write) {
+  std::unique_ptr<Job> draft_patch(int64_t step,
+                                   const std::function<Index(const Sink&, Edits&)>& write) {
     try {
       Edits edits;
       Draft draft(ledger(), step, [&](const Sink& sink) { return write(sink, edits); });

@@ -10,7 +10,9 @@ namespace weightpulse {
 namespace {
 
 /// How many of a shard's bytes become one on the wire.
-uint64_t narrowing(const Shard& shard, const TensorInfo& wire) { return shard.info.dtype == wire.dtype ? 1 : 2; }
+uint64_t narrowing(const Shard& shard, const TensorInfo& wire) {
+  return shard.info.dtype == wire.dtype ? 1 : 2;
+}
 
 std::map<std::string_view, const Shard*> by_name(const std::vector<Shard>& shards) {
   std::map<std::string_view, const Shard*> sorted;
@@ -51,12 +53,14 @@ void check_cover(const Held& held) {
   uint64_t end = 0;
   for (const auto& [place, ranks] : held.ranks) {
     if (place.first < end)
-      throw InvalidArgument(concat("the shards of tensor ", quote(held.info.name), " overlap at byte ", place.first));
+      throw InvalidArgument(
+          concat("the shards of tensor ", quote(held.info.name), " overlap at byte ", place.first));
     if (place.first > end) break;
     end += place.second;
   }
   if (end != held.info.bytes())
-    throw InvalidArgument(concat("no rank holds tensor ", quote(held.info.name), " from byte ", end));
+    throw InvalidArgument(
+        concat("no rank holds tensor ", quote(held.info.name), " from byte ", end));
 }
 
 }  // namespace
@@ -70,15 +74,18 @@ Bytes describe_shards(const std::vector<Shard>& shards, const Cast& cast) {
     const uint64_t size = shard->data.size();
     const unsigned unit = element_bytes(shard->info.dtype);
     if (size != 0 && (shard->data.data() == nullptr || shard->offset > shard->info.bytes() ||
-                      size > shard->info.bytes() - shard->offset || shard->offset % unit != 0 || size % unit != 0)) {
-      throw InvalidArgument(concat(size, " bytes at ", shard->offset, " are no shard of tensor ", quote(name),
-                                   ", which is ", describe(shard->info)));
+                      size > shard->info.bytes() - shard->offset || shard->offset % unit != 0 ||
+                      size % unit != 0)) {
+      throw InvalidArgument(concat(size, " bytes at ", shard->offset, " are no shard of tensor ",
+                                   quote(name), ", which is ", describe(shard->info)));
     }
     const TensorInfo wire = cast_schema({shard->info}, cast).front();
     write_tensor_info(wire, out);
     out.varint(shard->offset / narrowing(*shard, wire));
     out.varint(size / narrowing(*shard, wire));
-    out.sized(as_bytes(first_at.try_emplace({shard->data.data(), size, shard->offset, shard->info.dtype}, name).first->second));
+    out.sized(as_bytes(
+        first_at.try_emplace({shard->data.data(), size, shard->offset, shard->info.dtype}, name)
+            .first->second));
   }
   return {description.begin(), description.end()};
 }
@@ -91,8 +98,10 @@ ShardPlan plan_shards(std::span<const Bytes> descriptions) {
     check_cover(held);
     const size_t t = plan.schema.size();
     plan.schema.push_back(held.info);
-    const size_t first = held.firsts.size() == 1 ? find_tensor(plan.schema, *held.firsts.begin()).value_or(t) : t;
-    const bool is_tied = first != t && plan.schema[first].dtype == held.info.dtype && plan.schema[first].shape == held.info.shape;
+    const size_t first =
+        held.firsts.size() == 1 ? find_tensor(plan.schema, *held.firsts.begin()).value_or(t) : t;
+    const bool is_tied = first != t && plan.schema[first].dtype == held.info.dtype &&
+                         plan.schema[first].shape == held.info.shape;
     plan.ties.push_back(is_tied ? plan.ties[first] : t);
     if (is_tied) continue;
     for (const auto& [place, ranks] : held.ranks) {
@@ -107,7 +116,8 @@ ShardPlan plan_shards(std::span<const Bytes> descriptions) {
   return plan;
 }
 
-Weights views_of(const std::vector<Shard>& shards, const Schema& wire, std::span<const Range> ranges) {
+Weights views_of(const std::vector<Shard>& shards, const Schema& wire,
+                 std::span<const Range> ranges) {
   const auto sorted = by_name(shards);
   Weights views;
   for (TensorInfo& flat : schema_of_ranges(wire, ranges)) {
@@ -115,7 +125,8 @@ Weights views_of(const std::vector<Shard>& shards, const Schema& wire, std::span
     const Shard& shard = *sorted.at(wire[range.tensor].name);
     const uint64_t scale = narrowing(shard, wire[range.tensor]);
     if (scale != 1) flat.dtype = shard.info.dtype;
-    views.push_back({std::move(flat), shard.data.subspan(scale * range.offset - shard.offset, scale * range.size)});
+    views.push_back({std::move(flat),
+                     shard.data.subspan(scale * range.offset - shard.offset, scale * range.size)});
   }
   return views;
 }

@@ -21,6 +21,7 @@ struct ShardPlan {
 ShardPlan plan_shards(std::span<const Bytes> descriptions);
 
 /// The bytes of `ranges` among `shards`, as the tensors of `schema_of_ranges` before any cast.
-Weights views_of(const std::vector<Shard>& shards, const Schema& wire, std::span<const Range> ranges);
+Weights views_of(const std::vector<Shard>& shards, const Schema& wire,
+                 std::span<const Range> ranges);
 
 }  // namespace weightpulse

@@ -69,7 +69,8 @@ class ShardedPublisher::Impl {
     const std::vector<Bytes> all = together(ranks_, step);
     const auto odd = std::ranges::adjacent_find(all, std::not_equal_to());
     if (odd != all.end())
-      throw InvalidArgument(concat("rank ", odd - all.begin() + 1, " has another ", what, " than rank 0"));
+      throw InvalidArgument(
+          concat("rank ", odd - all.begin() + 1, " has another ", what, " than rank 0"));
   }
 
   /// Shards are described in full only when some rank's have changed.
@@ -88,7 +89,8 @@ class ShardedPublisher::Impl {
   }
 
   std::unique_ptr<Snapshot> copy_of(const Source& source) const {
-    return std::make_unique<Snapshot>(source, no_ties(source.schema().size()), ledger_->execution());
+    return std::make_unique<Snapshot>(source, no_ties(source.schema().size()),
+                                      ledger_->execution());
   }
 
   /// Afterwards, every rank has a snapshot or none has.
@@ -99,25 +101,31 @@ class ShardedPublisher::Impl {
     snapshot_ = std::move(made);
   }
 
-  std::unique_ptr<Flight> draft(const Source* before, const Source& after, int64_t step, uint64_t number) {
-    return std::make_unique<Flight>(*ledger_, ranks_, plan_, options_.codec, before, after, step, number);
+  std::unique_ptr<Flight> draft(const Source* before, const Source& after, int64_t step,
+                                uint64_t number) {
+    return std::make_unique<Flight>(*ledger_, ranks_, plan_, options_.codec, before, after, step,
+                                    number);
   }
 
   /// This rank's ranges of the newest version, downloading no others.
   std::unique_ptr<Snapshot> download_own() const {
     const auto needs = [&](const std::string& name, const Cell& segment) {
-      const auto own = std::ranges::equal_range(own_ranges(), find_tensor(plan_.schema, name).value_or(SIZE_MAX), {}, &Range::tensor);
+      const auto own = std::ranges::equal_range(
+          own_ranges(), find_tensor(plan_.schema, name).value_or(SIZE_MAX), {}, &Range::tensor);
       const uint64_t cell = segment.offset - segment.offset % kCellBytes;
       return std::ranges::any_of(own, [&](const Range& range) {
         return range.offset < cell + kCellBytes && cell < range.offset + range.size;
       });
     };
-    const PatchedSource head(nullptr, Navigator(*ledger_, *head_).fetch(std::nullopt, head_->version, needs));
-    if (head.schema() != plan_.schema) throw CorruptData("an anchor has other tensors than its record");
+    const PatchedSource head(
+        nullptr, Navigator(*ledger_, *head_).fetch(std::nullopt, head_->version, needs));
+    if (head.schema() != plan_.schema)
+      throw CorruptData("an anchor has other tensors than its record");
     return copy_of(RangeSource(head, own_ranges()));
   }
 
-  /// Null if only an anchor will do. A trainer that resumes where the stream ends needs no download.
+  /// Null if only an anchor will do. A trainer that resumes where the stream ends needs no
+  /// download.
   std::unique_ptr<Flight> draft_patch(const Source& own, int64_t step) {
     const auto from_snapshot = [&] {
       auto flight = draft(&snapshot_->source(), own, step, next_sequence());
@@ -136,7 +144,8 @@ class ShardedPublisher::Impl {
     } catch (const Error& error) {
       // Ranks may fail in different ways, and must all go the same way from here.
       bool can_mend = true;
-      for (const Bytes& vote : ranks_.all_gather(Bytes{is_bad_data(error)})) can_mend = can_mend && vote == Bytes{1};
+      for (const Bytes& vote : ranks_.all_gather(Bytes{is_bad_data(error)}))
+        can_mend = can_mend && vote == Bytes{1};
       if (!can_mend) throw;
       ledger_->warn(concat(error.what(), "; publishing an anchor instead of a patch"));
       return nullptr;
@@ -166,14 +175,14 @@ class ShardedPublisher::Impl {
   /// Returns whether an anchor is due.
   bool share_head() {
     const Bytes message = together(ranks_, [&](WireWriter& out) {
-      if (!writer_) return;
-      if (in_doubt_) {
-        step_->abandon();
-        writer_->refresh();
-      }
-      out.fixed<uint8_t>(writer_->anchor_due() ? 1 : 0);
-      if (writer_->head()) out.sized(as_bytes(to_json(*writer_->head())));
-    }).front();
+                            if (!writer_) return;
+                            if (in_doubt_) {
+                              step_->abandon();
+                              writer_->refresh();
+                            }
+                            out.fixed<uint8_t>(writer_->anchor_due() ? 1 : 0);
+                            if (writer_->head()) out.sized(as_bytes(to_json(*writer_->head())));
+                          }).front();
     WireReader in(message);
     const bool anchor_due = in.fixed<uint8_t>() != 0;
     if (!in.rest().empty()) head_ = parse_record(as_text(in.sized()), "the head");
@@ -183,7 +192,8 @@ class ShardedPublisher::Impl {
   }
 
   void start_upkeep(bool anchor_due) {
-    if (anchor_due) upkeep_ = draft(nullptr, snapshot_->source(), head_->version.step, head_->version.sequence);
+    if (anchor_due)
+      upkeep_ = draft(nullptr, snapshot_->source(), head_->version.step, head_->version.sequence);
     std::function<void()> task;
     if (writer_) task = writer_->plan_upkeep([&] { return upkeep_->draft(); });
     if (upkeep_) {
@@ -221,7 +231,8 @@ class ShardedPublisher::Impl {
   std::unique_ptr<Flight> upkeep_;
 };
 
-ShardedPublisher::ShardedPublisher(const std::shared_ptr<Store>& store, Ranks ranks, PublisherOptions options)
+ShardedPublisher::ShardedPublisher(const std::shared_ptr<Store>& store, Ranks ranks,
+                                   PublisherOptions options)
     : impl_(std::make_unique<Impl>(store, std::move(ranks), std::move(options))) {}
 ShardedPublisher::ShardedPublisher(ShardedPublisher&&) noexcept = default;
 ShardedPublisher& ShardedPublisher::operator=(ShardedPublisher&&) noexcept = default;

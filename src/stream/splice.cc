@@ -10,8 +10,10 @@ constexpr uint64_t kMostSpliceBytes = 1 << 30;
 
 class Spliced final : public Blob {
  public:
-  explicit Spliced(std::vector<std::shared_ptr<const Blob>> objects) : objects_(std::move(objects)) {
-    if (objects_.front()->size() > kMostSpliceBytes) throw CorruptData("its list of parts is too large");
+  explicit Spliced(std::vector<std::shared_ptr<const Blob>> objects)
+      : objects_(std::move(objects)) {
+    if (objects_.front()->size() > kMostSpliceBytes)
+      throw CorruptData("its list of parts is too large");
     const Bytes first = objects_.front()->read_all();
     WireReader in(first);
     const Buffer<uint8_t> list = read_packed(in, kMostListBytes);
@@ -32,9 +34,11 @@ class Spliced final : public Blob {
 
   void read(uint64_t offset, MutableByteView out) const override {
     check_range(offset, out.size(), size_);
-    for (auto next = std::ranges::upper_bound(pieces_, offset, {}, &Placed::start); !out.empty(); ++next) {
+    for (auto next = std::ranges::upper_bound(pieces_, offset, {}, &Placed::start); !out.empty();
+         ++next) {
       const Placed& piece = *std::prev(next);
-      const size_t count = std::min<uint64_t>(out.size(), (next != pieces_.end() ? next->start : size_) - offset);
+      const size_t count =
+          std::min<uint64_t>(out.size(), (next != pieces_.end() ? next->start : size_) - offset);
       objects_[piece.object]->read(piece.offset + offset - piece.start, out.first(count));
       out = out.subspan(count);
       offset += count;

@@ -134,10 +134,13 @@ bool Writer::anchor_due() const {
 }
 
 std::function<void()> Writer::plan_upkeep(const Source& weights) {
-  return plan_upkeep([&] { return std::make_shared<Draft>(ledger_, codec_, nullptr, weights, head_->version.step); });
+  return plan_upkeep([&] {
+    return std::make_shared<Draft>(ledger_, codec_, nullptr, weights, head_->version.step);
+  });
 }
 
-std::function<void()> Writer::plan_upkeep(const std::function<std::shared_ptr<const Draft>()>& make_anchor) {
+std::function<void()> Writer::plan_upkeep(
+    const std::function<std::shared_ptr<const Draft>()>& make_anchor) {
   const bool needs_anchor = anchor_due();
   if (!std::exchange(upkeep_due_, false) || !head_) return {};
   const Record head = *head_;

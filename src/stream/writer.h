@@ -35,7 +35,8 @@ class Writer {
   /// while the writer lives. Faults are only reported, since the version stands without either.
   std::function<void()> plan_upkeep(const Source& weights);
   /// The same with an anchor that the caller makes, which it need do only if `anchor_due`.
-  std::function<void()> plan_upkeep(const std::function<std::shared_ptr<const Draft>()>& make_anchor);
+  std::function<void()> plan_upkeep(
+      const std::function<std::shared_ptr<const Draft>()>& make_anchor);
   bool anchor_due() const;
 
  private:

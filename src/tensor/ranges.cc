@@ -4,7 +4,9 @@
 
 namespace weightpulse {
 
-Range whole_tensor(const Schema& schema, size_t tensor) { return {tensor, 0, schema[tensor].bytes()}; }
+Range whole_tensor(const Schema& schema, size_t tensor) {
+  return {tensor, 0, schema[tensor].bytes()};
+}
 
 Schema schema_of_ranges(const Schema& schema, std::span<const Range> ranges) {
   constexpr size_t kFirstName = 1'000'000'000'000;
@@ -13,14 +15,16 @@ Schema schema_of_ranges(const Schema& schema, std::span<const Range> ranges) {
     // A cell may end inside a 6-bit element, and those are coded as bytes anyway.
     const DType given = schema[range.tensor].dtype;
     const DType dtype = traits(given).bits == 6 ? DType::kU8 : given;
-    flat.push_back({std::to_string(kFirstName + flat.size()), dtype, {8 * range.size / traits(dtype).bits}});
+    flat.push_back(
+        {std::to_string(kFirstName + flat.size()), dtype, {8 * range.size / traits(dtype).bits}});
   }
   return flat;
 }
 
 class RangeSource::RangeReader final : public Reader {
  public:
-  explicit RangeReader(const RangeSource& source) : source_(source), inner_(source.inner_.reader()) {}
+  explicit RangeReader(const RangeSource& source)
+      : source_(source), inner_(source.inner_.reader()) {}
 
   Piece peek(const Cell& cell) override {
     const Range& range = source_.ranges_[cell.tensor];

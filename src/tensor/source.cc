@@ -58,7 +58,8 @@ Schema cast_schema(Schema schema, const Cast& cast) {
 void check_keep(const Schema& schema, const Cast& cast) {
   for (const std::string& pattern : cast.keep) {
     const Cast alone = {cast.dtype, {pattern}};
-    if (std::ranges::none_of(schema, [&](const TensorInfo& tensor) { return alone.keeps(tensor.name); }))
+    if (std::ranges::none_of(schema,
+                             [&](const TensorInfo& tensor) { return alone.keeps(tensor.name); }))
       throw InvalidArgument(concat("no tensor matches the keep pattern ", quote(pattern)));
   }
 }
@@ -82,8 +83,9 @@ std::unique_ptr<Source::Reader> CastSource::reader() const {
   return std::make_unique<CastReader>(*this);
 }
 
-std::vector<uint64_t> scan_crcs(const Source& source, const Execution& execution, std::string_view stage,
-            const std::function<void(const Cell&, ByteView)>& visit) {
+std::vector<uint64_t> scan_crcs(const Source& source, const Execution& execution,
+                                std::string_view stage,
+                                const std::function<void(const Cell&, ByteView)>& visit) {
   const std::vector<Cell> cells = cells_of(source.schema(), source.ties());
   std::vector<uint64_t> remainders(cells.size());
   for_each_cell(cells, execution, stage, [&] {

@@ -99,8 +99,9 @@ void for_each_cell(const std::vector<Cell>& cells, const Execution& execution,
 }
 
 /// Reads all of `source` and returns each tensor's CRC. `visit` is as for `scan`.
-std::vector<uint64_t> scan_crcs(const Source& source, const Execution& execution, std::string_view stage = "hashing",
-            const std::function<void(const Cell&, ByteView)>& visit = {});
+std::vector<uint64_t> scan_crcs(const Source& source, const Execution& execution,
+                                std::string_view stage = "hashing",
+                                const std::function<void(const Cell&, ByteView)>& visit = {});
 
 /// Reads all of `source` and returns its digest. Any `visit` sees each of the cells that were
 /// hashed, from many threads at once.

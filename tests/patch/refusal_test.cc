@@ -1,5 +1,5 @@
-#include "patch/container.h"
 #include "support/model.h"
+#include "support/reseal.h"
 
 namespace weightpulse::test {
 namespace {
@@ -19,24 +19,8 @@ class Refusal : public testing::TestWithParam<Codec> {
     EXPECT_EQ(held, original);
   }
 
-  /// The patch with its segments or index altered, and every checksum made right again.
   Patch resealed(const std::function<void(Index&, std::vector<Bytes>&)>& alter) const {
-    const Patch good = patch();
-    Index index = good.container().index();
-    std::vector<Bytes> segments;
-    for (const Segment& segment : index.segments) {
-      Buffer<uint8_t> scratch;
-      const ByteView stored = good.container().read(segment, scratch);
-      segments.emplace_back(stored.begin(), stored.end());
-    }
-    alter(index, segments);
-    Bytes bytes;
-    ContainerWriter writer(
-        [&](ByteView more) { bytes.insert(bytes.end(), more.begin(), more.end()); });
-    for (size_t i = 0; i < index.segments.size(); ++i)
-      writer.add(i, index.segments[i].range, index.segments[i].coding, segments[i]);
-    writer.finish(index);
-    return Patch::from_bytes(bytes);
+    return Patch::from_bytes(reseal(patch(), alter));
   }
 
   Trainer trainer;

@@ -1,0 +1,175 @@
+#include "support/watched_store.h"
+
+namespace weightpulse::test {
+namespace {
+
+void write(const TensorChanges& changes, Model& model) {
+  Bytes& bytes = model[changes.info.name];
+  if (changes.is_whole) {
+    bytes = changes.values;
+    return;
+  }
+  EXPECT_EQ(std::ranges::adjacent_find(changes.positions, std::greater_equal()),
+            changes.positions.end());
+  for (size_t i = 0; i < changes.positions.size(); ++i) {
+    const size_t unit = changes.values.size() / changes.positions.size();
+    std::copy_n(&changes.values[i * unit], unit, &bytes.at(changes.positions[i] * unit));
+  }
+}
+
+void load(const EngineUpdate& update, Model& model) {
+  update.commit([&] {
+    for (const TensorInfo& tensor : update.tensors()) write(update.changes(tensor.name), model);
+  });
+}
+
+EngineUpdate next(EngineSubscriber& subscriber, const Wanted& wanted = {}) {
+  return subscriber.fetch(Seconds(0), wanted)
+      .value();  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+class Engine : public testing::TestWithParam<Codec> {
+ protected:
+  bool has_copy() const { return GetParam() == Codec::kRelative; }
+  EngineOptions options() const { return {has_copy() ? folder / "copy" : ""}; }
+
+  TemporaryFolder folder;
+  std::shared_ptr<WatchedStore> store = std::make_shared<WatchedStore>(memory_store());
+  Publisher publisher{store, {.codec = GetParam()}};
+  Trainer trainer{700'000};
+  Model engine = scrambled(trainer.model(), 5);
+};
+
+INSTANTIATE_TEST_SUITE_P(Codecs, Engine, testing::Values(Codec::kRelative, Codec::kAbsolute));
+
+TEST_P(Engine, FollowsByPositionsAndValuesAndSaysWhatWasVerified) {
+  EngineSubscriber subscriber(store, options());
+  EXPECT_FALSE(subscriber.fetch());
+  for (const int steps : {2, 1, 3}) {
+    const bool is_first = !subscriber.version();
+    train(publisher, trainer, steps);
+    const EngineUpdate update = next(subscriber);
+    EXPECT_EQ(update.is_complete(), is_first);
+    EXPECT_EQ(to_string(update.verified()), has_copy() ? "digest"
+                                            : is_first ? "tensors"
+                                                       : "patches");
+    EXPECT_EQ(update.changes("layer.weight").is_whole, is_first);
+    load(update, engine);
+    EXPECT_EQ(engine, trainer.model());
+    EXPECT_FALSE(subscriber.fetch());
+  }
+}
+
+TEST_P(Engine, GivesWholeTensorsWhereItCan) {
+  EngineSubscriber subscriber(store, options());
+  train(publisher, trainer, 1);
+  load(next(subscriber), engine);
+  Model newest = train(publisher, trainer, 1).back();
+  if (has_copy()) {
+    EXPECT_TRUE(next(subscriber).whole("layer.weight").values == newest["layer.weight"]);
+  } else {
+    EXPECT_ERROR(next(subscriber).whole("layer.weight"), "InvalidArgument.*host_copy");
+  }
+  EXPECT_TRUE(next(subscriber, {.complete = true}).whole("layer.weight").values ==
+              newest["layer.weight"]);
+}
+
+TEST_P(Engine, HoldsNoVersionAfterAFailedWriteAndThenGetsEverything) {
+  EngineSubscriber subscriber(store, options());
+  train(publisher, trainer, 1);
+  load(next(subscriber), engine);
+  train(publisher, trainer, 1);
+  const EngineUpdate update = next(subscriber);
+  EXPECT_ERROR(update.commit([] { throw IoError("out of memory"); }), "out of memory");
+  EXPECT_FALSE(subscriber.version());
+  EXPECT_ERROR(load(update, engine), "Conflict");
+  engine = scrambled(engine, 6);
+  load(next(subscriber), engine);
+  EXPECT_EQ(engine, trainer.model());
+}
+
+TEST_P(Engine, RanksAgreeOnANamedVersion) {
+  const std::vector<Model> models = train(publisher, trainer, 4);
+  EngineSubscriber subscriber(store, options());
+  for (const uint64_t sequence : {2, 3, 1, 4}) {
+    load(next(subscriber, {sequence}), engine);
+    EXPECT_EQ(engine, models[sequence - 1]);
+  }
+  EXPECT_ERROR(subscriber.fetch(Seconds(0), {5}), "NotFound");
+}
+
+TEST_P(Engine, CarriesEveryWidthOfElement) {
+  Model model;
+  for (const DType dtype :
+       {DType::kF4, DType::kU8, DType::kF16, DType::kF32, DType::kI64, DType::kC64})
+    model.add(std::string(to_string(dtype)), dtype, {4000});
+  engine = model = scrambled(model, 1);
+  EngineSubscriber subscriber(store, options());
+  Random random(1);
+  for (int step = 0; step < 6; ++step) {
+    for (auto& [name, tensor] : model.tensors) {
+      for (int i = 0; i < (step == 3 ? 3000 : 9); ++i)
+        ++tensor.bytes[random() % tensor.bytes.size()];
+    }
+    publisher.publish(model.view(), step);
+    if (step == 1) continue;
+    load(next(subscriber), engine);
+    EXPECT_EQ(engine, model);
+  }
+}
+
+TEST(HostCopy, IsDownloadedOnceForAllTheRanksOfAHost) {
+  const TemporaryFolder folder;
+  const auto store = memory_store();
+  Publisher publisher(store);
+  Trainer trainer;
+  std::vector<EngineSubscriber> ranks;
+  std::vector<Model> engines(3, scrambled(trainer.model(), 1));
+  for (size_t rank = 0; rank < engines.size(); ++rank)
+    ranks.emplace_back(store, EngineOptions{folder / "copy"});
+  for (int step = 0; step < 3; ++step) {
+    train(publisher, trainer, 1);
+    for (size_t rank = 0; rank < ranks.size(); ++rank) {
+      const EngineUpdate update = next(ranks[rank]);
+      EXPECT_EQ(update.info().bytes != 0, rank == 0);
+      load(update, engines[rank]);
+      EXPECT_EQ(engines[rank], trainer.model());
+    }
+  }
+  EXPECT_EQ(digest(Checkpoint::open(folder / "copy")), digest(trainer.model().view()));
+  EXPECT_ERROR(EngineSubscriber(store).fetch(), "InvalidArgument.*host_copy");
+}
+
+TEST(AbsoluteStream, LetsARankDownloadOnlyItsTensors) {
+  const auto store = std::make_shared<WatchedStore>(memory_store());
+  Model model;
+  for (const char* name : {"layer.10", "layer.2", "layer.9"})
+    model.add(name, DType::kU8, {12 << 20});
+  model = scrambled(model, 1);
+  Publisher(store, {.codec = Codec::kAbsolute}).publish(model.view(), 0);
+  store->read_bytes = 0;
+  EngineSubscriber one(store, {.wants = [](const std::string& name) { return name == "layer.2"; }});
+  const EngineUpdate update = next(one);
+  EXPECT_THAT(update.tensors(), testing::ElementsAre(testing::Field(&TensorInfo::name, "layer.2")));
+  EXPECT_TRUE(update.whole("layer.2").values == model["layer.2"]);
+  EXPECT_LT(store->read_bytes, 24 << 20);
+  EngineSubscriber all(store);
+  EXPECT_EQ(next(all).tensors().back().name, "layer.10");
+}
+
+TEST(Changes, OfAPreparedUpdateLeadToItsTarget) {
+  Trainer trainer(700'000);
+  const Model before = trainer.model();
+  const Model after = trainer.step();
+  for (const Patch& patch : {diff(before.view(), after.view()), anchor(after.view())}) {
+    Model held = before;
+    Model engine = before;
+    const Update update = prepare(patch, held.target());
+    for (const std::string& name : update.changed_tensors()) write(update.changes(name), engine);
+    EXPECT_EQ(engine, after);
+    EXPECT_EQ(held, before);
+  }
+}
+
+}  // namespace
+}  // namespace weightpulse::test
