@@ -5,28 +5,16 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
+
+from support.programs import isolated
 
 
 def test_workers_end_identical_with_no_help(tmp_path):
     versions, partition = (200, 30) if os.environ.get("WEIGHTPULSE_LONG") else (30, 3)
-    # All runs in new namespaces, so nothing outlives it and no packet can leave.
-    isolate = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    if os.geteuid() != 0:
-        isolate.append("--map-root-user")
-    command = [
-        *isolate,
-        sys.executable,
-        Path(__file__).with_name("hosts.py"),
-        "origin",
-        tmp_path,
-        str(versions),
-        str(partition),
-    ]
-    environment = {**os.environ, "no_proxy": "*", "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
-    result = json.loads(subprocess.check_output(command, env=environment, timeout=600))
+    hosts = Path(__file__).with_name("hosts.py")
+    result = json.loads(isolated(sys.executable, hosts, "origin", tmp_path, versions, partition))
     print({name: value for name, value in result.items() if name not in ("trainer", "workers")})
 
     assert result["round_trip_seconds"] >= 0.2

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -34,6 +35,33 @@ def running(*command, **options):
         except subprocess.TimeoutExpired:
             process.kill()
             process.communicate()
+
+
+def isolated(*command, timeout=600, **variables):
+    """Run in namespaces of its own, with only loopback, so nothing leaves and nothing outlives it."""
+    unshare = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if os.geteuid() != 0:
+        unshare.append("--map-root-user")
+    environment = {
+        **os.environ,
+        "PATH": os.environ["PATH"] + ":/usr/sbin:/sbin",
+        "PYTHONPATH": str(ROOT / "tests"),
+        "no_proxy": "*",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
+        "NO_GCE_CHECK": "true",
+        "OMP_NUM_THREADS": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "TPU_SKIP_MDS_QUERY": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        **{name: str(value) for name, value in variables.items()},
+    }
+    shell = ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    result = subprocess.run(
+        [*unshare, *shell, *map(str, command)], env=environment, capture_output=True, text=True, timeout=timeout
+    )
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
+    return result.stdout
 
 
 def free_ports(count):

@@ -1,0 +1,180 @@
+"""Takes the place of RLlib's sync from learner to env runners."""
+
+import functools
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import ray
+import torch
+from ray.rllib.core import COMPONENT_RL_MODULE
+from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
+
+from weightpulse import _core
+from weightpulse._errors import InvalidArgument, NotFound
+from weightpulse._patch import digest
+from weightpulse._publisher import Publisher
+from weightpulse._store import open_store
+from weightpulse._stream import Retention, inspect
+from weightpulse._subscriber import Subscriber
+
+__all__ = ["use"]
+
+Config = TypeVar("Config")
+_RETENTION = Retention(versions=8, grace=10)
+_CALL_SECONDS = 120
+
+
+def use(config: Config, *, dtype: object = None, keep: str | Iterable[str] = ()) -> Config:
+    """Make an AlgorithmConfig sync by patches. Call it after the config's other settings.
+
+    The sync is lossless unless `dtype` is "bfloat16" or "float16", which rounds the policy that the
+    runners act with. Runners log what they download as the metric "weightpulse_bytes".
+    """
+    settings: Any = config
+    if not settings.enable_env_runner_and_connector_v2 or settings.output or settings.offline_evaluation_interval:
+        raise InvalidArgument("this needs RLlib's new API stack, without recording or offline evaluation")
+    default_runner = MultiAgentEnvRunner if settings.is_multi_agent else SingleAgentEnvRunner
+    learner, runner = settings.learner_class, settings.env_runner_cls or default_runner
+    if issubclass(learner, _Learner):
+        raise InvalidArgument("this config already syncs by patches")
+    cast = {"dtype": dtype, "keep": [keep] if isinstance(keep, str) else list(keep)}
+    settings.learners(learner_class=type(learner.__name__, (_Learner, learner), {"_weightpulse_cast": cast}))
+    settings.env_runners(env_runner_cls=type(runner.__name__, (_Runner, runner), {}))
+    return config
+
+
+class _Keeper:
+    """The actor that holds one module's stream in memory."""
+
+    def __init__(self) -> None:
+        self._store = open_store("memory://rllib")
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._store, method)(*arguments)
+
+
+class _ActorStore:
+    name = "the learner's stream"
+
+    def __init__(self, keeper: Any) -> None:
+        self._keeper = keeper
+        self.downloaded = 0
+
+    def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
+        data: bytes | None = self._call("get", key, offset, length)
+        self.downloaded += len(data or b"")
+        return data
+
+    def put(self, key: str, chunks: Iterable[bytes]) -> None:
+        self._call("put", key, list(chunks))
+
+    def create(self, key: str, chunks: Iterable[bytes]) -> bool:
+        return bool(self._call("create", key, list(chunks)))
+
+    def remove(self, key: str) -> None:
+        self._call("remove", key)
+
+    def list(self, folder: str) -> Sequence[str]:
+        return tuple(self._call("list", folder))
+
+    def _call(self, *arguments: Any) -> Any:
+        return ray.get(self._keeper.call.remote(*arguments), timeout=_CALL_SECONDS)
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """Travels in place of a module's weights. `rest` is what they hold besides arrays."""
+
+    keeper: Any
+    step: int
+    rest: dict[str, Any]
+
+
+class _Sender:
+    def __init__(self, cast: dict[str, Any]) -> None:
+        self._keeper = ray.remote(num_cpus=0)(_Keeper).remote()
+        # Runners may ask for a version as soon as they hear of it, so it is committed first.
+        self._publisher = Publisher(_ActorStore(self._keeper), background=False, retention=_RETENTION, threads=1, **cast)
+        self._digest: str | None = None
+        self._step = 0
+
+    def send(self, state: dict[str, Any]) -> _Reference:
+        arrays = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
+        if (found := digest(arrays, 1)) != self._digest:
+            self._publisher.publish(arrays, self._step + 1)
+            self._digest, self._step = found, self._step + 1
+        return _Reference(self._keeper, self._step, {k: v for k, v in state.items() if k not in arrays})
+
+
+class _Receiver:
+    def __init__(self, keeper: Any) -> None:
+        self.keeper = keeper
+        self.store = _ActorStore(keeper)
+        self._weights = {
+            tensor.name: torch.zeros(tensor.shape, dtype=getattr(torch, _core.framework_dtype(tensor.dtype)))
+            for tensor in inspect(self.store).tensors
+        }
+        self._subscriber = Subscriber(self.store, self._weights, threads=1)
+
+    def receive(self, reference: _Reference) -> dict[str, Any]:
+        try:
+            self._subscriber.sync(step=reference.step)
+        except NotFound:
+            self._subscriber.sync()  # That version was pruned while this runner was busy.
+        arrays = {name: (t.float() if t.dtype == torch.bfloat16 else t.clone()).numpy() for name, t in self._weights.items()}
+        return arrays | reference.rest
+
+
+class _Learner:
+    """Checkpoints ask for the full state, and so are left as they are."""
+
+    _weightpulse_cast: dict[str, Any]
+
+    @functools.cached_property
+    def _weightpulse_senders(self) -> tuple[threading.Lock, dict[str, _Sender]]:
+        return threading.Lock(), {}
+
+    def get_state(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        state: dict[str, Any] = super().get_state(*arguments, **keywords)  # type: ignore[misc]
+        if keywords.get("inference_only") and COMPONENT_RL_MODULE in state:
+            lock, senders = self._weightpulse_senders
+            modules = state[COMPONENT_RL_MODULE]
+            with lock:
+                for module in modules.keys() - senders.keys():
+                    senders[module] = _Sender(self._weightpulse_cast)
+                state[COMPONENT_RL_MODULE] = {module: senders[module].send(own) for module, own in modules.items()}
+        return state
+
+
+class _Runner:
+    metrics: Any
+    _weights_seq_no: int
+
+    @functools.cached_property
+    def _weightpulse_receivers(self) -> dict[str, _Receiver]:
+        return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        number = state.get(WEIGHTS_SEQ_NO, 0)
+        if COMPONENT_RL_MODULE in state and (number == 0 or number > self._weights_seq_no):
+            modules = state[COMPONENT_RL_MODULE]
+            modules = ray.get(modules) if isinstance(modules, ray.ObjectRef) else modules
+            state = {**state, COMPONENT_RL_MODULE: {key: self._weightpulse_resolve(key, own) for key, own in modules.items()}}
+        super().set_state(state)  # type: ignore[misc]
+
+    def _weightpulse_resolve(self, module: str, state: Any) -> Any:
+        if not isinstance(state, _Reference):
+            return state
+        receivers = self._weightpulse_receivers
+        if module not in receivers or receivers[module].keeper != state.keeper:
+            receivers[module] = _Receiver(state.keeper)
+        receiver = receivers[module]
+        weights = receiver.receive(state)
+        self.metrics.log_value("weightpulse_bytes", receiver.store.downloaded, reduce="sum")
+        receiver.store.downloaded = 0
+        return weights

@@ -1,0 +1,80 @@
+"""Takes the place of the dense sync from TRL's trainers to their vLLM server."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+from unittest import mock
+
+from trl.generation.vllm_client import VLLMClient
+
+from weightpulse._errors import InvalidArgument
+from weightpulse._publisher import Published, Publisher
+from weightpulse._store import Location
+from weightpulse.torch._group import Group
+from weightpulse.vllm import Client
+
+__all__ = ["use"]
+
+Trainer = TypeVar("Trainer")
+
+
+def use(trainer: type[Trainer], url: Location, *, worker: Mapping[str, Any] | None = None, **options: Any) -> type[Trainer]:
+    """Return a subclass of GRPOTrainer, RLOOTrainer or AsyncGRPOTrainer that syncs through `url`.
+
+    Args:
+        worker: Keywords for weightpulse.vllm.Client, and "url" if the server reads from another.
+        options: Keywords for Publisher. The codec is "absolute" unless `worker` has a "host_copy".
+
+    The trainer's `published` tells what the last sync came to, on the main process.
+    """
+    reading = {"url": url, **(worker or {})}
+    writing = {"codec": "relative" if reading.get("host_copy") else "absolute", **options}
+
+    class Patched(trainer):  # type: ignore[misc,valid-type]
+        published: Published | None = None
+
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            # TRL would otherwise open an NCCL group with the server, for the sync that we replace.
+            with mock.patch.object(VLLMClient, "init_communicator"):
+                super().__init__(*arguments, **keywords)
+            self._link = Group(None).together(self._connect)
+
+        def _connect(self) -> tuple[Publisher, Client] | None:
+            is_main = self.accelerator.is_main_process
+            if hasattr(trainer, "_sync_weight_merged"):
+                self.weight_transfer = None
+                address = is_main and self.vllm_client.server_url
+            elif getattr(self, "use_vllm", False) and self.vllm_generation.mode == "server":
+                generation = self.vllm_generation
+                generation.sync_weights = lambda: self._send(generation._iter_named_params())
+                address = is_main and generation.vllm_client.base_url
+            else:
+                raise InvalidArgument(
+                    'this trainer sends no weights to a server; set use_vllm=True and vllm_mode="server", '
+                    "or publish with weightpulse.transformers.PublishCallback"
+                )
+            return (Publisher(url, **writing), Client(address, **reading)) if is_main else None
+
+        def _send(self, weights: Iterator[tuple[str, Any]]) -> None:
+            def send() -> None:
+                if not self._link:
+                    for _ in weights:  # Gathering each one takes every rank.
+                        pass
+                    return
+                publisher, client = self._link
+                self.published = publisher.publish(weights, self.state.global_step)
+                publisher.flush()
+                client.update(self.published.sequence)
+
+            Group(None).together(send)
+
+        def _sync_weight_merged(self, started: float) -> tuple[float, float, float]:
+            self._send(self._streaming_iter())
+            if self.accelerator.is_main_process:
+                self.model_version += 1
+                if self.rollout_worker:
+                    self.rollout_worker.update_model_version(self.model_version)
+            return started, started, time.time()
+
+    Patched.__name__ = Patched.__qualname__ = trainer.__name__
+    return Patched

@@ -1,0 +1,77 @@
+"""TRL's trainers against the stand-in engine."""
+
+import collections
+import runpy
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+import trl
+from accelerate import Accelerator
+from datasets import Dataset
+from engine import Engine
+
+import weightpulse as wp
+from support.programs import ROOT
+
+
+def build(engine, model, url, reward, use_vllm=True, **more):
+    config = trl.GRPOConfig(
+        f"{url}.out", max_steps=3, learning_rate=1e-4, max_completion_length=4, use_cpu=True, save_strategy="no",
+        use_vllm=use_vllm, vllm_mode="server", vllm_server_base_url=engine.address, vllm_importance_sampling_correction=False,
+    )
+    kind = wp.trl.use(trl.GRPOTrainer, url, dtype="bfloat16", worker=more.pop("worker", None))
+    return kind(str(model), reward, args=config, train_dataset=Dataset.from_dict({"prompt": ["1 + 1 ="] * 16}), **more)
+
+
+def train(engine, model, url, **more):
+    checks = []
+
+    def reward(completion_ids, **_):
+        checks.append(engine.holds(dict(trainer.vllm_generation._iter_named_params())))
+        return [float(ids[0] % 7) for ids in completion_ids]
+
+    trainer = build(engine, model, url, reward, **more)
+    trainer.train()
+    assert checks == [True] * 3
+    assert len({version.digest for version in wp.inspect(url).versions}) == 3
+    assert trainer.published.bytes < trainer.published.dense_bytes / 2
+
+
+def train_asynchronously(engine, model, url):
+    """The real trainer needs a GPU to start, so only its methods that sync are run."""
+
+    class Unstarted(trl.AsyncGRPOTrainer):
+        def __init__(self):
+            self.model = trl.trainer.utils.create_model_from_path(str(model), device_map=None)
+            self.accelerator, self.state = Accelerator(cpu=True), SimpleNamespace(global_step=0)
+            self.vllm_client = SimpleNamespace(server_url=engine.address)
+            self._lora_sync, self.model_version, self.rollout_worker = False, 0, None
+            self._metrics = {"train": collections.defaultdict(list)}
+
+    trainer = wp.trl.use(Unstarted, url, dtype="bfloat16")()
+    for version in (1, 2):
+        torch.nn.init.normal_(trainer.model.model.norm.weight)
+        trainer._sync_weight()
+        assert trainer.model_version == version
+        assert engine.holds(dict(trainer.model.named_parameters()))
+
+
+if __name__ == "__main__":
+    model, folder = map(Path, sys.argv[1:])
+    engine = Engine(model)
+    train(engine, model, folder / "full")
+    train(engine, model, folder / "lora", peft_config=peft.LoraConfig(), worker={"host_copy": folder / "copy"})
+    train_asynchronously(engine, model, folder / "async")
+    with pytest.raises(wp.InvalidArgument, match="PublishCallback"):
+        build(engine, model, folder / "none", len, use_vllm=False)
+    doomed = build(engine, model, folder / "doomed", len, worker={"trust": folder / "missing.pub"})
+    with pytest.raises(wp.Error, match=r"missing\.pub"):
+        doomed.train()
+    assert not engine.is_paused
+    sys.argv[1:] = [str(folder / "example"), f"--model={model}", "--steps=2", f"--server={engine.address}"]
+    runpy.run_path(ROOT / "examples/trl_grpo.py")
+    print("passed")

@@ -1,0 +1,132 @@
+"""Every rank of a gloo group runs each of these checks in turn."""
+
+import datetime
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import weightpulse as wp
+from support.weights import Trainer, bits, blank
+from weightpulse.torch import Broadcaster, ShardedPublisher
+from weightpulse.transformers import PublishCallback
+
+
+def gathered(weights):
+    return {name: (t.full_tensor() if isinstance(t, DTensor) else t).bfloat16() for name, t in weights.items()}
+
+
+def check_stream(url, expected):
+    worker = blank(expected)
+    assert wp.Subscriber(url, worker).sync().version.digest == wp.digest(expected)
+    assert bits(worker) == bits(expected)
+
+
+def language_model():
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=1001, hidden_size=64, intermediate_size=100, num_hidden_layers=2, num_attention_heads=2, tie_word_embeddings=True
+    )
+    model = transformers.LlamaForCausalLM(config)
+    model.one_row = torch.nn.Parameter(torch.ones(1, 5))  # Its other shards are empty.
+    return model
+
+
+def fsdp(url, mesh):
+    model = language_model()
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
+    with ShardedPublisher(url, dtype="bfloat16", background=True) as publisher:
+        for step in range(4):
+            tokens = torch.randint(1001, (2, 16))
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            published = publisher.publish(model.state_dict(), step)
+            expected = gathered(model.state_dict())
+            assert published.digest == wp.digest(expected) == publisher.flush().digest
+            assert published.dense_bytes == 2 * sum(p.numel() for p in model.parameters())
+            assert published.bytes < published.dense_bytes * (0.05 if step else 0.72)
+            check_stream(url, expected)
+
+
+def placements(url, mesh):
+    torch.manual_seed(0)
+    whole = torch.randn(7, 11)
+    weights = {
+        "columns": distribute_tensor(whole, mesh, [Shard(1)]),
+        "replicas": distribute_tensor(whole + 1, mesh, [Replicate()]),
+        "partial": DTensor.from_local(whole.round(), mesh, [Partial()]),
+        "scalar": distribute_tensor(torch.tensor(3.0), mesh, [Replicate()]),
+        "plain": whole + 2,
+    }
+    expected = gathered(weights) | {f"stage.{rank}": whole.bfloat16() for rank in range(mesh.size())}
+    weights[f"stage.{dist.get_rank()}"] = whole.clone()
+    is_odd = dist.get_rank() == 1
+    with ShardedPublisher(url, dtype="bfloat16") as publisher:
+        for fault, pattern in [
+            ({"plain": "text"}, "not a torch or NumPy tensor"),
+            ({"plain": whole.to(torch.complex128)}, "unknown dtype"),
+            ({"plain": whole[:3]}, "plain"),
+            ({"columns": whole}, "does not give it alike"),
+        ]:
+            with pytest.raises(wp.Error, match=pattern):
+                publisher.publish(weights | fault if is_odd else weights, 0)
+        with pytest.raises(wp.InvalidArgument, match="another step"):
+            publisher.publish(weights, dist.get_rank())
+        publisher.publish(weights, 0)
+    check_stream(url, expected)
+    with pytest.raises(wp.InvalidArgument, match="unknown dtype"):
+        ShardedPublisher(url, dtype="bf17" if is_odd else None)
+
+
+def broadcast():
+    trainer, broadcaster, last = Trainer(), Broadcaster(dtype="bfloat16"), dist.get_world_size() - 1
+    held = blank(trainer.weights()) if dist.get_rank() == last else trainer.weights()
+
+    def send(worker):
+        return broadcaster.broadcast(worker if dist.get_rank() else trainer.master)
+
+    for step in range(5):
+        if step == 3 and dist.get_rank() == 1:
+            held["norm"][0] += 1
+        expected = trainer.step() if step else trainer.weights()
+        sent = send(held)
+        assert sent.repaired == {0: [last], 3: [1]}.get(step, [])
+        assert sent.bytes < 1000
+        assert dist.get_rank() == 0 or bits(held) == bits(expected)
+    trainer.step()
+    with pytest.raises(wp.SchemaMismatch, match="norm"):
+        send({**held, "norm": torch.zeros(3)} if dist.get_rank() == last else held)
+    assert dist.get_rank() == 0 or bits(held) == bits(expected)
+    assert send(held).digest == wp.digest(trainer.weights())
+    assert dist.get_rank() == 0 or bits(held) == bits(trainer.weights())
+
+
+def callback(url):
+    model = language_model()
+    arguments = transformers.TrainingArguments(f"{url}.out", max_steps=3, use_cpu=True, save_strategy="no", ddp_backend="gloo")
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(1001, (64, 8))]
+    transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[PublishCallback(url, dtype="bfloat16")]).train()
+    assert [version.step for version in wp.inspect(url).versions] == [0, 1, 2, 3]
+    check_stream(url, gathered(model.state_dict()))
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    size = dist.get_world_size()
+    line = init_device_mesh("cpu", (size,))
+    fsdp(folder / "fsdp", line)
+    fsdp(folder / "hsdp", init_device_mesh("cpu", (size, 1), mesh_dim_names=("replicas", "shards")))
+    placements(folder / "placements", line)
+    broadcast()
+    callback(folder / "callback")
+    print("passed")
+    dist.destroy_process_group()
