@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(weightpulse VERSION 0.1.0 LANGUAGES CXX)
 
 option(WEIGHTPULSE_TESTS "Build the C++ tests" OFF)
+option(WEIGHTPULSE_FUZZERS "Build the libFuzzer program too, which takes Clang" OFF)
 option(WEIGHTPULSE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -11,21 +12,24 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/dependencies.cmake)
 
-add_library(weightpulse_warnings INTERFACE)
+add_library(weightpulse_flags INTERFACE)
 # GCC 12 wrongly reports -Wrestrict inside std::string.
-target_compile_options(weightpulse_warnings INTERFACE
-  -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict $<$<BOOL:${WEIGHTPULSE_WERROR}>:-Werror>)
+target_compile_options(weightpulse_flags INTERFACE
+  -fno-semantic-interposition -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict $<$<BOOL:${WEIGHTPULSE_WERROR}>:-Werror>)
 
 add_subdirectory(src)
 add_subdirectory(cli)
 if(SKBUILD)
   add_subdirectory(python/bindings)
+endif()
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
 endif()
 if(WEIGHTPULSE_TESTS)
   add_subdirectory(tests)

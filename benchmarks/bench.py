@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -197,6 +198,23 @@ def other_dtypes() -> list[Row]:
     return rows
 
 
+def profiler_speed(paths: list[Path]) -> list[Row]:
+    """One profile gives what takes a diff under each codec, and every k-step count besides."""
+
+    def run(*arguments: object) -> Callable[[], object]:
+        return partial(run_program, [inputs.CLI, *arguments, "--threads=1"])
+
+    with tempfile.TemporaryDirectory(dir=inputs.OUT) as folder:
+        diffs = [run("diff", old, new, "-o", Path(folder, "patch")) for old, new in pairwise(paths)]
+        actions = {
+            "diff of one pair": diffs[-1],
+            "profile of that pair": run("profile", *paths[-2:]),
+            f"diff of {len(diffs)} pairs": lambda: [each() for each in diffs],
+            f"profile of those {len(paths)} checkpoints": run("profile", *paths),
+        }
+        return [{"command": name, "ms": 1000 * time} for name, time in best_times(actions, 5).items()]
+
+
 def real_sizes(new: Weights) -> list[Row]:
     return [
         sizes(f"{count} steps", inputs.load(inputs.demo_checkpoint(inputs.DEMO_STEPS - count)), new)
@@ -249,6 +267,8 @@ def main() -> None:
             [sizes("your pair", old, new)] if arguments.pair else real_sizes(new),
         )
         del old, new
+        run = arguments.pair or [inputs.demo_checkpoint(inputs.DEMO_STEPS - back) for back in range(8, -1, -1)]
+        report("The profiler", profiler_speed(run))
     if not arguments.pair:
         label = f"{arguments.gigabytes:g} GiB of synthetic BF16"
         report(f"Against the limits, {label}", kernels(elements, arguments.rounds))

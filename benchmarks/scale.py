@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import shlex
 import shutil
 import sys
 import tempfile
@@ -48,10 +49,17 @@ def on_disk(gigabytes: float, folder: Path) -> list[Row]:
         write_checkpoint(path, tile, round(gigabytes * 1e9 / tile.nbytes))
         evict(path)
     size = old.stat().st_size
-    results = {"diff": run_program([CLI, "diff", old, new, "-o", patch])}
+    readers = f"cat {shlex.quote(str(old))} & cat {shlex.quote(str(new))}; wait"
+    results = {"limit: cat of both": run_program(["sh", "-c", readers])}
+    for path in (old, new):
+        evict(path)
+    results |= {"diff": run_program([CLI, "diff", old, new, "-o", patch])}
     new.unlink()
     evict(old)
     results["apply"] = run_program([CLI, "apply", old, patch, "-o", new])
+    new.unlink()
+    evict(old)
+    results["limit: dd with fsync"] = run_program(["dd", f"if={old}", f"of={new}", "bs=2M", "conv=fsync", "status=none"])
     for path in (old, new, patch):
         path.unlink()
     return [

@@ -4,9 +4,9 @@ set_target_properties(weightpulse_cli PROPERTIES OUTPUT_NAME weightpulse)
 # Nothing here is hot, and the two header libraries are slow to optimise.
 target_compile_options(weightpulse_cli PRIVATE -O1)
 target_link_libraries(weightpulse_cli PRIVATE
-  weightpulse CLI11::CLI11 nlohmann_json::nlohmann_json weightpulse_warnings)
+  weightpulse CLI11::CLI11 nlohmann_json::nlohmann_json weightpulse_flags)
 if(SKBUILD)
-  install(TARGETS weightpulse_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  install(TARGETS weightpulse_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
 else()
   install(TARGETS weightpulse_cli)
 endif()

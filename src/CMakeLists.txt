@@ -10,7 +10,8 @@ function(weightpulse_layer name)
   list(TRANSFORM layer_USES PREPEND weightpulse_)
   target_include_directories(weightpulse_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include ${visible})
   target_link_libraries(weightpulse_${name}
-    PUBLIC ${layer_USES} PRIVATE ${layer_LINKS} weightpulse_warnings)
+    PUBLIC ${layer_USES} PRIVATE ${layer_LINKS} weightpulse_flags)
+  set_property(GLOBAL APPEND PROPERTY WEIGHTPULSE_OBJECTS $<TARGET_OBJECTS:weightpulse_${name}>)
 endfunction()
 
 weightpulse_layer(base LINKS OpenSSL::Crypto ${WEIGHTPULSE_ZSTD} Threads::Threads)

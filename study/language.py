@@ -24,7 +24,7 @@ class Run:
     """`delay` counts the steps between refreshes of the BF16 policy that makes the rollouts."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    steps: int = 40
+    steps: int = 12
     rate: float = 3e-6
     optimizer: str = "AdamW"
     master: str = "float32"

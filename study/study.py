@@ -17,22 +17,23 @@ import transformers
 
 import control
 import language
+import report
 from language import Run
 
 ROOT = Path(__file__).parents[1]
 
 RUNS = {
-    "main": Run(steps=64, sync="weightpulse"),
-    "main-dense": Run(steps=64, drift=True),
+    "main": Run(steps=56, sync="weightpulse"),
+    "twin-patched": Run(steps=56, rate=1e-5, sync="weightpulse"),
+    "twin-dense": Run(steps=56, rate=1e-5, drift=True),
     "size-70m": Run("EleutherAI/pythia-70m"),
     "size-360m": Run("HuggingFaceTB/SmolLM2-360M-Instruct"),
-    **{f"delay-{delay}": Run(steps=64, delay=delay) for delay in (4, 16, 32)},
-    "rate-1e-06": Run(rate=1e-6),
-    **{f"rate-{rate:.0e}": Run(steps=16, rate=rate) for rate in (5e-7, 1e-5, 3e-5, 1e-4)},
+    **{f"rate-{rate:.0e}": Run(rate=rate) for rate in (5e-7, 1e-6, 1e-4)},
     "pure-bf16": Run(master="bfloat16"),
-    "views": Run(steps=17, other_views=True),
-    "sgd": Run(steps=16, optimizer="SGD"),
-    "sgd-1e-02": Run(steps=16, optimizer="SGD", rate=1e-2),
+    "views": Run(other_views=True),
+    "sgd": Run(optimizer="SGD"),
+    "sgd-1e-02": Run(optimizer="SGD", rate=1e-2),
+    **{f"delay-{delay}": Run(steps=40, delay=delay) for delay in (4, 16, 32)},
 }
 
 
@@ -73,6 +74,8 @@ def main() -> None:
             path.with_suffix(".part").write_text(json.dumps(EXPERIMENTS[name]()))
             path.with_suffix(".part").replace(path)
             print(f"{name}: {time.monotonic() - started:.0f} s", flush=True)
+    if all((arguments.out / f"{name}.json").exists() for name in EXPERIMENTS):
+        report.write(arguments.out)
 
 
 if __name__ == "__main__":

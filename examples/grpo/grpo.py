@@ -1,5 +1,6 @@
 """Plain on-policy GRPO. Nothing in this file knows how weights reach the workers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,24 +32,29 @@ def encode_prompt(tokenizer: Any, question: str) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False))
 
 
+def in_float32(model: Any) -> Callable[..., Any]:
+    """Compute with the model's weights widened, which is exact. Many CPUs are slow at BF16."""
+    weights = {name: parameter.float() for name, parameter in model.named_parameters()}
+    return lambda *arguments, **keywords: torch.func.functional_call(model, weights, arguments, keywords)
+
+
+def read_prompt(forward: Callable[..., Any], prompt: list[int]) -> tuple[torch.Tensor, Any]:
+    """Return the next logits and the cache for a whole group, from one pass."""
+    output = forward(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
+    output.cache.batch_repeat_interleave(GROUP_SIZE)
+    return output.logits.expand(GROUP_SIZE, -1, -1), output.cache
+
+
 @torch.no_grad()
 def roll_out(model: Any, tokenizer: Any, problem: Problem) -> Group:
-    prompt = encode_prompt(tokenizer, problem.question)
-    inputs = torch.tensor([prompt])
-    end = tokenizer.eos_token_id
-    outputs = model.generate(
-        inputs,
-        attention_mask=torch.ones_like(inputs),
-        do_sample=True,
-        temperature=1.0,
-        top_k=0,
-        top_p=1.0,
-        max_new_tokens=MAX_NEW_TOKENS,
-        num_return_sequences=GROUP_SIZE,
-        pad_token_id=end,
-    )
-    rows = outputs[:, len(prompt) :].tolist()
-    replies = [row[: row.index(end) + 1] if end in row else row for row in rows]
+    prompt, end = encode_prompt(tokenizer, problem.question), tokenizer.eos_token_id
+    forward = in_float32(model)
+    logits, cache = read_prompt(forward, prompt)
+    tokens = torch.multinomial(logits[:, -1].softmax(-1), 1)
+    while tokens.shape[1] < MAX_NEW_TOKENS and not (tokens == end).any(1).all():
+        logits = forward(tokens[:, -1:], cache=cache).logits
+        tokens = torch.cat([tokens, torch.multinomial(logits[:, -1].softmax(-1), 1)], dim=1)
+    replies = [row[: row.index(end) + 1] if end in row else row for row in tokens.tolist()]
     texts = tokenizer.batch_decode(replies, skip_special_tokens=True)
     return Group(prompt, replies, [reward(problem, text) for text in texts])
 
@@ -60,8 +66,10 @@ def group_loss(model: Any, group: Group) -> torch.Tensor:
     longest = max(map(len, group.replies))
     replies = torch.tensor([reply + [0] * (longest - len(reply)) for reply in group.replies])
     lengths = torch.tensor([len(reply) for reply in group.replies])
-    inputs = torch.cat([torch.tensor(group.prompt).expand(len(replies), -1), replies], dim=1)
-    logits = model(inputs[:, :-1], use_cache=False, logits_to_keep=longest).logits[:, -longest:]
+    forward = in_float32(model)
+    logits, cache = read_prompt(forward, group.prompt)
+    if longest > 1:
+        logits = torch.cat([logits, forward(replies[:, :-1], cache=cache).logits], dim=1)
     log_probs = logits.log_softmax(-1).gather(-1, replies[..., None]).squeeze(-1)
     in_reply = torch.arange(longest) < lengths[:, None]
     loss: torch.Tensor = -(advantages * (log_probs * in_reply).sum(1) / lengths).mean()

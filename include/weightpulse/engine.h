@@ -4,8 +4,8 @@
 
 namespace weightpulse {
 
-/// What was proved of an update before it was handed over. An engine's own tensors never are:
-/// once fused or sharded, they have no digest.
+/// What was proved of an update before it was handed over. An engine's own tensors are not,
+/// unless it passes them to `check`: once fused or sharded, they have no digest.
 enum class Verified {
   /// The patches are the stream's, and start from the version that was last committed here.
   kPatches,
@@ -47,6 +47,10 @@ class [[nodiscard]] EngineUpdate {
   TensorChanges changes(std::string_view name) const;
   /// All of the tensor. Throws InvalidArgument if that would need a host copy and there is none.
   TensorChanges whole(std::string_view name) const;
+
+  /// Throws BaseMismatch unless a tensor that was read back from the engine is this version's.
+  /// Called within `write`, it keeps a change that landed in the wrong place from being reported.
+  void check(const Tensor& written) const;
 
   /// Calls `write`, which puts the tensors into the engine. If that throws, the subscriber holds no
   /// version, and its next update is complete. Throws Conflict first if this one is stale.

@@ -16,6 +16,10 @@ void bind_engine(nb::module_& module) {
           [](const EngineUpdate& self, const std::string& name, bool whole) {
             return to_dict(released([&] { return whole ? self.whole(name) : self.changes(name); }));
           })
+      .def("check",
+           [](const EngineUpdate& self, const Tensors& tensors) {
+             run_released([&] { self.check(read_only(weights_of(tensors)).at(0)); });
+           })
       .def("commit", [](const EngineUpdate& self, const std::function<void()>& write) {
         run_released([&] { self.commit(write); });
       });

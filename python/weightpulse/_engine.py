@@ -13,6 +13,7 @@ from weightpulse._patch import StrPath
 from weightpulse._store import Location, native_store
 from weightpulse._stream import StreamOptions, Version, stream_options
 from weightpulse._subscriber import Synced, synced_of
+from weightpulse._tensors import Borrowed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -39,7 +40,7 @@ class EngineUpdate:
         verified: "patches" if these are the stream's, and start from the version last committed
             here; "tensors" if each tensor also matched its checksum in the digest; "digest" if the
             real bytes of the host copy have the version's digest. The engine's own tensors are
-            never checked: once fused or sharded, they have no digest.
+            checked only if you pass them to `check`.
     """
 
     def __init__(self, native: _core.EngineUpdate, rename: Rename | None, framework: Framework) -> None:
@@ -66,6 +67,11 @@ class EngineUpdate:
         """Yield each tensor whole. That takes a host copy, or a complete update."""
         for name, stored in self._stored.items():
             yield name, positions_and_values(self._native.changes(stored, True), self._framework)[1]
+
+    def check(self, name: str, written: Any) -> None:
+        """Raise BaseMismatch unless one of `names`, as read back from the engine, is this version's."""
+        borrowed = Borrowed({self._stored.get(name, name): written}, writable=False)
+        self._native.check(borrowed.tensors)
 
     def commit(self, write: Callable[[], object]) -> None:
         """Call `write`, which puts the changes or the tensors into the engine.

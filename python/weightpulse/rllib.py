@@ -88,11 +88,10 @@ class _ActorStore:
 
 @dataclass(frozen=True)
 class _Reference:
-    """Travels in place of a module's weights. `rest` is what they hold besides arrays."""
+    """Travels in place of a module's weights. `step` is RLlib's number for them."""
 
     keeper: Any
     step: int
-    rest: dict[str, Any]
 
 
 class _Sender:
@@ -100,15 +99,15 @@ class _Sender:
         self._keeper = ray.remote(num_cpus=0)(_Keeper).remote()
         # Runners may ask for a version as soon as they hear of it, so it is committed first.
         self._publisher = Publisher(_ActorStore(self._keeper), background=False, retention=_RETENTION, threads=1, **cast)
-        self._digest: str | None = None
-        self._step = 0
+        self._sent: tuple[int, str] | None = None
 
-    def send(self, state: dict[str, Any]) -> _Reference:
-        arrays = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
-        if (found := digest(arrays, 1)) != self._digest:
-            self._publisher.publish(arrays, self._step + 1)
-            self._digest, self._step = found, self._step + 1
-        return _Reference(self._keeper, self._step, {k: v for k, v in state.items() if k not in arrays})
+    def send(self, state: dict[str, Any], step: int) -> _Reference:
+        # RLlib turns 0-d tensors into Python numbers.
+        arrays = {name: np.asarray(value) if isinstance(value, (int, float)) else value for name, value in state.items()}
+        if (version := (step, digest(arrays, 1))) != self._sent:
+            self._publisher.publish(arrays, step)
+            self._sent = version
+        return _Reference(self._keeper, step)
 
 
 class _Receiver:
@@ -119,15 +118,11 @@ class _Receiver:
             tensor.name: torch.zeros(tensor.shape, dtype=getattr(torch, _core.framework_dtype(tensor.dtype)))
             for tensor in inspect(self.store).tensors
         }
-        self._subscriber = Subscriber(self.store, self._weights, threads=1)
+        self.subscriber = Subscriber(self.store, self._weights, threads=1)
 
-    def receive(self, reference: _Reference) -> dict[str, Any]:
-        try:
-            self._subscriber.sync(step=reference.step)
-        except NotFound:
-            self._subscriber.sync()  # That version was pruned while this runner was busy.
-        arrays = {name: (t.float() if t.dtype == torch.bfloat16 else t.clone()).numpy() for name, t in self._weights.items()}
-        return arrays | reference.rest
+    def state(self) -> dict[str, Any]:
+        widened = {name: t.float() if t.dtype == torch.bfloat16 else t.clone() for name, t in self._weights.items()}
+        return {name: t.numpy() if t.ndim else t.item() for name, t in widened.items()}
 
 
 class _Learner:
@@ -147,17 +142,32 @@ class _Learner:
             with lock:
                 for module in modules.keys() - senders.keys():
                     senders[module] = _Sender(self._weightpulse_cast)
-                state[COMPONENT_RL_MODULE] = {module: senders[module].send(own) for module, own in modules.items()}
+                state[COMPONENT_RL_MODULE] = {module: senders[module].send(own, state[WEIGHTS_SEQ_NO]) for module, own in modules.items()}
         return state
 
 
 class _Runner:
+    config: Any
     metrics: Any
     _weights_seq_no: int
 
     @functools.cached_property
     def _weightpulse_receivers(self) -> dict[str, _Receiver]:
         return {}
+
+    def sample(self, *arguments: Any, **keywords: Any) -> Any:
+        """RLlib drops an update for a runner that is busy, so each looks for itself as well."""
+        receivers = {} if self.config.in_evaluation else self._weightpulse_receivers
+        newer = {module: update for module, each in receivers.items() if (update := each.subscriber.fetch())}
+        for update in newer.values():
+            update.commit()
+        if newer:
+            step = max(update.version.step for update in newer.values())
+            self.set_state({COMPONENT_RL_MODULE: {module: receivers[module].state() for module in newer}, WEIGHTS_SEQ_NO: step})
+        for each in self._weightpulse_receivers.values():
+            self.metrics.log_value("weightpulse_bytes", each.store.downloaded, reduce="sum")
+            each.store.downloaded = 0
+        return super().sample(*arguments, **keywords)  # type: ignore[misc]
 
     def set_state(self, state: dict[str, Any]) -> None:
         number = state.get(WEIGHTS_SEQ_NO, 0)
@@ -174,7 +184,8 @@ class _Runner:
         if module not in receivers or receivers[module].keeper != state.keeper:
             receivers[module] = _Receiver(state.keeper)
         receiver = receivers[module]
-        weights = receiver.receive(state)
-        self.metrics.log_value("weightpulse_bytes", receiver.store.downloaded, reduce="sum")
-        receiver.store.downloaded = 0
-        return weights
+        try:
+            receiver.subscriber.sync(step=state.step)
+        except NotFound:
+            receiver.subscriber.sync()  # That version was pruned while this runner was busy.
+        return receiver.state()

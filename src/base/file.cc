@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "base/buffer.h"
+#include "base/clock.h"
 #include "base/crypto.h"
 #include "base/interrupt.h"
 #include "base/text.h"

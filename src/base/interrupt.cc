@@ -26,14 +26,6 @@ Clock::time_point deadline_after(Seconds wait) {
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(bounded);
 }
 
-void pause_for(Seconds wait) {
-  const auto deadline = deadline_after(wait);
-  while (Clock::now() < deadline) {
-    std::this_thread::sleep_until(std::min(deadline, Clock::now() + kInterruptPeriod));
-    check_interrupt();
-  }
-}
-
 std::unique_lock<std::timed_mutex> acquire(std::timed_mutex& mutex) {
   std::unique_lock lock(mutex, std::defer_lock);
   // ThreadSanitizer understands timed locks on the system clock only.

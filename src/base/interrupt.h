@@ -18,9 +18,6 @@ void check_interrupt();
 /// Now plus `wait`, which may be infinite.
 Clock::time_point deadline_after(Seconds wait);
 
-/// An interruptible sleep.
-void pause_for(Seconds wait);
-
 /// An interruptible wait. Returns whether `ready` held before the deadline.
 template <typename Predicate>
 bool wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,

@@ -10,6 +10,7 @@
 #include <csignal>
 #include <system_error>
 
+#include "base/clock.h"
 #include "base/file.h"
 #include "base/interrupt.h"
 #include "base/text.h"

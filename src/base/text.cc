@@ -73,6 +73,23 @@ bool natural_less(std::string_view a, std::string_view b) {
   return rest_a.empty() && rest_b.empty() ? a < b : rest_a.empty();
 }
 
+bool is_nested_too_deeply(std::string_view json) {
+  size_t depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < json.size() && depth <= kMostNesting; ++i) {
+    if (json[i] == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      i += json[i] == '\\' ? 1 : 0;
+    } else if (json[i] == '[' || json[i] == '{') {
+      ++depth;
+    } else if (depth != 0 && (json[i] == ']' || json[i] == '}')) {
+      --depth;
+    }
+  }
+  return depth > kMostNesting;
+}
+
 bool is_utf8(std::string_view text) {
   constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
   const ByteView bytes = as_bytes(text);

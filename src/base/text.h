@@ -30,6 +30,10 @@ std::optional<uint64_t> parse_number(std::string_view text);
 /// Orders runs of digits by their value, so that "layers.9" precedes "layers.10".
 bool natural_less(std::string_view a, std::string_view b);
 
+/// Whether JSON passes this many levels, beyond which copying its tree could overflow the stack.
+inline constexpr size_t kMostNesting = 128;
+bool is_nested_too_deeply(std::string_view json);
+
 bool is_utf8(std::string_view text);
 std::string_view trim(std::string_view text);
 /// `text` without a leading UTF-8 byte order mark.

@@ -24,6 +24,13 @@ bool is_training_state(std::string_view name) {
          name.starts_with("rng_state");
 }
 
+bool is_other_weights(const fs::path& name) {
+  constexpr std::array<std::string_view, 6> kEndings = {".bin", ".ckpt", ".gguf",
+                                                        ".h5",  ".pt",   ".pth"};
+  return name != "training_args.bin" &&
+         std::ranges::count(kEndings, name.extension().native()) != 0;
+}
+
 }  // namespace
 
 std::map<std::string, std::string> read_weight_map(const fs::path& index) {
@@ -34,10 +41,10 @@ std::map<std::string, std::string> read_weight_map(const fs::path& index) {
   bool found = false;
   // Returning false drops each value at once, so no tree is built and repeated names are seen.
   const auto collect = [&](int depth, json::parse_event_t event, json& value) {
-    if (depth > 64) refuse("is nested too deeply");
     if (event == json::parse_event_t::key)
       (depth == 1 ? section : tensor) = value.get<std::string>();
-    if (section != "weight_map" || event == json::parse_event_t::key) return true;
+    if (section != "weight_map" || depth == 0) return depth == 0;
+    if (event == json::parse_event_t::key) return true;
     if (depth == 1 && event == json::parse_event_t::object_start) found = true;
     if (depth != 2) return true;
     if (!value.is_string() || !stays_inside(value.get<std::string>())) {
@@ -45,10 +52,15 @@ std::map<std::string, std::string> read_weight_map(const fs::path& index) {
     }
     if (!shards.emplace(tensor, value.get<std::string>()).second)
       refuse(concat("lists tensor ", quote(tensor), " twice"));
+    if (shards.size() > kMostTensors)
+      refuse(concat("passes the limit of ", kMostTensors, " tensors"));
     return false;
   };
+  const Bytes text = read_file(index, kMostIndexBytes);
+  if (is_nested_too_deeply(as_text(text)))
+    refuse(concat("is nested too deeply: the limit is ", kMostNesting, " levels"));
   try {
-    std::ignore = json::parse(read_file(index, kMostIndexBytes), collect);
+    std::ignore = json::parse(text, collect);
   } catch (const json::parse_error& error) {
     refuse(concat("is not valid JSON in UTF-8, near byte ", error.byte));
   } catch (const json::out_of_range&) {
@@ -68,6 +80,7 @@ CheckpointFiles::CheckpointFiles(const fs::path& path)
     add_shard(path, path.filename());
     take_all_tensors();
   }
+  check_limits(schema_);
   ties_ = no_ties(schema_.size());
 }
 
@@ -125,8 +138,7 @@ void CheckpointFiles::open_folder() {
     if (name.starts_with('.') || is_training_state(name)) continue;
     if (name.ends_with(kIndexEnding)) indexes.push_back(name);
     if (name.ends_with(".safetensors")) singles.push_back(name);
-    if (name.starts_with("pytorch_model") || name.ends_with(".gguf") || name.ends_with(".pth"))
-      other = name;
+    if (is_other_weights(name)) other = name;
   }
   // The usual names win, in the order in which transformers tries them.
   const std::string usual_index = concat("model", kIndexEnding);
@@ -138,8 +150,10 @@ void CheckpointFiles::open_folder() {
   }
   const std::vector<std::string>& candidates = indexes.empty() ? singles : indexes;
   if (candidates.empty() && !other.empty()) {
+    // Its reader can tell what the file is.
+    read_safetensors_header(File::open(path_ / other), concat(path_ / other));
     throw UnsupportedFormat(concat(path_, " holds ", quote(other),
-                                   " but no safetensors file; save the model with safetensors"));
+                                   "; give it the ending .safetensors, or name that file"));
   }
   if (candidates.empty()) throw NotFound(concat(path_, " holds no safetensors file"));
   if (candidates.size() > 1) {

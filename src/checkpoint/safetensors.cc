@@ -15,7 +15,6 @@ namespace {
 using nlohmann::json;
 
 constexpr uint64_t kMostHeaderBytes = 100'000'000;
-constexpr size_t kMostDepth = 128;
 
 struct Entry {
   TensorInfo tensor;
@@ -23,6 +22,11 @@ struct Entry {
   std::vector<uint64_t> range;
   unsigned fields = 0;  ///< A bit for each field seen.
 };
+
+[[noreturn]] void refuse_incomplete(const Entry& entry) {
+  throw CorruptData(
+      concat("tensor ", quote(entry.tensor.name), " needs a dtype, a shape and two data_offsets"));
+}
 
 /// Collects the entries as they stream by. A tree of a 100 MB header would take gigabytes, and
 /// would hide repeated names.
@@ -40,17 +44,24 @@ class HeaderParser final : public json::json_sax_t {
 
   bool number_unsigned(uint64_t value) override {
     if (depth_ != 3 || (field_ != kShape && field_ != kRange)) return other_value();
-    (field_ == kShape ? entries.back().tensor.shape : entries.back().range).push_back(value);
+    std::vector<uint64_t>& list =
+        field_ == kShape ? entries.back().tensor.shape : entries.back().range;
+    if (list.size() == kMostRank) refuse(concat("passes the limit of ", kMostRank, " dimensions"));
+    list.push_back(value);
     return true;
   }
   bool string(std::string& value) override {
     if (depth_ == 2 && in_metadata_) return true;
+    if (depth_ == 2 && in_list_) take_field(kDType);
     if (depth_ != 2 || field_ != kDType) return other_value();
     entries.back().dtype = value;
     return true;
   }
   bool start_object(size_t /*size*/) override { return enter(depth_ < 2); }
   bool start_array(size_t /*size*/) override {
+    // The reference reader also takes an entry as a list of its three fields.
+    if (depth_ == 1 && !in_metadata_) return enter(in_list_ = true);
+    if (depth_ == 2 && in_list_) take_field(field_ == kDType ? kShape : kRange);
     return enter(depth_ == 2 && (field_ == kShape || field_ == kRange));
   }
   bool end_object() override { return leave(); }
@@ -59,12 +70,13 @@ class HeaderParser final : public json::json_sax_t {
   bool key(std::string& name) override {
     if (depth_ == 1) {
       in_metadata_ = name == "__metadata__";
+      in_list_ = false;
       field_ = kUnknown;
+      if (!entries.empty() && entries.back().fields != kAllFields)
+        refuse_incomplete(entries.back());
       if (!in_metadata_) entries.emplace_back().tensor.name = name;
     } else if (depth_ == 2 && !in_metadata_) {
-      field_ = field_named(name);
-      if ((entries.back().fields & field_) != 0) refuse(concat("repeats the field ", quote(name)));
-      entries.back().fields |= field_;
+      take_field(field_named(name));
     }
     return true;
   }
@@ -83,6 +95,13 @@ class HeaderParser final : public json::json_sax_t {
     if (name == "shape") return kShape;
     return name == "data_offsets" ? kRange : kUnknown;
   }
+  void take_field(Field field) {
+    const unsigned seen = entries.back().fields;
+    if ((seen & field) != 0 || (in_list_ && seen != field - 1U))
+      refuse("repeats a field, or has one out of place");
+    entries.back().fields |= field_ = field;
+  }
+
   [[noreturn]] void refuse(std::string_view why) const {
     if (depth_ == 0) throw CorruptData("its header is not a JSON object");
     throw CorruptData(concat(
@@ -90,12 +109,14 @@ class HeaderParser final : public json::json_sax_t {
   }
   /// Anything may stand under a field that we do not know.
   bool other_value() const {
-    if (depth_ < 2 || in_metadata_ || field_ != kUnknown) refuse("has a value of the wrong type");
+    if (depth_ < 2 || in_metadata_ || in_list_ || field_ != kUnknown)
+      refuse("has a value of the wrong type");
     return true;
   }
   bool enter(bool expected) {
     if (!expected) other_value();
-    if (++depth_ > kMostDepth) refuse("is nested too deeply");
+    if (++depth_ > kMostNesting)
+      refuse(concat("is nested too deeply: the limit is ", kMostNesting, " levels"));
     return true;
   }
   bool leave() {
@@ -105,6 +126,7 @@ class HeaderParser final : public json::json_sax_t {
 
   size_t depth_ = 0;
   bool in_metadata_ = false;
+  bool in_list_ = false;
   Field field_ = kUnknown;
 };
 
@@ -133,9 +155,7 @@ void refuse_lookalikes(std::string_view start, const std::string& label) {
 
 void check_entry(Entry& entry, const std::string& label) {
   const std::string name = quote(entry.tensor.name);
-  if (entry.fields != HeaderParser::kAllFields || entry.range.size() != 2) {
-    throw CorruptData(concat("tensor ", name, " needs a dtype, a shape and two data_offsets"));
-  }
+  if (entry.fields != HeaderParser::kAllFields || entry.range.size() != 2) refuse_incomplete(entry);
   const std::optional<DType> dtype = find_dtype(entry.dtype);
   if (!dtype)
     throw UnsupportedFormat(
@@ -161,7 +181,11 @@ SafetensorsHeader parse(const Blob& file, ByteView start, const std::string& lab
   header.raw.resize(8 + length);
   file.read(0, header.raw);
   HeaderParser parser;
-  json::sax_parse(as_text(header.raw).substr(8), &parser);
+  const std::string_view text = as_text(header.raw).substr(8);
+  // This JSON parser would skip the one and stop at the other; the reference reader does neither.
+  if (skip_bom(text) != text || text.find('\0') != std::string_view::npos)
+    throw CorruptData("its header is not valid JSON");
+  json::sax_parse(text, &parser);
 
   std::vector<Entry>& entries = parser.entries;
   for (Entry& entry : entries) check_entry(entry, label);

@@ -117,7 +117,12 @@ void write_index(const Index& index, Buffer<uint8_t>& out) {
   if (index.base) write_digest(*index.base, writer);
   write_digest(index.target, writer);
   writer.varint(index.changed);
-  write_packed(layout_of(index), out);
+  check_limits(index.schema);
+  const Buffer<uint8_t> layout = layout_of(index);
+  if (layout.size() > kMostLayoutBytes)
+    throw InvalidArgument(
+        concat("the list of tensors passes the limit of ", kMostLayoutBytes >> 20, " MiB"));
+  write_packed(layout, out);
   for (size_t t = 0; t < index.schema.size(); ++t) {
     if (index.ties[t] != t) continue;
     writer.fixed(index.crcs[t]);
@@ -149,6 +154,11 @@ Index read_index(ByteView bytes, uint64_t first_byte, uint64_t end_byte) {
     read_segments(layout, in, first_byte, index);
   }
   in.expect_end();
+  try {
+    check_limits(index.schema);
+  } catch (const InvalidArgument& error) {
+    throw CorruptData(error.what());
+  }
   if (first_byte != end_byte) throw CorruptData("its segments do not add up to its size");
   if (digest_of(index.schema, index.crcs) != index.target) {
     throw CorruptData("its list of tensors does not match its target digest");

@@ -20,8 +20,7 @@ std::string_view Exchange::header(const char* name) const {
   return value != nullptr ? value : "";
 }
 
-std::optional<ReadOptions> Exchange::range(uint64_t most) const {
-  const std::string_view text = header("Range");
+std::optional<ReadOptions> parse_range(std::string_view text, uint64_t most) {
   if (!text.starts_with("bytes=")) return std::nullopt;
   const std::vector<std::string_view> ends = split(text.substr(6), '-');
   const std::optional<uint64_t> first = parse_number(ends[0]);

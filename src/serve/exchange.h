@@ -6,6 +6,10 @@ struct mg_connection;
 
 namespace weightpulse {
 
+/// The one byte range of a Range header, if it has both ends and is at most `most` bytes. Any other
+/// may be answered with the whole object.
+std::optional<ReadOptions> parse_range(std::string_view text, uint64_t most);
+
 /// One HTTP request and its reply.
 class Exchange {
  public:
@@ -15,9 +19,6 @@ class Exchange {
   std::string_view path() const;
   /// Empty if it is absent.
   std::string_view header(const char* name) const;
-  /// The one byte range that is asked for, if it has both ends and is at most `most`
-  /// bytes. Any other may be answered with the whole object.
-  std::optional<ReadOptions> range(uint64_t most) const;
 
   /// `headers` are whole lines.
   void reply(int status, ByteView body, const std::string& headers = "");

@@ -2,6 +2,9 @@
 #include <weightpulse/error.h>
 #include <weightpulse/server.h>
 
+#include <utility>
+
+#include "base/clock.h"
 #include "base/crypto.h"
 #include "base/text.h"
 #include "serve/chunk_cache.h"
@@ -17,6 +20,11 @@ using layout::kChunkBytes;
 
 constexpr uint64_t kLongestWaitSeconds = 60;
 constexpr std::chrono::seconds kCatalogLifetime{1};
+// These threads tell connections past the limit so, which would otherwise wait in silence.
+constexpr unsigned kRefusingThreads = 8;
+
+/// A connection keeps one thread from start to end.
+thread_local bool is_admitted = false;
 
 }  // namespace
 
@@ -48,7 +56,7 @@ class Server::Impl {
     }
     if (host.find(':') != std::string::npos) host = concat("[", host, "]");
     const std::string address = concat(host, ":", options_.port);
-    const std::string threads = concat(options_.connections);
+    const std::string threads = concat(uint64_t{options_.connections} + kRefusingThreads);
     // Each connection has a thread, so an idle one is closed soon.
     std::array settings = {"listening_ports",
                            address.c_str(),
@@ -71,6 +79,10 @@ class Server::Impl {
     callbacks.begin_request = [](mg_connection* connection) {
       static_cast<Impl*>(mg_get_request_info(connection)->user_data)->handle(Exchange(connection));
       return 200;
+    };
+    callbacks.connection_close = [](const mg_connection* connection) {
+      if (std::exchange(is_admitted, false))
+        --static_cast<Impl*>(mg_get_user_data(mg_get_context(connection)))->admitted_;
     };
     context_ = mg_start(&callbacks, this, settings.data());
     if (context_ == nullptr) {
@@ -99,10 +111,24 @@ class Server::Impl {
     }
   }
 
+  bool admit() {
+    if (!is_admitted) {
+      is_admitted = ++admitted_ <= options_.connections;
+      if (!is_admitted) --admitted_;
+    }
+    return is_admitted;
+  }
+
   void route(Exchange& exchange) {
     const std::string_view path = exchange.path();
     const std::string key(path.substr(path.empty() ? 0 : 1));
-    if (exchange.method() != "GET" && exchange.method() != "HEAD") {
+    if (!admit()) {
+      ++metrics_.refused;
+      exchange.reply_text(
+          503, concat("this server is at its limit of ", options_.connections, " connections\n"),
+          "Retry-After: 1\r\nConnection: close\r\n");
+      exchange.abandon();
+    } else if (exchange.method() != "GET" && exchange.method() != "HEAD") {
       exchange.reply_text(405, "this server is read-only\n",
                           "Allow: GET, HEAD\r\nConnection: close\r\n");
       exchange.abandon();
@@ -160,7 +186,7 @@ class Server::Impl {
       if (bytes) metrics_.sent_bytes += bytes->size();
       return bytes;
     };
-    const std::optional<ReadOptions> range = exchange.range(2 * kChunkBytes);
+    const std::optional<ReadOptions> range = parse_range(exchange.header("Range"), 2 * kChunkBytes);
     std::optional<Bytes> bytes = range ? read(range->offset, range->length) : read(0, kChunkBytes);
     const std::string headers =
         concat("Content-Type: application/octet-stream\r\nAccept-Ranges: bytes\r\n",
@@ -194,6 +220,7 @@ class Server::Impl {
   Metrics metrics_;
   HeadWatcher watcher_;
   std::optional<ChunkCache> cache_;
+  std::atomic<unsigned> admitted_ = 0;
   std::atomic<bool> stopping_ = false;
   mg_context* context_ = nullptr;
   std::string url_;

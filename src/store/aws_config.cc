@@ -9,6 +9,7 @@
 #include "base/file.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "store/ini.h"
 #include "store/url.h"
 
 namespace weightpulse {
@@ -19,33 +20,13 @@ using nlohmann::json;
 constexpr Seconds kRereadPeriod{60};
 constexpr Seconds kExpiryMargin{300};
 
-/// Adds the settings of one section of an INI file. Returns whether the section is there.
+/// Returns whether the file has the section.
 bool read_section(const fs::path& path, std::string_view wanted,
                   std::map<std::string, std::string>& settings) {
   // People turn a file off by naming /dev/null.
   std::error_code ignored;
-  if (!fs::is_regular_file(path, ignored)) return false;
-  const Bytes bytes = read_file(path, 16 << 20);
-  bool found = false;
-  bool inside = false;
-  size_t depth = SIZE_MAX;
-  for (const std::string_view raw : split(skip_bom(as_text(bytes)), '\n')) {
-    const std::string_view line = trim(raw);
-    if (line.empty() || line.starts_with('#') || line.starts_with(';')) continue;
-    if (line.starts_with('[')) {
-      inside = trim(line.substr(1, line.find(']') - 1)) == wanted;
-      found = found || inside;
-      depth = SIZE_MAX;
-      continue;
-    }
-    // A line that is indented further belongs to a sub-section, such as `s3 =`.
-    const size_t indent = raw.find_first_not_of(" \t");
-    const size_t equals = line.find_first_of("=:");
-    if (!inside || equals == std::string_view::npos || indent > depth) continue;
-    depth = indent;
-    settings[lower_case(trim(line.substr(0, equals)))] = trim(line.substr(equals + 1));
-  }
-  return found;
+  return fs::is_regular_file(path, ignored) &&
+         read_ini_section(as_text(read_file(path, 16 << 20)), wanted, settings);
 }
 
 /// The time left until an RFC 3339 moment.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/backoff.h"
+#include "base/clock.h"
 #include "base/text.h"
 #include "store/http_transfer.h"
 #include "store/url.h"

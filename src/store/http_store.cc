@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/clock.h"
 #include "base/crypto.h"
 #include "base/text.h"
 #include "store/http_client.h"

@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "store/stores.h"

@@ -5,6 +5,7 @@
 #include "patch/collector.h"
 #include "stream/folder.h"
 #include "stream/rebuilt.h"
+#include "tensor/memory_source.h"
 #include "tensor/ranges.h"
 
 namespace weightpulse {
@@ -266,6 +267,17 @@ TensorChanges EngineUpdate::whole(std::string_view name) const {
                 std::ranges::copy(bytes, &found.values[cell.offset]);
               });
   return found;
+}
+
+void EngineUpdate::check(const Tensor& written) const {
+  const size_t t = state_->find(written.info.name);
+  const MemorySource source({written});
+  check_same_schema({state_->target.schema[t]}, "the stream", source.schema(), "the engine");
+  if (scan_crcs(source, state_->execution).front() != state_->target.crcs[t]) {
+    throw BaseMismatch(concat("tensor ", quote(written.info.name),
+                              " of the engine is not that of version ",
+                              state_->info.version.sequence, "; check how it is placed"));
+  }
 }
 
 void EngineUpdate::commit(const std::function<void()>& write) const {

@@ -1,6 +1,7 @@
 #include "stream/flight.h"
 
 #include "base/backoff.h"
+#include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "stream/splice.h"

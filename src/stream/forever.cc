@@ -1,6 +1,7 @@
 #include "stream/forever.h"
 
 #include "base/backoff.h"
+#include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/text.h"
 

@@ -1,5 +1,6 @@
 #include "stream/maintenance.h"
 
+#include "base/clock.h"
 #include "base/parallel.h"
 #include "stream/layout.h"
 #include "stream/navigator.h"

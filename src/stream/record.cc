@@ -86,11 +86,8 @@ Attachment read_attachment(const json& in) { return {read_object(in), in.at("con
 template <typename Read>
 auto parse_as(std::string_view kind, std::string_view text, const std::string& label, Read read) {
   try {
-    const json in =
-        json::parse(text, [](int depth, json::parse_event_t /*event*/, json& /*value*/) {
-          require(depth < 16, "it is nested too deeply");
-          return true;
-        });
+    require(!is_nested_too_deeply(text), "it is nested too deeply");
+    const json in = json::parse(text);
     require(in.at("kind").get<std::string>() == kind, "it is another kind of record");
     return read(in);
   } catch (const json::exception& error) {
@@ -173,12 +170,6 @@ Catalog parse_catalog(std::string_view text, const std::string& label) {
     }
     return catalog;
   });
-}
-
-double wall_time() {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return static_cast<double>(std::chrono::duration_cast<std::chrono::milliseconds>(now).count()) /
-         1000;
 }
 
 }  // namespace weightpulse

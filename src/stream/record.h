@@ -77,7 +77,4 @@ std::string to_json(const Catalog& catalog);
 Record parse_record(std::string_view text, const std::string& label);
 Catalog parse_catalog(std::string_view text, const std::string& label);
 
-/// Seconds since 1970, to the millisecond.
-double wall_time();
-
 }  // namespace weightpulse

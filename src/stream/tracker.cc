@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/backoff.h"
+#include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "stream/layout.h"

@@ -1,5 +1,6 @@
 #include "stream/writer.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "store/stores.h"
 #include "stream/layout.h"

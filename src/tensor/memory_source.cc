@@ -69,6 +69,7 @@ MemorySource::MemorySource(const Weights& weights) {
     const size_t first = tensor->data.empty() ? t : first_at.try_emplace(data_[t], t).first->second;
     ties_.push_back(same_layout(schema_[first], schema_[t]) ? first : t);
   }
+  check_limits(schema_);
 }
 
 std::unique_ptr<Source::Reader> MemorySource::reader() const {

@@ -24,6 +24,15 @@ void list_some(std::string& out, std::string_view heading, const std::vector<std
   if (items.size() > kShown) out += concat(" and ", items.size() - kShown, " more");
 }
 
+void check_tensor_limits(const TensorInfo& tensor) {
+  if (tensor.shape.size() > kMostRank)
+    throw InvalidArgument(
+        concat("tensor ", quote(tensor.name), " passes the limit of ", kMostRank, " dimensions"));
+  if (tensor.bytes() > kMostWeightBytes)
+    throw InvalidArgument(concat("tensor ", quote(tensor.name), " passes the limit of ",
+                                 kMostWeightBytes >> 40, " TiB"));
+}
+
 }  // namespace
 
 Ties no_ties(size_t count) {
@@ -71,6 +80,8 @@ void write_tensor_info(const TensorInfo& tensor, WireWriter& out) {
 }
 
 void read_next_tensor(WireReader& in, Schema& schema) {
+  if (schema.size() == kMostTensors)
+    throw CorruptData(concat("it passes the limit of ", kMostTensors, " tensors"));
   TensorInfo tensor;
   tensor.name = as_text(in.sized());
   if (!is_utf8(tensor.name) || tensor.name == "__metadata__") {
@@ -82,9 +93,10 @@ void read_next_tensor(WireReader& in, Schema& schema) {
     throw CorruptData(
         concat("tensor ", quote(tensor.name), " has the unknown dtype ", quote(dtype_name)));
   tensor.dtype = *dtype;
-  for (uint64_t rank = in.varint(); rank != 0; --rank) tensor.shape.push_back(in.varint());
+  const uint64_t rank = std::min<uint64_t>(in.varint(), kMostRank + 1);
+  while (tensor.shape.size() < rank) tensor.shape.push_back(in.varint());
   try {
-    tensor.bytes();
+    check_tensor_limits(tensor);
   } catch (const InvalidArgument& error) {
     throw CorruptData(error.what());
   }
@@ -98,6 +110,24 @@ void check_name(const std::string& name) {
   if (!is_utf8(name)) throw InvalidArgument(concat("the name ", quote(name), " is not UTF-8"));
   if (name == "__metadata__")
     throw InvalidArgument("the name \"__metadata__\" is reserved by the safetensors format");
+}
+
+void check_limits(const Schema& schema) {
+  if (schema.size() > kMostTensors)
+    throw InvalidArgument(concat(schema.size(), " tensors pass the limit of ", kMostTensors));
+  uint64_t bytes = 0;
+  uint64_t name_bytes = 0;
+  for (const TensorInfo& tensor : schema) {
+    check_tensor_limits(tensor);
+    bytes += tensor.bytes();
+    name_bytes += tensor.name.size();
+    if (bytes > kMostWeightBytes)
+      throw InvalidArgument(
+          concat("the weights pass the limit of ", kMostWeightBytes >> 40, " TiB"));
+  }
+  if (name_bytes > kMostNameBytes)
+    throw InvalidArgument(
+        concat("the names of the tensors pass the limit of ", kMostNameBytes >> 20, " MiB"));
 }
 
 std::optional<size_t> find_tensor(const Schema& schema, std::string_view name) {

@@ -19,6 +19,12 @@ using Ties = std::vector<size_t>;
 /// The cell is the unit of work for threads and the bound on scratch memory.
 inline constexpr size_t kCellBytes = 2 << 20;
 
+/// The limits on weights. Whatever is within them can be written, and read back.
+inline constexpr size_t kMostTensors = 2'000'000;
+inline constexpr size_t kMostRank = 64;
+inline constexpr uint64_t kMostWeightBytes = uint64_t{1} << 44;
+inline constexpr uint64_t kMostNameBytes = 128 << 20;  ///< Of all the names together.
+
 struct Cell {
   size_t tensor;
   uint64_t offset;
@@ -41,6 +47,9 @@ void read_next_tensor(WireReader& in, Schema& schema);
 
 /// Throws InvalidArgument for a name that a safetensors file could not hold.
 void check_name(const std::string& name);
+/// Throws InvalidArgument, naming the limit.
+void check_limits(const Schema& schema);
+
 /// Where `name` lies in `schema`.
 std::optional<size_t> find_tensor(const Schema& schema, std::string_view name);
 

@@ -170,6 +170,20 @@ TEST_P(EveryTarget, SplitsAndJoinsAsTheReferenceDoes) {
   }
 }
 
+TEST_P(EveryTarget, CountsBytesAsTheReferenceDoes) {
+  for (const size_t length : kLengths) {
+    for (const unsigned spread : {1, 9, 40, 256}) {
+      Bytes bytes = noise(length + 1, random);
+      for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(250 + byte % spread);
+      ByteCounts expected = {7};
+      ByteCounts actual = expected;
+      for (const uint8_t byte : ByteView(bytes).subspan(1)) ++expected[byte];
+      target().count_bytes(ByteView(bytes).subspan(1), actual);
+      EXPECT_EQ(actual, expected);
+    }
+  }
+}
+
 TEST(Crc, IsCrc64NvmeAndJoinsAcrossRanges) {
   EXPECT_EQ(crc::of(as_bytes("123456789")), 0xAE8B14860A799888);
   EXPECT_EQ(crc::join(crc::extend(0, as_bytes("1234")), crc::extend(0, as_bytes("56789")), 5),

@@ -39,6 +39,26 @@ def test_an_engine_reads_positions_and_values(tmp_path, codec, verified):
         wp.EngineSubscriber(tmp_path / "run", host_copy=host_copy, rename=lambda _: "x").fetch()
 
 
+def test_reading_back_catches_an_expert_that_landed_in_the_wrong_place(tmp_path):
+    weights = {f"experts.{number}": torch.randn(8) for number in range(2)}
+    wp.Publisher(tmp_path, codec="absolute").publish(weights, 0)
+    subscriber, fused = wp.EngineSubscriber(tmp_path), torch.zeros(3, 8)
+
+    def write(update, shift):
+        for number, (_, tensor) in enumerate(update.tensors()):
+            fused.view(-1)[number * (8 + shift) :][:8] = tensor
+        for number, name in enumerate(update.names):
+            update.check(name, fused[number])
+
+    update = subscriber.fetch()
+    with pytest.raises(wp.BaseMismatch, match=r"experts\.1"):
+        update.commit(lambda: write(update, 1))
+    assert subscriber.version is None
+    update = subscriber.fetch()
+    update.commit(lambda: write(update, 0))
+    assert subscriber.version == update.version
+
+
 @pytest.mark.parametrize("framework", ["torch", "numpy"])
 def test_an_engine_gets_every_dtype(tmp_path, framework):
     dtypes = [torch.bool, torch.bfloat16, torch.float8_e4m3fn, torch.int64, torch.float4_e2m1fn_x2]

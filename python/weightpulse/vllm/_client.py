@@ -1,5 +1,6 @@
 """Walks a vLLM server through an update."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -80,7 +81,13 @@ class Client:
     def _write(self, order: dict[str, Any], by_plugin: bool) -> None:
         if by_plugin:
             self._call("start_weight_update", {})
-            self._call("update_weights", {"update_info": {"sequence": order["sequence"]}})
+            try:
+                self._call("update_weights", {"update_info": {"sequence": order["sequence"]}})
+            except Error:
+                # The workers that did not fail are still in the update, and would refuse another.
+                with contextlib.suppress(Error):
+                    self._call("finish_weight_update", {})
+                raise
             self._call("finish_weight_update", {"weight_version": str(order["sequence"])})
         else:
             self._on_workers("weightpulse_commit", order)

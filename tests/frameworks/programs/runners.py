@@ -12,7 +12,7 @@ from support.programs import wait_for
 
 
 def bits(state, dtype=torch.float32):
-    return {name: torch.as_tensor(value).to(dtype).float().numpy().tobytes() for name, value in state.items()}
+    return {name: torch.tensor(value).to(dtype).float().numpy().tobytes() for name, value in state.items()}
 
 
 def learner_bits(algorithm, dtype=torch.float32):
@@ -45,18 +45,20 @@ def ppo(folder):
     # A runner that skips versions, even past those that are kept.
     learner, runner = algorithm.learner_group._learner, algorithm.env_runner
     states = []
-    for _ in range(30):
+    for _ in range(60):
         with torch.no_grad():
-            next(learner.module["default_policy"].parameters()).add_(0.5)
+            for parameter in learner.module["default_policy"].parameters():
+                parameter.normal_()
+        learner._weights_seq_no += 1
         states.append(learner.get_state(components="rl_module", inference_only=True) | {"weights_seq_no": 0})
-    assert not states[-1]["rl_module"]["default_policy"].rest.keys() - {"pi.log_std_clip_param_const"}
     runner.set_state(states[-1])
     assert bits(runner.module.get_state()).items() <= learner_bits(algorithm).items()
     runner.set_state(states[0])
     assert bits(runner.module.get_state()).items() <= learner_bits(algorithm).items()
     algorithm.stop()
     restored = PPO.from_checkpoint(checkpoint)
-    wait_for(lambda: runners_match(restored, seen[1], 2))
+    restored.env_runner_group.foreach_env_runner(lambda runner: runner.sample(num_timesteps=1), local_env_runner=False)
+    assert runners_match(restored, seen[1], 2)
     restored.stop()
 
 

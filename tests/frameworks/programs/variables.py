@@ -29,7 +29,7 @@ def fit(url):
     assert subscribers[0].fetch() is None
     checked = []
 
-    def check(*_):
+    def check(batch, logs):
         before = bits(worker)
         update = subscribers[0].fetch()
         assert bits(worker) == before != bits(model)

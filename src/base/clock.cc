@@ -1,0 +1,38 @@
+#include "base/clock.h"
+
+#include <thread>
+#include <utility>
+
+#include "base/interrupt.h"
+
+namespace weightpulse {
+namespace {
+
+thread_local SimulatedClock* simulated = nullptr;
+
+}  // namespace
+
+SimulatedClock::SimulatedClock() : outer_(std::exchange(simulated, this)) {}
+SimulatedClock::~SimulatedClock() { simulated = outer_; }
+
+double wall_time() {
+  if (simulated != nullptr) return simulated->now;
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return static_cast<double>(std::chrono::duration_cast<std::chrono::milliseconds>(now).count()) /
+         1000;
+}
+
+void pause_for(Seconds wait) {
+  // Pauses have jitter, which a seeded run must not see.
+  if (simulated != nullptr) {
+    simulated->now += 1;
+    return;
+  }
+  const auto deadline = deadline_after(wait);
+  while (Clock::now() < deadline) {
+    std::this_thread::sleep_until(std::min(deadline, Clock::now() + kInterruptPeriod));
+    check_interrupt();
+  }
+}
+
+}  // namespace weightpulse

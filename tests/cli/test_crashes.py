@@ -1,0 +1,128 @@
+"""Real processes, with each of their file operations made to go wrong in turn."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+import weightpulse as wp
+from support.programs import CLI, ROOT, cli, isolated, running
+
+INJECT = ROOT / "build/release/tests/libweightpulse_inject.so"
+every_kind = pytest.mark.parametrize("kind", ["kill", "EIO", "full", "short", "cut"])
+
+
+def run_with_fault(kind, number, arguments):
+    """Return the exit code, or None if the command ends before that operation."""
+    variables = {**os.environ, "LD_PRELOAD": str(INJECT), "INJECT": kind, "INJECT_AT": str(number)}
+    result = subprocess.run([CLI, *map(str, arguments), "--threads=1"], env=variables, capture_output=True, text=True, timeout=60)
+    allowed = {"kill": {-signal.SIGKILL}, "short": {0}}.get(kind, {0, 8})
+    if "injected" not in result.stderr:
+        assert result.returncode == 0, result.stderr
+        return None
+    assert result.returncode in allowed, result.stderr
+    return result.returncode
+
+
+def each_fault(kind, folder, *arguments):
+    """Yield after each faulty run, starting every time from the folder as it is now."""
+    start, failures = folder.with_name("start"), 0
+    shutil.copytree(folder, start)
+    for number in itertools.count(1):
+        code = run_with_fault(kind, number, arguments)
+        if code is None:
+            break
+        failures += code != 0
+        yield number, code
+        shutil.rmtree(folder)
+        shutil.copytree(start, folder)
+    print(f"{arguments[0]}, {kind}: {number - 1} operations, {failures} runs ended")
+    assert failures or kind == "short"
+
+
+def head_of(stream, scratch):
+    shutil.rmtree(scratch, ignore_errors=True)
+    wp.sync(stream, scratch)
+    return wp.digest(scratch)
+
+
+@every_kind
+def test_a_publish_leaves_the_old_head_or_the_new(kind, steps, tmp_path):
+    stream, digests = tmp_path / "stream", [wp.digest(file) for file, _ in steps]
+    wp.publish(steps[0][1], stream, 0)
+    for _, code in each_fault(kind, stream, "publish", steps[1][1], stream, "--step=1"):
+        assert head_of(stream, tmp_path / "worker") in (digests[:2] if code else digests[1:2])
+        wp.publish(steps[2][1], stream, 2)
+        assert wp.verify(stream).versions[-1].digest == digests[2]
+
+
+@every_kind
+def test_a_sync_leaves_the_old_weights_or_the_new_also_if_its_recovery_fails(kind, steps, tmp_path):
+    stream, folder, digests = tmp_path / "stream", tmp_path / "worker", [wp.digest(file) for file, _ in steps]
+    for step in (0, 1):
+        wp.publish(steps[step][1], stream, step)
+    shutil.copytree(steps[0][1], folder)
+    for number, code in each_fault(kind, folder, "sync", stream, folder):
+        assert wp.digest(folder) in (digests[:2] if code else digests[1:2])
+        run_with_fault(kind, number // 2 + 1, ["sync", stream, folder])
+        assert wp.digest(folder) in digests[:2]
+        wp.sync(stream, folder)
+        assert wp.digest(folder) == digests[1]
+        assert sorted(os.listdir(folder)) == [".weightpulse.json", "config.json", "model.safetensors", "optimizer.pt"]
+
+
+@every_kind
+def test_a_prune_leaves_every_offered_version(kind, steps, tmp_path):
+    stream = tmp_path / "stream"
+    for step in range(4):
+        wp.publish(steps[step % 3][0], stream, step, anchor=step == 2)
+    arguments = ["--keep-versions=1", "--keep-anchors=1", "--grace=0"]
+    for _, code in each_fault(kind, stream, "prune", stream, *arguments):
+        offered = wp.verify(stream).versions
+        assert len(offered) in ((2, 4) if code else (2,))
+        for version in offered:
+            assert wp.sync(stream, tmp_path / "worker", step=version.step).version.digest == wp.digest(steps[version.step % 3][0])
+        shutil.rmtree(tmp_path / "worker")
+
+
+@every_kind
+def test_an_apply_gives_the_whole_output_or_none(kind, steps, tmp_path):
+    out = tmp_path / "outputs/model"
+    out.parent.mkdir()
+    cli("diff", steps[0][0], steps[1][0], "-o", tmp_path / "patch")
+    for _, code in each_fault(kind, out.parent, "apply", steps[0][1], tmp_path / "patch", "-o", out):
+        assert (code and not out.exists()) or wp.digest(out) == wp.digest(steps[1][0])
+
+
+def test_simultaneous_syncs_do_not_interleave(steps, tmp_path):
+    for step in range(3):
+        wp.publish(steps[step][1], tmp_path / "stream", step)
+    for attempt in range(5):
+        folder = tmp_path / f"worker-{attempt}"
+        with contextlib.ExitStack() as stack:
+            commands = [[CLI, "sync", tmp_path / "stream", folder, f"--step={step % 3}"] for step in range(6)]
+            processes = [stack.enter_context(running(*command, stdout=subprocess.DEVNULL)) for command in commands]
+            assert [process.wait(60) for process in processes] == [0] * 6
+        step = json.loads((folder / "config.json").read_text())["step"]
+        assert wp.digest(folder) == wp.digest(steps[step][0])
+
+
+def test_a_disk_that_really_fills(steps, tmp_path):
+    script = """
+        mount -t tmpfs -o size=400k disk "$1" && cd "$1" || exit 1
+        "$0" publish "$2" stream --step 0 && "$0" sync stream worker || exit 1
+        cat /dev/zero > ballast
+        "$0" publish "$3" stream --step 1; test $? = 8 || exit 1
+        rm ballast; "$0" publish "$3" stream --step 1; cat /dev/zero > ballast
+        "$0" sync stream worker; test $? = 8 || exit 1
+        "$0" digest worker
+        rm ballast; "$0" sync stream worker >&2 && "$0" digest worker
+    """
+    (tmp_path / "disk").mkdir()
+    output = isolated("sh", "-c", script, CLI, tmp_path / "disk", steps[0][1], steps[1][1])
+    assert output.split()[-2:] == [wp.digest(steps[step][0]) for step in (0, 1)]

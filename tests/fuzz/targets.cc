@@ -1,0 +1,194 @@
+// Each target makes the checksums around its input right, so that the input reaches the decoders.
+#include "fuzz/targets.h"
+
+#include <fstream>
+
+#include "base/clock.h"
+#include "base/compress.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "checkpoint/files.h"
+#include "kernels/crc.h"
+#include "patch/collector.h"
+#include "serve/exchange.h"
+#include "store/ini.h"
+#include "store/url.h"
+#include "stream/attachments.h"
+#include "stream/envelope.h"
+#include "stream/folder.h"
+#include "stream/layout.h"
+#include "stream/shard_plan.h"
+#include "stream/splice.h"
+#include "support/reseal.h"
+#include "support/watched_store.h"
+
+namespace weightpulse::test {
+namespace {
+
+void require(bool holds) {
+  if (!holds) std::abort();
+}
+
+Buffer<uint8_t> packed(ByteView bytes) {
+  Buffer<uint8_t> out;
+  write_packed(bytes, out);
+  return out;
+}
+
+const TemporaryFolder& scratch() {
+  static const TemporaryFolder folder;
+  return folder;
+}
+
+void write_quickly(const fs::path& path, ByteView bytes) {
+  std::ofstream(path, std::ios::binary) << as_text(bytes);
+}
+
+/// A patch either gives its target, or changes nothing.
+void apply_checked(Bytes bytes) {
+  const Patch patch = Patch::from_bytes(std::move(bytes));
+  Model held = fuzz_model(false);
+  try {
+    const Update update = prepare(patch, held.target(), {1});
+    for (const std::string& name : update.changed_tensors()) update.changes(name);
+    update.commit();
+  } catch (const Error&) {
+    require(held == fuzz_model(false));
+    patch.verify({1});
+    throw;
+  }
+  require(digest(held.view(), {1}) == patch.target());
+}
+
+/// Two bytes pick a patch and its segment, and the rest replaces that.
+void run_segment(ByteView input) {
+  WireReader in(input);
+  const Patch& patch = fuzz_patches()[in.fixed<uint8_t>() % fuzz_patches().size()];
+  const auto pick = in.fixed<uint8_t>();
+  Bytes bytes = reseal(patch, [&](Index& /*index*/, std::vector<Bytes>& segments) {
+    segments[pick % segments.size()].assign(in.rest().begin(), in.rest().end());
+  });
+  // An engine decodes absolute patches without the old weights.
+  error_of([&] {
+    const Patch altered = Patch::from_bytes(bytes);
+    if (altered.codec() != Codec::kAbsolute) return;
+    const Chain chain({&altered, 1});
+    for (size_t t = 0; t < altered.tensors().size(); ++t) {
+      if (!gives_whole(chain, t)) collect(chain, t);
+    }
+  });
+  apply_checked(std::move(bytes));
+}
+
+/// The sized segments, the sized start of the index, its sized layout before packing, and the rest.
+void run_index(ByteView input) {
+  WireReader in(input);
+  Buffer<uint8_t> file;
+  write_header([&](ByteView bytes) { file.append(bytes); });
+  file.append(in.sized());
+  Buffer<uint8_t> index(in.sized());
+  write_packed(in.sized(), index);
+  index.append(in.rest());
+  WireWriter(index).fixed<uint64_t>(index.size());
+  WireWriter(index).fixed(crc::of(index));
+  file.append(index);
+  apply_checked({file.begin(), file.end()});
+}
+
+void run_container(ByteView input) { apply_checked({input.begin(), input.end()}); }
+
+void run_safetensors(ByteView input) {
+  const SafetensorsHeader header = read_safetensors_header(BlobView(input), "input");
+  for (size_t t = 0; t < header.tensors.size(); ++t)
+    require(header.offsets[t] + header.tensors[t].bytes() <= input.size());
+}
+
+void run_weight_map(ByteView input) {
+  write_quickly(scratch() / "index", input);
+  for (const auto& [tensor, shard] : read_weight_map(scratch() / "index"))
+    require(!shard.starts_with('/') && !shard.starts_with("../"));
+}
+
+/// A byte picks a key of a real stream, and the rest becomes the body of that record or catalog.
+void run_record(ByteView input) {
+  const std::array<const char*, 3> keys = {"head", "catalog", "versions/000000000002"};
+  WireReader in(input);
+  const auto store = fuzz_stream();
+  const char* key = keys.at(in.fixed<uint8_t>() % keys.size());
+  store->put(key, BlobView(seal(as_text(in.rest()), Keys({}))));
+  const SimulatedClock clock;
+  error_of([&] { inspect(store); });
+  Worker worker(store, fuzz_model(false));
+  const Digest reported = worker.subscriber.sync().version.digest;
+  require(digest(worker.model.view(), {1}) == reported);
+}
+
+/// The lines of a record before its checksum, read with each kind of key.
+void run_envelope(ByteView input) {
+  static const std::vector<Keys> keys = [] {
+    keygen(scratch() / "run");
+    return std::vector{Keys({}), Keys({.trust = {scratch() / "run.pub"}}),
+                       Keys({.secret = scratch() / "run.secret"})};
+  }();
+  const std::string sealed = concat(as_text(input), to_hex(sha256(input)), "\n");
+  for (const Keys& each : keys) error_of([&] { unseal(as_bytes(sealed), each, "input"); });
+}
+
+void run_attachment(ByteView input) {
+  const Ledger ledger(memory_store(), {});
+  Record record;
+  record.files = record.tensors = attach(ledger, input, std::nullopt, 1);
+  error_of([&] { read_schema(ledger, record); });
+  for (const auto& [name, bytes] : read_folder_files(ledger, record).side_files)
+    require(!name.starts_with('/') && !name.starts_with('.'));
+}
+
+void run_splice(ByteView input) {
+  const Buffer<uint8_t> list = packed(input);
+  const Bytes part(300);
+  open_splice({std::make_shared<BlobView>(list), std::make_shared<BlobView>(part),
+               std::make_shared<BlobView>(part)})
+      ->read_all();
+}
+
+void run_shards(ByteView input) {
+  WireReader in(input);
+  const ByteView first = in.sized();
+  plan_shards(
+      std::array{Bytes(first.begin(), first.end()), Bytes(in.rest().begin(), in.rest().end())});
+}
+
+/// The small parsers, which all take a line or a file of text.
+void run_text(ByteView input) {
+  const std::string_view text = as_text(input);
+  require(percent_decode(percent_encode(text)) == text);
+  error_of([&] { percent_decode(text); });
+  public_part(text);
+  quote(text);
+  layout::number_of(text);
+  require(!natural_less(text, text));
+  natural_less(text.substr(0, text.size() / 2), text.substr(text.size() / 2));
+  if (const auto range = parse_range(text, 1000)) require(range->length <= 1000);
+  std::map<std::string, std::string> settings;
+  read_ini_section(text, "default", settings);
+  const fs::path file = scratch() / ".weightpulse.json";
+  write_quickly(file, input);
+  const Ledger ledger(memory_store(), {});
+  SyncedFolder(ledger, file.parent_path()).note();
+  error_of([&] { Keys({.secret = file}); });
+}
+
+}  // namespace
+
+const std::vector<FuzzTarget>& fuzz_targets() {
+  static const std::vector<FuzzTarget> targets = {
+      {"attachment", run_attachment}, {"container", run_container},
+      {"envelope", run_envelope},     {"index", run_index},
+      {"record", run_record},         {"safetensors", run_safetensors},
+      {"segment", run_segment},       {"shards", run_shards},
+      {"splice", run_splice},         {"text", run_text},
+      {"weight_map", run_weight_map}};
+  return targets;
+}
+
+}  // namespace weightpulse::test
