@@ -212,7 +212,9 @@ def profiler_speed(paths: list[Path]) -> list[Row]:
             f"diff of {len(diffs)} pairs": lambda: [each() for each in diffs],
             f"profile of those {len(paths)} checkpoints": run("profile", *paths),
         }
-        return [{"command": name, "ms": 1000 * time} for name, time in best_times(actions, 5).items()]
+        return [
+            {"command": name, "ms": 1000 * time} for name, time in best_times(actions, 5).items()
+        ]
 
 
 def real_sizes(new: Weights) -> list[Row]:
@@ -267,7 +269,9 @@ def main() -> None:
             [sizes("your pair", old, new)] if arguments.pair else real_sizes(new),
         )
         del old, new
-        run = arguments.pair or [inputs.demo_checkpoint(inputs.DEMO_STEPS - back) for back in range(8, -1, -1)]
+        run = arguments.pair or [
+            inputs.demo_checkpoint(inputs.DEMO_STEPS - back) for back in range(8, -1, -1)
+        ]
         report("The profiler", profiler_speed(run))
     if not arguments.pair:
         label = f"{arguments.gigabytes:g} GiB of synthetic BF16"

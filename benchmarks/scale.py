@@ -59,7 +59,9 @@ def on_disk(gigabytes: float, folder: Path) -> list[Row]:
     results["apply"] = run_program([CLI, "apply", old, patch, "-o", new])
     new.unlink()
     evict(old)
-    results["limit: dd with fsync"] = run_program(["dd", f"if={old}", f"of={new}", "bs=2M", "conv=fsync", "status=none"])
+    results["limit: dd with fsync"] = run_program(
+        ["dd", f"if={old}", f"of={new}", "bs=2M", "conv=fsync", "status=none"]
+    )
     for path in (old, new, patch):
         path.unlink()
     return [

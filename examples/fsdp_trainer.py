@@ -14,7 +14,9 @@ import weightpulse
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(1000, 1001), torch.nn.GELU(), torch.nn.Linear(1001, 1000))
+model = torch.nn.Sequential(
+    torch.nn.Linear(1000, 1001), torch.nn.GELU(), torch.nn.Linear(1001, 1000)
+)
 fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
 

@@ -13,7 +13,9 @@ import weightpulse
 
 
 def build() -> Any:
-    return keras.Sequential([keras.Input((500,)), keras.layers.Dense(500, "relu"), keras.layers.Dense(500)])
+    return keras.Sequential(
+        [keras.Input((500,)), keras.layers.Dense(500, "relu"), keras.layers.Dense(500)]
+    )
 
 
 url = sys.argv[1]

@@ -47,7 +47,9 @@ with tempfile.TemporaryDirectory() as folder:
         vllm_server_base_url=arguments.server,
     )
     prompts = Dataset.from_dict({"prompt": [f"{n} + {n} =" for n in range(64)]})
-    trainer_class(arguments.model, brevity, args=config, train_dataset=prompts, callbacks=callbacks).train()
+    trainer_class(
+        arguments.model, brevity, args=config, train_dataset=prompts, callbacks=callbacks
+    ).train()
 
 stream = weightpulse.inspect(arguments.url)
 sizes = [link.bytes for link in stream.links if link.start]

@@ -9,7 +9,10 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 VLLM = "vllm==0.35.0"
-FOR_GPUS = "torch|nvidia|flashinfer|PyNv|tilelang|quack|tokenspeed|humming|instanttensor|fastsafe|apache-tvm|nvtx"
+FOR_GPUS = (
+    "torch|nvidia|flashinfer|PyNv|tilelang|quack|tokenspeed|humming|instanttensor|fastsafe"
+    "|apache-tvm|nvtx"
+)
 
 
 def install(folder: Path) -> None:
@@ -20,7 +23,9 @@ def install(folder: Path) -> None:
     pip = [str(folder / "bin/pip"), "install", "--quiet", "--no-warn-conflicts"]
     subprocess.run([*pip, "--no-deps", VLLM], check=True)
     (vllm,) = distributions(name="vllm", path=[str(packages)])
-    needed = [each for each in vllm.requires or [] if not re.search(f"^({FOR_GPUS})|extra ==", each)]
+    needed = [
+        each for each in vllm.requires or [] if not re.search(f"^({FOR_GPUS})|extra ==", each)
+    ]
     subprocess.run([*pip, *needed], check=True)
 
 

@@ -70,7 +70,10 @@ def refresher(kind: str, master: Weights, policy: Weights) -> Iterator[Callable[
     if kind == "dense":
         yield lambda _: [policy[name].copy_(tensor) for name, tensor in master.items()]
         return
-    with tempfile.TemporaryDirectory() as url, weightpulse.Publisher(url, dtype="bfloat16") as publisher:
+    with (
+        tempfile.TemporaryDirectory() as url,
+        weightpulse.Publisher(url, dtype="bfloat16") as publisher,
+    ):
         subscriber = weightpulse.Subscriber(url, policy)
         yield lambda step: (publisher.publish(master, step), subscriber.sync())
 
@@ -80,14 +83,18 @@ class OtherViews:
 
     def __init__(self, master: Weights) -> None:
         self.master = master
-        self.scales = {name: 224 / tensor.abs().max().clamp(min=1e-12) for name, tensor in master.items()}
+        self.scales = {
+            name: 224 / tensor.abs().max().clamp(min=1e-12) for name, tensor in master.items()
+        }
         self.profilers = {
             view: weightpulse.Profiler(dtype=dtype, max_gap=1)
             for view, dtype in {"F16": "float16", "FP32": None, "FP8": None}.items()
         }
 
     def add(self, step: int) -> None:
-        fp8 = {name: (t * self.scales[name]).to(torch.float8_e4m3fn) for name, t in self.master.items()}
+        fp8 = {
+            name: (t * self.scales[name]).to(torch.float8_e4m3fn) for name, t in self.master.items()
+        }
         for view, profiler in self.profilers.items():
             profiler.add(fp8 if view == "FP8" else self.master, step)
 
@@ -112,7 +119,9 @@ class Drift:
             self.held["master weights"][name] += (new - old).bfloat16()
             old.copy_(new)
             for kind, held in self.held.items():
-                wrong[kind] += int((held[name].view(torch.int16) != exact.view(torch.int16)).count_nonzero())
+                wrong[kind] += int(
+                    (held[name].view(torch.int16) != exact.view(torch.int16)).count_nonzero()
+                )
         return wrong
 
 
@@ -137,12 +146,16 @@ def train(run: Run) -> dict[str, Any]:
                 views.add(step)
             group = sample(policy, tokenizer, rng)
             train_step(model, optimizer, [group])
-            history.append({"rewards": group.rewards, "master": sha256(master), "policy": sha256(held)})
+            history.append(
+                {"rewards": group.rewards, "master": sha256(master), "policy": sha256(held)}
+            )
             if drift:
                 history[-1]["drift"] = drift.step()
     profilers = {"BF16": profiler, **(views.profilers if views else {})}
     return {
         "history": history,
-        "median_weight": float(torch.cat([t.flatten()[::97] for t in master.values()]).abs().median()),
+        "median_weight": float(
+            torch.cat([t.flatten()[::97] for t in master.values()]).abs().median()
+        ),
         "profiles": {view: each.profile().to_dict() for view, each in profilers.items()},
     }

@@ -26,7 +26,10 @@ TRAINER = "10.78.0.1"
 DENSE_PORT, STREAM_PORT = 8421, 8420
 STEPS = 4
 # In Mbit/s. None leaves the link open, which measures the cost of everything but the wire.
-RATES = {"patches": [None, 0.5, 2, 8, 250, 1000], "dense": [None, 250, 1000, 4000]}
+RATES: dict[str, list[float | None]] = {
+    "patches": [None, 0.5, 2, 8, 250, 1000],
+    "dense": [None, 250, 1000, 4000],
+}
 
 
 def run(*commands: str) -> None:
@@ -77,8 +80,11 @@ def trainer(url: str) -> list[dict[str, Any]]:
     assert orders
     assert replies
     pickle.load(replies)
-    run(f"ip link add trainer type veth peer name worker netns {child.pid}",
-        f"ip address add {TRAINER}/24 dev trainer", "ip link set trainer up")
+    run(
+        f"ip link add trainer type veth peer name worker netns {child.pid}",
+        f"ip address add {TRAINER}/24 dev trainer",
+        "ip link set trainer up",
+    )
     model = load(Run.model, torch.float32)
     master, optimizer = weights_of(model), make_optimizer(model, Run())
     rows = []
@@ -96,7 +102,9 @@ def trainer(url: str) -> list[dict[str, Any]]:
             if method == "dense":
                 send(orders, method)
                 # One tensor is cast while the one before is on the wire.
-                sends = [sender.submit(connection.sendall, raw(t.bfloat16())) for t in master.values()]
+                sends = [
+                    sender.submit(connection.sendall, raw(t.bfloat16())) for t in master.values()
+                ]
                 size = sum(2 * tensor.numel() for tensor in master.values())
                 sends[-1].result()
             else:

@@ -34,7 +34,9 @@ STEP_SECONDS, UTILISATION = 50, 0.9
 
 def changed(profile: Results, gap: int, steps: int | None = None) -> list[float]:
     """Percentages, for each pair that lies `gap` apart within the first `steps` steps."""
-    shares = [100 * pair["changed"] / pair["elements"] for pair in profile["pairs"] if pair["gap"] == gap]
+    shares = [
+        100 * pair["changed"] / pair["elements"] for pair in profile["pairs"] if pair["gap"] == gap
+    ]
     return shares if steps is None else shares[: steps + 1 - gap]
 
 
@@ -44,7 +46,11 @@ def rewards(run: Results) -> list[float]:
 
 def table(title: str, heading: str, rows: list[list[object]]) -> None:
     def cell(value: object) -> str:
-        return (f"{value:,.0f}" if value >= 1000 else f"{value:.3g}") if isinstance(value, float) else str(value)
+        return (
+            (f"{value:,.0f}" if value >= 1000 else f"{value:.3g}")
+            if isinstance(value, float)
+            else str(value)
+        )
 
     print(f"\n### {title}\n\n| {heading} |\n{'|---' * len(rows[0])}|")
     for row in rows:
@@ -54,13 +60,19 @@ def table(title: str, heading: str, rows: list[list[object]]) -> None:
 def modelled_sync(row: Results, rows: list[Results]) -> float:
     """What a sync takes on an open link, plus its time on the wire."""
     (open_link,) = [each for each in rows if each["method"] == row["method"] and not each["mbit"]]
-    return float(open_link["sync"] + (8e-6 * FRAMING * row["bytes"] / row["mbit"] if row["mbit"] else 0))
+    return float(
+        open_link["sync"] + (8e-6 * FRAMING * row["bytes"] / row["mbit"] if row["mbit"] else 0)
+    )
 
 
 def print_sparsity(results: Results) -> None:
     main = results["main"]["profiles"]["BF16"]
     gaps = (1, 2, 4, 8, 16, 32)
-    table("The main run", "k | " + " | ".join(map(str, gaps)), [["Changed, %", *(mean(changed(main, k)) for k in gaps)]])
+    table(
+        "The main run",
+        "k | " + " | ".join(map(str, gaps)),
+        [["Changed, %", *(mean(changed(main, k)) for k in gaps)]],
+    )
     print(f"\nA step changes {min(changed(main, 1)):.2f}% to {max(changed(main, 1)):.2f}%.")
     print(f"Gradients: {main['gradient_density']:.6%} dense. Too large: {main['too_large']:.2%}.")
     rows: list[list[object]] = []
@@ -69,18 +81,41 @@ def print_sparsity(results: Results) -> None:
         eight = changed(profile, 8, FIRST_STEPS)
         size = mean(step["relative_bytes"] for step in profile["steps"][:FIRST_STEPS])
         weight = results[name]["median_weight"]
-        rows.append([label, weight, mean(changed(profile, 1, FIRST_STEPS)), mean(eight) if eight else "", profile["dense_bytes"] / size])
+        rows.append(
+            [
+                label,
+                weight,
+                mean(changed(profile, 1, FIRST_STEPS)),
+                mean(eight) if eight else "",
+                profile["dense_bytes"] / size,
+            ]
+        )
     table("Causes", "Run | Median weight | Changed in 1 step, % | In 8, % | Dense / patch", rows)
     table(
         "Delay",
         "Delay | Changed in 1 step, % | In 8, % | In 32, %",
-        [[delay, *(mean(changed(results[name]["profiles"]["BF16"], k, DELAY_STEPS)) for k in (1, 8, 32))] for delay, name in DELAYS.items()],
+        [
+            [
+                delay,
+                *(
+                    mean(changed(results[name]["profiles"]["BF16"], k, DELAY_STEPS))
+                    for k in (1, 8, 32)
+                ),
+            ]
+            for delay, name in DELAYS.items()
+        ],
     )
     table(
         "Control tasks",
         "Algorithm | Return, before and after | View | Changed in a sync, % | Dense / patch",
         [
-            [f"{name}, {results[name]['task']}", "{:.0f} to {:.0f}".format(*results[name]["returns"]), view, mean(changed(profile, 1)), profile["dense_bytes"] / profile["relative_bytes"]]
+            [
+                f"{name}, {results[name]['task']}",
+                "{:.0f} to {:.0f}".format(*results[name]["returns"]),
+                view,
+                mean(changed(profile, 1)),
+                profile["dense_bytes"] / profile["relative_bytes"],
+            ]
             for name in ("PPO", "DDPG")
             for view, profile in results[name]["profiles"].items()
         ],
@@ -92,7 +127,10 @@ def print_twins(results: Results) -> None:
     pairs = list(zip(dense["history"], patched["history"], strict=True))
     same = sum(all(a[key] == b[key] for key in b) for a, b in pairs)
     print(f"\nWeights and rewards are the same at {same} of {len(pairs)} steps.")
-    print(f"Mean reward: {mean(rewards(patched)[:10]):.2f} in the first ten, {mean(rewards(patched)[-10:]):.2f} in the last.")
+    print(
+        f"Mean reward: {mean(rewards(patched)[:10]):.2f} in the first ten, "
+        f"{mean(rewards(patched)[-10:]):.2f} in the last."
+    )
     elements = dense["profiles"]["BF16"]["elements"]
     for kind, wrong in dense["history"][-1]["drift"].items():
         print(f"Adding deltas of the {kind} leaves {wrong:,} wrong ({wrong / elements:.3%}).")
@@ -108,7 +146,15 @@ def print_link(results: Results) -> None:
         "A limited link",
         "Sync | Mbit/s | MB | Sync, s | Modelled, s | Utilisation, % | Modelled, %",
         [
-            [row["method"], row["mbit"] or "open", row["bytes"] / 1e6, row["sync"], modelled_sync(row, rows), busy(row, row["sync"]), busy(row, modelled_sync(row, rows))]
+            [
+                row["method"],
+                row["mbit"] or "open",
+                row["bytes"] / 1e6,
+                row["sync"],
+                modelled_sync(row, rows),
+                busy(row, row["sync"]),
+                busy(row, modelled_sync(row, rows)),
+            ]
             for row in rows
         ],
     )
@@ -124,37 +170,81 @@ def print_link(results: Results) -> None:
     table(
         "Gbit/s needed (modelled)",
         "Sync | Bytes a parameter | 7B | 70B | 1T",
-        [[label, size, *(8 * size * billions / allowed for billions in (7, 70, 1000))] for label, size in sizes.items()],
+        [
+            [label, size, *(8 * size * billions / allowed for billions in (7, 70, 1000))]
+            for label, size in sizes.items()
+        ],
     )
 
 
 def draw(results: Results, path: Path) -> None:
     figure = Figure(figsize=(12, 6.6), layout="constrained")
     time, gaps, rates, reward, drift, link = figure.subplots(2, 3).flat
-    main, dense, patched = results["main"]["profiles"]["BF16"], results["twin-dense"], results["twin-patched"]
+    main, dense, patched = (
+        results["main"]["profiles"]["BF16"],
+        results["twin-dense"],
+        results["twin-patched"],
+    )
     for gap in (32, 16, 8, 4, 2, 1):
         time.plot(range(gap, len(main["steps"]) + 1), changed(main, gap), label=f"k = {gap}")
-    time.set(title="Through training", xlabel="step", ylabel="changed over k steps, %", yscale="log", ylim=(0.1, None))
+    time.set(
+        title="Through training",
+        xlabel="step",
+        ylabel="changed over k steps, %",
+        yscale="log",
+        ylim=(0.1, None),
+    )
     for delay, name in DELAYS.items():
-        gaps.plot(range(1, 33), [mean(changed(results[name]["profiles"]["BF16"], k, DELAY_STEPS)) for k in range(1, 33)], label=f"delay {delay}")
+        gaps.plot(
+            range(1, 33),
+            [
+                mean(changed(results[name]["profiles"]["BF16"], k, DELAY_STEPS))
+                for k in range(1, 33)
+            ],
+            label=f"delay {delay}",
+        )
     gaps.set(title="Off-policy delay", xlabel="k", ylabel="changed over k steps, %")
-    runs = [results[name] for name in ("rate-5e-07", "rate-1e-06", "main", "twin-patched", "rate-1e-04")]
+    runs = [
+        results[name] for name in ("rate-5e-07", "rate-1e-06", "main", "twin-patched", "rate-1e-04")
+    ]
     for gap in (8, 1):
-        rates.loglog([run["run"]["rate"] for run in runs], [mean(changed(run["profiles"]["BF16"], gap, FIRST_STEPS)) for run in runs], "o-", label=f"k = {gap}")
+        rates.loglog(
+            [run["run"]["rate"] for run in runs],
+            [mean(changed(run["profiles"]["BF16"], gap, FIRST_STEPS)) for run in runs],
+            "o-",
+            label=f"k = {gap}",
+        )
     rates.set(title="Learning rate", xlabel="rate", ylabel="changed over k steps, %")
     reward.plot(rewards(dense), linewidth=4, color="#b4bac2", label="dense sync")
     reward.plot(rewards(patched), linewidth=1, label="weightpulse")
     reward.set(title="Identical training", xlabel="step", ylabel="mean reward")
     for kind in dense["history"][0]["drift"]:
-        drift.semilogy([step["drift"][kind] for step in dense["history"]], label=f"deltas of the {kind}")
+        drift.semilogy(
+            [step["drift"][kind] for step in dense["history"]], label=f"deltas of the {kind}"
+        )
     drift.set(title="Drift when deltas are added", xlabel="step", ylabel="wrong elements")
     rows = results["link"]["rows"]
     for method in ("patches", "dense"):
         own = [row for row in rows if row["method"] == method and row["mbit"]]
         speeds = [row["mbit"] for row in own]
-        (dots,) = link.semilogx(speeds, [100 * row["work"] / (row["work"] + row["sync"]) for row in own], "o", label=method)
-        link.semilogx(speeds, [100 * row["work"] / (row["work"] + modelled_sync(row, rows)) for row in own], color=dots.get_color(), linewidth=1)
-    link.set(title="A limited link (lines are modelled)", xlabel="Mbit/s", ylabel="utilisation, %", ylim=(0, 100))
+        (dots,) = link.semilogx(
+            speeds,
+            [100 * row["work"] / (row["work"] + row["sync"]) for row in own],
+            "o",
+            label=method,
+        )
+        link.semilogx(
+            speeds,
+            [100 * row["work"] / (row["work"] + modelled_sync(row, rows)) for row in own],
+            color=dots.get_color(),
+            linewidth=1,
+        )
+    link.set(
+        title="A limited link (lines are modelled)",
+        xlabel="Mbit/s",
+        ylabel="utilisation, %",
+        ylim=(0, 100),
+    )
     for axes in figure.axes:
         axes.legend(frameon=False, fontsize=9, ncols=3 if axes is time else 1)
         axes.spines[["top", "right"]].set_visible(False)

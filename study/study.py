@@ -45,7 +45,12 @@ def measure_link() -> dict[str, Any]:
     language.load(Run.model, torch.bfloat16)  # Nothing downloads inside the namespace.
     transformers.AutoTokenizer.from_pretrained(Run.model)
     command = ["unshare", "--map-root-user", "--net", sys.executable, str(ROOT / "study/link.py")]
-    variables = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "no_proxy": "*"}
+    variables = {
+        **os.environ,
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "no_proxy": "*",
+    }
     return dict(json.loads(subprocess.check_output(command, env=variables)))
 
 

@@ -35,7 +35,9 @@ def encode_prompt(tokenizer: Any, question: str) -> list[int]:
 def in_float32(model: Any) -> Callable[..., Any]:
     """Compute with the model's weights widened, which is exact. Many CPUs are slow at BF16."""
     weights = {name: parameter.float() for name, parameter in model.named_parameters()}
-    return lambda *arguments, **keywords: torch.func.functional_call(model, weights, arguments, keywords)
+    return lambda *arguments, **keywords: torch.func.functional_call(
+        model, weights, arguments, keywords
+    )
 
 
 def read_prompt(forward: Callable[..., Any], prompt: list[int]) -> tuple[torch.Tensor, Any]:

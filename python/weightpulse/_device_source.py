@@ -12,7 +12,9 @@ from weightpulse._tensors import Borrowed, Weights
 Delivery = Callable[[_core.Intake], None]
 
 
-def start(batch: Weights, cast: dict[str, Any], held: dict[str, Any] | None, compare: bool) -> Delivery:
+def start(
+    batch: Weights, cast: dict[str, Any], held: dict[str, Any] | None, compare: bool
+) -> Delivery:
     """Start the copies, and return a function that waits for them and hands them to the core.
 
     `held` is brought up to date as a copy of the weights on the device. With `compare`, it holds
@@ -24,11 +26,16 @@ def start(batch: Weights, cast: dict[str, Any], held: dict[str, Any] | None, com
     whole: dict[str, torch.Tensor] = {}
     sparse: dict[str, dict[str, torch.Tensor]] = {}
     for tensor, names in tied.items():
-        positions = _changed(tensor, [held.get(name) for name in names]) if held and compare else None
+        positions = (
+            _changed(tensor, [held.get(name) for name in names]) if held and compare else None
+        )
         if positions is None:
             whole.update(dict.fromkeys(names, download(tensor)))
         else:
-            lists = {"positions": download(positions), "values": download(bits_of(tensor)[positions])}
+            lists = {
+                "positions": download(positions),
+                "values": download(bits_of(tensor)[positions]),
+            }
             sparse.update(dict.fromkeys(names, lists))
         if held is not None:
             held.update(dict.fromkeys(names, tensor.clone()))

@@ -28,10 +28,17 @@ class Mirror:
         for far, near in self._storages.values():
             near.copy_(far)
 
-    def stage(self, update: _core.Update | _core.StreamUpdate, *, whole: bool) -> Callable[[], None]:
-        """Return a function that does to the device what `update` has by then done to the mirror."""
-        names = {tie_key(self._far[name]): name for name in update.changed_tensors() if name in self._far}
-        staged = {name: None if whole else self._pinned(name, update.changes(name)) for name in names.values()}
+    def stage(
+        self, update: _core.Update | _core.StreamUpdate, *, whole: bool
+    ) -> Callable[[], None]:
+        """Return a function that does to the device what `update` has done to the mirror."""
+        names = {
+            tie_key(self._far[name]): name for name in update.changed_tensors() if name in self._far
+        }
+        staged = {
+            name: None if whole else self._pinned(name, update.changes(name))
+            for name in names.values()
+        }
 
         def write() -> None:
             for name, lists in staged.items():
@@ -56,7 +63,9 @@ class Mirror:
 
     def _mirror(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
-            raise InvalidArgument(f'tensor "{name}" is not contiguous, so it cannot be written in place')
+            raise InvalidArgument(
+                f'tensor "{name}" is not contiguous, so it cannot be written in place'
+            )
         self.addresses.watch(name, tensor)
         storage = tensor.untyped_storage()
         key = (tensor.device, storage.data_ptr())
@@ -64,4 +73,8 @@ class Mirror:
             far = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
             self._storages[key] = far, torch.empty_like(far, device="cpu")
         start = tensor.data_ptr() - storage.data_ptr()
-        return self._storages[key][1][start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        return (
+            self._storages[key][1][start : start + tensor.nbytes]
+            .view(tensor.dtype)
+            .view(tensor.shape)
+        )

@@ -23,7 +23,7 @@ Rename = Callable[[str], str | None]
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """New `values` for rising `positions` of a flat tensor. With no positions, all of the tensor."""
+    """New `values` for rising `positions` of a flat tensor. With no positions, all of it."""
 
     name: str
     shape: tuple[int, ...]
@@ -43,7 +43,9 @@ class EngineUpdate:
             checked only if you pass them to `check`.
     """
 
-    def __init__(self, native: _core.EngineUpdate, rename: Rename | None, framework: Framework) -> None:
+    def __init__(
+        self, native: _core.EngineUpdate, rename: Rename | None, framework: Framework
+    ) -> None:
         self._native = native
         self._framework = framework
         summary = native.summary()
@@ -69,7 +71,7 @@ class EngineUpdate:
             yield name, positions_and_values(self._native.changes(stored, True), self._framework)[1]
 
     def check(self, name: str, written: Any) -> None:
-        """Raise BaseMismatch unless one of `names`, as read back from the engine, is this version's."""
+        """Raise BaseMismatch unless a tensor read back from the engine is this version's."""
         borrowed = Borrowed({self._stored.get(name, name): written}, writable=False)
         self._native.check(borrowed.tensors)
 
@@ -121,7 +123,9 @@ class EngineSubscriber:
         version = self._native.version()
         return Version(**version) if version else None
 
-    def fetch(self, timeout: float = 0, *, sequence: int | None = None, complete: bool = False) -> EngineUpdate | None:
+    def fetch(
+        self, timeout: float = 0, *, sequence: int | None = None, complete: bool = False
+    ) -> EngineUpdate | None:
         """Wait up to `timeout` for another version, and download it.
 
         Ranks that serve together should name one `sequence`; NotFound is raised if it does not

@@ -6,7 +6,14 @@ from typing import Any
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument
 from weightpulse._tensors import (
-    Borrowed, Transform, Weights, check_mapping, has_memory, is_on_device, tied_groups, transformed,
+    Borrowed,
+    Transform,
+    Weights,
+    check_mapping,
+    has_memory,
+    is_on_device,
+    tied_groups,
+    transformed,
 )
 
 Pairs = Iterable[tuple[str, Any]]
@@ -15,7 +22,9 @@ Pairs = Iterable[tuple[str, Any]]
 class Feeder:
     """While the core encodes one batch from a device, the next is already being copied."""
 
-    def __init__(self, cast: dict[str, Any], transform: Transform | None, diff_on_device: bool) -> None:
+    def __init__(
+        self, cast: dict[str, Any], transform: Transform | None, diff_on_device: bool
+    ) -> None:
         self._cast = cast
         self._transform = transform
         self._held: dict[str, Any] | None = {} if diff_on_device else None
@@ -24,13 +33,17 @@ class Feeder:
     def is_needed(self, weights: Weights) -> bool:
         return self._transform is not None or any(map(self._goes_by_device, weights.values()))
 
-    def publish(self, native: _core.Publisher, weights: Weights | Pairs, step: int, anchor: bool) -> dict[str, Any]:
+    def publish(
+        self, native: _core.Publisher, weights: Weights | Pairs, step: int, anchor: bool
+    ) -> dict[str, Any]:
         if hasattr(weights, "state_dict") or not isinstance(weights, Iterable):
             check_mapping(weights)
         pairs = iter(() if isinstance(weights, Mapping) else weights)
         batches = tied_groups(weights) if isinstance(weights, Mapping) else map(_alone, pairs)
         try:
-            published = native.publish_from(lambda intake: self._fill(intake, batches), step, anchor)
+            published = native.publish_from(
+                lambda intake: self._fill(intake, batches), step, anchor
+            )
         except Exception:
             # Other ranks may be waiting in the collectives that make the remaining tensors.
             for _ in pairs:
@@ -67,5 +80,7 @@ class Feeder:
 
 def _alone(pair: Any) -> Weights:
     if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
-        raise InvalidArgument(f"weights must be pairs of name and tensor, but one is a {type(pair).__name__}")
+        raise InvalidArgument(
+            f"weights must be pairs of name and tensor, but one is a {type(pair).__name__}"
+        )
     return {pair[0]: pair[1]}

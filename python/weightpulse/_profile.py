@@ -56,7 +56,9 @@ class Profiler:
         threads: int | None = None,
     ) -> None:
         settings = diff_options("relative", dtype, keep, threads)
-        self._native = _core.Profiler(settings | _settings(max_gap, learning_rate, step_time, utilisation))
+        self._native = _core.Profiler(
+            settings | _settings(max_gap, learning_rate, step_time, utilisation)
+        )
 
     def add(self, weights: Weights, step: int, *, gradient_density: float | None = None) -> None:
         """Take the weights of the next step."""
@@ -68,7 +70,9 @@ class Profiler:
         return Profile(self._native.profile())
 
 
-def _settings(max_gap: int, learning_rate: float, step_time: float, utilisation: float) -> dict[str, Any]:
+def _settings(
+    max_gap: int, learning_rate: float, step_time: float, utilisation: float
+) -> dict[str, Any]:
     return {
         "max_gap": max_gap,
         "learning_rate": learning_rate,

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Any
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument
 from weightpulse._tensors import (
-    Addresses, Borrowed, Transform, Weights, has_memory, is_on_device, transformed,
+    Addresses,
+    Borrowed,
+    Transform,
+    Weights,
+    has_memory,
+    is_on_device,
+    transformed,
 )
 
 if TYPE_CHECKING:
@@ -43,7 +49,9 @@ class Target:
         if self._mirror:
             self._mirror.read()
 
-    def stage(self, update: _core.Update | _core.StreamUpdate, *, whole: bool) -> Callable[[], None]:
+    def stage(
+        self, update: _core.Update | _core.StreamUpdate, *, whole: bool
+    ) -> Callable[[], None]:
         """Do all that can be done before the pause, and return the function that commits."""
         write = self._mirror.stage(update, whole=whole) if self._mirror else None
 
@@ -65,7 +73,7 @@ class Target:
             for made, view in views.items():
                 if not _is_view(view, tensor):
                     raise InvalidArgument(
-                        f'transform made "{made}" as a copy of "{name}", so writing to it would change nothing; '
+                        f'transform made "{made}" as a copy of "{name}", which cannot be patched; '
                         "return a view, or use EngineSubscriber"
                     )
             return views

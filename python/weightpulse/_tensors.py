@@ -24,7 +24,9 @@ class Addresses:
     def check(self) -> None:
         for name, tensor, address in self._watched:
             if tensor.data_ptr() != address or tensor.untyped_storage().nbytes() == 0:
-                raise InvalidArgument(f'tensor "{name}" has moved in memory; attach the weights again')
+                raise InvalidArgument(
+                    f'tensor "{name}" has moved in memory; attach the weights again'
+                )
 
 
 class Borrowed:
@@ -72,7 +74,13 @@ class Borrowed:
         elif self._writable:
             self.addresses.watch(name, given)
         self._owners.append(tensor)
-        return name, dtype_name(tensor.dtype), stored_shape(tensor), tensor.data_ptr(), tensor.nbytes
+        return (
+            name,
+            dtype_name(tensor.dtype),
+            stored_shape(tensor),
+            tensor.data_ptr(),
+            tensor.nbytes,
+        )
 
     def _describe_numpy(self, name: str, array: Any, numpy: Any) -> Description:
         flags = array.flags
@@ -109,14 +117,21 @@ def _is_dense(tensor: Any) -> bool:
 
 def has_memory(tensor: Any) -> bool:
     """Whether this is a torch tensor with elements of its own. A DTensor's address is 0."""
-    return bool(is_torch(tensor) and _is_dense(tensor) and tensor.data_ptr() and tensor.untyped_storage().nbytes())
+    return bool(
+        is_torch(tensor)
+        and _is_dense(tensor)
+        and tensor.data_ptr()
+        and tensor.untyped_storage().nbytes()
+    )
 
 
 def check_has_memory(tensor: Any) -> None:
     if not _is_dense(tensor):
         raise InvalidArgument("is sparse, quantized, nested or on the meta device")
     if tensor.numel() and not has_memory(tensor):
-        raise InvalidArgument("has no memory of its own; for a DTensor, use weightpulse.torch.ShardedPublisher")
+        raise InvalidArgument(
+            "has no memory of its own; for a DTensor, use weightpulse.torch.ShardedPublisher"
+        )
 
 
 def is_on_device(tensor: Any) -> bool:
@@ -157,7 +172,9 @@ def transformed(weights: Weights, transform: Transform | None) -> Weights:
     for name, tensor in weights.items():
         made = transform(name, tensor)
         if not isinstance(made, Mapping):
-            raise InvalidArgument(f'transform must map names to tensors, but for "{name}" it gave a {type(made).__name__}')
+            raise InvalidArgument(
+                f'transform must map names to tensors, but "{name}" gave a {type(made).__name__}'
+            )
         if twice := made.keys() & result.keys():
             raise InvalidArgument(f'transform gives the name "{min(twice)}" twice')
         result.update(made)

@@ -32,7 +32,11 @@ def _named(variables: Any) -> dict[str, Any]:
 
 
 def _read(variable: Any) -> Any:
-    return np.asarray(keras.ops.convert_to_numpy(variable) if isinstance(variable, keras.Variable) else variable.numpy())
+    return np.asarray(
+        keras.ops.convert_to_numpy(variable)
+        if isinstance(variable, keras.Variable)
+        else variable.numpy()
+    )
 
 
 def weights_of(variables: Any) -> Iterator[tuple[str, Any]]:
@@ -48,7 +52,9 @@ class PublishCallback(keras.callbacks.Callback):  # type: ignore[misc]
     last step came to.
     """
 
-    def __init__(self, url: Location, *, every: int = 1, variables: Any = None, **options: Any) -> None:
+    def __init__(
+        self, url: Location, *, every: int = 1, variables: Any = None, **options: Any
+    ) -> None:
         super().__init__()
         if every < 1:
             raise InvalidArgument(f"every must be at least 1, not {every}")
@@ -75,7 +81,9 @@ class PublishCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def _publish(self) -> None:
         model = self.model  # Under JAX, reading this brings the variables up to date.
         variables = model if self._variables is None else self._variables
-        self.published = self._publisher.publish(weights_of(variables), int(_read(model.optimizer.iterations)))
+        self.published = self._publisher.publish(
+            weights_of(variables), int(_read(model.optimizer.iterations))
+        )
 
 
 class Update:
@@ -96,7 +104,14 @@ class Subscriber:
         options: For weightpulse.Subscriber.
     """
 
-    def __init__(self, url: Location, variables: Any, *, convert: Callable[[str, Any], Any] | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        url: Location,
+        variables: Any,
+        *,
+        convert: Callable[[str, Any], Any] | None = None,
+        **options: Any,
+    ) -> None:
         self._url = url
         self._variables = _named(variables)
         self._convert = convert or (lambda _, array: array)
@@ -125,7 +140,10 @@ class Subscriber:
             raise NotFound(f"nothing has been published to {self._url}")
         info = inner.sync(step=step)
         for name, variable in self._variables.items():
-            if name not in self._behind and _read(variable).tobytes() != self._converted(name).tobytes():
+            if (
+                name not in self._behind
+                and _read(variable).tobytes() != self._converted(name).tobytes()
+            ):
                 self._behind.add(name)
         self._stage(info).commit()
         return info
@@ -141,10 +159,18 @@ class Subscriber:
                     return None
                 time.sleep(0.1)
                 continue
-            self._copy = {each.name: np.zeros(each.shape, numpy_dtype(each.dtype)) for each in tensors}
+            self._copy = {
+                each.name: np.zeros(each.shape, numpy_dtype(each.dtype)) for each in tensors
+            }
             if self._copy.keys() != self._variables.keys():
-                missing, extra = sorted(self._copy.keys() - self._variables.keys()), sorted(self._variables.keys() - self._copy.keys())
-                raise SchemaMismatch(f"the stream's tensors {missing[:5]} have no variable, and the variables {extra[:5]} no tensor")
+                missing, extra = (
+                    sorted(self._copy.keys() - self._variables.keys()),
+                    sorted(self._variables.keys() - self._copy.keys()),
+                )
+                raise SchemaMismatch(
+                    f"the stream's tensors {missing[:5]} have no variable, "
+                    f"and the variables {extra[:5]} no tensor"
+                )
             for name in self._variables:
                 self._converted(name)
             self._inner = _subscriber.Subscriber(self._url, self._copy, **self._options)
@@ -155,20 +181,21 @@ class Subscriber:
         dtype, shape = getattr(variable.dtype, "name", variable.dtype), tuple(variable.shape)
         if (array.dtype.name, array.shape) != (dtype, shape):
             raise SchemaMismatch(
-                f'tensor "{name}" is {array.dtype.name}{list(array.shape)}, but its variable is {dtype}{list(shape)}; pass `convert` to change it'
+                f'tensor "{name}" is {array.dtype.name}{list(array.shape)}, '
+                f"but its variable is {dtype}{list(shape)}; pass `convert` to change it"
             )
         return array
 
     def _stage(self, info: Synced) -> Update:
         self._newest = None
-        # TensorFlow may keep the array that it is given, and the copy changes with the next version.
+        # TensorFlow may keep the array that it is given, and ours changes with the next version.
         arrays = {name: self._converted(name).copy() for name in self._behind}
 
         def commit() -> None:
             if self._newest is not update:
                 if self.version == info.version:
                     return
-                raise Conflict(f"version {info.version.sequence} was overtaken; commit the update that was fetched last")
+                raise Conflict(f"version {info.version.sequence} is stale; commit the last update")
             self.version = None
             for name, array in arrays.items():
                 self._variables[name].assign(array)

@@ -36,14 +36,22 @@ def use(config: Config, *, dtype: object = None, keep: str | Iterable[str] = ())
     runners act with. Runners log what they download as the metric "weightpulse_bytes".
     """
     settings: Any = config
-    if not settings.enable_env_runner_and_connector_v2 or settings.output or settings.offline_evaluation_interval:
-        raise InvalidArgument("this needs RLlib's new API stack, without recording or offline evaluation")
+    if (
+        not settings.enable_env_runner_and_connector_v2
+        or settings.output
+        or settings.offline_evaluation_interval
+    ):
+        raise InvalidArgument(
+            "this needs RLlib's new API stack, without recording or offline evaluation"
+        )
     default_runner = MultiAgentEnvRunner if settings.is_multi_agent else SingleAgentEnvRunner
     learner, runner = settings.learner_class, settings.env_runner_cls or default_runner
     if issubclass(learner, _Learner):
         raise InvalidArgument("this config already syncs by patches")
     cast = {"dtype": dtype, "keep": [keep] if isinstance(keep, str) else list(keep)}
-    settings.learners(learner_class=type(learner.__name__, (_Learner, learner), {"_weightpulse_cast": cast}))
+    settings.learners(
+        learner_class=type(learner.__name__, (_Learner, learner), {"_weightpulse_cast": cast})
+    )
     settings.env_runners(env_runner_cls=type(runner.__name__, (_Runner, runner), {}))
     return config
 
@@ -98,12 +106,17 @@ class _Sender:
     def __init__(self, cast: dict[str, Any]) -> None:
         self._keeper = ray.remote(num_cpus=0)(_Keeper).remote()
         # Runners may ask for a version as soon as they hear of it, so it is committed first.
-        self._publisher = Publisher(_ActorStore(self._keeper), background=False, retention=_RETENTION, threads=1, **cast)
+        self._publisher = Publisher(
+            _ActorStore(self._keeper), background=False, retention=_RETENTION, threads=1, **cast
+        )
         self._sent: tuple[int, str] | None = None
 
     def send(self, state: dict[str, Any], step: int) -> _Reference:
         # RLlib turns 0-d tensors into Python numbers.
-        arrays = {name: np.asarray(value) if isinstance(value, (int, float)) else value for name, value in state.items()}
+        arrays = {
+            name: np.asarray(value) if isinstance(value, (int, float)) else value
+            for name, value in state.items()
+        }
         if (version := (step, digest(arrays, 1))) != self._sent:
             self._publisher.publish(arrays, step)
             self._sent = version
@@ -115,13 +128,18 @@ class _Receiver:
         self.keeper = keeper
         self.store = _ActorStore(keeper)
         self._weights = {
-            tensor.name: torch.zeros(tensor.shape, dtype=getattr(torch, _core.framework_dtype(tensor.dtype)))
+            tensor.name: torch.zeros(
+                tensor.shape, dtype=getattr(torch, _core.framework_dtype(tensor.dtype))
+            )
             for tensor in inspect(self.store).tensors
         }
         self.subscriber = Subscriber(self.store, self._weights, threads=1)
 
     def state(self) -> dict[str, Any]:
-        widened = {name: t.float() if t.dtype == torch.bfloat16 else t.clone() for name, t in self._weights.items()}
+        widened = {
+            name: t.float() if t.dtype == torch.bfloat16 else t.clone()
+            for name, t in self._weights.items()
+        }
         return {name: t.numpy() if t.ndim else t.item() for name, t in widened.items()}
 
 
@@ -142,7 +160,10 @@ class _Learner:
             with lock:
                 for module in modules.keys() - senders.keys():
                     senders[module] = _Sender(self._weightpulse_cast)
-                state[COMPONENT_RL_MODULE] = {module: senders[module].send(own, state[WEIGHTS_SEQ_NO]) for module, own in modules.items()}
+                state[COMPONENT_RL_MODULE] = {
+                    module: senders[module].send(own, state[WEIGHTS_SEQ_NO])
+                    for module, own in modules.items()
+                }
         return state
 
 
@@ -158,12 +179,21 @@ class _Runner:
     def sample(self, *arguments: Any, **keywords: Any) -> Any:
         """RLlib drops an update for a runner that is busy, so each looks for itself as well."""
         receivers = {} if self.config.in_evaluation else self._weightpulse_receivers
-        newer = {module: update for module, each in receivers.items() if (update := each.subscriber.fetch())}
+        newer = {
+            module: update
+            for module, each in receivers.items()
+            if (update := each.subscriber.fetch())
+        }
         for update in newer.values():
             update.commit()
         if newer:
             step = max(update.version.step for update in newer.values())
-            self.set_state({COMPONENT_RL_MODULE: {module: receivers[module].state() for module in newer}, WEIGHTS_SEQ_NO: step})
+            self.set_state(
+                {
+                    COMPONENT_RL_MODULE: {module: receivers[module].state() for module in newer},
+                    WEIGHTS_SEQ_NO: step,
+                }
+            )
         for each in self._weightpulse_receivers.values():
             self.metrics.log_value("weightpulse_bytes", each.store.downloaded, reduce="sum")
             each.store.downloaded = 0
@@ -174,7 +204,12 @@ class _Runner:
         if COMPONENT_RL_MODULE in state and (number == 0 or number > self._weights_seq_no):
             modules = state[COMPONENT_RL_MODULE]
             modules = ray.get(modules) if isinstance(modules, ray.ObjectRef) else modules
-            state = {**state, COMPONENT_RL_MODULE: {key: self._weightpulse_resolve(key, own) for key, own in modules.items()}}
+            state = {
+                **state,
+                COMPONENT_RL_MODULE: {
+                    key: self._weightpulse_resolve(key, own) for key, own in modules.items()
+                },
+            }
         super().set_state(state)  # type: ignore[misc]
 
     def _weightpulse_resolve(self, module: str, state: Any) -> Any:

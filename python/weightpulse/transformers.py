@@ -37,9 +37,13 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         model = parts["model"]
         if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-            raise InvalidArgument("ZeRO-3 hides the weights from a callback; use FSDP2, or weightpulse.trl")
+            raise InvalidArgument(
+                "ZeRO-3 hides the weights from a callback; use FSDP2, or weightpulse.trl"
+            )
         self._files = tempfile.TemporaryDirectory()
-        _save_side_files(model, parts.get("processing_class"), self._options.get("dtype"), self._files.name)
+        _save_side_files(
+            model, parts.get("processing_class"), self._options.get("dtype"), self._files.name
+        )
         is_distributed = dist.is_initialized() and dist.get_world_size() > 1
         kind = ShardedPublisher if is_distributed else Publisher
         self._publisher = kind(self._url, **{"files": self._files.name, **self._options})

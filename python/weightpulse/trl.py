@@ -18,7 +18,13 @@ __all__ = ["use"]
 Trainer = TypeVar("Trainer")
 
 
-def use(trainer: type[Trainer], url: Location, *, worker: Mapping[str, Any] | None = None, **options: Any) -> type[Trainer]:
+def use(
+    trainer: type[Trainer],
+    url: Location,
+    *,
+    worker: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> type[Trainer]:
     """Return a subclass of GRPOTrainer, RLOOTrainer or AsyncGRPOTrainer that syncs through `url`.
 
     Args:
@@ -50,7 +56,8 @@ def use(trainer: type[Trainer], url: Location, *, worker: Mapping[str, Any] | No
                 address = is_main and generation.vllm_client.base_url
             else:
                 raise InvalidArgument(
-                    'this trainer sends no weights to a server; set use_vllm=True and vllm_mode="server", '
+                    "this trainer sends no weights to a server; "
+                    'set use_vllm=True and vllm_mode="server", '
                     "or publish with weightpulse.transformers.PublishCallback"
                 )
             return (Publisher(url, **writing), Client(address, **reading)) if is_main else None

@@ -34,7 +34,7 @@ class HeaderParser final : public json::json_sax_t {
  public:
   std::vector<Entry> entries;
 
-  bool null() override { return depth_ == 1 && in_metadata_ ? true : other_value(); }
+  bool null() override { return (depth_ == 1 && in_metadata_) || in_dtype() || other_value(); }
   bool boolean(bool /*value*/) override { return other_value(); }
   bool number_integer(int64_t /*value*/) override { return other_value(); }
   bool number_float(double /*value*/, const std::string& /*text*/) override {
@@ -57,7 +57,10 @@ class HeaderParser final : public json::json_sax_t {
     entries.back().dtype = value;
     return true;
   }
-  bool start_object(size_t /*size*/) override { return enter(depth_ < 2); }
+  bool start_object(size_t /*size*/) override {
+    if (depth_ == 2 && in_list_) take_field(kDType);
+    return enter(depth_ < 2 || (depth_ == 2 && field_ == kDType));
+  }
   bool start_array(size_t /*size*/) override {
     // The reference reader also takes an entry as a list of its three fields.
     if (depth_ == 1 && !in_metadata_) return enter(in_list_ = true);
@@ -77,6 +80,9 @@ class HeaderParser final : public json::json_sax_t {
       if (!in_metadata_) entries.emplace_back().tensor.name = name;
     } else if (depth_ == 2 && !in_metadata_) {
       take_field(field_named(name));
+    } else if (in_dtype()) {
+      if (!entries.back().dtype.empty()) refuse("has two dtypes");
+      entries.back().dtype = name;
     }
     return true;
   }
@@ -95,6 +101,9 @@ class HeaderParser final : public json::json_sax_t {
     if (name == "shape") return kShape;
     return name == "data_offsets" ? kRange : kUnknown;
   }
+  /// The reference reader also takes a dtype as {"F16": null}.
+  bool in_dtype() const { return depth_ == 3 && field_ == kDType; }
+
   void take_field(Field field) {
     const unsigned seen = entries.back().fields;
     if ((seen & field) != 0 || (in_list_ && seen != field - 1U))

@@ -12,7 +12,8 @@ std::string Metrics::render() const {
                    value, "\n");
   };
   add("requests_total", requests, "Requests received.");
-  add("refused_total", refused, "Requests without the right token, or past the limit on connections.");
+  add("refused_total", refused,
+      "Requests without the right token, or past the limit on connections.");
   add("sent_bytes_total", sent_bytes, "Bytes of the stream sent.");
   add("waiting_subscribers", waiting, "Long polls now open.");
   add("head_changes_total", head_changes, "New heads seen.");

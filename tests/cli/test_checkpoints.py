@@ -34,7 +34,9 @@ def with_training_state(folder, weights):
 
 
 def with_second_copies(folder, weights):
-    safetensors.torch.save_file({f"native.{name}": t for name, t in weights.items()}, folder / "consolidated.safetensors")
+    safetensors.torch.save_file(
+        {f"native.{name}": t for name, t in weights.items()}, folder / "consolidated.safetensors"
+    )
     torch.save(weights, folder / "pytorch_model.bin")
     (folder / "._model.safetensors").write_bytes(b"\0\5\26\7")
 
@@ -45,7 +47,9 @@ def resharded(folder, weights):
     shards = {name: f"part {number} é.safetensors" for number, name in enumerate(reversed(weights))}
     for name, shard in shards.items():
         safetensors.torch.save_file({name: weights[name]}, folder / shard)
-    (folder / INDEX).write_text(json.dumps({"weight_map": shards, "metadata": {"a": [{"weight_map": 1}]}}))
+    (folder / INDEX).write_text(
+        json.dumps({"weight_map": shards, "metadata": {"a": [{"weight_map": 1}]}})
+    )
 
 
 def from_windows(folder, weights):
@@ -53,7 +57,10 @@ def from_windows(folder, weights):
     (folder / INDEX).write_text(text, encoding="utf-8-sig", newline="\r\n")
 
 
-@pytest.mark.parametrize("alter", [in_a_cache, hard_linked, with_training_state, with_second_copies, resharded, from_windows])
+@pytest.mark.parametrize(
+    "alter",
+    [in_a_cache, hard_linked, with_training_state, with_second_copies, resharded, from_windows],
+)
 def test_an_untidy_folder(alter, steps, tmp_path):
     (old, clean), (new, _), _ = steps
     folder = shutil.copytree(clean, tmp_path / "mes modèles/été 7")
@@ -72,13 +79,46 @@ def test_an_untidy_folder(alter, steps, tmp_path):
 
 ENTRY = '{"dtype":"I16","shape":[2],"data_offsets":[0,4]}'
 HEADERS = [
-    *(f'{before}{{"a":{ENTRY}}}{after}' for before, after in [("", ""), (" ", "\n\t\r "), ("\ufeff", ""), ("", "\0"), ("", "{}"), ("", ",")]),
-    *(f'{{"__metadata__":{value},"a":{ENTRY}}}' for value in ["null", "{}", '{"k":"v","k":"w"}', '{"k":1}', '{"k":null}', "[]", '"text"']),
-    *(f'{{"{name}":{ENTRY}}}' for name in ["", "../a", "\\u0061", "é", "\\ud83d\\ude00", "\\ud83d", "a\\u0000b", "a\nb"]),
-    *(f'{{"a":{ENTRY[:-1]},{more}}}}}' for more in ['"x":{"y":[1.5,null]}', '"x":1,"x":2', '"shape":[2]', '"x":NaN']),
-    *(f'{{"a":{ENTRY.replace("[2]", shape)}}}' for shape in ["[1,2,1]", "[2.0]", "[-2]", "[02]", "[]", "2", "[3]", "[2,]"]),
-    *(f'{{"a":{ENTRY.replace("[0,4]", place)}}}' for place in ["[4,0]", "[0,4,4]", "[0]", "[0,18446744073709551620]"]),
-    *(f'{{"a":{ENTRY},"e":{{"dtype":"F4","shape":{shape},"data_offsets":{place}}}}}' for shape, place in [("[0]", "[0,0]"), ("[0,7]", "[4,4]"), ("[0]", "[2,2]"), ("[1]", "[4,4]")]),
+    *(
+        f'{before}{{"a":{ENTRY}}}{after}'
+        for before, after in [
+            ("", ""),
+            (" ", "\n\t\r "),
+            ("\ufeff", ""),
+            ("", "\0"),
+            ("", "{}"),
+            ("", ","),
+        ]
+    ),
+    *(
+        f'{{"__metadata__":{value},"a":{ENTRY}}}'
+        for value in ["null", "{}", '{"k":"v","k":"w"}', '{"k":1}', '{"k":null}', "[]", '"text"']
+    ),
+    *(
+        f'{{"{name}":{ENTRY}}}'
+        for name in ["", "../a", "\\u0061", "é", "\\ud83d\\ude00", "\\ud83d", "a\\u0000b", "a\nb"]
+    ),
+    *(
+        f'{{"a":{ENTRY[:-1]},{more}}}}}'
+        for more in ['"x":{"y":[1.5,null]}', '"x":1,"x":2', '"shape":[2]', '"x":NaN']
+    ),
+    *(
+        f'{{"a":{ENTRY.replace("[2]", shape)}}}'
+        for shape in ["[1,2,1]", "[2.0]", "[-2]", "[02]", "[]", "2", "[3]", "[2,]"]
+    ),
+    *(
+        f'{{"a":{ENTRY.replace("[0,4]", place)}}}'
+        for place in ["[4,0]", "[0,4,4]", "[0]", "[0,18446744073709551620]"]
+    ),
+    *(
+        f'{{"a":{ENTRY},"e":{{"dtype":"F4","shape":{shape},"data_offsets":{place}}}}}'
+        for shape, place in [
+            ("[0]", "[0,0]"),
+            ("[0,7]", "[4,4]"),
+            ("[0]", "[2,2]"),
+            ("[1]", "[4,4]"),
+        ]
+    ),
     f'{{"a":{ENTRY.replace("I16", "i16")}}}',
     '{"a":["I16",[2],[0,4]]}',
     '{"a":["I16",[2],[0,4],1]}',
@@ -105,10 +145,18 @@ def test_the_verdict_is_that_of_the_reference_reader(header, tmp_path):
     ("name", "write", "words"),
     [
         ("pytorch_model.bin", lambda path: torch.save({}, path), "pickle"),
-        ("old.pt", lambda path: torch.save({}, path, _use_new_zipfile_serialization=False), "pickle"),
+        (
+            "old.pt",
+            lambda path: torch.save({}, path, _use_new_zipfile_serialization=False),
+            "pickle",
+        ),
         ("model.ckpt", lambda path: torch.save({}, path), "pickle"),
         ("model.gguf", lambda path: path.write_bytes(b"GGUF\3\0\0\0" + bytes(99)), "GGUF"),
-        ("model.safetensors", lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (
+            "model.safetensors",
+            lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
+            "git lfs pull",
+        ),
     ],
 )
 def test_another_kind_of_file_is_named_with_its_remedy(name, write, words, tmp_path):

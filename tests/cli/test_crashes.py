@@ -20,7 +20,13 @@ every_kind = pytest.mark.parametrize("kind", ["kill", "EIO", "full", "short", "c
 def run_with_fault(kind, number, arguments):
     """Return the exit code, or None if the command ends before that operation."""
     variables = {**os.environ, "LD_PRELOAD": str(INJECT), "INJECT": kind, "INJECT_AT": str(number)}
-    result = subprocess.run([CLI, *map(str, arguments), "--threads=1"], env=variables, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(
+        [CLI, *map(str, arguments), "--threads=1"],
+        env=variables,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
     allowed = {"kill": {-signal.SIGKILL}, "short": {0}}.get(kind, {0, 8})
     if "injected" not in result.stderr:
         assert result.returncode == 0, result.stderr
@@ -63,7 +69,11 @@ def test_a_publish_leaves_the_old_head_or_the_new(kind, steps, tmp_path):
 
 @every_kind
 def test_a_sync_leaves_the_old_weights_or_the_new_also_if_its_recovery_fails(kind, steps, tmp_path):
-    stream, folder, digests = tmp_path / "stream", tmp_path / "worker", [wp.digest(file) for file, _ in steps]
+    stream, folder, digests = (
+        tmp_path / "stream",
+        tmp_path / "worker",
+        [wp.digest(file) for file, _ in steps],
+    )
     for step in (0, 1):
         wp.publish(steps[step][1], stream, step)
     shutil.copytree(steps[0][1], folder)
@@ -73,7 +83,12 @@ def test_a_sync_leaves_the_old_weights_or_the_new_also_if_its_recovery_fails(kin
         assert wp.digest(folder) in digests[:2]
         wp.sync(stream, folder)
         assert wp.digest(folder) == digests[1]
-        assert sorted(os.listdir(folder)) == [".weightpulse.json", "config.json", "model.safetensors", "optimizer.pt"]
+        assert sorted(os.listdir(folder)) == [
+            ".weightpulse.json",
+            "config.json",
+            "model.safetensors",
+            "optimizer.pt",
+        ]
 
 
 @every_kind
@@ -86,7 +101,9 @@ def test_a_prune_leaves_every_offered_version(kind, steps, tmp_path):
         offered = wp.verify(stream).versions
         assert len(offered) in ((2, 4) if code else (2,))
         for version in offered:
-            assert wp.sync(stream, tmp_path / "worker", step=version.step).version.digest == wp.digest(steps[version.step % 3][0])
+            assert wp.sync(
+                stream, tmp_path / "worker", step=version.step
+            ).version.digest == wp.digest(steps[version.step % 3][0])
         shutil.rmtree(tmp_path / "worker")
 
 
@@ -95,7 +112,9 @@ def test_an_apply_gives_the_whole_output_or_none(kind, steps, tmp_path):
     out = tmp_path / "outputs/model"
     out.parent.mkdir()
     cli("diff", steps[0][0], steps[1][0], "-o", tmp_path / "patch")
-    for _, code in each_fault(kind, out.parent, "apply", steps[0][1], tmp_path / "patch", "-o", out):
+    for _, code in each_fault(
+        kind, out.parent, "apply", steps[0][1], tmp_path / "patch", "-o", out
+    ):
         assert (code and not out.exists()) or wp.digest(out) == wp.digest(steps[1][0])
 
 
@@ -105,8 +124,14 @@ def test_simultaneous_syncs_do_not_interleave(steps, tmp_path):
     for attempt in range(5):
         folder = tmp_path / f"worker-{attempt}"
         with contextlib.ExitStack() as stack:
-            commands = [[CLI, "sync", tmp_path / "stream", folder, f"--step={step % 3}"] for step in range(6)]
-            processes = [stack.enter_context(running(*command, stdout=subprocess.DEVNULL)) for command in commands]
+            commands = [
+                [CLI, "sync", tmp_path / "stream", folder, f"--step={step % 3}"]
+                for step in range(6)
+            ]
+            processes = [
+                stack.enter_context(running(*command, stdout=subprocess.DEVNULL))
+                for command in commands
+            ]
             assert [process.wait(60) for process in processes] == [0] * 6
         step = json.loads((folder / "config.json").read_text())["step"]
         assert wp.digest(folder) == wp.digest(steps[step][0])

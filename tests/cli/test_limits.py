@@ -38,7 +38,9 @@ def crc64(data):
 
 def patch_with(layout, claimed=None):
     frame = zstandard.compress(layout, 9)
-    index = b"\0\1" + bytes(65) + varint(claimed or len(layout)) + varint(len(frame)) + frame + bytes(8)
+    index = (
+        b"\0\1" + bytes(65) + varint(claimed or len(layout)) + varint(len(frame)) + frame + bytes(8)
+    )
     index += struct.pack("<Q", len(index))
     return b"WPULSE\1\0" + index + struct.pack("<Q", crc64(index))
 
@@ -54,7 +56,10 @@ def many_tensors():
     ("make", "words"),
     [
         (lambda: patch_with(b"", claimed=2**40), "the limit is 268435456"),
-        (lambda: patch_with(b"\1a\2U8" + varint(200 * MEBIBYTE) + bytes(200 * MEBIBYTE)), "limit of 64 dimensions"),
+        (
+            lambda: patch_with(b"\1a\2U8" + varint(200 * MEBIBYTE) + bytes(200 * MEBIBYTE)),
+            "limit of 64 dimensions",
+        ),
         (lambda: patch_with(b"\1a\2U8\1" + varint(2**44 + 1) + b"\0\0"), "limit of 16 TiB"),
         (lambda: patch_with(many_tensors()), "limit of 2000000 tensors"),
     ],
@@ -94,7 +99,11 @@ def test_an_index_of_shards(make, words, tmp_path):
 
 @pytest.mark.parametrize(
     ("body", "words"),
-    [(b"[" * 4_000_000, "nested too deeply"), (b"[" + b"{}," * 1_000_000 + b"{}]", "malformed"), (b" " * 5_000_000, "cut short")],
+    [
+        (b"[" * 4_000_000, "nested too deeply"),
+        (b"[" + b"{}," * 1_000_000 + b"{}]", "malformed"),
+        (b" " * 5_000_000, "cut short"),
+    ],
     ids=["deep", "wide", "long"],
 )
 def test_a_record(body, words, tmp_path):

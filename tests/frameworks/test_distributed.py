@@ -14,7 +14,10 @@ def torchrun(ranks, *arguments):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_sharded_publishing_broadcasts_and_the_callback(tmp_path, ranks):
-    assert torchrun(ranks, ROOT / "tests/frameworks/programs/ranks.py", tmp_path).count("passed") == ranks
+    assert (
+        torchrun(ranks, ROOT / "tests/frameworks/programs/ranks.py", tmp_path).count("passed")
+        == ranks
+    )
 
 
 def test_the_fsdp_example(tmp_path):
@@ -23,4 +26,6 @@ def test_the_fsdp_example(tmp_path):
 
 
 def test_the_broadcast_example():
-    assert re.findall(r"ranks (.*)", torchrun(2, ROOT / "examples/broadcast.py")) == ["[1]"] + 19 * ["[]"]
+    assert re.findall(r"ranks (.*)", torchrun(2, ROOT / "examples/broadcast.py")) == [
+        "[1]"
+    ] + 19 * ["[]"]

@@ -16,4 +16,6 @@ def test_keras_publishes_follows_and_reads_a_stream_from_torch(tmp_path):
             expected.append(torch.vstack([layer.weight.T, layer.bias]).bfloat16().float())
     np.save(tmp_path / "expected.npy", torch.stack(expected).numpy())
     program = ROOT / "tests/frameworks/programs/variables.py"
-    assert "identical: True" in isolated(sys.executable, program, tmp_path, KERAS_BACKEND="tensorflow")
+    assert "identical: True" in isolated(
+        sys.executable, program, tmp_path, KERAS_BACKEND="tensorflow"
+    )

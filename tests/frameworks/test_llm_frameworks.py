@@ -21,7 +21,12 @@ def small_model(tmp_path_factory):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer.save_pretrained(folder)
     config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer), hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, tie_word_embeddings=True
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        tie_word_embeddings=True,
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return folder
@@ -30,31 +35,53 @@ def small_model(tmp_path_factory):
 def test_the_vllm_adapters(tmp_path):
     python = os.environ.get("WEIGHTPULSE_VLLM_PYTHON")
     variables = {"WEIGHTPULSE_ENGINE": "real_engine"} if python else STAND_IN
-    assert "passed" in isolated(python or sys.executable, PROGRAMS / "serving.py", tmp_path, **variables)
+    assert "passed" in isolated(
+        python or sys.executable, PROGRAMS / "serving.py", tmp_path, **variables
+    )
 
 
 def test_trl_keeps_its_server_identical(small_model, tmp_path):
-    assert "passed" in isolated(sys.executable, PROGRAMS / "grpo_server.py", small_model, tmp_path, **STAND_IN)
+    assert "passed" in isolated(
+        sys.executable, PROGRAMS / "grpo_server.py", small_model, tmp_path, **STAND_IN
+    )
 
 
 def test_the_callback_publishes_from_trl(small_model, tmp_path):
-    isolated(sys.executable, ROOT / "examples/trl_grpo.py", tmp_path, f"--model={small_model}", "--steps=2")
+    isolated(
+        sys.executable,
+        ROOT / "examples/trl_grpo.py",
+        tmp_path,
+        f"--model={small_model}",
+        "--steps=2",
+    )
     assert len({version.digest for version in wp.verify(tmp_path).versions}) == 3
 
 
 def test_the_callback_gives_a_folder_that_loads_also_after_a_resume(small_model, tmp_path):
     def train(**options):
         model = transformers.AutoModelForCausalLM.from_pretrained(small_model)
-        arguments = transformers.TrainingArguments(tmp_path / "out", max_steps=5, save_steps=3, use_cpu=True, learning_rate=1e-3)
+        arguments = transformers.TrainingArguments(
+            tmp_path / "out", max_steps=5, save_steps=3, use_cpu=True, learning_rate=1e-3
+        )
         rows = [{"input_ids": row, "labels": row} for row in torch.randint(1000, (64, 8))]
         callback = wp.transformers.PublishCallback(tmp_path / "run", every=2, dtype="bfloat16")
         tokenizer = transformers.AutoTokenizer.from_pretrained(small_model)
-        transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer, callbacks=[callback]).train(**options)
+        transformers.Trainer(
+            model, arguments, train_dataset=rows, processing_class=tokenizer, callbacks=[callback]
+        ).train(**options)
         return model
 
     train()
     model = train(resume_from_checkpoint=str(tmp_path / "out/checkpoint-3"))
-    assert [version.step for version in wp.inspect(tmp_path / "run").versions] == [0, 2, 4, 5, 3, 4, 5]
+    assert [version.step for version in wp.inspect(tmp_path / "run").versions] == [
+        0,
+        2,
+        4,
+        5,
+        3,
+        4,
+        5,
+    ]
     wp.sync(tmp_path / "run", tmp_path / "synced")
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "synced")
     assert bits(loaded.state_dict()) == bits(model.bfloat16().state_dict())

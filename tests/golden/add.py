@@ -41,7 +41,10 @@ def every_dtype(rng):
         for dtype in names.split()
         for kind in ("sparse", "dense")
     }
-    old |= {"scalar é": ("F32", (), np.zeros(4, np.uint8)), "empty": ("I8", (0, 3), np.zeros(0, np.uint8))}
+    old |= {
+        "scalar é": ("F32", (), np.zeros(4, np.uint8)),
+        "empty": ("I8", (0, 3), np.zeros(0, np.uint8)),
+    }
     new = {name: (dtype, shape, data.copy()) for name, (dtype, shape, data) in old.items()}
     for name, (_, _, data) in new.items():
         if name.endswith("dense"):
@@ -71,17 +74,28 @@ def two_cells(rng):
     new[[1_048_575, 1_048_576, -1]] = 0x7FC1
     late = old.copy()
     late[-2] = 1
-    return [{"w": ("BF16", (1100, 1000), a.view(np.uint8)), "x": ("BF16", (1100, 1000), b.view(np.uint8))} for a, b in [(old, old.copy()), (new, late)]]
+    return [
+        {
+            "w": ("BF16", (1100, 1000), a.view(np.uint8)),
+            "x": ("BF16", (1100, 1000), b.view(np.uint8)),
+        }
+        for a, b in [(old, old.copy()), (new, late)]
+    ]
 
 
 def described(weights):
-    return [(name, dtype, shape, data.ctypes.data, data.nbytes) for name, (dtype, shape, data) in weights.items()]
+    return [
+        (name, dtype, shape, data.ctypes.data, data.nbytes)
+        for name, (dtype, shape, data) in weights.items()
+    ]
 
 
 def expectation(weights):
     return {
         "digest": _core.digest(described(weights), diff_options("relative", None, ())),
-        "sha256": hashlib.sha256(b"".join(weights[name][2].tobytes() for name in sorted(weights))).hexdigest(),
+        "sha256": hashlib.sha256(
+            b"".join(weights[name][2].tobytes() for name in sorted(weights))
+        ).hexdigest(),
     }
 
 
@@ -123,9 +137,15 @@ def flipped(data, at):
 
 def make_patches(folder, cases):
     rng = np.random.default_rng(1)
-    for name, (old, new) in {"dtypes": every_dtype(rng), "trained": trained(rng, 33_000, 2), "cells": two_cells(rng)}.items():
+    for name, (old, new) in {
+        "dtypes": every_dtype(rng),
+        "trained": trained(rng, 33_000, 2),
+        "cells": two_cells(rng),
+    }.items():
         base = f"{name}.anchor"
-        (folder / base).write_bytes(_core.anchor(described(old), diff_options("relative", None, ())).to_bytes())
+        (folder / base).write_bytes(
+            _core.anchor(described(old), diff_options("relative", None, ())).to_bytes()
+        )
         cases[base] = {"chain": [base], **expectation(old)}
         for codec in ("relative", "absolute"):
             patch = _core.diff(described(old), described(new), diff_options(codec, None, ()))
@@ -158,8 +178,13 @@ def make_streams(folder, cases):
         "encrypted": ("relative", False, True),
         "sharded": ("relative", True, True),
     }.items():
-        keys = {"sign_key": folder / "test.key" if signs else None, "secret": folder / "test.secret" if encrypts else None}
-        settings = diff_options(codec, None, ()) | writer_options(folder / "side", None, False, keys)
+        keys = {
+            "sign_key": folder / "test.key" if signs else None,
+            "secret": folder / "test.secret" if encrypts else None,
+        }
+        settings = diff_options(codec, None, ()) | writer_options(
+            folder / "side", None, False, keys
+        )
         steps = range(6 if name == "plain" else 2)
         if name == "sharded":
             publish_in_parts(folder / name, versions[:2], settings)
@@ -177,7 +202,12 @@ def make_streams(folder, cases):
         options = {"trust": "test.pub"} if signs else {}
         options |= {"secret": "test.secret"} if encrypts else {}
         for step in steps[2:] if name == "plain" else steps:
-            cases[f"{name}.{step}"] = {"stream": name, "options": options, "step": step, **expectation(versions[step])}
+            cases[f"{name}.{step}"] = {
+                "stream": name,
+                "options": options,
+                "step": step,
+                **expectation(versions[step]),
+            }
 
     for name, stream, options in [
         ("unsigned", "plain", {"trust": "test.pub"}),
@@ -186,7 +216,12 @@ def make_streams(folder, cases):
         ("other-secret", "encrypted", {"secret": "other.secret"}),
         ("not-encrypted", "plain", {"secret": "test.secret"}),
     ]:
-        cases[f"invalid.{name}"] = {"stream": stream, "options": options, "step": 1, "error": "TrustError"}
+        cases[f"invalid.{name}"] = {
+            "stream": stream,
+            "options": options,
+            "step": 1,
+            "error": "TrustError",
+        }
     head = (folder / "signed/head").read_bytes()
     for name, old, new, error in [
         ("forged", b'"step":1', b'"step":7', "TrustError"),
@@ -194,8 +229,15 @@ def make_streams(folder, cases):
     ]:
         lines = head[:-65].replace(old, new)
         (folder / f"invalid.{name}").mkdir()
-        (folder / f"invalid.{name}/head").write_bytes(lines + hashlib.sha256(lines).hexdigest().encode() + b"\n")
-        cases[f"invalid.{name}"] = {"stream": f"invalid.{name}", "options": {"trust": "test.pub"}, "step": 1, "error": error}
+        (folder / f"invalid.{name}/head").write_bytes(
+            lines + hashlib.sha256(lines).hexdigest().encode() + b"\n"
+        )
+        cases[f"invalid.{name}"] = {
+            "stream": f"invalid.{name}",
+            "options": {"trust": "test.pub"},
+            "step": 1,
+            "error": error,
+        }
     damaged = Path(shutil.copytree(folder / "signed", folder / "invalid.damaged-object"))
     for path in damaged.glob("objects/*2-*"):
         path.write_bytes(flipped(path.read_bytes(), 9))
@@ -217,6 +259,12 @@ if __name__ == "__main__":
                 path = Path(shutil.move(made, HERE))
                 for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
                     if file.is_file():
-                        print(f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.relative_to(HERE)}", file=out)
-    lines = [f"{json.dumps(name)}: {json.dumps(case)}" for name, case in (kept | cases | kept).items()]
+                        print(
+                            f"{hashlib.sha256(file.read_bytes()).hexdigest()} ",
+                            f"{file.relative_to(HERE)}",
+                            file=out,
+                        )
+    lines = [
+        f"{json.dumps(name)}: {json.dumps(case)}" for name, case in (kept | cases | kept).items()
+    ]
     listing.write_text("{\n" + ",\n".join(lines) + "\n}\n")

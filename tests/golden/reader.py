@@ -431,7 +431,7 @@ class Stream:
         copied = self.record(copy, kind) if (self.folder / copy).exists() else None
         if copied:
             key = f"{prefix}/{number_of(copied):012}"
-            need(key not in keys or self.get(key) == self.get(copy), f"{copy} is not a copy")
+            need(key not in keys or self.record(key, kind) == copied, f"{copy} is not a copy")
             need(keys and key <= keys[-1], f"{copy} is ahead of the {prefix}")
         if not keys:
             return None

@@ -1,4 +1,7 @@
-"""Installs outside the checkout. `make test-dist` adds the sdist and a git URL, which compile."""
+"""Installs outside the checkout.
+
+`make test-dist` takes a wheel made from the sdist, and adds a git URL.
+"""
 
 import os
 import subprocess
@@ -10,15 +13,25 @@ import pytest
 from support.programs import ROOT
 
 TOOLS = Path(sys.executable).parent
-SOURCES = ["wheel", "sdist", "git"] if os.environ.get("WEIGHTPULSE_DIST") else ["wheel"]
-SYSTEM_LIBRARIES = ("ld-linux", "linux-vdso", "libc.", "libm.", "libgcc_s.", "libstdc++.", "libz.", "libresolv.")
+SOURCES = ["wheel", "git"] if os.environ.get("WEIGHTPULSE_DIST") else ["wheel"]
+SYSTEM_LIBRARIES = (
+    "ld-linux",
+    "linux-vdso",
+    "libc.",
+    "libm.",
+    "libgcc_s.",
+    "libstdc++.",
+    "libz.",
+    "libresolv.",
+)
 USE = """
 import json, subprocess, sys, weightpulse
 
 assert weightpulse.__file__.startswith(sys.prefix)
 header = json.dumps({"w": {"dtype": "U8", "shape": [900], "data_offsets": [0, 900]}}).encode()
 for step in range(2):
-    open("trainer", "wb").write(len(header).to_bytes(8, "little") + header + bytes([step]) + bytes(899))
+    data = bytes([step]) + bytes(899)
+    open("trainer", "wb").write(len(header).to_bytes(8, "little") + header + data)
     weightpulse.publish("trainer", "stream", step)
     with weightpulse.Server("stream") as server:
         subprocess.run([sys.prefix + "/bin/weightpulse", "sync", server.url, "worker"], check=True)
@@ -33,7 +46,17 @@ def run(*command, **options):
 
 
 def wheel_from_this_build(folder):
-    run(TOOLS / "pip", "wheel", "--no-build-isolation", "--no-deps", "-Cbuild-dir=build/release", "-w", folder / "raw", ".", cwd=ROOT)
+    run(
+        TOOLS / "pip",
+        "wheel",
+        "--no-build-isolation",
+        "--no-deps",
+        "-Cbuild-dir=build/release",
+        "-w",
+        folder / "raw",
+        ".",
+        cwd=ROOT,
+    )
     run(TOOLS / "auditwheel", "repair", "-w", folder, *folder.glob("raw/*.whl"))
 
 
@@ -44,21 +67,43 @@ def test_a_clean_environment_gets_the_command_and_the_package(source, tmp_path, 
             patch.setenv("PATH", str(TOOLS), prepend=os.pathsep)
             wheel_from_this_build(tmp_path / "dist")
     dist = tmp_path / "dist" if len(SOURCES) == 1 else ROOT / "dist"
-    package = f"git+{ROOT.as_uri()}" if source == "git" else next(dist.glob("*.whl" if source == "wheel" else "*.tar.gz"))
+    package = f"git+{ROOT.as_uri()}" if source == "git" else next(dist.glob("*.whl"))
     run(sys.executable, "-m", "venv", tmp_path / "clean")
     run(tmp_path / "clean/bin/pip", "install", package)
     assert run(tmp_path / "clean/bin/python", "-I", "-c", USE, cwd=tmp_path).count("step") == 2
     if source == "wheel":
-        binaries = [*tmp_path.glob("clean/lib/**/_core*.so"), *tmp_path.glob("clean/lib/**/weightpulse.scripts/weightpulse")]
+        binaries = [
+            *tmp_path.glob("clean/lib/**/_core*.so"),
+            *tmp_path.glob("clean/lib/**/weightpulse.scripts/weightpulse"),
+        ]
         assert len(binaries) == 2
         lines = [line.strip() for binary in binaries for line in run("ldd", binary).splitlines()]
-        assert [line for line in lines if str(tmp_path) not in line and not any(name in line for name in SYSTEM_LIBRARIES)] == []
+        assert [
+            line
+            for line in lines
+            if str(tmp_path) not in line and not any(name in line for name in SYSTEM_LIBRARIES)
+        ] == []
 
 
 def test_a_separate_cmake_project_finds_the_installed_library(tmp_path):
     cmake = TOOLS / "cmake"
-    run(cmake, "--install", ROOT / "build/release", "--component", "library", "--prefix", tmp_path / "prefix")
+    run(
+        cmake,
+        "--install",
+        ROOT / "build/release",
+        "--component",
+        "library",
+        "--prefix",
+        tmp_path / "prefix",
+    )
     assert not any(str(ROOT) in path.read_text() for path in tmp_path.glob("prefix/**/*.cmake"))
-    run(cmake, "-S", ROOT / "examples/cpp", "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix")
+    run(
+        cmake,
+        "-S",
+        ROOT / "examples/cpp",
+        "-B",
+        tmp_path / "build",
+        f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix",
+    )
     run(cmake, "--build", tmp_path / "build")
     assert run(tmp_path / "build/follow", tmp_path / "stream").count("identical") == 3

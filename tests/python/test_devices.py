@@ -25,16 +25,26 @@ def on(device, weights):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_cast_on_the_device_is_the_cast_of_the_core(device, dtype):
     high = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
-    low = torch.tensor([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
-    weights = {"w": (high[:, None] | low).view(torch.float32), "kept": torch.randn(3), "empty": torch.zeros(0)}
+    low = torch.tensor(
+        [0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32
+    )
+    weights = {
+        "w": (high[:, None] | low).view(torch.float32),
+        "kept": torch.randn(3),
+        "empty": torch.zeros(0),
+    }
     with wp.Publisher(f"memory://cast-{device}-{dtype}", dtype=dtype, keep="kept") as publisher:
-        assert publisher.publish(on(device, weights), 0).digest == wp.digest(weights, dtype=dtype, keep="kept")
+        assert publisher.publish(on(device, weights), 0).digest == wp.digest(
+            weights, dtype=dtype, keep="kept"
+        )
 
 
 @pytest.mark.parametrize("diff_on_device", [False, True])
 def test_a_device_trainer_and_worker_stay_identical(device, diff_on_device, tmp_path, monkeypatch):
     moved = []
-    monkeypatch.setattr(_device_source, "download", lambda t: (moved.append(t.nbytes), _device.download(t))[1])
+    monkeypatch.setattr(
+        _device_source, "download", lambda t: (moved.append(t.nbytes), _device.download(t))[1]
+    )
     trainer = Trainer()
     worker = on(device, blank(trainer.weights()) | {"counts": torch.zeros(99, dtype=torch.int64)})
     worker["head"] = worker["embed"]

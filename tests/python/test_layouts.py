@@ -66,7 +66,9 @@ def test_an_engine_gets_every_dtype(tmp_path, framework):
     weights |= {"scalar": torch.tensor(1.0), "empty": torch.zeros(0, 3)}
     wp.Publisher(tmp_path, codec="absolute").publish(weights, 0)
     tensors = dict(wp.EngineSubscriber(tmp_path, framework=framework).fetch().tensors())
-    assert {name: tuple(t.shape) for name, t in tensors.items()} == {name: t.shape for name, t in weights.items()}
+    assert {name: tuple(t.shape) for name, t in tensors.items()} == {
+        name: t.shape for name, t in weights.items()
+    }
     for each in (tensors, weights) if framework == "numpy" else ():
         del each["torch.float4_e2m1fn_x2"]  # NumPy has no packed dtype.
     assert wp.digest(tensors) == wp.digest(weights)
@@ -76,14 +78,24 @@ def split_qkv(name, tensor):
     name = name.removeprefix("module.")
     if not name.startswith("qkv"):
         return {name: tensor}
-    return {name.replace("qkv", part): rows for part, rows in zip("qkv", tensor.chunk(3), strict=True)}
+    return {
+        name.replace("qkv", part): rows for part, rows in zip("qkv", tensor.chunk(3), strict=True)
+    }
 
 
 def test_a_transform_maps_a_prefix_and_a_fused_weight_at_either_end(tmp_path):
-    trainer = {"module.qkv.weight": torch.randn(12, 4), "module.qkv.bias": torch.randn(12), "module.norm": torch.randn(4)}
+    trainer = {
+        "module.qkv.weight": torch.randn(12, 4),
+        "module.qkv.bias": torch.randn(12),
+        "module.norm": torch.randn(4),
+    }
     publisher = wp.Publisher(tmp_path, transform=split_qkv)
     publisher.publish(trainer, 0)
-    assert [each.name for each in wp.inspect(tmp_path).tensors][:3] == ["k.bias", "k.weight", "norm"]
+    assert [each.name for each in wp.inspect(tmp_path).tensors][:3] == [
+        "k.bias",
+        "k.weight",
+        "norm",
+    ]
     worker = blank(trainer)
     with pytest.raises(wp.SchemaMismatch, match=r'(?s)"k\.bias".*"module\.norm"'):
         wp.Subscriber(tmp_path, worker)

@@ -10,7 +10,7 @@ def usage():
 
 trainer, worker = np.zeros(20_000, np.uint16), np.zeros(20_000, np.uint16)
 publisher = wp.Publisher("memory://long", background=True, retention=wp.Retention(20, 2, 0))
-subscriber = wp.Subscriber("memory://long", {"w": worker}, after_commit=lambda update: update.changed_tensors)
+subscriber = wp.Subscriber("memory://long", {"w": worker}, after_commit=repr)
 rng = np.random.default_rng(0)
 for step in range(10_000):
     trainer[rng.integers(0, 20_000, 200)] += 1

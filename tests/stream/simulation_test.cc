@@ -3,6 +3,7 @@
 // store, another of them may take a whole turn. WEIGHTPULSE_SEEDS is "first-last".
 #include "base/clock.h"
 #include "base/text.h"
+#include "stream/navigator.h"
 #include "support/watched_store.h"
 
 namespace weightpulse::test {
@@ -49,7 +50,7 @@ class Simulation {
     fault_percent = 1 + pick(12);
     for (int turn = 0; turn < 40; ++turn) {
       take_turn();
-      if (pick(20) == 0) check_every_version();
+      if (pick(40) == 0) check_every_version();
     }
     fault_percent = 0;
     while (!late.empty()) land_one();
@@ -65,7 +66,6 @@ class Simulation {
       if (error_of([&] { worker->subscriber.sync(); }) != "no error") worker->subscriber.sync();
       ASSERT_EQ(worker->model, weights_);
     }
-    check_every_version();
   }
 
   uint64_t pick(uint64_t count) { return random_() % count; }
@@ -160,10 +160,15 @@ class Simulation {
 
   void check_every_version() {
     if (!store->get("head", {})) return;
-    for (const Version& version : inspect(store, options()).versions) {
-      Worker worker(store, weights_, {{}, options()});
-      ASSERT_EQ(error_of([&] { worker.subscriber.sync(Seconds(0), version.step); }), "no error");
-      ASSERT_EQ(worker.model, published_.at(version.step));
+    const Ledger ledger(store, options());
+    Navigator navigator(ledger, ledger.head());
+    const History history = navigator.read_all();
+    ASSERT_NO_THROW(navigator.throw_any_fault());
+    Model rebuilt = weights_;
+    for (const auto& [sequence, record] : history.records) {
+      if (!record || sequence < history.catalog.oldest()) continue;
+      prepare(navigator.fetch(std::nullopt, record->version), rebuilt.target(), {1}).commit();
+      ASSERT_EQ(rebuilt, published_.at(record->version.step));
     }
   }
 

@@ -38,7 +38,7 @@ def running(*command, **options):
 
 
 def isolated(*command, timeout=600, **variables):
-    """Run in namespaces of its own, with only loopback, so nothing leaves and nothing outlives it."""
+    """Run in new namespaces with only loopback, so nothing leaves and nothing outlives it."""
     unshare = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     if os.geteuid() != 0:
         unshare.append("--map-root-user")
@@ -59,7 +59,11 @@ def isolated(*command, timeout=600, **variables):
     }
     shell = ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
     result = subprocess.run(
-        [*unshare, *shell, *map(str, command)], env=environment, capture_output=True, text=True, timeout=timeout
+        [*unshare, *shell, *map(str, command)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
     return result.stdout

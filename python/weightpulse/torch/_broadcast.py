@@ -8,7 +8,17 @@ import torch.distributed as dist
 
 from weightpulse._device import copy_to_host, within_reach
 from weightpulse._errors import BaseMismatch, CorruptData, InvalidArgument, SchemaMismatch
-from weightpulse._patch import Codec, Patch, Update, anchor, apply, diff, diff_options, digest, prepare
+from weightpulse._patch import (
+    Codec,
+    Patch,
+    Update,
+    anchor,
+    apply,
+    diff,
+    diff_options,
+    digest,
+    prepare,
+)
 from weightpulse._tensors import Borrowed, Weights, check_mapping, has_memory
 from weightpulse.torch._group import Group
 
@@ -42,7 +52,9 @@ class Broadcaster:
     ) -> None:
         self._group = Group(group)
         if self._group.size < 2 or not 0 <= src < self._group.size:
-            raise InvalidArgument(f"cannot broadcast from rank {src} in a process group of {self._group.size}")
+            raise InvalidArgument(
+                f"cannot broadcast from rank {src} in a process group of {self._group.size}"
+            )
         self._source = src
         self._options = diff_options(codec, dtype, keep, threads)
         self._snapshot: dict[str, torch.Tensor] | None = None
@@ -58,12 +70,18 @@ class Broadcaster:
         sent = group.together(lambda: bytes(self._advance(weights)) if is_source else b"")
         data = group.send(sent, source, others) or sent
         patch = group.together(lambda: Patch.from_bytes(data))
-        update, is_lost = group.together(lambda: (None, False) if is_source else self._prepare(patch, weights))
+        update, is_lost = group.together(
+            lambda: (None, False) if is_source else self._prepare(patch, weights)
+        )
         lost = [rank for rank, flag in enumerate(group.all_gather(b"1" * is_lost)) if flag]
         if lost:
-            whole = group.together(lambda: bytes(anchor(self._snapshot, threads)) if self._snapshot else b"")
+            whole = group.together(
+                lambda: bytes(anchor(self._snapshot, threads)) if self._snapshot else b""
+            )
             whole = group.send(whole, source, lost)
-            update = group.together(lambda: prepare(Patch.from_bytes(whole), weights, threads) if is_lost else update)
+            update = group.together(
+                lambda: prepare(Patch.from_bytes(whole), weights, threads) if is_lost else update
+            )
         group.together(lambda: update.commit() if update else None)
         return Broadcast(patch.target, patch.size, lost)
 

@@ -26,7 +26,9 @@ class Group:
     def all_gather(self, own: bytes) -> list[bytes]:
         if self.size == 1:
             return [own]
-        sizes = [int(each) for each in self._gather(torch.tensor([len(own)], device=self._device()))]
+        sizes = [
+            int(each) for each in self._gather(torch.tensor([len(own)], device=self._device()))
+        ]
         if not any(sizes):
             return [b""] * self.size
         padded = self._gather(self._tensor(own.ljust(max(sizes), b"\0")))
@@ -57,7 +59,7 @@ class Group:
         return b"".join(received)
 
     def together(self, work: Callable[[], Result]) -> Result:
-        """Run `work` on every rank. If it fails on any, raise on all, so that none is left waiting."""
+        """Run `work` on every rank. If it fails on any, raise on all, so that none waits."""
         try:
             result = work()
         except Exception as error:
@@ -67,7 +69,9 @@ class Group:
             if failure:
                 kind, message = json.loads(failure)
                 own_kind = getattr(_errors, kind, None)
-                raise (own_kind or _errors.Error)(f"rank {rank}: {'' if own_kind else kind + ': '}{message}")
+                raise (own_kind or _errors.Error)(
+                    f"rank {rank}: {'' if own_kind else kind + ': '}{message}"
+                )
         return result
 
     def _device(self) -> torch.device:

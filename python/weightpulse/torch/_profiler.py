@@ -14,7 +14,9 @@ class OptimizerProfiler(Profiler):
     `learning_rate` is the optimizer's.
     """
 
-    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, **options: Any) -> None:
+    def __init__(
+        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, **options: Any
+    ) -> None:
         # A warm-up starts from nothing, and leaves the real rate under another key.
         rate = max(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups)
         super().__init__(**{"dtype": "bfloat16", "learning_rate": rate, **options})

@@ -52,29 +52,41 @@ class ShardedPublisher:
         self._is_open = True
 
         def check() -> tuple[_core.Store, dict[str, Any]]:
-            settings = diff_options(codec, dtype, keep) | writer_options(files, retention, single_writer, options)
+            settings = diff_options(codec, dtype, keep) | writer_options(
+                files, retention, single_writer, options
+            )
             settings["background"] = background
             _core.check_publisher_options(settings)
             return native_store(url), settings
 
         store, self._settings = self._group.together(check)
-        self._native = _core.ShardedPublisher(store, self._group.rank, self._group.all_gather, self._settings)
+        self._native = _core.ShardedPublisher(
+            store, self._group.rank, self._group.all_gather, self._settings
+        )
 
     def publish(self, weights: Weights, step: int, *, anchor: bool = False) -> Published:
         """Publish a step from DTensors, and from plain tensors, which count as whole."""
         group = self._group
-        held, step = group.together(lambda: (_held(transformed(weights, self._transform)), operator.index(step)))
+        held, step = group.together(
+            lambda: (_held(transformed(weights, self._transform)), operator.index(step))
+        )
         held |= self._by_rows({name: t for name, t in held.items() if not _is_one_range(t)})
 
         def describe() -> tuple[Borrowed, list[Any], list[int]]:
-            local = {name: t.to_local() if isinstance(t, DTensor) else t for name, t in held.items()}
+            local = {
+                name: t.to_local() if isinstance(t, DTensor) else t for name, t in held.items()
+            }
             borrowed = Borrowed(within_reach(local, self._settings), writable=False)
             tensors, offsets = [], []
             for name, dtype, shape, address, size in borrowed.tensors:
                 whole = held[name]
                 is_shard = isinstance(whole, DTensor)
-                tensors.append((name, dtype, stored_shape(whole) if is_shard else shape, address, size))
-                offsets.append(_first_row(whole) * size // shape[0] if is_shard and size and shape else 0)
+                tensors.append(
+                    (name, dtype, stored_shape(whole) if is_shard else shape, address, size)
+                )
+                offsets.append(
+                    _first_row(whole) * size // shape[0] if is_shard and size and shape else 0
+                )
             _core.check_tensors(tensors)
             return borrowed, tensors, offsets
 
@@ -105,14 +117,19 @@ class ShardedPublisher:
 
     def _by_rows(self, tensors: dict[str, DTensor]) -> dict[str, DTensor]:
         """Shard these by rows instead, one at a time, once it is sure that every rank will join."""
-        own = {name: [tuple(t.shape), str(t.placements), t.device_mesh.mesh.flatten().tolist()] for name, t in tensors.items()}
+        own = {
+            name: [tuple(t.shape), str(t.placements), t.device_mesh.mesh.flatten().tolist()]
+            for name, t in tensors.items()
+        }
         message = json.dumps([dist.get_rank(), own]).encode() if own else b""
         plans = dict(json.loads(each) for each in self._group.all_gather(message) if each)
         for plan in plans.values():
             for name, layout in plan.items():
                 if odd := [rank for rank in layout[-1] if plans.get(rank, {}).get(name) != layout]:
-                    raise InvalidArgument(f'rank {odd[0]} is in the mesh of tensor "{name}", but does not give it alike')
-        result = {}
+                    raise InvalidArgument(
+                        f'rank {odd[0]} is in the mesh of "{name}", but does not give it alike'
+                    )
+        result: dict[str, Any] = {}
         for name, tensor in sorted(tensors.items()):
             mesh = tensor.device_mesh
             rows = tensor.redistribute(mesh, [Shard(0) if tensor.ndim else Replicate()] * mesh.ndim)
@@ -130,7 +147,8 @@ def _held(weights: Weights) -> dict[str, Any]:
 
 def _is_one_range(tensor: Any) -> bool:
     return not isinstance(tensor, DTensor) or all(
-        type(each) is Replicate or (type(each) is Shard and each.dim == 0) for each in tensor.placements
+        type(each) is Replicate or (type(each) is Shard and each.dim == 0)
+        for each in tensor.placements
     )
 
 

@@ -14,4 +14,6 @@ def _register() -> None:
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 
     if "weightpulse" not in WeightTransferEngineFactory._registry:
-        WeightTransferEngineFactory.register_engine("weightpulse", "weightpulse.vllm._plugin", "TransferEngine")
+        WeightTransferEngineFactory.register_engine(
+            "weightpulse", "weightpulse.vllm._plugin", "TransferEngine"
+        )

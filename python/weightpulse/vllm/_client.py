@@ -29,7 +29,14 @@ class Client:
     """
 
     def __init__(
-        self, address: str, url: StrPath, *, dense: bool = False, timeout: float = 1800, api_key: str = "", **options: Any
+        self,
+        address: str,
+        url: StrPath,
+        *,
+        dense: bool = False,
+        timeout: float = 1800,
+        api_key: str = "",
+        **options: Any,
     ) -> None:
         if not isinstance(url, (str, os.PathLike)):
             raise InvalidArgument(f"the server needs the stream's URL, not a {type(url).__name__}")
@@ -51,7 +58,11 @@ class Client:
         config = self._call("server_info?config_format=json")["vllm_config"]
         by_plugin = (config.get("weight_transfer_config") or {}).get("backend") == "weightpulse"
         for is_last in (self._is_mixed, True):
-            order = {"settings": self._settings, "sequence": sequence, "complete": self._dense or self._is_mixed}
+            order = {
+                "settings": self._settings,
+                "sequence": sequence,
+                "complete": self._dense or self._is_mixed,
+            }
             self._download(order, by_plugin)
             self._call("pause?mode=keep&clear_cache=false", {})
             self._is_mixed = True
@@ -60,7 +71,9 @@ class Client:
                 break
             except Error as error:
                 if is_last:
-                    raise type(error)(f"{error}; the server stays paused until an update succeeds") from None
+                    raise type(error)(
+                        f"{error}; the server stays paused until an update succeeds"
+                    ) from None
                 logger.warning("%s; reloading every tensor", error)
         # Requests that were under way compute their prefixes again, with the new weights.
         if self._call("reset_prefix_cache?reset_running_requests=true", {}).get("success") is False:
@@ -75,7 +88,9 @@ class Client:
         deadline = time.monotonic() + self._timeout
         while not all(reply["ready"] for reply in self._on_workers("weightpulse_fetch", order)):
             if time.monotonic() > deadline:
-                raise IoError(f"{self._address} did not download version {order['sequence']} in time")
+                raise IoError(
+                    f"{self._address} did not download version {order['sequence']} in time"
+                )
             time.sleep(_POLL_SECONDS)
 
     def _write(self, order: dict[str, Any], by_plugin: bool) -> None:
@@ -93,10 +108,14 @@ class Client:
             self._on_workers("weightpulse_commit", order)
 
     def _on_workers(self, method: str, order: dict[str, Any]) -> list[dict[str, Any]]:
-        replies: list[dict[str, Any]] = self._call("collective_rpc", {"method": method, "args": [json.dumps(order)]})["results"]
+        replies: list[dict[str, Any]] = self._call(
+            "collective_rpc", {"method": method, "args": [json.dumps(order)]}
+        )["results"]
         for rank, reply in enumerate(replies):
             if "error" in reply:
-                raise getattr(_errors, reply["kind"], Error)(f"{self._address}, worker {rank}: {reply['error']}")
+                raise getattr(_errors, reply["kind"], Error)(
+                    f"{self._address}, worker {rank}: {reply['error']}"
+                )
         return replies
 
     def _call(self, route: str, body: object = None) -> Any:

@@ -33,7 +33,10 @@ class WorkerExtension:
 
             with set_current_vllm_config(self.vllm_config):
                 self._weightpulse_loader.commit(
-                    sequence, self.get_model(), self.device, lambda tensors: self.reload_weights(weights_iterator=tensors)
+                    sequence,
+                    self.get_model(),
+                    self.device,
+                    lambda tensors: self.reload_weights(weights_iterator=tensors),
                 )
             self.model_runner.on_target_weights_replaced()
             return True

@@ -28,7 +28,9 @@ class Loader:
         self._subscriber = EngineSubscriber(**settings)
         # Quantising makes each stored value depend on its neighbours.
         self._dense = model_config.quantization is not None
-        self._fetching: tuple[int, bool, Future[tuple[EngineUpdate | None, list[Change]]]] | None = None
+        self._fetching: (
+            tuple[int, bool, Future[tuple[EngineUpdate | None, list[Change]]]] | None
+        ) = None
 
     def fetch(self, sequence: int, complete: bool, *, wait: bool) -> bool:
         """Start the download unless it has been started, and return whether it is done."""
@@ -41,7 +43,9 @@ class Loader:
             future.result()
         return future.done()
 
-    def commit(self, sequence: int, model: torch.nn.Module, device: torch.device, reload: Reload) -> None:
+    def commit(
+        self, sequence: int, model: torch.nn.Module, device: torch.device, reload: Reload
+    ) -> None:
         if not self._fetching or self._fetching[0] != sequence:
             raise InvalidArgument(f"version {sequence} has not been fetched")
         future, self._fetching = self._fetching[2], None
@@ -53,9 +57,16 @@ class Loader:
         else:
             update.commit(lambda: self._patch(model, device, changes))
 
-    def _download(self, sequence: int, complete: bool, future: Future[tuple[EngineUpdate | None, list[Change]]]) -> None:
+    def _download(
+        self,
+        sequence: int,
+        complete: bool,
+        future: Future[tuple[EngineUpdate | None, list[Change]]],
+    ) -> None:
         try:
-            update = self._subscriber.fetch(_WAIT_SECONDS, sequence=sequence, complete=complete or self._dense)
+            update = self._subscriber.fetch(
+                _WAIT_SECONDS, sequence=sequence, complete=complete or self._dense
+            )
             changes = list(update.changes()) if update and not update.is_complete else []
             if not all(map(_suits_the_sparse_loader, changes)):
                 update, changes = self._subscriber.fetch(sequence=sequence, complete=True), []
@@ -68,11 +79,19 @@ class Loader:
             values = change.values.view(-1)
             if change.positions is None:
                 return CheckpointWeightPatch(change.name, change.shape, values.dtype, values)
-            return CheckpointWeightPatch(change.name, change.shape, values.dtype, values.to(device), change.positions.to(device))
+            return CheckpointWeightPatch(
+                change.name,
+                change.shape,
+                values.dtype,
+                values.to(device),
+                change.positions.to(device),
+            )
 
         try:
             for whole in (True, False):
-                patches = [patch(change) for change in changes if (change.positions is None) == whole]
+                patches = [
+                    patch(change) for change in changes if (change.positions is None) == whole
+                ]
                 load_checkpoint_weight_patches(model, patches, validate_unique_indices=False)
         except NotImplementedError:
             self._dense = True  # This model's loader does more than copy.
@@ -83,4 +102,6 @@ class Loader:
 def _suits_the_sparse_loader(change: Change) -> bool:
     """It marks what has not changed with NaN."""
     values = change.values
-    return change.positions is None or (values.is_floating_point() and not values.float().isnan().any())
+    return change.positions is None or (
+        values.is_floating_point() and not values.float().isnan().any()
+    )

@@ -25,7 +25,7 @@ class UpdateInfo(base.WeightTransferUpdateInfo):  # type: ignore[misc]
 
 
 class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
-    """Initialising is the one call that needs no pause, so it is repeated to download each version."""
+    """Only initialising needs no pause, so that is repeated to download each version."""
 
     init_info_cls = InitInfo
     update_info_cls = UpdateInfo
@@ -38,7 +38,7 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
         self._loader.fetch(init_info.sequence, init_info.complete, wait=True)
 
     def start_weight_update(self) -> None:
-        """Patches must stay outside vLLM's reload, so `receive_weights` starts one only if needed."""
+        """Patches must stay outside vLLM's reload, so that starts only where it is needed."""
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         if self._loader is None:

@@ -37,7 +37,11 @@ def work(pipe, folder, rank, size):
         return names
 
     model.load_weights = load_some
-    own = {"holds": holds, "take_loaded": take_loaded, "fail": lambda errors: faults.extend(errors if rank else [])}
+    own = {
+        "holds": holds,
+        "take_loaded": take_loaded,
+        "fail": lambda errors: faults.extend(errors if rank else []),
+    }
     while True:
         method, args, kwargs = pipe.recv()
         try:
@@ -50,13 +54,20 @@ class Engine:
     """`events` lists what was asked of it, in order."""
 
     def __init__(self, folder, port=8000, size=2):
-        self.address, self.backend, self.events, self.is_paused = f"http://127.0.0.1:{port}", "nccl", [], False
+        self.address, self.backend, self.events, self.is_paused = (
+            f"http://127.0.0.1:{port}",
+            "nccl",
+            [],
+            False,
+        )
         self.pipes, context = [], multiprocessing.get_context("spawn")
         for rank in range(size):
             ours, theirs = context.Pipe()
             context.Process(target=work, args=(theirs, folder, rank, size), daemon=True).start()
             self.pipes.append(ours)
-        threading.Thread(target=importlib.import_module(KIND).serve, args=(self, port), daemon=True).start()
+        threading.Thread(
+            target=importlib.import_module(KIND).serve, args=(self, port), daemon=True
+        ).start()
         wait_for(lambda: is_listening(port), 300)
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
@@ -71,7 +82,12 @@ class Engine:
 
     def server_info(self, config_format="json"):
         model = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
-        return {"vllm_config": {"weight_transfer_config": {"backend": self.backend}, "model_config": model}}
+        return {
+            "vllm_config": {
+                "weight_transfer_config": {"backend": self.backend},
+                "model_config": model,
+            }
+        }
 
     def pause_generation(self, mode, clear_cache):
         self.events.append("pause")

@@ -20,11 +20,25 @@ from support.programs import ROOT
 
 def build(engine, model, url, reward, use_vllm=True, **more):
     config = trl.GRPOConfig(
-        f"{url}.out", max_steps=3, learning_rate=1e-4, max_completion_length=4, use_cpu=True, save_strategy="no",
-        use_vllm=use_vllm, vllm_mode="server", vllm_server_base_url=engine.address, vllm_importance_sampling_correction=False,
+        f"{url}.out",
+        max_steps=3,
+        learning_rate=1e-4,
+        max_completion_length=4,
+        use_cpu=True,
+        save_strategy="no",
+        use_vllm=use_vllm,
+        vllm_mode="server",
+        vllm_server_base_url=engine.address,
+        vllm_importance_sampling_correction=False,
     )
     kind = wp.trl.use(trl.GRPOTrainer, url, dtype="bfloat16", worker=more.pop("worker", None))
-    return kind(str(model), reward, args=config, train_dataset=Dataset.from_dict({"prompt": ["1 + 1 ="] * 16}), **more)
+    return kind(
+        str(model),
+        reward,
+        args=config,
+        train_dataset=Dataset.from_dict({"prompt": ["1 + 1 ="] * 16}),
+        **more,
+    )
 
 
 def train(engine, model, url, **more):
@@ -64,7 +78,13 @@ if __name__ == "__main__":
     model, folder = map(Path, sys.argv[1:])
     engine = Engine(model)
     train(engine, model, folder / "full")
-    train(engine, model, folder / "lora", peft_config=peft.LoraConfig(), worker={"host_copy": folder / "copy"})
+    train(
+        engine,
+        model,
+        folder / "lora",
+        peft_config=peft.LoraConfig(),
+        worker={"host_copy": folder / "copy"},
+    )
     train_asynchronously(engine, model, folder / "async")
     with pytest.raises(wp.InvalidArgument, match="PublishCallback"):
         build(engine, model, folder / "none", len, use_vllm=False)
@@ -72,6 +92,11 @@ if __name__ == "__main__":
     with pytest.raises(wp.Error, match=r"missing\.pub"):
         doomed.train()
     assert not engine.is_paused
-    sys.argv[1:] = [str(folder / "example"), f"--model={model}", "--steps=2", f"--server={engine.address}"]
+    sys.argv[1:] = [
+        str(folder / "example"),
+        f"--model={model}",
+        "--steps=2",
+        f"--server={engine.address}",
+    ]
     runpy.run_path(ROOT / "examples/trl_grpo.py")
     print("passed")

@@ -19,7 +19,10 @@ from weightpulse.transformers import PublishCallback
 
 
 def gathered(weights):
-    return {name: (t.full_tensor() if isinstance(t, DTensor) else t).bfloat16() for name, t in weights.items()}
+    return {
+        name: (t.full_tensor() if isinstance(t, DTensor) else t).bfloat16()
+        for name, t in weights.items()
+    }
 
 
 def check_stream(url, expected):
@@ -31,7 +34,12 @@ def check_stream(url, expected):
 def language_model():
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=1001, hidden_size=64, intermediate_size=100, num_hidden_layers=2, num_attention_heads=2, tie_word_embeddings=True
+        vocab_size=1001,
+        hidden_size=64,
+        intermediate_size=100,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        tie_word_embeddings=True,
     )
     model = transformers.LlamaForCausalLM(config)
     model.one_row = torch.nn.Parameter(torch.ones(1, 5))  # Its other shards are empty.
@@ -66,7 +74,9 @@ def placements(url, mesh):
         "scalar": distribute_tensor(torch.tensor(3.0), mesh, [Replicate()]),
         "plain": whole + 2,
     }
-    expected = gathered(weights) | {f"stage.{rank}": whole.bfloat16() for rank in range(mesh.size())}
+    expected = gathered(weights) | {
+        f"stage.{rank}": whole.bfloat16() for rank in range(mesh.size())
+    }
     weights[f"stage.{dist.get_rank()}"] = whole.clone()
     is_odd = dist.get_rank() == 1
     with ShardedPublisher(url, dtype="bfloat16") as publisher:
@@ -111,9 +121,13 @@ def broadcast():
 
 def callback(url):
     model = language_model()
-    arguments = transformers.TrainingArguments(f"{url}.out", max_steps=3, use_cpu=True, save_strategy="no", ddp_backend="gloo")
+    arguments = transformers.TrainingArguments(
+        f"{url}.out", max_steps=3, use_cpu=True, save_strategy="no", ddp_backend="gloo"
+    )
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(1001, (64, 8))]
-    transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[PublishCallback(url, dtype="bfloat16")]).train()
+    transformers.Trainer(
+        model, arguments, train_dataset=rows, callbacks=[PublishCallback(url, dtype="bfloat16")]
+    ).train()
     assert [version.step for version in wp.inspect(url).versions] == [0, 1, 2, 3]
     check_stream(url, gathered(model.state_dict()))
 

@@ -39,9 +39,13 @@ def Worker(folder, rank, size):
 
     plugins.load_general_plugins()
     settings = config.VllmConfig(
-        model_config=config.ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True, dtype="bfloat16"),
+        model_config=config.ModelConfig(
+            str(folder), skip_tokenizer_init=True, enforce_eager=True, dtype="bfloat16"
+        ),
         device_config=config.DeviceConfig("cpu"),
-        parallel_config=config.ParallelConfig(tensor_parallel_size=size, distributed_executor_backend="mp"),
+        parallel_config=config.ParallelConfig(
+            tensor_parallel_size=size, distributed_executor_backend="mp"
+        ),
         weight_transfer_config=config.WeightTransferConfig("weightpulse"),
     )
 
@@ -57,7 +61,11 @@ def Worker(folder, rank, size):
         distributed.initialize_model_parallel(size, 1)
     torch.set_default_dtype(torch.bfloat16)
     model = loaded_from({})
-    assert not any(hasattr(gpu_worker.Worker, name) for name in dir(WorkerExtension) if not name.startswith("__"))
+    assert not any(
+        hasattr(gpu_worker.Worker, name)
+        for name in dir(WorkerExtension)
+        if not name.startswith("__")
+    )
     worker = object.__new__(type("Worker", (gpu_worker.Worker, WorkerExtension), {}))
     vars(worker).update(
         vllm_config=settings,
@@ -68,7 +76,9 @@ def Worker(folder, rank, size):
             on_target_weights_replaced=lambda: None,
             reload_weights=lambda *arguments: reload_weights(settings, model, *arguments),
         ),
-        weight_transfer_engine=WeightTransferEngineFactory.create_engine(settings.weight_transfer_config, settings, torch.device("cpu"), model),
+        weight_transfer_engine=WeightTransferEngineFactory.create_engine(
+            settings.weight_transfer_config, settings, torch.device("cpu"), model
+        ),
         _weight_update_active=False,
         _weight_update_is_draft=False,
         _incomplete_weight_updates=set(),
@@ -86,9 +96,13 @@ def serve(engine, port):
     from vllm.entrypoints.serve.dev.rpc import api_router as rpc
 
     calls = {
-        "init_weight_transfer_engine": lambda request: engine.collective_rpc("init_weight_transfer_engine", args=[request.init_info]),
+        "init_weight_transfer_engine": lambda request: engine.collective_rpc(
+            "init_weight_transfer_engine", args=[request.init_info]
+        ),
         "start_weight_update": lambda: engine.collective_rpc("start_weight_update"),
-        "update_weights": lambda request: engine.collective_rpc("update_weights", args=[request.update_info]),
+        "update_weights": lambda request: engine.collective_rpc(
+            "update_weights", args=[request.update_info]
+        ),
         "finish_weight_update": lambda version: engine.collective_rpc("finish_weight_update"),
     }
 

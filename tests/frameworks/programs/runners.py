@@ -12,7 +12,10 @@ from support.programs import wait_for
 
 
 def bits(state, dtype=torch.float32):
-    return {name: torch.tensor(value).to(dtype).float().numpy().tobytes() for name, value in state.items()}
+    return {
+        name: torch.tensor(value).to(dtype).float().numpy().tobytes()
+        for name, value in state.items()
+    }
 
 
 def learner_bits(algorithm, dtype=torch.float32):
@@ -20,7 +23,9 @@ def learner_bits(algorithm, dtype=torch.float32):
 
 
 def runners_match(algorithm, expected, count):
-    states = algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.module.get_state(), local_env_runner=False)
+    states = algorithm.env_runner_group.foreach_env_runner(
+        lambda runner: runner.module.get_state(), local_env_runner=False
+    )
     return len(states) == count and all(bits(state).items() <= expected.items() for state in states)
 
 
@@ -37,7 +42,12 @@ def ppo(folder):
         if iteration == 1:
             checkpoint = algorithm.save_to_path(folder)
         if iteration != 2:
-            wait_for(lambda: (algorithm.restore_env_runners(algorithm.env_runner_group), runners_match(algorithm, seen[-1], 2))[1])
+            wait_for(
+                lambda: (
+                    algorithm.restore_env_runners(algorithm.env_runner_group),
+                    runners_match(algorithm, seen[-1], 2),
+                )[1]
+            )
     assert seen[-1] != seen[-2]
     assert downloaded > 0
     assert algorithm.env_runner_group.num_remote_worker_restarts() == 1
@@ -50,14 +60,18 @@ def ppo(folder):
             for parameter in learner.module["default_policy"].parameters():
                 parameter.normal_()
         learner._weights_seq_no += 1
-        states.append(learner.get_state(components="rl_module", inference_only=True) | {"weights_seq_no": 0})
+        states.append(
+            learner.get_state(components="rl_module", inference_only=True) | {"weights_seq_no": 0}
+        )
     runner.set_state(states[-1])
     assert bits(runner.module.get_state()).items() <= learner_bits(algorithm).items()
     runner.set_state(states[0])
     assert bits(runner.module.get_state()).items() <= learner_bits(algorithm).items()
     algorithm.stop()
     restored = PPO.from_checkpoint(checkpoint)
-    restored.env_runner_group.foreach_env_runner(lambda runner: runner.sample(num_timesteps=1), local_env_runner=False)
+    restored.env_runner_group.foreach_env_runner(
+        lambda runner: runner.sample(num_timesteps=1), local_env_runner=False
+    )
     assert runners_match(restored, seen[1], 2)
     restored.stop()
 
@@ -70,7 +84,9 @@ def appo():
     get_state = learner.get_state
 
     def watched(*arguments, **keywords):
-        published.append(bits(learner.module["default_policy"].get_state(inference_only=True), torch.bfloat16))
+        published.append(
+            bits(learner.module["default_policy"].get_state(inference_only=True), torch.bfloat16)
+        )
         return get_state(*arguments, **keywords)
 
     learner.get_state = watched
@@ -78,7 +94,9 @@ def appo():
 
     def has_moved():
         algorithm.train()
-        (state,) = algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.module.get_state(), local_env_runner=False)
+        (state,) = algorithm.env_runner_group.foreach_env_runner(
+            lambda runner: runner.module.get_state(), local_env_runner=False
+        )
         assert any(bits(state).items() <= each.items() for each in published)
         return not bits(state).items() <= first.items()
 
@@ -87,7 +105,13 @@ def appo():
 
 
 if __name__ == "__main__":
-    ray.init(num_cpus=4, num_gpus=0, resources={"TPU": 0}, include_dashboard=False, _node_ip_address="127.0.0.1")
+    ray.init(
+        num_cpus=4,
+        num_gpus=0,
+        resources={"TPU": 0},
+        include_dashboard=False,
+        _node_ip_address="127.0.0.1",
+    )
     ppo(sys.argv[1])
     appo()
     print("passed")

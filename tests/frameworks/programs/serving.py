@@ -79,7 +79,14 @@ def reload_from_disk(engine, model, folder):
     weights = dict(model.named_parameters())
     wp.Publisher(folder / "plain", dtype="bfloat16", files=folder / "model").publish(weights, 0)
     engine.events.clear()
-    command = ["sync", folder / "plain", folder / "synced", "--follow", "--exec", f"{ROOT}/examples/vllm_reload.sh {engine.address}"]
+    command = [
+        "sync",
+        folder / "plain",
+        folder / "synced",
+        "--follow",
+        "--exec",
+        f"{ROOT}/examples/vllm_reload.sh {engine.address}",
+    ]
     with running(CLI, *command):
         wait_for(lambda: "resume" in engine.events)
     assert engine.events == ["pause", "reload_weights", "reset", "resume"]
@@ -90,12 +97,20 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     torch.manual_seed(0)
     config = transformers.Qwen2Config(
-        vocab_size=256, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
     )
     model = transformers.Qwen2ForCausalLM(config)
     model.save_pretrained(folder / "model")
     engine = Engine(folder / "model")
-    for engine.backend, codec in itertools.product(["nccl", "weightpulse"], ["relative", "absolute"]):
+    for engine.backend, codec in itertools.product(
+        ["nccl", "weightpulse"], ["relative", "absolute"]
+    ):
         url = folder / f"{engine.backend}-{codec}"
         follow(engine, model, url, codec, f"{url}.copy" if codec == "relative" else None)
     reload_from_disk(engine, model, folder)

@@ -27,12 +27,16 @@ class Model:
             start = lengths.get(fused, 0)
             lengths[fused] = start + self.own_slice(name, tensor).numel()
             self.places[name] = fused, slice(start, lengths[fused])
-        self.fused = {name: torch.zeros(length, dtype=torch.bfloat16) for name, length in lengths.items()}
+        self.fused = {
+            name: torch.zeros(length, dtype=torch.bfloat16) for name, length in lengths.items()
+        }
 
     def own_slice(self, name, tensor):
         if "norm" in name:
             return tensor
-        return tensor.tensor_split(self.size, int("o_proj" in name or "down_proj" in name))[self.rank].flatten()
+        return tensor.tensor_split(self.size, int("o_proj" in name or "down_proj" in name))[
+            self.rank
+        ].flatten()
 
     def named_parameters(self):
         return self.fused.items()
@@ -57,7 +61,9 @@ class Worker(WorkerExtension):
         for _ in range(2):
             entry_points(group="vllm.general_plugins")["weightpulse"].load()()
         module, name = vllm.Factory._registry["weightpulse"]
-        self.engine = getattr(importlib.import_module(module), name)(None, self.vllm_config, self.device, self.model)
+        self.engine = getattr(importlib.import_module(module), name)(
+            None, self.vllm_config, self.device, self.model
+        )
 
     def get_model(self):
         return self.model
@@ -69,7 +75,9 @@ class Worker(WorkerExtension):
 
     def reload_weights(self, weights_iterator=None, weights_path=None):
         vllm.start_reload(self.model)
-        self.model.load_weights(weights_iterator or load_file(f"{weights_path}/model.safetensors").items())
+        self.model.load_weights(
+            weights_iterator or load_file(f"{weights_path}/model.safetensors").items()
+        )
         vllm.finish_reload(self.model, None, None)
 
     def init_weight_transfer_engine(self, init_info):
@@ -97,19 +105,30 @@ def completions(prompt, n, max_tokens, **_):
     choices = []
     for ids in (ids for ids in prompt for _ in range(n)):
         tokens = [random.randrange(100, 200) for _ in range(max_tokens)]
-        logprobs = {"tokens": [f"token_id:{t}" for t in tokens], "token_logprobs": [-5.0] * max_tokens, "top_logprobs": [None] * max_tokens}
+        logprobs = {
+            "tokens": [f"token_id:{t}" for t in tokens],
+            "token_logprobs": [-5.0] * max_tokens,
+            "top_logprobs": [None] * max_tokens,
+        }
         choices.append({"prompt_token_ids": ids, "token_ids": tokens, "logprobs": logprobs})
     return {"choices": choices}
 
 
 def serve(engine, port):
     def everywhere(method):
-        return lambda weight_version=None, **body: {"results": engine.collective_rpc(method, kwargs=body)}
+        return lambda weight_version=None, **body: {
+            "results": engine.collective_rpc(method, kwargs=body)
+        }
 
     def reset(reset_running_requests="false"):
         return {"success": engine.reset_prefix_cache(reset_running_requests == "true")}
 
-    session = ("init_weight_transfer_engine", "start_weight_update", "update_weights", "finish_weight_update")
+    session = (
+        "init_weight_transfer_engine",
+        "start_weight_update",
+        "update_weights",
+        "finish_weight_update",
+    )
     routes = {
         "health": dict,
         "v1/models": lambda: {"data": [{"id": "stand-in"}]},

@@ -14,7 +14,11 @@ from support.programs import ROOT
 
 
 def build(outputs=3, dtype=None):
-    layers = [keras.layers.Dense(16, dtype=dtype), keras.layers.BatchNormalization(dtype=dtype), keras.layers.Dense(outputs, dtype=dtype)]
+    layers = [
+        keras.layers.Dense(16, dtype=dtype),
+        keras.layers.BatchNormalization(dtype=dtype),
+        keras.layers.Dense(outputs, dtype=dtype),
+    ]
     return keras.Sequential([keras.Input((8,)), *layers])
 
 
@@ -38,14 +42,21 @@ def fit(url):
         checked.append(bits(worker) == bits(plain) == bits(model))
 
     model.compile("adam", "mse")
-    callbacks = [wp.keras.PublishCallback(url), keras.callbacks.LambdaCallback(on_train_batch_end=check)]
+    callbacks = [
+        wp.keras.PublishCallback(url),
+        keras.callbacks.LambdaCallback(on_train_batch_end=check),
+    ]
     model.fit(np.random.rand(128, 8), np.random.rand(128, 3), verbose=0, callbacks=callbacks)
     assert checked == [True] * 4
     assert subscribers[0].version.step == 4
     plain[0].assign(plain[0] + 1)
     subscribers[1].sync()
     assert bits(plain) == bits(model)
-    for other, pattern in [(build(4), r"\[16, 4\]"), (build(dtype="bfloat16"), "bfloat16"), (plain[:2], "no variable")]:
+    for other, pattern in [
+        (build(4), r"\[16, 4\]"),
+        (build(dtype="bfloat16"), "bfloat16"),
+        (plain[:2], "no variable"),
+    ]:
         with pytest.raises(wp.SchemaMismatch, match=pattern):
             wp.keras.Subscriber(url, other)
 
@@ -54,7 +65,9 @@ def read_torch(url, outputs):
     layer = keras.layers.Dense(5)
     layer.build((None, 7))
     variables = {"weight": layer.kernel, "bias": layer.bias}
-    subscriber = wp.keras.Subscriber(url, variables, convert=lambda _, array: array.T.astype(np.float32))
+    subscriber = wp.keras.Subscriber(
+        url, variables, convert=lambda _, array: array.T.astype(np.float32)
+    )
     for step, expected in enumerate(outputs):
         subscriber.sync(step=step)
         assert np.vstack([layer.kernel.numpy(), layer.bias.numpy()]).tobytes() == expected.tobytes()

@@ -82,7 +82,9 @@ provide(
     CheckpointWeightPatch=Patch,
     load_checkpoint_weight_patches=load_patches,
 )
-provide("model_executor.model_loader.reload", start_reload=start_reload, finish_reload=finish_reload)
+provide(
+    "model_executor.model_loader.reload", start_reload=start_reload, finish_reload=finish_reload
+)
 provide("model_executor.model_loader.weight_utils", finalize_model_weights=lambda model: None)
 provide("sampling_params", StructuredOutputsParams=None)
 provide("utils.network_utils", get_ip=None, get_open_port=None)

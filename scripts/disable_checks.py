@@ -1,0 +1,115 @@
+"""Turns each safety check off in turn, and requires the C++ tests to notice.
+
+A changed copy of one source file is linked in front of the libraries, so the tree stays as it is.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+BUILD = ROOT / "build/release"
+
+# The file, the condition that becomes false, and the tests to try.
+CHECKS = [
+    ("patch/replay.cc", "held != *needed", "*Refusal*"),
+    ("patch/replay.cc", "wrong != crcs.size()", "*Refusal*"),
+    ("patch/replay.cc", "*base != last().target", "*Refusal*:*Chain*"),
+    ("patch/container.cc", "check_of(scratch) != segment.check", "*Refusal*"),
+    ("patch/container.cc", "crc::of(checked) != load<uint64_t>(footer.data() + 8)", "*Refusal*"),
+    ("patch/container.cc", "version != kFormatVersion", "*Refusal*"),
+    ("patch/index.cc", "digest_of(index.schema, index.crcs) != index.target", "*Refusal*"),
+    ("patch/integer_list.cc", "next > limit", "*Refusal*:Integer*"),
+    ("patch/update.cc", "index.crcs[t] != index.crcs[first]", "*Refusal*"),
+    ("tensor/schema.cc", "expected != actual", "*Refusal*"),
+    (
+        "tensor/memory_source.cc",
+        "starts[i].first - starts[i - 1].first < earlier.bytes()",
+        "Weights*",
+    ),
+    (
+        "stream/keys.cc",
+        "EVP_DigestVerify(context.get(), &signature[kPublicBytes], kSignatureBytes, "
+        "message.data(), message.size()) != 1",
+        "Trust*",
+    ),
+    ("stream/envelope.cc", "keys.checks_signatures()", "Trust*"),
+    ("stream/envelope.cc", "lines[0] == kClear && keys.encrypts()", "Trust*"),
+    (
+        "stream/envelope.cc",
+        'as_text(sealed.subspan(checked)) != to_hex(sha256(sealed.first(checked))) + "\\n"',
+        "Trust*:Simul*",
+    ),
+    ("stream/objects.cc", "to_hex(sha256(*bytes)) != hash", "Trust*"),
+    ("stream/attachments.cc", "!allowed", "Trust*"),
+    ("stream/ledger.cc", "record.version.sequence != sequence", "Trust*"),
+    ("stream/navigator.cc", "successor->previous != record->hash", "Trust*"),
+    ("stream/tracker.cc", "offered_ < highest_", "Simul*"),
+    ("stream/tracker.cc", "record->stream != stream_", "Sync*"),
+    ("stream/tracker.cc", "age > max_age_->count()", "Trust*"),
+    ("stream/subscriber.cc", "state.epoch != epoch_", "Sync*"),
+    ("stream/catch_up.cc", "++repairs_ > kMostRepairs", "Sync*"),
+    ("stream/publisher.cc", "draft.base != digest_", "Faults*:InTurn*"),
+    ("stream/publisher.cc", "!committed", "Faults*:Simul*"),
+    ("stream/writer.cc", "stored.writer != id_", "Faults*"),
+    ("stream/writer.cc", "stored.hash != to_hex(sha256(sealed))", "Simul*"),
+    ("stream/writer.cc", "head_->version.digest != *draft.base", "Simul*"),
+    ("stream/plan.cc", "key.starts_with(floor.tensors.object.key)", "Simul*"),
+    ("stream/engine.cc", "state.epoch != epoch_", "*Engine*"),
+    ("stream/shard_plan.cc", "end != held.info.bytes()", "Shards*"),
+]
+
+
+def disabled(source: str, condition: str) -> str:
+    """The source may also spell a `!=` as its opposite."""
+    for text, constant in [(condition, "false"), (condition.replace("!=", "=="), "true")]:
+        pattern = r"\s+".join(map(re.escape, text.split()))
+        changed, count = re.subn(pattern, constant, source, count=1)
+        if count:
+            return changed
+    sys.exit(f"no check reads {condition}")
+
+
+def first_failure(file: str, condition: str, tests: str, scratch: Path) -> str | None:
+    path = ROOT / "src" / file
+    (scratch / path.name).write_text(disabled(path.read_text(), condition))
+    commands = json.loads((BUILD / "compile_commands.json").read_text())
+    (command,) = [each["command"] for each in commands if each["file"] == str(path)]
+    flags = command.partition(" -o ")[0]
+    steps = subprocess.check_output(
+        ["ninja", "-t", "commands", "weightpulse_tests"], cwd=BUILD, text=True
+    )
+    link = steps.splitlines()[-1].replace(
+        "-o tests/weightpulse_tests", f"changed.o -o {scratch}/tests"
+    )
+    link = re.sub(r"-Wl,--dependency-file=\S+", "", link).replace(
+        "changed.o", f"{scratch}/changed.o"
+    )
+    build = f"{flags} -O0 -w -c {scratch / path.name} -o {scratch}/changed.o && {link}"
+    subprocess.run(build, shell=True, cwd=BUILD, check=True)
+    run = [f"{scratch}/tests", f"--gtest_filter={tests}", "--gtest_fail_fast"]
+    result = subprocess.run(run, capture_output=True, text=True, errors="replace", timeout=600)
+    return (
+        re.findall(r"RUN +\] (\S+)", result.stdout.partition("Failure")[0])[-1]
+        if result.returncode
+        else None
+    )
+
+
+def main() -> None:
+    missed = 0
+    for file, condition, tests in CHECKS:
+        if sys.argv[1:] and not any(word in f"{file} {condition}" for word in sys.argv[1:]):
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            failure = first_failure(file, condition, tests, Path(scratch))
+        print(f"{file}, {condition[:50]}: {failure or 'NO TEST NOTICED'}", flush=True)
+        missed += failure is None
+    sys.exit(f"{missed} checks have no test" if missed else None)
+
+
+if __name__ == "__main__":
+    main()
