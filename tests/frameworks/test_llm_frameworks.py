@@ -1,6 +1,8 @@
-"""transformers, TRL and vLLM. `make test-vllm` swaps the stand-in for the real package."""
+"""transformers, TRL, vLLM and SGLang. `make test-vllm` swaps the stand-in for the real package."""
 
+import json
 import os
+import re
 import sys
 
 import pytest
@@ -8,7 +10,8 @@ import torch
 import transformers
 
 import weightpulse as wp
-from support.programs import ROOT, isolated
+from support.mock_server import mock_server
+from support.programs import CLI, ROOT, cli, isolated
 from support.weights import bits
 
 PROGRAMS = ROOT / "tests/frameworks/programs"
@@ -36,8 +39,24 @@ def test_the_vllm_adapters(tmp_path):
     python = os.environ.get("WEIGHTPULSE_VLLM_PYTHON")
     variables = {"WEIGHTPULSE_ENGINE": "real_engine"} if python else STAND_IN
     assert "passed" in isolated(
-        python or sys.executable, PROGRAMS / "serving.py", tmp_path, **variables
+        python or sys.executable, PROGRAMS / "serving.py", tmp_path, CLI, **variables
     )
+
+
+def test_the_sglang_recipe_checks_the_reply(tmp_path):
+    recipe = re.search(r"--post-body '(.*)'", (ROOT / "docs/frameworks.md").read_text())[1]
+    wp.Publisher(tmp_path / "run").publish({"w": torch.ones(3)}, 7)
+    posts = []
+
+    def sglang(request):
+        posts.append(json.loads(request.body))
+        request.reply(200, json.dumps({"success": len(posts) > 1, "message": "busy"}).encode())
+
+    with mock_server(sglang) as url:
+        command = ["sync", tmp_path / "run", tmp_path / "model", "--post", url, "--post-body", recipe]
+        assert "busy" in cli(*command, code=8).stderr
+        cli(*command)
+    assert posts == 2 * [{"model_path": str(tmp_path / "model"), "weight_version": "1"}]
 
 
 def test_trl_keeps_its_server_identical(small_model, tmp_path):

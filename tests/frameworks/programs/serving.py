@@ -10,7 +10,7 @@ import transformers
 from engine import WRITES, Engine
 
 import weightpulse as wp
-from support.programs import CLI, ROOT, running, wait_for
+from support.programs import ROOT, running, wait_for
 from weightpulse.vllm import Client
 
 
@@ -87,7 +87,7 @@ def reload_from_disk(engine, model, folder):
         "--exec",
         f"{ROOT}/examples/vllm_reload.sh {engine.address}",
     ]
-    with running(CLI, *command):
+    with running(sys.argv[2], *command):
         wait_for(lambda: "resume" in engine.events)
     assert engine.events == ["pause", "reload_weights", "reset", "resume"]
     assert engine.holds(weights)

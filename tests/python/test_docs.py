@@ -1,0 +1,81 @@
+"""Runs the snippets of the docs, or finds them in an example that other tests run."""
+
+import re
+import shlex
+from types import SimpleNamespace
+
+import pytest
+import safetensors.torch
+import torch
+
+import weightpulse
+from support.programs import ROOT, cli
+from support.weights import Trainer, bits
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def surroundings():
+    """What the pages take for granted."""
+    model, worker = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64).bfloat16()
+    optimizer, trainer, loaded = torch.optim.AdamW(model.parameters(), lr=1e-5), Trainer(), {}
+
+    def train(model):
+        model(torch.randn(64)).sum().backward()
+        optimizer.step()
+
+    return {
+        **{"weightpulse": weightpulse, "url": "stream", "step": 0, "steps": 3, "train": train},
+        **{"model": model, "worker": worker, "optimizer": optimizer},
+        **{"old": trainer.step(), "new": trainer.step(), "loaded": loaded},
+        "engine": SimpleNamespace(load=lambda name, shape, positions, values: loaded.update({name: values})),
+    }
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_python_snippets(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = surroundings()
+    for snippet in snippets(ROOT / page, "python"):
+        exec(snippet.replace("s3://runs/demo", "stream"), names)
+    assert weightpulse.digest(names["worker"].state_dict()) == weightpulse.inspect("stream").versions[-1].digest
+    if page != "README.md":
+        assert bits(names["old"]) == bits(names["new"])
+        assert bits(names["loaded"]) == bits(names["worker"].state_dict())
+
+
+def test_commands(tmp_path):
+    trainer = Trainer()
+    for step in (70, 71):
+        (tmp_path / f"step-{step}").mkdir()
+        safetensors.torch.save_file(trainer.step(), tmp_path / f"step-{step}/model.safetensors")
+    for line in "".join(snippet for page in PAGES for snippet in snippets(page, "sh")).splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "make":
+            assert re.search(rf"^{arguments[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
+        else:
+            assert program == "weightpulse"
+            cli(*arguments, cwd=tmp_path)
+    assert {weightpulse.digest(tmp_path / name) for name in ("step-71", "rebuilt-71", "worker")} == {weightpulse.digest(trainer.weights())}
+
+
+def test_other_snippets_are_lines_of_the_examples():
+    examples = [*ROOT.glob("examples/*.py"), *ROOT.glob("examples/cpp/*.cc")]
+    known = {line.strip() for path in examples for line in path.read_text().splitlines()}
+    quoted = snippets(ROOT / "docs/frameworks.md", "python") + snippets(ROOT / "docs/guide.md", "cpp")
+    assert len(quoted) > 5
+    assert {line.strip() for snippet in quoted for line in snippet.splitlines()} <= known
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, heading in re.findall(r"\]\((?!https:)([^#)]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
