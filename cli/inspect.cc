@@ -54,7 +54,7 @@ void inspect_stream(const StreamInfo& stream, Console& console) {
     text += "\n" + text_of(version);
     std::string separator = ": ";
     for (const Link& link :
-         std::ranges::equal_range(stream.links, version.sequence, {}, &Link::to)) {
+         std::ranges::equal_range(stream.links, version.sequence, {}, &Link::end)) {
       text += std::exchange(separator, "; ") + text_of(link);
     }
   }

@@ -29,9 +29,9 @@ Json json_of(const Version& version) {
 }
 
 Json json_of(const Link& link) {
-  return {{"kind", link.from == 0 ? "anchor" : "patch"},
-          {"from", link.from},
-          {"to", link.to},
+  return {{"kind", link.start == 0 ? "anchor" : "patch"},
+          {"start", link.start},
+          {"end", link.end},
           {"bytes", link.bytes}};
 }
 
@@ -69,8 +69,8 @@ std::string text_of(const Version& version) {
 }
 
 std::string text_of(const Link& link) {
-  return (link.from == 0 ? "anchor " : "patch " + std::to_string(link.from) + "->") +
-         std::to_string(link.to) + ", " + human_bytes(link.bytes);
+  return (link.start == 0 ? "anchor " : "patch " + std::to_string(link.start) + "->") +
+         std::to_string(link.end) + ", " + human_bytes(link.bytes);
 }
 
 void report_written(Console& console, const Patch& patch, const std::string& path) {

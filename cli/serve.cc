@@ -18,7 +18,7 @@ void define_serve(Command& command) {
   command.optional("--token-file", given.token_file,
                    "Demand the bearer token in this file from clients");
   command.optional("--connections", given.server.connections, "Clients served at once");
-  command.optional("--cache-dir", given.cache_folder,
+  command.optional("--cache-folder", given.cache_folder,
                    "Where a relay keeps its cache (default: TMPDIR or /var/tmp)");
   command.optional("--cache-gib", given.cache_gib, "The size of that cache");
   given.store.attach(command, "--upstream-token-file");

@@ -8,7 +8,7 @@ struct ServerOptions {
   std::string host = "127.0.0.1";  ///< An IPv4 or IPv6 address.
   uint16_t port = 0;               ///< 0 takes a free one.
   std::string token = {};          ///< The bearer token that all but /health then needs.
-  unsigned connections = 1024;     ///< Served at once; more wait their turn.
+  unsigned connections = 1024;     ///< Served at once; more get 503.
   /// A relay's cache lies in a new folder under this one; by default TMPDIR or /var/tmp.
   std::filesystem::path cache_folder = {};
   uint64_t cache_bytes = uint64_t{32} << 30;

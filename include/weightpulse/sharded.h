@@ -19,8 +19,8 @@ struct Ranks {
 };
 
 /// A Publisher for weights that are spread over ranks. Each rank snapshots, compares and uploads
-/// only its own shards, one of any replicas does so for them all, and rank 0 commits. The digest
-/// is that of the whole weights, and readers cannot tell how they were sharded.
+/// only its own shards, the lowest of any replicas does so for them all, and rank 0 commits. The
+/// digest is that of the whole weights, and readers cannot tell how they were sharded.
 ///
 /// Every rank must make every call, with the same options and step. What fails on one rank is
 /// thrown on all, and the next call carries on. One step uploads at a time: `publish` waits for

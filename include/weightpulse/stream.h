@@ -36,8 +36,8 @@ void keygen(const std::filesystem::path& prefix);
 
 /// One stored way to reach a version.
 struct Link {
-  uint64_t from = 0;  ///< A sequence number, or 0 for an anchor.
-  uint64_t to = 0;
+  uint64_t start = 0;  ///< A sequence number, or 0 for an anchor.
+  uint64_t end = 0;
   uint64_t bytes = 0;
 };
 

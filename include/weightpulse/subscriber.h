@@ -68,27 +68,4 @@ class Subscriber {
   std::shared_ptr<Impl> impl_;
 };
 
-/// Brings a Hugging Face folder to the newest version, or to the newest one labelled `step`.
-/// The weights become one safetensors file, which replaces the old one in a single rename.
-Synced sync(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
-            const SubscriberOptions& options = {}, std::optional<int64_t> step = {});
-
-/// What to do once a folder holds a new version. A hook that fails is tried again.
-struct Hooks {
-  /// Run by the shell, with WEIGHTPULSE_DIR, _STEP, _SEQUENCE and _DIGEST set.
-  std::string command = {};
-  /// Gets a POST of JSON. The reply must be 2xx, and must not say `"success": false`.
-  std::string post_url = {};
-  /// Replaces the default body. {dir}, {step}, {sequence} and {digest} are filled in.
-  std::string post_body = {};
-};
-
-/// Throws IoError if a hook fails.
-void run_hooks(const Hooks& hooks, const std::filesystem::path& folder, const Version& version);
-
-/// Keeps a folder current, through any passing fault, until interrupted.
-[[noreturn]] void follow(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
-                         const SubscriberOptions& options, const Hooks& hooks = {},
-                         const std::function<void(const Synced&)>& synced = {});
-
 }  // namespace weightpulse

@@ -3,6 +3,7 @@
 #include <weightpulse/checkpoint.h>
 #include <weightpulse/engine.h>
 #include <weightpulse/error.h>
+#include <weightpulse/folder.h>
 #include <weightpulse/patch.h>
 #include <weightpulse/profile.h>
 #include <weightpulse/publisher.h>

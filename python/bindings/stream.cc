@@ -6,7 +6,7 @@ namespace weightpulse::python {
 namespace {
 
 nb::dict link_dict(const Link& link) {
-  return dict_of("start", link.from, "end", link.to, "bytes", link.bytes);
+  return dict_of("start", link.start, "end", link.end, "bytes", link.bytes);
 }
 
 std::vector<nb::dict> link_dicts(const std::vector<Link>& links) {

@@ -7,7 +7,7 @@ import importlib
 from types import ModuleType
 
 from weightpulse import _core
-from weightpulse._engine import Change, EngineSubscriber, EngineUpdate
+from weightpulse._engine import EngineSubscriber, EngineUpdate, TensorChanges
 from weightpulse._errors import (
     BaseMismatch,
     Cancelled,
@@ -22,6 +22,7 @@ from weightpulse._errors import (
     TrustError,
     UnsupportedFormat,
 )
+from weightpulse._folder import follow, sync
 from weightpulse._patch import Patch, Update, anchor, apply, diff, digest, prepare
 from weightpulse._profile import Profile, Profiler, profile
 from weightpulse._publisher import Published, Publisher, publish
@@ -41,14 +42,13 @@ from weightpulse._stream import (
     prune,
     verify,
 )
-from weightpulse._subscriber import StreamUpdate, Subscriber, Synced, follow, sync
+from weightpulse._subscriber import StreamUpdate, Subscriber, Synced
 
 __version__: str = _core.version()
 
 __all__ = [
     "BaseMismatch",
     "Cancelled",
-    "Change",
     "Check",
     "Conflict",
     "CorruptData",
@@ -74,6 +74,7 @@ __all__ = [
     "StreamUpdate",
     "Subscriber",
     "Synced",
+    "TensorChanges",
     "TensorInfo",
     "TrustError",
     "UnsupportedFormat",

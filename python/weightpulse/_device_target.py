@@ -22,6 +22,7 @@ class Mirror:
         self.weights = {name: self._mirror(name, tensor) for name, tensor in weights.items()}
         self.read()
 
+    @torch.inference_mode()
     def read(self) -> None:
         """Take the device's real bytes."""
         self.addresses.check()
@@ -40,6 +41,7 @@ class Mirror:
             for name in names.values()
         }
 
+        @torch.inference_mode()
         def write() -> None:
             for name, lists in staged.items():
                 far = bits_of(self._far[name])

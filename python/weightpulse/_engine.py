@@ -22,7 +22,7 @@ Rename = Callable[[str], str | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
+class TensorChanges:
     """New `values` for rising `positions` of a flat tensor. With no positions, all of it."""
 
     name: str
@@ -35,7 +35,7 @@ class EngineUpdate:
     """A version that is downloaded and checked, for the engine's own loader to write.
 
     Attributes:
-        names: The wanted tensors that change, in natural order, which keeps each layer together.
+        changed_tensors: The wanted ones that change, in natural order, which keeps layers together.
         is_complete: It has every wanted tensor whole, as the first update does.
         verified: "patches" if these are the stream's, and start from the version last committed
             here; "tensors" if each tensor also matched its checksum in the digest; "digest" if the
@@ -55,15 +55,17 @@ class EngineUpdate:
             raise InvalidArgument(f'rename gives "{lost}" the same name as another tensor')
         self.info: Synced = synced_of(summary["info"])
         self.version: Version = self.info.version
-        self.names: list[str] = list(self._stored)
+        self.changed_tensors: list[str] = list(self._stored)
         self.is_complete: bool = summary["is_complete"]
         self.verified: Literal["patches", "tensors", "digest"] = summary["verified"]
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self) -> Iterator[TensorChanges]:
         """Yield each tensor's changes, which need none of its old values."""
         for name, stored in self._stored.items():
             changes = self._native.changes(stored, False)
-            yield Change(name, changes["shape"], *positions_and_values(changes, self._framework))
+            yield TensorChanges(
+                name, changes["shape"], *positions_and_values(changes, self._framework)
+            )
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """Yield each tensor whole. That takes a host copy, or a complete update."""

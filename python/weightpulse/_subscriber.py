@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from weightpulse import _core
-from weightpulse._errors import Cancelled
-from weightpulse._patch import StrPath
 from weightpulse._store import Location, native_store
 from weightpulse._stream import StreamOptions, Version, stream_options
 from weightpulse._target import Target
@@ -61,15 +57,16 @@ class StreamUpdate:
         Raises Conflict, writing nothing, if another update was committed after this was fetched.
         """
         self._commit()
-        hook, self._after_commit = self._after_commit, None
-        if hook:
-            hook(self)
+        if self._after_commit:
+            self._after_commit(self)
+            self._after_commit = None
 
 
 class Subscriber:
     """Keeps `weights` in step with a stream, in place. Only a GPU's need a copy, on the host.
 
-    Start-up, catch-up and repair all take the cheapest route from the bytes that it really holds.
+    Start-up, catch-up and repair all take the cheapest route from the bytes that it holds,
+    except that for a GPU `fetch` goes by the host copy, and only `sync` reads the GPU back.
     A call that fails leaves the weights as they were. Warnings go to the "weightpulse" logger.
 
     Args:
@@ -77,6 +74,7 @@ class Subscriber:
         transform: Given a name and a tensor, returns views of it under the stream's names.
         max_age: Raises TrustError when the newest version is older than this many seconds.
         after_commit: Called once after each new version or repair, to reset caches, for example.
+            If it raises, the next `sync` calls it again.
     """
 
     def __init__(
@@ -90,7 +88,8 @@ class Subscriber:
         **options: Unpack[StreamOptions],
     ) -> None:
         self._weights = Target(weights, transform)
-        self._after_commit = after_commit
+        self._hook = after_commit
+        self._owes_hook = False
         settings = {**stream_options(options), "max_age": max_age}
         self._native = _core.Subscriber(native_store(url), self._weights.tensors, settings)
 
@@ -119,50 +118,13 @@ class Subscriber:
         """
         self._weights.refresh()
         native = self._native.fetch_current(timeout, step)
-        is_news = synced_of(native.info()).version != self.version
+        is_news = self._owes_hook or synced_of(native.info()).version != self.version
         update = StreamUpdate(native, self._weights, self._after_commit if is_news else None)
         update.commit()
         return update.info
 
-
-def sync(
-    url: Location,
-    folder: StrPath,
-    *,
-    step: int | None = None,
-    max_age: float | None = None,
-    **options: Unpack[StreamOptions],
-) -> Synced:
-    """Bring a Hugging Face folder to the newest version, or to the newest one labelled `step`."""
-    settings = {**stream_options(options), "max_age": max_age, "step": step}
-    return synced_of(_core.sync(native_store(url), folder, settings))
-
-
-def follow(
-    url: Location,
-    folder: StrPath,
-    *,
-    after_sync: Callable[[Synced], object] | None = None,
-    command: str = "",
-    post_url: str = "",
-    post_body: str = "",
-    stop: threading.Event | None = None,
-    max_age: float | None = None,
-    **options: Unpack[StreamOptions],
-) -> None:
-    """Keep a folder current, through any passing fault, until `stop` is set.
-
-    After each version it calls `after_sync`, runs `command` and posts to `post_url`, as
-    `weightpulse sync --follow` does.
-    """
-
-    def report(fields: dict[str, Any]) -> None:
-        if after_sync:
-            after_sync(synced_of(fields))
-
-    settings = {**stream_options(options), "max_age": max_age}
-    settings |= {"command": command, "post_url": post_url, "post_body": post_body}
-    with contextlib.suppress(Cancelled):
-        _core.follow(
-            native_store(url), folder, settings, report, (stop or threading.Event()).is_set
-        )
+    def _after_commit(self, update: StreamUpdate) -> None:
+        self._owes_hook = True
+        if self._hook:
+            self._hook(update)
+        self._owes_hook = False

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from weightpulse import _core
-from weightpulse._errors import InvalidArgument
+from weightpulse._errors import Conflict, InvalidArgument
 from weightpulse._tensors import (
     Addresses,
     Borrowed,
@@ -57,11 +57,15 @@ class Target:
 
         def commit() -> None:
             self.check_in_place()
-            update.commit()
+            was_mixed, self.is_mixed = self.is_mixed, write is not None
+            try:
+                update.commit()
+            except Conflict:
+                self.is_mixed = was_mixed
+                raise
             if write:
-                self.is_mixed = True
                 write()
-                self.is_mixed = False
+            self.is_mixed = False
 
         return commit
 

@@ -62,6 +62,8 @@ class Borrowed:
     def _describe_torch(self, name: str, given: Any, torch: Any) -> Description:
         check_has_memory(given)
         tensor = given.detach()
+        if not tensor.numel():
+            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
             if self._writable:
                 raise InvalidArgument("is not contiguous, so it cannot be written in place")

@@ -19,7 +19,7 @@ from weightpulse._store import Location
 from weightpulse._stream import Version, inspect
 from weightpulse._subscriber import Synced
 
-__all__ = ["PublishCallback", "Subscriber", "weights_of"]
+__all__ = ["PublishCallback", "Subscriber", "Update", "weights_of"]
 
 
 def _named(variables: Any) -> dict[str, Any]:
@@ -101,7 +101,9 @@ class Subscriber:
     Args:
         convert: Given a name and the stream's array, returns the variable's: transposed, say, or
             widened. Nothing is cast unless this does it.
-        options: For weightpulse.Subscriber.
+        options: The keys, `stream_id` and `threads` of weightpulse.Subscriber, and its `max_age`.
+
+    `fetch` goes by the copy. Only `sync` reads the variables, and so mends any that were altered.
     """
 
     def __init__(
@@ -120,31 +122,39 @@ class Subscriber:
         self._inner: _subscriber.Subscriber | None = None
         self._behind = set(self._variables)
         self._newest: Update | None = None
-        self.version: Version | None = None
+        self._held: Synced | None = None  # What the copy holds.
+        self._version: Version | None = None
         self._attach(0)
+
+    @property
+    def version(self) -> Version | None:
+        """What was last assigned in full."""
+        return self._version
 
     def fetch(self, timeout: float = 0) -> Update | None:
         """Wait up to `timeout` for a newer version and prepare it. The variables stay in use."""
         inner = self._attach(timeout)
-        update = inner.fetch(0 if self._newest else timeout) if inner else None
-        if update is None:
-            return self._newest
-        self._behind.update(update.changed_tensors)
-        update.commit()
-        return self._stage(update.info)
+        is_ahead = self._held is not None and self._held.version != self._version
+        if inner and (update := inner.fetch(0 if is_ahead else timeout)):
+            self._behind.update(update.changed_tensors)
+            self._held = update.info
+            update.commit()
+        elif not is_ahead:
+            return None
+        return self._stage(self._held) if self._held else None
 
     def sync(self, timeout: float = 0, *, step: int | None = None) -> Synced:
         """Bring the variables to the newest version, or to `step`, checking their real bits."""
         inner = self._attach(timeout)
         if not inner:
             raise NotFound(f"nothing has been published to {self._url}")
-        info = inner.sync(step=step)
-        for name, variable in self._variables.items():
-            if (
-                name not in self._behind
-                and _read(variable).tobytes() != self._converted(name).tobytes()
-            ):
-                self._behind.add(name)
+        self._behind, self._newest = set(self._variables), None
+        info = self._held = inner.sync(step=step)
+        self._behind = {
+            name
+            for name, variable in self._variables.items()
+            if _read(variable).tobytes() != self._converted(name).tobytes()
+        }
         self._stage(info).commit()
         return info
 
@@ -193,13 +203,13 @@ class Subscriber:
 
         def commit() -> None:
             if self._newest is not update:
-                if self.version == info.version:
+                if self._version == info.version:
                     return
                 raise Conflict(f"version {info.version.sequence} is stale; commit the last update")
-            self.version = None
+            self._version = None
             for name, array in arrays.items():
                 self._variables[name].assign(array)
-            self.version, self._behind, self._newest = info.version, set(), None
+            self._version, self._behind, self._newest = info.version, set(), None
 
         update = self._newest = Update(info, commit)
         return update

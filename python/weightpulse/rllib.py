@@ -187,13 +187,15 @@ class _Runner:
         for update in newer.values():
             update.commit()
         if newer:
+            # Modules are published one by one, so they load whatever their numbers are.
             step = max(update.version.step for update in newer.values())
             self.set_state(
                 {
                     COMPONENT_RL_MODULE: {module: receivers[module].state() for module in newer},
-                    WEIGHTS_SEQ_NO: step,
+                    WEIGHTS_SEQ_NO: 0,
                 }
             )
+            self._weights_seq_no = step
         for each in self._weightpulse_receivers.values():
             self.metrics.log_value("weightpulse_bytes", each.store.downloaded, reduce="sum")
             each.store.downloaded = 0

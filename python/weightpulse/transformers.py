@@ -5,7 +5,6 @@ import tempfile
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from transformers import TrainerCallback
 
 from weightpulse import _core
@@ -14,6 +13,7 @@ from weightpulse._publisher import Published, Publisher
 from weightpulse._store import Location
 from weightpulse._tensors import dtype_name
 from weightpulse.torch import ShardedPublisher
+from weightpulse.torch._group import Group
 
 __all__ = ["PublishCallback"]
 
@@ -41,12 +41,16 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
                 "ZeRO-3 hides the weights from a callback; use FSDP2, or weightpulse.trl"
             )
         self._files = tempfile.TemporaryDirectory()
-        _save_side_files(
-            model, parts.get("processing_class"), self._options.get("dtype"), self._files.name
-        )
-        is_distributed = dist.is_initialized() and dist.get_world_size() > 1
-        kind = ShardedPublisher if is_distributed else Publisher
-        self._publisher = kind(self._url, **{"files": self._files.name, **self._options})
+        processor, dtype = parts.get("processing_class"), self._options.get("dtype")
+        Group(None).together(lambda: _save_side_files(model, processor, dtype, self._files.name))
+        options = {"files": self._files.name, **self._options}
+        if Group(None).size == 1:
+            self._publisher = Publisher(self._url, **options)
+        else:
+            # Ranks always keep every step, and compare on the host.
+            for name in ("keep_every_step", "diff_on_device"):
+                options.pop(name, None)
+            self._publisher = ShardedPublisher(self._url, **options)
         self._publish(model, state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:

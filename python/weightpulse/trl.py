@@ -45,6 +45,12 @@ def use(
                 super().__init__(*arguments, **keywords)
             self._link = Group(None).together(self._connect)
 
+        def train(self, *arguments: Any, **keywords: Any) -> Any:
+            result = super().train(*arguments, **keywords)
+            if generation := getattr(self, "vllm_generation", None):
+                generation.sync_weights()  # TRL syncs before it generates, so never the last step.
+            return result
+
         def _connect(self) -> tuple[Publisher, Client] | None:
             is_main = self.accelerator.is_main_process
             if hasattr(trainer, "_sync_weight_merged"):

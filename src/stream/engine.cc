@@ -69,13 +69,13 @@ class EngineSubscriber::Impl : public std::enable_shared_from_this<Impl> {
     const uint64_t epoch = epoch_;
     lock.unlock();
     const uint64_t own = held ? held->version.sequence : 0;
-    if (wanted.sequence == own) return std::nullopt;
     const std::optional<Record> head =
         tracker_.wait(wanted.sequence ? *wanted.sequence - 1 : own, timeout);
     if (!head && wanted.sequence)
       throw NotFound(
           concat(ledger_.store().name(), " does not offer version ", *wanted.sequence, " yet"));
-    if (!head) return std::nullopt;
+    // The head is read even so, since the stream may have been replaced.
+    if (!head || wanted.sequence == own) return std::nullopt;
 
     EngineUpdate update;
     reach(ledger_, tracker_, *head, std::nullopt, [&](Navigator& navigator, const Record& newest) {

@@ -1,4 +1,4 @@
-#include <weightpulse/subscriber.h>
+#include <weightpulse/folder.h>
 
 #include "base/text.h"
 #include "stream/folder.h"

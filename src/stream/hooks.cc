@@ -1,5 +1,5 @@
 #include <weightpulse/error.h>
-#include <weightpulse/subscriber.h>
+#include <weightpulse/folder.h>
 
 #include <nlohmann/json.hpp>
 

@@ -18,7 +18,8 @@ StreamInfo describe(const Ledger& ledger, const Record& head, Navigator& navigat
     if (record) info.versions.push_back(record->version);
   }
   for (const Edge& edge : history.edges()) info.links.push_back(edge.link());
-  std::ranges::sort(info.links, {}, [](const Link& link) { return std::pair(link.to, link.from); });
+  std::ranges::sort(info.links, {},
+                    [](const Link& link) { return std::pair(link.end, link.start); });
   for (const Edge& edge : navigator.plan(std::nullopt, head.version).edges)
     info.join_bytes += edge.bytes();
   return info;

@@ -18,8 +18,8 @@ class Merger {
     Navigator navigator(ledger_, head, ledger_.newest_catalog(head.stream));
     for (const Link& link :
          plan_merge(navigator.read_all(), options_.spans, head.version.sequence)) {
-      const auto before = rebuild(navigator, navigator.record(link.from).version);
-      added(add(navigator, head, link.from, before.get(), navigator.record(link.to)));
+      const auto before = rebuild(navigator, navigator.record(link.start).version);
+      added(add(navigator, head, link.start, before.get(), navigator.record(link.end)));
     }
     const Route join = navigator.plan(std::nullopt, head.version);
     if (force_anchor || (join.edges.size() > 1 && merge_anchor_due(head, join.cost()))) {

@@ -93,7 +93,6 @@ Bytes describe_shards(const std::vector<Shard>& shards, const Cast& cast) {
 ShardPlan plan_shards(std::span<const Bytes> descriptions) {
   const std::map<std::string, Held> tensors = read_descriptions(descriptions);
   ShardPlan plan = {{}, {}, std::vector<std::vector<Range>>(descriptions.size())};
-  std::vector<uint64_t> loads(descriptions.size());
   for (const auto& [name, held] : tensors) {
     check_cover(held);
     const size_t t = plan.schema.size();
@@ -106,8 +105,8 @@ ShardPlan plan_shards(std::span<const Bytes> descriptions) {
     if (is_tied) continue;
     for (const auto& [place, ranks] : held.ranks) {
       const auto [offset, size] = place;
-      const size_t owner = std::ranges::min(ranks, {}, [&](size_t rank) { return loads[rank]; });
-      loads[owner] += size;
+      // Replicas may differ, as DDP's buffers do, and must not be published as a blend.
+      const size_t owner = ranks.front();
       const uint64_t lead = std::min(size, (kCellBytes - offset % kCellBytes) % kCellBytes);
       if (lead != 0) plan.ranges[owner].push_back({t, offset, lead});
       if (lead != size) plan.ranges[owner].push_back({t, offset + lead, size - lead});

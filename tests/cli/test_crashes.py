@@ -137,6 +137,16 @@ def test_simultaneous_syncs_do_not_interleave(steps, tmp_path):
         assert wp.digest(folder) == wp.digest(steps[step][0])
 
 
+def test_a_replaced_file_keeps_its_permissions(steps, tmp_path):
+    weights = tmp_path / "worker/model.safetensors"
+    for step in (0, 1):
+        wp.publish(steps[step][0], tmp_path / "stream", step)
+    wp.sync(tmp_path / "stream", weights.parent, step=0)
+    weights.chmod(0o640)
+    assert wp.sync(tmp_path / "stream", weights.parent).patches == 1
+    assert weights.stat().st_mode & 0o777 == 0o640
+
+
 def test_a_disk_that_really_fills(steps, tmp_path):
     script = """
         mount -t tmpfs -o size=400k disk "$1" && cd "$1" || exit 1

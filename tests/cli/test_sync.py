@@ -86,7 +86,7 @@ def test_keys_merge_prune_and_doctor(steps, tmp_path):
     assert wp.digest(folder) == wp.digest(steps[2][0])
 
     added = cli_json("merge", stream, "--span", 2, "--anchor", *writer)["added"]
-    assert [(link["from"], link["to"]) for link in added] == [(1, 3), (0, 3)]
+    assert [(link["start"], link["end"]) for link in added] == [(1, 3), (0, 3)]
     tight = ["--keep-versions", 1, "--keep-anchors", 1, *writer]
     assert cli_json("prune", stream, *tight) == {"oldest": 3, "removed": [], "dry_run": False}
     cli("sync", stream, folder, "--step", 0, *reader, code=3)

@@ -53,7 +53,15 @@ def test_the_sglang_recipe_checks_the_reply(tmp_path):
         request.reply(200, json.dumps({"success": len(posts) > 1, "message": "busy"}).encode())
 
     with mock_server(sglang) as url:
-        command = ["sync", tmp_path / "run", tmp_path / "model", "--post", url, "--post-body", recipe]
+        command = [
+            "sync",
+            tmp_path / "run",
+            tmp_path / "model",
+            "--post",
+            url,
+            "--post-body",
+            recipe,
+        ]
         assert "busy" in cli(*command, code=8).stderr
         cli(*command)
     assert posts == 2 * [{"model_path": str(tmp_path / "model"), "weight_version": "1"}]

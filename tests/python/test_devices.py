@@ -1,5 +1,7 @@
 """The code for GPU tensors. It runs on any GPU that is there, and always on the CPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -90,6 +92,26 @@ def test_a_failed_scatter_leaves_no_version_until_the_next_fetch(device, tmp_pat
     assert subscriber.version is None
     subscriber.fetch().commit()
     assert subscriber.version.step == 1
+    assert bits(on("cpu", worker)) == bits(trainer.weights())
+
+
+def test_an_interrupt_between_mirror_and_device_leaves_no_version(device, tmp_path):
+    trainer = Trainer()
+    wp.Publisher(tmp_path).publish(trainer.step(), 0)
+    with torch.inference_mode():
+        worker = on(device, blank(trainer.weights()))
+        subscriber = wp.Subscriber(tmp_path, worker)
+    native = subscriber._native.fetch(0)
+
+    def commit():
+        native.commit()
+        raise KeyboardInterrupt
+
+    interrupted = SimpleNamespace(changed_tensors=native.changed_tensors, commit=commit)
+    with pytest.raises(KeyboardInterrupt):
+        subscriber._weights.stage(interrupted, whole=True)()
+    assert subscriber.version is None
+    subscriber.fetch().commit()
     assert bits(on("cpu", worker)) == bits(trainer.weights())
 
 

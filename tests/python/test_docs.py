@@ -32,7 +32,9 @@ def surroundings():
         **{"weightpulse": weightpulse, "url": "stream", "step": 0, "steps": 3, "train": train},
         **{"model": model, "worker": worker, "optimizer": optimizer},
         **{"old": trainer.step(), "new": trainer.step(), "loaded": loaded},
-        "engine": SimpleNamespace(load=lambda name, shape, positions, values: loaded.update({name: values})),
+        "engine": SimpleNamespace(
+            load=lambda name, shape, positions, values: loaded.update({name: values})
+        ),
     }
 
 
@@ -42,7 +44,10 @@ def test_python_snippets(page, tmp_path, monkeypatch):
     names = surroundings()
     for snippet in snippets(ROOT / page, "python"):
         exec(snippet.replace("s3://runs/demo", "stream"), names)
-    assert weightpulse.digest(names["worker"].state_dict()) == weightpulse.inspect("stream").versions[-1].digest
+    assert (
+        weightpulse.digest(names["worker"].state_dict())
+        == weightpulse.inspect("stream").versions[-1].digest
+    )
     if page != "README.md":
         assert bits(names["old"]) == bits(names["new"])
         assert bits(names["loaded"]) == bits(names["worker"].state_dict())
@@ -60,13 +65,17 @@ def test_commands(tmp_path):
         else:
             assert program == "weightpulse"
             cli(*arguments, cwd=tmp_path)
-    assert {weightpulse.digest(tmp_path / name) for name in ("step-71", "rebuilt-71", "worker")} == {weightpulse.digest(trainer.weights())}
+    assert {
+        weightpulse.digest(tmp_path / name) for name in ("step-71", "rebuilt-71", "worker")
+    } == {weightpulse.digest(trainer.weights())}
 
 
 def test_other_snippets_are_lines_of_the_examples():
     examples = [*ROOT.glob("examples/*.py"), *ROOT.glob("examples/cpp/*.cc")]
     known = {line.strip() for path in examples for line in path.read_text().splitlines()}
-    quoted = snippets(ROOT / "docs/frameworks.md", "python") + snippets(ROOT / "docs/guide.md", "cpp")
+    quoted = snippets(ROOT / "docs/frameworks.md", "python") + snippets(
+        ROOT / "docs/guide.md", "cpp"
+    )
     assert len(quoted) > 5
     assert {line.strip() for snippet in quoted for line in snippet.splitlines()} <= known
 
@@ -78,4 +87,6 @@ def test_links(page):
         assert target.exists()
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert heading in [
+                re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+            ]

@@ -21,7 +21,7 @@ def test_an_engine_reads_positions_and_values(tmp_path, codec, verified):
     first.commit(lambda: engine.update(first.tensors()))
     publisher.publish(trainer.step(), 1)
     update = subscriber.fetch()
-    assert (update.names, update.verified) == (["wte", "h.0"], verified)
+    assert (update.changed_tensors, update.verified) == (["wte", "h.0"], verified)
 
     def write():
         for change in update.changes():
@@ -47,7 +47,7 @@ def test_reading_back_catches_an_expert_that_landed_in_the_wrong_place(tmp_path)
     def write(update, shift):
         for number, (_, tensor) in enumerate(update.tensors()):
             fused.view(-1)[number * (8 + shift) :][:8] = tensor
-        for number, name in enumerate(update.names):
+        for number, name in enumerate(update.changed_tensors):
             update.check(name, fused[number])
 
     update = subscriber.fetch()

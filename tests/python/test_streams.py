@@ -81,6 +81,19 @@ def test_the_hook_runs_once_for_each_version_or_repair(tmp_path, caplog):
     assert "repairing" in caplog.text
 
 
+def test_a_hook_that_fails_is_called_again(tmp_path):
+    weights, calls = Trainer().weights(), []
+    wp.Publisher(tmp_path).publish(weights, 0)
+    subscriber = wp.Subscriber(
+        tmp_path, blank(weights), after_commit=lambda _: 1 / (calls.append(0) or len(calls) - 1)
+    )
+    with pytest.raises(ZeroDivisionError):
+        subscriber.sync()
+    subscriber.sync()
+    subscriber.sync()
+    assert len(calls) == 2
+
+
 def test_waiting_frees_the_gil_and_heeds_ctrl_c(tmp_path):
     weights = Trainer().weights()
     subscriber = wp.Subscriber(tmp_path, blank(weights))

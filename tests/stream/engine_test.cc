@@ -98,6 +98,15 @@ TEST_P(Engine, RanksAgreeOnANamedVersion) {
   EXPECT_ERROR(subscriber.fetch(Seconds(0), {5}), "NotFound");
 }
 
+TEST_P(Engine, NoticesAReplacedStreamAtTheSameNumber) {
+  train(publisher, trainer, 1);
+  EngineSubscriber subscriber(store, options());
+  load(next(subscriber), engine);
+  for (const std::string& key : keys_of(*store)) store->remove(key);
+  Publisher(store, {.codec = GetParam()}).publish(trainer.step().view(), 0);
+  EXPECT_ERROR(subscriber.fetch(Seconds(0), {1}), "Conflict.*another stream");
+}
+
 TEST_P(Engine, CarriesEveryWidthOfElement) {
   Model model;
   for (const DType dtype :

@@ -168,7 +168,7 @@ TEST_F(Faults, PatchesPassAnAnchorThatIsStillUploading) {
   passed.wait();
   released.count_down();
   publisher.flush();
-  EXPECT_EQ(std::ranges::count(verify(store).links, 0, &Link::from), 2);
+  EXPECT_EQ(std::ranges::count(verify(store).links, 0, &Link::start), 2);
 }
 
 TEST_F(Faults, AWorkerNeverFollowsAStaleHeadBackwards) {

@@ -174,13 +174,14 @@ TEST_P(Sharded, AFaultOnOneRankIsThrownOnAllAndTheNextStepCarriesOn) {
   }
 }
 
-TEST(Shards, ReplicasAreSentOnce) {
+TEST(Shards, OfReplicasTheLowestRankAloneSends) {
   Trainer trainer;
   const auto store = memory_store();
   Cluster cluster(3, store);
-  const auto everything = [&](unsigned /*rank*/) {
+  const Model other = scrambled(trainer.model(), 1);
+  const auto everything = [&](unsigned rank) {
     std::vector<Shard> own;
-    for (const Tensor& tensor : trainer.model().view())
+    for (const Tensor& tensor : (rank == 0 ? trainer.model() : other).view())
       own.push_back({tensor.info, 0, tensor.data});
     return own;
   };

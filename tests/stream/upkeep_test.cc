@@ -189,5 +189,23 @@ TEST_F(Upkeep, AnIdlePublisherCannotWinAPrunedNumber) {
   EXPECT_ERROR(train(idle, trainer, 1), "Conflict");
 }
 
+TEST(LongStream, NeverMakesAWorkerListNorAPruneOverreach) {
+  const auto store = std::make_shared<WatchedStore>(memory_store());
+  Trainer trainer(300);
+  Publisher publisher(store, {.retention = std::nullopt});
+  for (int step = 0; step < 1250; ++step) publisher.publish(trainer.step().view(), step);
+  ASSERT_GT(keys_of(*store).size(), 2500);
+  store->before = [](std::string_view call, const std::string& /*key*/) {
+    if (call == "list") throw StoreError("the listing goes in a circle");
+  };
+  Worker worker(store, trainer.model());
+  worker.subscriber.sync();
+  EXPECT_EQ(worker.model, trainer.model());
+  EXPECT_ERROR(prune(store, {1, 1, Seconds(0)}), "circle");
+  store->before = store->after;
+  EXPECT_GT(prune(store, {1, 1, Seconds(0)}).removed.size(), 2000);
+  EXPECT_EQ(verify(store).versions.back().step, 1249);
+}
+
 }  // namespace
 }  // namespace weightpulse::test

@@ -16,7 +16,7 @@ from weightpulse._errors import InvalidArgument
 from weightpulse._patch import Codec, StrPath, diff_options
 from weightpulse._publisher import Published, writer_options
 from weightpulse._store import Location, native_store
-from weightpulse._stream import DEFAULT_RETENTION, Retention, StreamOptions, Version
+from weightpulse._stream import DEFAULT_RETENTION, Retention, StreamOptions, Version, logger
 from weightpulse._tensors import Borrowed, Transform, Weights, stored_shape, transformed
 from weightpulse.torch._group import Group
 
@@ -31,6 +31,8 @@ class ShardedPublisher:
     Readers cannot tell how the weights were sharded. A fault on one rank is raised on all.
     One step uploads at a time. Call `close`, or the last may not arrive.
     """
+
+    _is_open = False
 
     def __init__(
         self,
@@ -49,7 +51,6 @@ class ShardedPublisher:
     ) -> None:
         self._group = Group(group)
         self._transform = transform
-        self._is_open = True
 
         def check() -> tuple[_core.Store, dict[str, Any]]:
             settings = diff_options(codec, dtype, keep) | writer_options(
@@ -63,9 +64,10 @@ class ShardedPublisher:
         self._native = _core.ShardedPublisher(
             store, self._group.rank, self._group.all_gather, self._settings
         )
+        self._is_open = True
 
     def publish(self, weights: Weights, step: int, *, anchor: bool = False) -> Published:
-        """Publish a step from DTensors, and from plain tensors, which count as whole."""
+        """Publish a step. Of a plain tensor or a replica, the lowest rank's copy counts."""
         group = self._group
         held, step = group.together(
             lambda: (_held(transformed(weights, self._transform)), operator.index(step))
@@ -106,6 +108,10 @@ class ShardedPublisher:
                 self._native.flush()
         finally:
             self._native.close()
+
+    def __del__(self) -> None:
+        if self._is_open:
+            logger.warning("a ShardedPublisher was not closed, so its last step may not arrive")
 
     def __enter__(self) -> Self:
         return self

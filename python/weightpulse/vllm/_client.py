@@ -22,8 +22,6 @@ class Client:
 
     Args:
         url: The stream, as the server's workers reach it. So are the paths in `options`.
-        dense: Always reloads every tensor, as a quantised model does unasked. Set it if the model's
-            kernels rearrange weights after loading them.
         timeout: Seconds for the download, and for each request.
         options: For each worker's EngineSubscriber, such as `host_copy`, `trust` and `secret`.
     """
@@ -33,7 +31,6 @@ class Client:
         address: str,
         url: StrPath,
         *,
-        dense: bool = False,
         timeout: float = 1800,
         api_key: str = "",
         **options: Any,
@@ -42,29 +39,35 @@ class Client:
             raise InvalidArgument(f"the server needs the stream's URL, not a {type(url).__name__}")
         self._address = address.rstrip("/")
         self._settings = json.loads(json.dumps({"url": url, **options}, default=os.fspath))
-        self._dense = dense
         self._timeout = timeout
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._is_mixed = False
 
-    def update(self, sequence: int) -> None:
-        """Download, then pause, write, reset the prefix cache and resume.
+    def update(self, sequence: int, *, complete: bool = False) -> None:
+        """Download, then pause, write, reset the caches and resume.
 
+        `complete` reloads every tensor, for a model whose kernels rearrange weights after loading.
         If the download fails, the server goes on with its last version. If writing fails, it is
         tried once more with every tensor; after that the server stays paused until a call succeeds.
         """
         config = self._call("server_info?config_format=json")["vllm_config"]
         by_plugin = (config.get("weight_transfer_config") or {}).get("backend") == "weightpulse"
+        if not by_plugin and config["parallel_config"]["data_parallel_size"] > 1:
+            raise InvalidArgument(
+                "with data parallelism, vLLM hides most replies of the extension; use the plug-in"
+            )
+        # Images that are being encoded cannot be started again, so those requests end first.
+        mode = "wait" if config["model_config"].get("multimodal_config") else "keep"
         for is_last in (self._is_mixed, True):
             order = {
                 "settings": self._settings,
                 "sequence": sequence,
-                "complete": self._dense or self._is_mixed,
+                "complete": complete or self._is_mixed,
             }
             self._download(order, by_plugin)
-            self._call("pause?mode=keep&clear_cache=false", {})
+            self._call(f"pause?mode={mode}&clear_cache=false", {})
             self._is_mixed = True
             try:
                 self._write(order, by_plugin)
@@ -75,6 +78,7 @@ class Client:
                         f"{error}; the server stays paused until an update succeeds"
                     ) from None
                 logger.warning("%s; reloading every tensor", error)
+        self._call("reset_encoder_cache", {})
         # Requests that were under way compute their prefixes again, with the new weights.
         if self._call("reset_prefix_cache?reset_running_requests=true", {}).get("success") is False:
             raise IoError(f"{self._address} could not reset its prefix cache, and stays paused")

@@ -20,7 +20,9 @@ class WorkerExtension:
 
             loader = getattr(self, "_weightpulse_loader", None)
             if loader is None or loader.settings != settings:
-                loader = self._weightpulse_loader = Loader(settings, self.vllm_config.model_config)
+                loader = self._weightpulse_loader = Loader(
+                    settings, self.get_model(), self.vllm_config.model_config
+                )
             return bool(loader.fetch(sequence, complete, wait=False))
 
         return _answer(fetch, order)
@@ -34,7 +36,6 @@ class WorkerExtension:
             with set_current_vllm_config(self.vllm_config):
                 self._weightpulse_loader.commit(
                     sequence,
-                    self.get_model(),
                     self.device,
                     lambda tensors: self.reload_weights(weights_iterator=tensors),
                 )

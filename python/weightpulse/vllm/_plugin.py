@@ -34,7 +34,7 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         if self._loader is None or self._loader.settings != init_info.settings:
-            self._loader = Loader(init_info.settings, self.model_config)
+            self._loader = Loader(init_info.settings, self.model, self.model_config)
         self._loader.fetch(init_info.sequence, init_info.complete, wait=True)
 
     def start_weight_update(self) -> None:
@@ -43,7 +43,7 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
     def receive_weights(self, update_info: UpdateInfo) -> None:
         if self._loader is None:
             raise InvalidArgument("call init_weight_transfer_engine first")
-        self._loader.commit(update_info.sequence, self.model, self.device, self._reload)
+        self._loader.commit(update_info.sequence, self.device, self._reload)
 
     def finish_weight_update(self) -> None:
         """`receive_weights` leaves nothing to do."""

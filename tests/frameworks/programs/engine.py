@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import os
 import threading
+from types import SimpleNamespace
 
 from safetensors.torch import load, save
 
@@ -36,10 +37,15 @@ def work(pipe, folder, rank, size):
         names, loaded[:] = list(loaded), []
         return names
 
+    def use_kernel(name):
+        model.quant_method = SimpleNamespace(unquantized_backend=SimpleNamespace(name=name))
+
     model.load_weights = load_some
     own = {
         "holds": holds,
         "take_loaded": take_loaded,
+        "discard": lambda: [p.detach().zero_().numel() for p in model.parameters()],
+        "use_kernel": use_kernel,
         "fail": lambda errors: faults.extend(errors if rank else []),
     }
     while True:
@@ -60,6 +66,7 @@ class Engine:
             [],
             False,
         )
+        self.replicas = 1
         self.pipes, context = [], multiprocessing.get_context("spawn")
         for rank in range(size):
             ours, theirs = context.Pipe()
@@ -86,6 +93,7 @@ class Engine:
             "vllm_config": {
                 "weight_transfer_config": {"backend": self.backend},
                 "model_config": model,
+                "parallel_config": {"data_parallel_size": self.replicas},
             }
         }
 
@@ -96,6 +104,9 @@ class Engine:
     def resume_generation(self):
         self.events.append("resume")
         self.is_paused = False
+
+    def reset_encoder_cache(self):
+        self.events.append("reset encoder")
 
     def reset_prefix_cache(self, reset_running_requests, reset_external=False):
         self.events.append("reset")

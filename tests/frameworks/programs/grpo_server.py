@@ -51,7 +51,8 @@ def train(engine, model, url, **more):
     trainer = build(engine, model, url, reward, **more)
     trainer.train()
     assert checks == [True] * 3
-    assert len({version.digest for version in wp.inspect(url).versions}) == 3
+    assert len({version.digest for version in wp.inspect(url).versions}) == 4
+    assert engine.holds(dict(trainer.vllm_generation._iter_named_params()))
     assert trainer.published.bytes < trainer.published.dense_bytes / 2
 
 

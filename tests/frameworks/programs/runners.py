@@ -78,7 +78,7 @@ def ppo(folder):
 
 def appo():
     config = APPOConfig().environment("CartPole-v1").env_runners(num_env_runners=1)
-    config.reporting(min_time_s_per_iteration=1)
+    config.learners(num_learners=0).reporting(min_time_s_per_iteration=1)
     algorithm = wp.rllib.use(config, dtype="bfloat16").build_algo()
     learner, published = algorithm.learner_group._learner, []
     get_state = learner.get_state

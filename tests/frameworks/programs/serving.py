@@ -1,6 +1,7 @@
 """The vLLM adapters against an engine, by either route and either codec."""
 
 import itertools
+import shutil
 import sys
 from pathlib import Path
 
@@ -32,14 +33,22 @@ def follow(engine, model, url, codec, host_copy):
 
     for number in range(3):
         client.update(step())
-        order = [event for event in engine.events if event in {"pause", "reset", "resume", *WRITES}]
+        order = [
+            event
+            for event in engine.events
+            if event in {"pause", "reset encoder", "reset", "resume", *WRITES}
+        ]
         assert engine.events[0] != "pause"
-        assert [order[0], *order[2:]] == ["pause", "reset", "resume"]
+        assert [order[0], *order[2:]] == ["pause", "reset encoder", "reset", "resume"]
         assert was_complete() == (number == 0)
         assert engine.holds(weights)
     step()
     client.update(step())
     assert not was_complete()
+    assert engine.holds(weights)
+
+    engine.collective_rpc("discard")
+    client.update(step())
     assert engine.holds(weights)
 
     # The sparse loader cannot carry a NaN.
@@ -71,6 +80,18 @@ def follow(engine, model, url, codec, host_copy):
     client.update(step())
     assert not engine.is_paused
     assert engine.holds(weights)
+
+    shutil.rmtree(url)
+    publisher = wp.Publisher(url, dtype="bfloat16", codec=codec)
+    client.update(step())
+    assert engine.holds(weights)
+
+    engine.collective_rpc("use_kernel", args=["FLASHINFER_CUTLASS"])
+    client = Client(engine.address, url, host_copy=host_copy, threads=1)
+    for _ in range(2):
+        client.update(step())
+        assert was_complete()
+    engine.collective_rpc("use_kernel", args=["TRITON"])
 
 
 def reload_from_disk(engine, model, folder):
@@ -114,4 +135,7 @@ if __name__ == "__main__":
         url = folder / f"{engine.backend}-{codec}"
         follow(engine, model, url, codec, f"{url}.copy" if codec == "relative" else None)
     reload_from_disk(engine, model, folder)
+    engine.backend, engine.replicas = "nccl", 2
+    with pytest.raises(wp.InvalidArgument, match="use the plug-in"):
+        Client(engine.address, url).update(1)
     print("passed")

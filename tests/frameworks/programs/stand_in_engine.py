@@ -41,6 +41,12 @@ class Model:
     def named_parameters(self):
         return self.fused.items()
 
+    def parameters(self):
+        return self.fused.values()
+
+    def modules(self):
+        return [self]
+
     def load_weights(self, weights, skip_nan=False):
         for name, tensor in weights:
             if name == "lm_head.weight" and name not in self.places:
@@ -136,6 +142,7 @@ def serve(engine, port):
         "server_info": engine.server_info,
         "pause": engine.pause_generation,
         "resume": engine.resume_generation,
+        "reset_encoder_cache": engine.reset_encoder_cache,
         "reset_prefix_cache": reset,
         "collective_rpc": lambda **body: {"results": engine.collective_rpc(**body)},
         **{name: everywhere(name) for name in session},

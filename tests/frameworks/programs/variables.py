@@ -73,10 +73,29 @@ def read_torch(url, outputs):
         assert np.vstack([layer.kernel.numpy(), layer.bias.numpy()]).tobytes() == expected.tobytes()
 
 
+def survive_a_failed_convert(url):
+    variables, faults, publisher = (
+        {"a": tf.Variable(0.0), "b": tf.Variable(0.0)},
+        [],
+        wp.Publisher(url),
+    )
+    subscriber = wp.keras.Subscriber(
+        url, variables, convert=lambda _, array: faults.pop()() if faults else array
+    )
+    for step, method in enumerate([subscriber.sync, subscriber.fetch, subscriber.sync], 1):
+        publisher.publish({"a": np.float32(step), "b": np.float32(1)}, step)
+        faults.append(lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            method()
+        subscriber.fetch().commit()
+        assert (subscriber.version.step, float(variables["a"])) == (step, step)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     assert keras.backend.backend() == "tensorflow"
     fit(folder / "keras")
+    survive_a_failed_convert(folder / "faulty")
     read_torch(folder / "torch", np.load(folder / "expected.npy"))
     sys.argv[1:] = [str(folder / "example")]
     runpy.run_path(ROOT / "examples/keras_fit.py")
