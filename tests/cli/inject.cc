@@ -10,7 +10,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
-#include <string_view>
+#include <string>
 
 namespace {
 
@@ -22,8 +22,7 @@ std::string_view setting(const char* name) {
 /// Returns whether the call must fail, and halves `size` if it must fall short.
 bool fails(bool needs_space, size_t* size = nullptr) {
   static std::atomic<long> count = 0;
-  static const long at = std::strtol(setting("INJECT_AT").data(), nullptr,
-                                     10);  // NOLINT(bugprone-suspicious-stringview-data-usage)
+  static const long at = std::stol(std::string(setting("INJECT_AT")));
   const std::string_view kind = setting("INJECT");
   const long number = ++count;
   if (number == at) std::fputs("injected\n", stderr);

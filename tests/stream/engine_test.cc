@@ -134,6 +134,7 @@ TEST(HostCopy, IsDownloadedOnceForAllTheRanksOfAHost) {
   Trainer trainer;
   std::vector<EngineSubscriber> ranks;
   std::vector<Model> engines(3, scrambled(trainer.model(), 1));
+  ranks.reserve(engines.size());
   for (size_t rank = 0; rank < engines.size(); ++rank)
     ranks.emplace_back(store, EngineOptions{folder / "copy"});
   for (int step = 0; step < 3; ++step) {

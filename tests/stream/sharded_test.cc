@@ -65,6 +65,7 @@ class Cluster {
   std::vector<std::string> on_each(const std::function<void(unsigned)>& body) {
     std::vector<std::string> errors(slots_.size());
     std::vector<std::thread> threads;
+    threads.reserve(errors.size());
     for (unsigned rank = 0; rank < errors.size(); ++rank)
       threads.emplace_back([&, rank] { errors[rank] = error_of([&] { body(rank); }); });
     for (std::thread& thread : threads) thread.join();

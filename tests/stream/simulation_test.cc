@@ -29,7 +29,7 @@ class UnreliableStore final : public Store {
 
  private:
   template <typename Call>
-  std::invoke_result_t<Call> attempt(Call call, bool may_land_late = false);
+  std::invoke_result_t<Call> attempt(const Call& call, bool may_land_late = false);
 
   Simulation& world_;
   bool is_reader_;
@@ -186,7 +186,7 @@ class Simulation {
 };
 
 template <typename Call>
-std::invoke_result_t<Call> UnreliableStore::attempt(Call call, bool may_land_late) {
+std::invoke_result_t<Call> UnreliableStore::attempt(const Call& call, bool may_land_late) {
   if (!has_crashed_ && world_.goes_wrong()) world_.take_turn();
   const uint64_t fault = world_.goes_wrong() ? world_.pick(8) : 8;
   if (has_crashed_ || fault == 0) {
