@@ -97,6 +97,19 @@ TEST_F(Guards, ARecordMustBeTheOneThatItsSuccessorNames) {
   EXPECT_ERROR(Worker(inner, models[0]).subscriber.sync(Seconds(0), 77), "TrustError.*successor");
 }
 
+TEST_F(Guards, ACopyOfTheCatalogThatWentBackHidesNoAnchor) {
+  train(publisher, trainer, 2, 1);
+  merge(inner, {.spans = {2}});
+  const Bytes old_copy = read_key(*inner, "catalog");
+  merge(inner, {.spans = {}, .anchor = true});
+  prune(inner, {1, 1, Seconds(0)});
+  inner->put("catalog", BlobView(old_copy));
+  EXPECT_EQ(verify(inner).versions.size(), 1);
+  Worker worker(inner, trainer.model());
+  worker.subscriber.sync();
+  EXPECT_EQ(worker.model, trainer.model());
+}
+
 TEST(SharedMemory, NeverGetsTwoContents) {
   Model wanted;
   wanted.add("a", DType::kU8, {64});
