@@ -21,7 +21,8 @@ include(cmake/dependencies.cmake)
 add_library(weightpulse_flags INTERFACE)
 # GCC 12 wrongly reports -Wrestrict inside std::string.
 target_compile_options(weightpulse_flags INTERFACE
-  -fno-semantic-interposition -Wall -Wextra -Wshadow -Wno-missing-field-initializers -Wno-restrict $<$<BOOL:${WEIGHTPULSE_WERROR}>:-Werror>)
+  -fno-semantic-interposition -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>
+  $<$<BOOL:${WEIGHTPULSE_WERROR}>:-Werror>)
 
 add_subdirectory(src)
 add_subdirectory(cli)

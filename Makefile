@@ -116,9 +116,11 @@ sanitized-%: .venv/installed
 		-DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSERTIONS -fsanitize=$(SANITIZE_$*) -fno-sanitize-recover=all"
 	cmake --build build/$* -j $(JOBS) --target weightpulse_tests weightpulse_fuzz
 
+# ThreadSanitizer's record of a 4 GiB tensor would take over 20 GiB.
 test-sanitizers: sanitized-address sanitized-thread
 	WEIGHTPULSE_SEEDS=1-100 build/address/tests/weightpulse_tests --gtest_brief=1
-	WEIGHTPULSE_SEEDS=1-100 build/thread/tests/weightpulse_tests --gtest_brief=1
+	WEIGHTPULSE_SEEDS=1-100 build/thread/tests/weightpulse_tests --gtest_brief=1 \
+		--gtest_filter='-*Beyond32Bits*'
 
 fuzz: sanitized-address
 	scripts/fuzz build/address/tests/weightpulse_fuzz $(SECONDS_EACH) $(JOBS)

@@ -24,7 +24,7 @@ from language import Run, load, make_optimizer, sample, sha256, weights_of
 
 TRAINER = "10.78.0.1"
 DENSE_PORT, STREAM_PORT = 8421, 8420
-STEPS = 4
+STEPS = 3
 # In Mbit/s. None leaves the link open, which measures the cost of everything but the wire.
 RATES: dict[str, list[float | None]] = {
     "patches": [None, 0.5, 2, 8, 250, 1000],

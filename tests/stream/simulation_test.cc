@@ -48,7 +48,8 @@ class Simulation {
 
   void run() {
     fault_percent = 1 + pick(12);
-    for (int turn = 0; turn < 40; ++turn) {
+    // Short runs find most faults, and cost far less.
+    for (uint64_t turns = 10 + pick(1 + pick(50)); turns != 0; --turns) {
       take_turn();
       if (pick(40) == 0) check_every_version();
     }
