@@ -56,6 +56,27 @@ class Closable {
   std::shared_ptr<T> object_;
 };
 
+/// An object that Python may use for one call. After that, `get` throws `too_late`.
+template <typename T>
+struct Lent {
+  T* object;
+  const char* too_late;
+
+  T& get() const {
+    if (object == nullptr) throw InvalidArgument(too_late);
+    return *object;
+  }
+};
+
+/// Calls `body` with `object` as a Lent. Needs the GIL.
+template <typename T, typename Body>
+auto lend(T& object, const char* too_late, const Body& body) {
+  const nb::object lent = nb::cast(Lent<T>{&object, too_late});
+  const auto take_back = [](Lent<T>* handle) { handle->object = nullptr; };
+  const std::unique_ptr<Lent<T>, decltype(take_back)> loan(nb::cast<Lent<T>*>(lent), take_back);
+  return body(lent);
+}
+
 /// A store, as Python holds it.
 struct StoreHandle {
   std::shared_ptr<Store> store;

@@ -5,37 +5,18 @@ namespace {
 
 using Path = std::filesystem::path;
 
-/// Lends an Intake to Python for one call.
-struct IntakeHandle {
-  Intake* intake;
-
-  Intake& get() const {
-    if (intake == nullptr) throw InvalidArgument("this step has ended");
-    return *intake;
-  }
-};
-
-void lend(Intake& intake, nb::handle fill) {
-  const nb::gil_scoped_acquire acquire;
-  const nb::object lent = nb::cast(IntakeHandle{&intake});
-  const auto take_back = [](IntakeHandle* handle) { handle->intake = nullptr; };
-  const std::unique_ptr<IntakeHandle, decltype(take_back)> loan(nb::cast<IntakeHandle*>(lent),
-                                                                take_back);
-  fill(lent);
-}
-
 void bind_intake(nb::module_& module) {
-  nb::class_<IntakeHandle>(module, "Intake")
+  nb::class_<Lent<Intake>>(module, "Intake")
       .def("add",
-           [](const IntakeHandle& self, const Tensors& tensors) {
+           [](const Lent<Intake>& self, const Tensors& tensors) {
              run_released([&] { self.get().add(read_only(weights_of(tensors))); });
            })
       .def("base",
-           [](const IntakeHandle& self) {
+           [](const Lent<Intake>& self) {
              const std::optional<Digest> base = self.get().base();
              return base ? std::optional(base->hex()) : std::nullopt;
            })
-      .def("add_changes", [](const IntakeHandle& self, const std::string& name,
+      .def("add_changes", [](const Lent<Intake>& self, const std::string& name,
                              const Tensors& positions_and_values) {
         const MutableWeights lists = weights_of(positions_and_values);
         const auto* positions = reinterpret_cast<const int64_t*>(lists.at(0).data.data());
@@ -86,7 +67,12 @@ void bind_publisher(nb::module_& module) {
            [](const Handle& self, const nb::callable& fill, int64_t step, bool anchor) {
              const auto publisher = self.get();
              return to_dict(released([&] {
-               return publisher->publish([&](Intake& intake) { lend(intake, fill); }, step, anchor);
+               return publisher->publish(
+                   [&](Intake& intake) {
+                     const nb::gil_scoped_acquire acquire;
+                     lend(intake, "this step has ended", fill);
+                   },
+                   step, anchor);
              }));
            })
       .def("flush",

@@ -3,16 +3,6 @@
 namespace weightpulse::python {
 namespace {
 
-/// Lends a Blob to Python for one call, after which reading it is an error.
-struct BlobHandle {
-  const Blob* blob;
-
-  const Blob& get() const {
-    if (blob == nullptr) throw InvalidArgument("a store may read its data only during the call");
-    return *blob;
-  }
-};
-
 /// A store whose methods are those of a Python object.
 class PythonStore final : public Store {
  public:
@@ -65,12 +55,11 @@ class PythonStore final : public Store {
 
   bool write(const char* name, const std::string& key, const Blob& bytes) {
     return call(name, [&](nb::handle method) {
-      const nb::object lent = nb::cast(BlobHandle{&bytes});
-      const auto take_back = [](BlobHandle* handle) { handle->blob = nullptr; };
-      const std::unique_ptr<BlobHandle, decltype(take_back)> loan(nb::cast<BlobHandle*>(lent),
-                                                                  take_back);
-      const nb::object chunks = nb::module_::import_("weightpulse._store").attr("chunks_of")(lent);
-      return static_cast<bool>(nb::bool_(method(key, chunks)));
+      return lend(bytes, "a store may read its data only during the call", [&](nb::handle lent) {
+        const nb::object chunks =
+            nb::module_::import_("weightpulse._store").attr("chunks_of")(lent);
+        return static_cast<bool>(nb::bool_(method(key, chunks)));
+      });
     });
   }
 
@@ -112,9 +101,9 @@ ByteView view_of(const nb::bytes& bytes) { return as_bytes({bytes.c_str(), bytes
 
 void bind_store(nb::module_& module) {
   bind_handle(module);
-  nb::class_<BlobHandle>(module, "Blob")
-      .def("size", [](const BlobHandle& self) { return self.get().size(); })
-      .def("read", [](const BlobHandle& self, uint64_t offset, size_t size) {
+  nb::class_<Lent<const Blob>>(module, "Blob")
+      .def("size", [](const Lent<const Blob>& self) { return self.get().size(); })
+      .def("read", [](const Lent<const Blob>& self, uint64_t offset, size_t size) {
         Bytes bytes(size);
         self.get().read(offset, bytes);
         return nb::bytes(bytes.data(), bytes.size());

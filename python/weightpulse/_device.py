@@ -15,9 +15,13 @@ _CAST_ELEMENTS = 1 << 24
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """A view as integers, which compare and copy exactly."""
+    return tensor.view(_INTEGERS.get(tensor.element_size(), torch.int64))
+
+
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A flat view as integers, which compare and copy exactly."""
-    return tensor.view(-1).view(_INTEGERS.get(tensor.element_size(), torch.int64))
+    return as_integers(tensor.view(-1))
 
 
 def host_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

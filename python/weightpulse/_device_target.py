@@ -25,7 +25,6 @@ class Mirror:
     @torch.inference_mode()
     def read(self) -> None:
         """Take the device's real bytes."""
-        self.addresses.check()
         for far, near in self._storages.values():
             near.copy_(far)
 

@@ -21,7 +21,7 @@ __all__ = ["PublishCallback"]
 class PublishCallback(TrainerCallback):  # type: ignore[misc]
     """Publishes the model's state dict when training starts, every `every` steps, and at the end.
 
-    The config and tokenizer travel with it. Under DDP or FSDP2 each rank sends its own share.
+    The config and tokenizer travel with it. Under FSDP2 each rank sends its own share.
     `options` go to the publisher, and `published` tells what the last step came to.
     """
 

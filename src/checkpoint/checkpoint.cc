@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "checkpoint/side_files.h"
 #include "checkpoint/writer.h"
-#include "patch/encode.h"
 
 namespace weightpulse {
 namespace {
@@ -31,15 +30,11 @@ void refuse_overwriting(const fs::path& out, std::span<const Patch> patches) {
   }
 }
 
-Patch write_patch_file(const CheckpointFiles* before, const CheckpointFiles& after,
-                       const fs::path& out, const DiffOptions& options) {
+Patch encode_checkpoint(const CheckpointFiles* before, const CheckpointFiles& after,
+                        const fs::path& out, const DiffOptions& options) {
   if (before != nullptr) refuse_overwriting(out, *before);
   refuse_overwriting(out, after);
-  PendingFile file(out);
-  uint64_t size = 0;
-  write_patch(before, CastSource(after, options.cast), options.codec, options.execution,
-              [&](ByteView bytes) { file.write(std::exchange(size, size + bytes.size()), bytes); });
-  file.replace();
+  write_patch_file(before, CastSource(after, options.cast), options.codec, out, options.execution);
   return Patch::open(out);
 }
 
@@ -59,11 +54,11 @@ Digest digest(const Checkpoint& checkpoint, const Execution& execution, const Ca
 
 Patch diff(const Checkpoint& before, const Checkpoint& after, const fs::path& out,
            const DiffOptions& options) {
-  return write_patch_file(&before.files(), after.files(), out, options);
+  return encode_checkpoint(&before.files(), after.files(), out, options);
 }
 
 Patch anchor(const Checkpoint& checkpoint, const fs::path& out, const DiffOptions& options) {
-  return write_patch_file(nullptr, checkpoint.files(), out, options);
+  return encode_checkpoint(nullptr, checkpoint.files(), out, options);
 }
 
 Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::path& out,

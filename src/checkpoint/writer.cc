@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "patch/encode.h"
+
 namespace weightpulse {
 namespace {
 
@@ -59,6 +61,15 @@ void write_like(const CheckpointFiles& model, const PatchedSource& source,
   }
   write_tensors(source, destinations, execution);
   for (PendingFile& file : files) file.replace();
+}
+
+void write_patch_file(const Source* before, const Source& after, Codec codec, const fs::path& path,
+                      const Execution& execution) {
+  PendingFile file(path);
+  uint64_t size = 0;
+  write_patch(before, after, codec, execution,
+              [&](ByteView bytes) { file.write(std::exchange(size, size + bytes.size()), bytes); });
+  file.replace();
 }
 
 }  // namespace weightpulse

@@ -15,4 +15,8 @@ void write_like(const CheckpointFiles& model, const PatchedSource& source,
                 const std::function<fs::path(const std::string& shard_name)>& path_of,
                 const Execution& execution);
 
+/// As `write_patch`, to a file that appears whole or not at all.
+void write_patch_file(const Source* before, const Source& after, Codec codec, const fs::path& path,
+                      const Execution& execution);
+
 }  // namespace weightpulse

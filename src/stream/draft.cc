@@ -3,6 +3,7 @@
 #include "stream/attachments.h"
 
 namespace weightpulse {
+namespace {
 
 Published summary_of(const Index& index, int64_t step, uint64_t bytes) {
   return {.step = step,
@@ -14,6 +15,8 @@ Published summary_of(const Index& index, int64_t step, uint64_t bytes) {
           .elements = untied_elements(index.schema, index.ties)};
 }
 
+}  // namespace
+
 Draft::Draft(const Ledger& ledger, int64_t step, const std::function<Index(const Sink&)>& write)
     : upload(ledger.keys()) {
   const Index index = write(upload.sink());
@@ -24,9 +27,9 @@ Draft::Draft(const Ledger& ledger, int64_t step, const std::function<Index(const
 }
 
 Draft::Draft(const Ledger& ledger, Codec codec, const Source* before, const Source& after,
-             int64_t step, Edits* edits)
+             int64_t step)
     : Draft(ledger, step, [&](const Sink& sink) {
-        return write_patch(before, after, codec, ledger.execution(), sink, edits);
+        return write_patch(before, after, codec, ledger.execution(), sink);
       }) {}
 
 Edge Draft::send(Store& store, uint64_t from, uint64_t to, uint64_t number) const {

@@ -7,15 +7,12 @@
 
 namespace weightpulse {
 
-Published summary_of(const Index& index, int64_t step, uint64_t bytes);
-
 /// A patch or anchor that is encoded and waits to be stored.
 struct Draft {
   /// `write` sends the object's bytes to the sink, and returns the patch's index.
   Draft(const Ledger& ledger, int64_t step, const std::function<Index(const Sink&)>& write);
   /// Encodes `after` against `before`, or as an anchor.
-  Draft(const Ledger& ledger, Codec codec, const Source* before, const Source& after, int64_t step,
-        Edits* edits = nullptr);
+  Draft(const Ledger& ledger, Codec codec, const Source* before, const Source& after, int64_t step);
 
   /// Stores it as the way from version `from`, or from nothing, to version `to`. It belongs to
   /// version `number`.

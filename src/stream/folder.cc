@@ -4,7 +4,6 @@
 
 #include "base/text.h"
 #include "checkpoint/writer.h"
-#include "patch/encode.h"
 
 namespace weightpulse {
 namespace {
@@ -47,15 +46,6 @@ void remove_shards(const fs::path& folder, const std::string& name) {
   } catch (const CorruptData&) {  // NOLINT(bugprone-empty-catch): a damaged index still has to go.
   }
   remove_file(index);
-}
-
-void write_changes(const Source& before, const Source& after, const fs::path& path,
-                   const Execution& execution) {
-  PendingFile file(path);
-  uint64_t size = 0;
-  write_patch(&before, after, Codec::kAbsolute, execution,
-              [&](ByteView bytes) { file.write(std::exchange(size, size + bytes.size()), bytes); });
-  file.replace();
 }
 
 }  // namespace
@@ -138,7 +128,8 @@ Synced SyncedFolder::update(Navigator& navigator, const Record& wanted, uint64_t
         write_safetensors(patched, weights.emplace(path_ / files_.weights_name),
                           ledger_.execution());
         if (keep_changes && patches.front().base())
-          write_changes(*old, patched, path_ / kChangesName, ledger_.execution());
+          write_patch_file(old.get(), patched, Codec::kAbsolute, path_ / kChangesName,
+                           ledger_.execution());
       },
   };
   const Synced synced = catch_up(ledger_, navigator, wanted.version, holder, guard_);

@@ -154,17 +154,31 @@ Catalog Ledger::catalog(const std::string& stream) const {
   return {stream};
 }
 
+Catalog Ledger::numbered_catalog(const std::string& stream, uint64_t generation) const {
+  const std::string key = numbered(layout::kCatalogs, generation);
+  const std::optional<Bytes> sealed = get(key);
+  if (!sealed) throw NotFound(concat(label(key), " is missing"));
+  Catalog found = open_catalog(*sealed, key, stream);
+  if (found.generation != generation)
+    throw TrustError(concat(label(key), " is really generation ", found.generation));
+  return found;
+}
+
+bool Ledger::look_past(Catalog& known) const {
+  const uint64_t first = known.generation;
+  try {
+    while (true) known = numbered_catalog(known.stream, known.generation + 1);
+  } catch (const Error& error) {
+    if (!is_bad_data(error)) throw;
+  }
+  return known.generation != first;
+}
+
 Catalog Ledger::newest_catalog(const std::string& stream) const {
   const uint64_t generation = highest_listed(layout::kCatalogs);
   if (generation == 0) return {stream};
-  const std::string key = numbered(layout::kCatalogs, generation);
   try {
-    const std::optional<Bytes> sealed = get(key);
-    if (!sealed) throw NotFound(concat(label(key), " is missing"));
-    Catalog found = open_catalog(*sealed, key, stream);
-    if (found.generation != generation)
-      throw TrustError(concat(label(key), " is really generation ", found.generation));
-    return found;
+    return numbered_catalog(stream, generation);
   } catch (const Error& error) {
     if (!is_bad_data(error)) throw;
     Catalog copy = catalog(stream);

@@ -35,6 +35,9 @@ class Ledger {
 
   /// The catalog as readers see it, which may lag. A bad one counts as empty, with a warning.
   Catalog catalog(const std::string& stream) const;
+  /// Moves on to any later generations, without listing, and returns whether there were any. A slow
+  /// writer may overwrite the copy with an older one, and die before it mends that.
+  bool look_past(Catalog& known) const;
   /// The catalog that was really committed last.
   Catalog newest_catalog(const std::string& stream) const;
   /// Commits what `change` makes of the newest catalog, again if somebody else got there first.
@@ -51,6 +54,7 @@ class Ledger {
   Record open_record(ByteView sealed, const std::string& key) const;
   Record open_numbered(ByteView sealed, const std::string& stream, uint64_t sequence) const;
   Catalog open_catalog(ByteView sealed, const std::string& key, const std::string& stream) const;
+  Catalog numbered_catalog(const std::string& stream, uint64_t generation) const;
   uint64_t highest_listed(const char* folder) const;
 
   std::shared_ptr<Store> store_;

@@ -3,8 +3,6 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "patch/container.h"
-#include "stream/envelope.h"
-#include "stream/layout.h"
 #include "stream/objects.h"
 #include "stream/splice.h"
 
@@ -52,26 +50,6 @@ void read_needed(const Container& patch, const Navigator::Needs& needs) {
          i < (stretch + 1) * needed.size() / kConnections; ++i)
       patch.read(*needed[i], scratch);
   });
-}
-
-/// A slow writer may overwrite the copy with an older generation, and die before it mends that.
-/// Returns whether there was a later one.
-bool look_past(const Ledger& ledger, Catalog& catalog) {
-  const uint64_t known = catalog.generation;
-  while (true) {
-    const std::string key = layout::numbered(layout::kCatalogs, catalog.generation + 1);
-    try {
-      const auto sealed = ledger.store().get(key, {.length = layout::kMostRecordBytes});
-      if (!sealed) break;
-      Catalog next = parse_catalog(unseal(*sealed, ledger.keys(), key).body, key);
-      if (next.stream != catalog.stream || next.generation != catalog.generation + 1) break;
-      catalog = std::move(next);
-    } catch (const Error& error) {
-      if (!is_bad_data(error)) throw;
-      break;
-    }
-  }
-  return catalog.generation != known;
 }
 
 }  // namespace
@@ -135,7 +113,7 @@ void Navigator::read_records(uint64_t last, uint64_t count) {
 
 const History& Navigator::read_all() {
   read_catalog();
-  look_past(ledger_, history_.catalog);
+  ledger_.look_past(history_.catalog);
   uint64_t gap = 0;
   for (uint64_t sequence = newest_; sequence >= history_.catalog.oldest() && gap < kLongestGap;
        --sequence) {
@@ -183,7 +161,7 @@ Route Navigator::plan(const std::optional<Digest>& held, const Version& wanted) 
     Route route = plan_sync(history_, held, wanted);
     if (route.status == Route::kFound) return route;
     if (route.status == Route::kImpossible) {
-      if (look_past(ledger_, history_.catalog)) continue;
+      if (ledger_.look_past(history_.catalog)) continue;
       break;
     }
     read_records(route.needed, batch_);

@@ -26,7 +26,9 @@ std::map<std::string_view, const Shard*> by_name(const std::vector<Shard>& shard
 /// What the ranks say of one tensor.
 struct Held {
   TensorInfo info;
-  std::map<std::pair<uint64_t, uint64_t>, std::vector<size_t>> ranks = {};  ///< By offset and size.
+  /// The lowest rank with each offset and size. Replicas may differ, as DDP's buffers do, and must
+  /// not be published as a blend.
+  std::map<std::pair<uint64_t, uint64_t>, size_t> owners = {};
   std::set<std::string> firsts = {};  ///< The names whose memory it shares, on each rank.
 };
 
@@ -42,7 +44,7 @@ std::map<std::string, Held> read_descriptions(std::span<const Bytes> description
       const uint64_t size = in.varint();
       const std::string_view first = as_text(in.sized());
       if (size == 0) continue;
-      held.ranks[{offset, size}].push_back(rank);
+      held.owners.try_emplace({offset, size}, rank);
       held.firsts.emplace(first);
     }
   }
@@ -51,7 +53,7 @@ std::map<std::string, Held> read_descriptions(std::span<const Bytes> description
 
 void check_cover(const Held& held) {
   uint64_t end = 0;
-  for (const auto& [place, ranks] : held.ranks) {
+  for (const auto& [place, owner] : held.owners) {
     if (place.first < end)
       throw InvalidArgument(
           concat("the shards of tensor ", quote(held.info.name), " overlap at byte ", place.first));
@@ -103,10 +105,8 @@ ShardPlan plan_shards(std::span<const Bytes> descriptions) {
                          plan.schema[first].shape == held.info.shape;
     plan.ties.push_back(is_tied ? plan.ties[first] : t);
     if (is_tied) continue;
-    for (const auto& [place, ranks] : held.ranks) {
+    for (const auto& [place, owner] : held.owners) {
       const auto [offset, size] = place;
-      // Replicas may differ, as DDP's buffers do, and must not be published as a blend.
-      const size_t owner = ranks.front();
       const uint64_t lead = std::min(size, (kCellBytes - offset % kCellBytes) % kCellBytes);
       if (lead != 0) plan.ranges[owner].push_back({t, offset, lead});
       if (lead != size) plan.ranges[owner].push_back({t, offset + lead, size - lead});

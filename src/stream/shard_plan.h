@@ -16,8 +16,8 @@ struct ShardPlan {
   std::vector<std::vector<Range>> ranges;  ///< For each rank, in rising order.
 };
 
-/// Shares out replicated shards evenly. Throws SchemaMismatch if the ranks disagree on a tensor,
-/// and InvalidArgument if their shards overlap or leave a gap.
+/// Gives each shard to the lowest rank with it. Throws SchemaMismatch if the ranks disagree on a
+/// tensor, and InvalidArgument if their shards overlap or leave a gap.
 ShardPlan plan_shards(std::span<const Bytes> descriptions);
 
 /// The bytes of `ranges` among `shards`, as the tensors of `schema_of_ranges` before any cast.

@@ -10,6 +10,7 @@ import pytest
 import zstandard
 
 import weightpulse as wp
+from golden.reader import crc64
 from support.programs import cli
 
 MEBIBYTE = 1 << 20
@@ -25,15 +26,6 @@ def refusal(*arguments, code):
 
 def varint(value):
     return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
-
-
-def crc64(data):
-    crc = 2**64 - 1
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x9A6C9329AC4BC9B5 if crc & 1 else 0)
-    return crc ^ 2**64 - 1
 
 
 def patch_with(layout, claimed=None):

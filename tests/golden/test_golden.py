@@ -1,7 +1,6 @@
 """The library and the second reader both read every stored example of format 1."""
 
 import hashlib
-import importlib.util
 import json
 import subprocess
 from pathlib import Path
@@ -10,14 +9,11 @@ import numpy as np
 import pytest
 
 import weightpulse as wp
+from golden import reader
 from support.programs import CLI
 
-HERE = Path(__file__).parent
-FILES = HERE / "format1"
+FILES = Path(__file__).parent / "format1"
 CASES = json.loads((FILES / "cases.json").read_text())
-spec = importlib.util.spec_from_file_location("reader", HERE / "reader.py")
-reader = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(reader)
 
 
 def sha256_of_tensors(path):

@@ -12,6 +12,7 @@ from vllm.model_executor.model_loader.checkpoint_weight_patch import (
     load_checkpoint_weight_patches,
 )
 
+from weightpulse._device import as_integers
 from weightpulse._engine import EngineSubscriber, EngineUpdate, TensorChanges
 from weightpulse._errors import Conflict, InvalidArgument
 
@@ -116,8 +117,7 @@ def _rearranges_experts(model: torch.nn.Module) -> bool:
 
 def _checksums(model: torch.nn.Module) -> list[int]:
     """Sums that wrap, since wider ones would copy each tensor."""
-    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    views = [p.detach().view(integers[p.element_size()]) for p in model.parameters()]
+    views = [as_integers(p.detach()) for p in model.parameters()]
     return [int(total) for total in [view.sum(dtype=view.dtype) for view in views]]
 
 
