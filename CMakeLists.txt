@@ -24,6 +24,9 @@ target_compile_options(weightpulse_flags INTERFACE
   -fno-semantic-interposition -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>
   $<$<BOOL:${WEIGHTPULSE_WERROR}>:-Werror>)
 
+set(WEIGHTPULSE_COMMON_HEADERS <algorithm> <atomic> <chrono> <condition_variable> <filesystem>
+  <functional> <map> <memory> <mutex> <optional> <set> <span> <sstream> <string> <thread> <vector>)
+
 add_subdirectory(src)
 add_subdirectory(cli)
 if(SKBUILD)

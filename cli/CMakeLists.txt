@@ -3,6 +3,7 @@ add_executable(weightpulse_cli ${sources})
 set_target_properties(weightpulse_cli PROPERTIES OUTPUT_NAME weightpulse)
 # Nothing here is hot, and the two header libraries are slow to optimise.
 target_compile_options(weightpulse_cli PRIVATE -O1)
+target_precompile_headers(weightpulse_cli PRIVATE ${WEIGHTPULSE_COMMON_HEADERS} <nlohmann/json.hpp>)
 target_link_libraries(weightpulse_cli PRIVATE
   weightpulse CLI11::CLI11 nlohmann_json::nlohmann_json weightpulse_flags)
 if(SKBUILD)

@@ -40,7 +40,7 @@ std::string read_token(const std::string& path) {
 
 void StoreArguments::attach(Command& command, const std::string& token_option) {
   command.optional("--timeout", timeout,
-                   "Seconds that a request may go without headway, retries included");
+                   "Seconds that a request may go without progress, retries included");
   command.optional(token_option, token_file,
                    "A file with the bearer token for the URL (or set WEIGHTPULSE_TOKEN)");
   command.optional("--ca-file", ca_file, "Certificates to trust for TLS, in place of the system's");

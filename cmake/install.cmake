@@ -9,7 +9,7 @@ set_target_properties(weightpulse_shared PROPERTIES
   OUTPUT_NAME weightpulse EXPORT_NAME weightpulse LINKER_LANGUAGE CXX
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_compile_features(weightpulse_shared INTERFACE cxx_std_20)
-target_link_libraries(weightpulse_shared PRIVATE weightpulse_serve)
+target_link_libraries(weightpulse_shared PRIVATE weightpulse_layers)
 target_link_options(weightpulse_shared PRIVATE LINKER:--exclude-libs,ALL)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/weightpulse)

@@ -4,7 +4,8 @@ add_executable(weightpulse_tests ${sources})
 target_include_directories(weightpulse_support PUBLIC .)
 # The time goes to the library, and GoogleTest's macros are slow to optimise.
 target_compile_options(weightpulse_support PUBLIC -Og)
-target_link_libraries(weightpulse_support PUBLIC weightpulse_serve GTest::gmock weightpulse_flags)
+target_link_libraries(weightpulse_support PUBLIC weightpulse_layers GTest::gmock weightpulse_flags)
+target_precompile_headers(weightpulse_support PUBLIC ${WEIGHTPULSE_COMMON_HEADERS} <gmock/gmock.h>)
 target_link_libraries(weightpulse_tests PRIVATE weightpulse_support GTest::gmock_main)
 
 add_library(weightpulse_inject MODULE cli/inject.cc)

@@ -43,7 +43,7 @@ def follow(
     max_age: float | None = None,
     **options: Unpack[StreamOptions],
 ) -> None:
-    """Keep a folder current, through any passing fault, until `stop` is set.
+    """Keep a folder current, through any transient error, until `stop` is set.
 
     After each version it calls `after_sync`, runs `command` and posts to `post_url`, as
     `weightpulse sync --follow` does.

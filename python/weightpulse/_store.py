@@ -74,7 +74,7 @@ def open_store(
     """Open a path, file://, s3://, http(s):// or memory:// URL with settings of your own.
 
     Args:
-        timeout: Seconds that a request may go without headway, retries included.
+        timeout: Seconds that a request may go without progress, retries included.
         token: The bearer token for an HTTP server; by default, WEIGHTPULSE_TOKEN.
         ca_file: Certificates to trust in place of the system's.
         credentials: Returns an S3 access key, secret key and session token, before each request.

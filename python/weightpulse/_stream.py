@@ -139,7 +139,7 @@ def merge(
     anchor: bool = False,
     **options: Unpack[StreamOptions],
 ) -> list[Link]:
-    """Add a patch across each run of `spans` versions, and an anchor once joining is dear.
+    """Add a patch across each run of `spans` versions, and an anchor once joining is costly.
 
     Run it near the store; the publisher then sends no anchors. Returns what it added.
     """
@@ -154,7 +154,7 @@ def merge_forever(
     stop: threading.Event | None = None,
     **options: Unpack[StreamOptions],
 ) -> None:
-    """Merge again as versions arrive, through any passing fault, until `stop` is set."""
+    """Merge again as versions arrive, through any transient error, until `stop` is set."""
     settings = {**stream_options(options), "spans": spans, "anchor": False}
     with contextlib.suppress(Cancelled):
         _core.merge_forever(native_store(url), settings, (stop or threading.Event()).is_set)

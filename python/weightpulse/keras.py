@@ -103,7 +103,7 @@ class Subscriber:
             widened. Nothing is cast unless this does it.
         options: The keys, `stream_id` and `threads` of weightpulse.Subscriber, and its `max_age`.
 
-    `fetch` goes by the copy. Only `sync` reads the variables, and so mends any that were altered.
+    `fetch` goes by the copy. Only `sync` reads the variables, and so repairs any that were altered.
     """
 
     def __init__(

@@ -144,14 +144,14 @@ void File::write(uint64_t offset, ByteView bytes) const {
 }
 
 void File::write(const Blob& blob) const {
-  constexpr uint64_t kPiece = 1 << 20;
+  constexpr uint64_t kBufferBytes = 1 << 20;
   const uint64_t size = blob.size();
   Buffer<uint8_t> buffer;
-  for (uint64_t offset = 0; offset < size; offset += kPiece) {
+  for (uint64_t offset = 0; offset < size; offset += kBufferBytes) {
     check_interrupt();
-    const MutableByteView piece = buffer.reset(std::min(kPiece, size - offset));
-    blob.read(offset, piece);
-    write(offset, piece);
+    const MutableByteView filled = buffer.reset(std::min(kBufferBytes, size - offset));
+    blob.read(offset, filled);
+    write(offset, filled);
   }
 }
 

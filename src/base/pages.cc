@@ -20,16 +20,16 @@ Pages::Pages(size_t size) {
 void Pages::Unmap::operator()(uint8_t* data) const { ::munmap(data, size); }
 
 void Rope::append(ByteView bytes) {
-  if (pieces_.empty() && size_ + bytes.size() <= kFirstBytes) {
+  if (extents_.empty() && size_ + bytes.size() <= kFirstBytes) {
     first_.insert(first_.end(), bytes.begin(), bytes.end());
     size_ += bytes.size();
     return;
   }
   while (!bytes.empty()) {
-    const size_t used = (size_ - first_.size()) % kPieceBytes;
-    if (used == 0) pieces_.emplace_back(kPieceBytes);
-    const size_t count = std::min(bytes.size(), kPieceBytes - used);
-    std::copy_n(bytes.begin(), count, pieces_.back().data() + used);
+    const size_t used = (size_ - first_.size()) % kExtentBytes;
+    if (used == 0) extents_.emplace_back(kExtentBytes);
+    const size_t count = std::min(bytes.size(), kExtentBytes - used);
+    std::copy_n(bytes.begin(), count, extents_.back().data() + used);
     bytes = bytes.subspan(count);
     size_ += count;
   }
@@ -43,7 +43,7 @@ void Rope::read(uint64_t offset, MutableByteView out) const {
       rest = ByteView(first_).subspan(offset);
     } else {
       const uint64_t at = offset - first_.size();
-      rest = ByteView(pieces_[at / kPieceBytes].data(), kPieceBytes).subspan(at % kPieceBytes);
+      rest = ByteView(extents_[at / kExtentBytes].data(), kExtentBytes).subspan(at % kExtentBytes);
     }
     const size_t count = std::min(rest.size(), out.size());
     std::copy_n(rest.begin(), count, out.begin());

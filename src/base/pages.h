@@ -23,7 +23,7 @@ class Pages {
   std::unique_ptr<uint8_t, Unmap> data_;
 };
 
-/// Memory that grows in pieces, so that a large one is never moved or doubled.
+/// Memory that grows in extents, so that a large one is never moved or doubled.
 class Rope final : public Blob {
  public:
   void append(ByteView bytes);
@@ -33,10 +33,10 @@ class Rope final : public Blob {
  private:
   // The first bytes lie on the heap, so that a small rope stays small.
   static constexpr size_t kFirstBytes = 1 << 20;
-  static constexpr size_t kPieceBytes = 16 << 20;
+  static constexpr size_t kExtentBytes = 16 << 20;
 
   Bytes first_;
-  std::vector<Pages> pieces_;
+  std::vector<Pages> extents_;
   uint64_t size_ = 0;
 };
 

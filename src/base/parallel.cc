@@ -16,8 +16,8 @@ namespace weightpulse {
 namespace {
 
 // Past this, threads add scratch memory and no speed: memory bandwidth is the limit.
-constexpr unsigned kMostDefaultThreads = 16;
-constexpr uint64_t kLeastBytesPerThread = 1 << 20;
+constexpr unsigned kMaxDefaultThreads = 16;
+constexpr uint64_t kMinBytesPerThread = 1 << 20;
 
 unsigned usable_cores() {
   cpu_set_t cores;
@@ -102,8 +102,8 @@ class Team {
 
 unsigned threads_for(const Execution& execution, uint64_t bytes) {
   const unsigned wanted =
-      execution.threads != 0 ? execution.threads : std::min(usable_cores(), kMostDefaultThreads);
-  return static_cast<unsigned>(std::clamp<uint64_t>(bytes / kLeastBytesPerThread, 1, wanted));
+      execution.threads != 0 ? execution.threads : std::min(usable_cores(), kMaxDefaultThreads);
+  return static_cast<unsigned>(std::clamp<uint64_t>(bytes / kMinBytesPerThread, 1, wanted));
 }
 
 void parallel_for(size_t count, unsigned threads,

@@ -76,7 +76,7 @@ bool natural_less(std::string_view a, std::string_view b) {
 bool is_nested_too_deeply(std::string_view json) {
   size_t depth = 0;
   bool in_string = false;
-  for (size_t i = 0; i < json.size() && depth <= kMostNesting; ++i) {
+  for (size_t i = 0; i < json.size() && depth <= kMaxNesting; ++i) {
     if (json[i] == '"') {
       in_string = !in_string;
     } else if (in_string) {
@@ -87,7 +87,7 @@ bool is_nested_too_deeply(std::string_view json) {
       --depth;
     }
   }
-  return depth > kMostNesting;
+  return depth > kMaxNesting;
 }
 
 bool is_utf8(std::string_view text) {

@@ -31,7 +31,7 @@ std::optional<uint64_t> parse_number(std::string_view text);
 bool natural_less(std::string_view a, std::string_view b);
 
 /// Whether JSON passes this many levels, beyond which copying its tree could overflow the stack.
-inline constexpr size_t kMostNesting = 128;
+inline constexpr size_t kMaxNesting = 128;
 bool is_nested_too_deeply(std::string_view json);
 
 bool is_utf8(std::string_view text);

@@ -1,8 +1,8 @@
 #include <weightpulse/checkpoint.h>
 
 #include "base/text.h"
+#include "checkpoint/save.h"
 #include "checkpoint/side_files.h"
-#include "checkpoint/writer.h"
 
 namespace weightpulse {
 namespace {
@@ -20,7 +20,7 @@ void refuse_overwriting(const fs::path& out, const CheckpointFiles& input) {
   if (input.index_name()) refuse_same_file(out, input.path() / *input.index_name());
   if (input.is_folder() && is_side_file(out.filename().native()))
     refuse_same_file(out, input.path() / out.filename());
-  for (const auto& shard : input.shards()) refuse_same_file(out, shard.file.path());
+  for (const auto& shard : input.weight_files()) refuse_same_file(out, shard.file.path());
 }
 
 void refuse_overwriting(const fs::path& out, std::span<const Patch> patches) {

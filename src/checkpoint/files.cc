@@ -11,7 +11,7 @@ namespace {
 
 using nlohmann::json;
 
-constexpr uint64_t kMostIndexBytes = 256 << 20;
+constexpr uint64_t kMaxIndexBytes = 256 << 20;
 constexpr std::string_view kIndexEnding = ".safetensors.index.json";
 
 bool stays_inside(const fs::path& name) {
@@ -52,13 +52,13 @@ std::map<std::string, std::string> read_weight_map(const fs::path& index) {
     }
     if (!shards.emplace(tensor, value.get<std::string>()).second)
       refuse(concat("lists tensor ", quote(tensor), " twice"));
-    if (shards.size() > kMostTensors)
-      refuse(concat("passes the limit of ", kMostTensors, " tensors"));
+    if (shards.size() > kMaxTensors)
+      refuse(concat("passes the limit of ", kMaxTensors, " tensors"));
     return false;
   };
-  const Bytes text = read_file(index, kMostIndexBytes);
+  const Bytes text = read_file(index, kMaxIndexBytes);
   if (is_nested_too_deeply(as_text(text)))
-    refuse(concat("is nested too deeply: the limit is ", kMostNesting, " levels"));
+    refuse(concat("is nested too deeply: the limit is ", kMaxNesting, " levels"));
   try {
     std::ignore = json::parse(text, collect);
   } catch (const json::parse_error& error) {
@@ -91,27 +91,27 @@ std::unique_ptr<Source::Reader> CheckpointFiles::reader() const {
 
 void CheckpointFiles::read(size_t tensor, uint64_t offset, MutableByteView out) const {
   const Place& place = places_[tensor];
-  shards_[place.shard].file.read(place.offset + offset, out);
+  weight_files_[place.shard].file.read(place.offset + offset, out);
 }
 
 void CheckpointFiles::add_shard(const fs::path& path, const std::string& name) {
   File file = File::open(path);
   SafetensorsHeader header = read_safetensors_header(file, concat(path));
-  shards_.push_back({name, std::move(file), std::move(header)});
+  weight_files_.push_back({name, std::move(file), std::move(header)});
 }
 
 void CheckpointFiles::take_all_tensors() {
-  schema_ = shards_[0].header.tensors;
-  for (const uint64_t offset : shards_[0].header.offsets) places_.push_back({0, offset});
+  schema_ = weight_files_[0].header.tensors;
+  for (const uint64_t offset : weight_files_[0].header.offsets) places_.push_back({0, offset});
 }
 
 void CheckpointFiles::follow_index(const std::string& name) {
   index_name_ = name;
   std::map<std::string, size_t> opened;
   for (const auto& [tensor, shard_name] : read_weight_map(path_ / name)) {
-    const auto [shard, is_new] = opened.try_emplace(shard_name, shards_.size());
+    const auto [shard, is_new] = opened.try_emplace(shard_name, weight_files_.size());
     if (is_new) add_shard(path_ / shard_name, shard_name);
-    const SafetensorsHeader& header = shards_[shard->second].header;
+    const SafetensorsHeader& header = weight_files_[shard->second].header;
     const auto found = std::ranges::lower_bound(header.tensors, tensor, {}, &TensorInfo::name);
     if (found == header.tensors.end() || found->name != tensor) {
       throw CorruptData(concat(path_ / name, " puts tensor ", quote(tensor), " in ",
@@ -121,7 +121,7 @@ void CheckpointFiles::follow_index(const std::string& name) {
     places_.push_back({shard->second, header.offsets[found - header.tensors.begin()]});
   }
   // Loaders read whole shards, so leaving out an unlisted tensor would lose part of the model.
-  for (const Shard& shard : shards_) {
+  for (const WeightFile& shard : weight_files_) {
     for (const TensorInfo& tensor : shard.header.tensors) {
       if (std::ranges::binary_search(schema_, tensor.name, {}, &TensorInfo::name)) continue;
       throw CorruptData(concat(shard.file.path(), " holds tensor ", quote(tensor.name), ", which ",

@@ -12,7 +12,7 @@ inline constexpr std::string_view kWeightsName = "model.safetensors";
 /// The open safetensors files of a checkpoint, as one Source.
 class CheckpointFiles final : public Source {
  public:
-  struct Shard {
+  struct WeightFile {
     std::string name;  ///< Within the folder.
     File file;
     SafetensorsHeader header;
@@ -30,7 +30,7 @@ class CheckpointFiles final : public Source {
   bool is_folder() const { return is_folder_; }
   /// The file that maps tensors to shards, if there is one.
   const std::optional<std::string>& index_name() const { return index_name_; }
-  const std::vector<Shard>& shards() const { return shards_; }
+  const std::vector<WeightFile>& weight_files() const { return weight_files_; }
   /// Where each tensor of the schema lies.
   const std::vector<Place>& places() const { return places_; }
 
@@ -43,7 +43,7 @@ class CheckpointFiles final : public Source {
   fs::path path_;
   bool is_folder_;
   std::optional<std::string> index_name_;
-  std::vector<Shard> shards_;
+  std::vector<WeightFile> weight_files_;
   std::vector<Place> places_;
 };
 

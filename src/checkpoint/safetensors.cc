@@ -14,7 +14,7 @@ namespace {
 
 using nlohmann::json;
 
-constexpr uint64_t kMostHeaderBytes = 100'000'000;
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 
 struct Entry {
   TensorInfo tensor;
@@ -46,7 +46,8 @@ class HeaderParser final : public json::json_sax_t {
     if (depth_ != 3 || (field_ != kShape && field_ != kRange)) return other_value();
     std::vector<uint64_t>& list =
         field_ == kShape ? entries.back().tensor.shape : entries.back().range;
-    if (list.size() == kMostRank) refuse(concat("passes the limit of ", kMostRank, " dimensions"));
+    if (list.size() == kMaxDimensions)
+      refuse(concat("passes the limit of ", kMaxDimensions, " dimensions"));
     list.push_back(value);
     return true;
   }
@@ -124,8 +125,8 @@ class HeaderParser final : public json::json_sax_t {
   }
   bool enter(bool expected) {
     if (!expected) other_value();
-    if (++depth_ > kMostNesting)
-      refuse(concat("is nested too deeply: the limit is ", kMostNesting, " levels"));
+    if (++depth_ > kMaxNesting)
+      refuse(concat("is nested too deeply: the limit is ", kMaxNesting, " levels"));
     return true;
   }
   bool leave() {
@@ -182,9 +183,9 @@ SafetensorsHeader parse(const Blob& file, ByteView start, const std::string& lab
   if (size < 8) throw CorruptData(size == 0 ? "it is empty" : "it is cut short");
   const auto length = load<uint64_t>(start.data());
   if (length == 0) throw CorruptData("it starts with zeros, as an unfinished copy does");
-  if (length > kMostHeaderBytes)
+  if (length > kMaxHeaderBytes)
     throw CorruptData(
-        concat("its header claims ", length, " bytes; the limit is ", kMostHeaderBytes));
+        concat("its header claims ", length, " bytes; the limit is ", kMaxHeaderBytes));
   if (length > size - 8) throw CorruptData("it is cut short inside its header");
   SafetensorsHeader header;
   header.raw.resize(8 + length);
@@ -256,11 +257,11 @@ SafetensorsHeader make_safetensors_header(const Schema& tensors) {
     const json entry = {{"dtype", to_string(tensors[t].dtype)},
                         {"shape", tensors[t].shape},
                         {"data_offsets", {header.offsets[t], end}}};
-    text += "," + json(tensors[t].name).dump() + ":" + entry.dump();
+    text += concat(",", json(tensors[t].name).dump(), ":", entry.dump());
   }
   text += "}";
   text.resize(divide_up(text.size(), 8) * 8, ' ');
-  if (text.size() > kMostHeaderBytes) {
+  if (text.size() > kMaxHeaderBytes) {
     throw InvalidArgument(
         concat(tensors.size(), " tensors are more than one safetensors file can list"));
   }

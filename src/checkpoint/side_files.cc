@@ -36,10 +36,10 @@ SideFiles read_side_files(const fs::path& folder) {
       if (!is_side_file(name) || is_folder(folder / name)) continue;
       const File file = File::open(folder / name);
       total += file.size();
-      if (total > kMostSideBytes) {
+      if (total > kMaxSideBytes) {
         throw InvalidArgument(
             concat("with ", file.path(), ", the config and tokenizer files pass the limit of ",
-                   kMostSideBytes >> 20, " MiB; move other data out of that folder"));
+                   kMaxSideBytes >> 20, " MiB; move other data out of that folder"));
       }
       files[name] = file.read_all();
     }

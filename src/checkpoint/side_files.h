@@ -9,7 +9,7 @@ namespace weightpulse {
 /// A model's config and tokenizer files, by their path within its folder.
 using SideFiles = std::map<std::string, Bytes>;
 
-inline constexpr uint64_t kMostSideBytes = 256 << 20;
+inline constexpr uint64_t kMaxSideBytes = 256 << 20;
 
 /// Whether a file with this relative path travels with the weights. Going by a list of endings
 /// leaves out optimizer state, other copies of the weights, and keys.

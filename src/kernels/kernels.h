@@ -72,20 +72,20 @@ struct Scanned {
   uint64_t remainder;  ///< Of the new block when comparing, and of the old one when locating.
 };
 
-/// A cursor in the list of one class's changes. A rank counts the class's earlier members.
+/// A cursor in the list of one class's changes. An ordinal counts the class's earlier members.
 struct ClassCursor {
-  uint32_t* rank;
+  uint32_t* ordinal;
   int32_t* step;
   uint32_t members;  ///< In the blocks so far. A short block must be the last.
 };
 using ClassCursors = std::array<ClassCursor, kClasses>;
 
-/// Ends each list of ranks that `locate` reads.
-inline constexpr uint32_t kNoRank = UINT32_MAX;
-/// The count that `locate` reports for a rank beyond the last lane.
+/// Ends each list of ordinals that `locate` reads.
+inline constexpr uint32_t kNoOrdinal = UINT32_MAX;
+/// The count that `locate` reports for an ordinal beyond the last lane.
 inline constexpr size_t kOutOfRange = SIZE_MAX;
 
-/// Scratch for finding a lane from its rank and back. A word is 64 lanes.
+/// Scratch for finding a lane from its ordinal and back. A word is 64 lanes.
 struct alignas(64) ClassIndex {
   static constexpr size_t kWords = kBlockLanes / 64;
   /// Plane b holds bit b of each lane's class. Words are stored by their number modulo 4 first.
@@ -101,10 +101,10 @@ struct alignas(64) ClassIndex {
 struct LaneKernels {
   /// Finds the lanes of `fresh` that differ from `old`, in rising order.
   Scanned (*compare)(Block old, const uint8_t* fresh, Found found) noexcept;
-  /// As `compare`, and appends each change's rank and step to its class.
-  Scanned (*compare_ranked)(Block old, const uint8_t* fresh, Found found, ClassRule rule,
-                            ClassCursors& classes, ClassIndex& index) noexcept;
-  /// Consumes the rising ranks that fall in the block, and finds those changes, class by class.
+  /// As `compare`, and appends each change's ordinal and step to its class.
+  Scanned (*compare_by_class)(Block old, const uint8_t* fresh, Found found, ClassRule rule,
+                              ClassCursors& classes, ClassIndex& index) noexcept;
+  /// Consumes the rising ordinals that fall in the block, and finds those changes, class by class.
   Scanned (*locate)(Block old, Found found, ClassRule rule, ClassCursors& classes,
                     ClassIndex& index) noexcept;
   /// What `count` changes at distinct positions XOR into the block's remainder.

@@ -51,14 +51,14 @@ struct Lanes {
     return {count, remainder({after, before.lanes * sizeof(T)})};
   }
 
-  static Scanned compare_ranked(Block before, const uint8_t* after, Found found, ClassRule rule,
-                                ClassCursors& classes, ClassIndex& /*index*/) noexcept {
+  static Scanned compare_by_class(Block before, const uint8_t* after, Found found, ClassRule rule,
+                                  ClassCursors& classes, ClassIndex& /*index*/) noexcept {
     const Scanned scanned = compare(before, after, found);
     for (size_t i = 0, next = 0; i < before.lanes; ++i) {
       const T old = get(before.data, i);
       ClassCursor& cursor = classes[class_of(old, rule)];
       if (next < scanned.count && found.at[next] == i) {
-        *cursor.rank++ = cursor.members;
+        *cursor.ordinal++ = cursor.members;
         *cursor.step++ = step_between(old, get(found.values, next++));
       }
       ++cursor.members;
@@ -72,8 +72,8 @@ struct Lanes {
     for (size_t i = 0; i < before.lanes; ++i) {
       const T old = get(before.data, i);
       ClassCursor& cursor = classes[class_of(old, rule)];
-      if (*cursor.rank != cursor.members++) continue;
-      ++cursor.rank;
+      if (*cursor.ordinal != cursor.members++) continue;
+      ++cursor.ordinal;
       found.at[count] = static_cast<uint16_t>(i);
       set(found.values, count++, take_step(old, *cursor.step++));
     }
@@ -106,8 +106,8 @@ struct Lanes {
     }
   }
 
-  static constexpr LaneKernels kTable = {compare,          compare_ranked, locate,
-                                         remainder_change, split,          join};
+  static constexpr LaneKernels kTable = {compare, compare_by_class, locate, remainder_change, split,
+                                         join};
 };
 
 void count_bytes(ByteView bytes, ByteCounts& counts) noexcept {

@@ -43,8 +43,8 @@ HWY_INLINE void store_vector(hn::Vec<D> vector, D /*d*/, uint8_t* to) {
 #include "kernels/simd_scan.inc"
 
 template <typename T>
-constexpr LaneKernels kLanes = {compare<T>,          compare_ranked<T>, locate<T>,
-                                remainder_change<T>, split<T>,          join<T>};
+constexpr LaneKernels kLanes = {
+    compare<T>, compare_by_class<T>, locate<T>, remainder_change<T>, split<T>, join<T>};
 
 constexpr Kernels kTable = {
     "",          remainder,   cast<ToBf16>,

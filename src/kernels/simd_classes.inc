@@ -1,4 +1,4 @@
-// The class index: from a lane to its rank among the members of its class, and back.
+// The class index: from a lane to its ordinal among the members of its class, and back.
 // Included by simd.cc once per target.
 
 constexpr size_t kGroupWords = 32;
@@ -166,26 +166,26 @@ HWY_INLINE uint64_t members_in(const ClassIndex& index, size_t slot, size_t c) {
   return plane(0) & plane(1) & plane(2) & plane(3);
 }
 
-/// The position of the set bit that has `rank` set bits below it.
-HWY_INLINE size_t select_bit(uint64_t bits, size_t rank) {
+/// The position of the set bit that has `ordinal` set bits below it.
+HWY_INLINE size_t select_bit(uint64_t bits, size_t ordinal) {
 #if HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX3
   // Some CPUs with AVX2 take hundreds of cycles for pdep; none with AVX-512 does.
-  return _tzcnt_u64(_pdep_u64(uint64_t{1} << rank, bits));
+  return _tzcnt_u64(_pdep_u64(uint64_t{1} << ordinal, bits));
 #else
   constexpr uint64_t kOnes = 0x0101010101010101;
   uint64_t counts = bits - (bits >> 1 & 0x55 * kOnes);
   counts = (counts & 0x33 * kOnes) + (counts >> 2 & 0x33 * kOnes);
   const uint64_t running = ((counts + (counts >> 4)) & 0x0F * kOnes) * kOnes;
-  const size_t shift = 8 * hwy::PopCount(((rank | 0x80) * kOnes - running) & 0x80 * kOnes);
-  return shift + kSelectInByte[bits >> shift & 0xFF][rank - (running << 8 >> shift & 0xFF)];
+  const size_t shift = 8 * hwy::PopCount(((ordinal | 0x80) * kOnes - running) & 0x80 * kOnes);
+  return shift + kSelectInByte[bits >> shift & 0xFF][ordinal - (running << 8 >> shift & 0xFF)];
 #endif
 }
 
-/// The last of `Count` rising values that is at most `rank`.
+/// The last of `Count` rising values that is at most `ordinal`.
 template <size_t Count>
-HWY_INLINE size_t last_at_most(const uint16_t* values, uint32_t rank) {
+HWY_INLINE size_t last_at_most(const uint16_t* values, uint32_t ordinal) {
   const hn::CappedTag<int16_t, Count> d;
-  const auto limit = hn::Set(d, static_cast<int16_t>(rank));
+  const auto limit = hn::Set(d, static_cast<int16_t>(ordinal));
   size_t larger = 0;
   WEIGHTPULSE_UNROLL
   for (size_t i = 0; i < Count; i += hn::MaxLanes(d)) {
@@ -205,10 +205,10 @@ class WordFinder {
     }
   }
 
-  /// `rank` must be below the class's member count.
-  HWY_INLINE size_t find(uint32_t rank) const {
-    const size_t first = kGroupWords * last_at_most<kGroups>(before_group_, rank);
-    return first + last_at_most<kGroupWords>(before_word_ + first, rank);
+  /// `ordinal` must be below the class's member count.
+  HWY_INLINE size_t find(uint32_t ordinal) const {
+    const size_t first = kGroupWords * last_at_most<kGroups>(before_group_, ordinal);
+    return first + last_at_most<kGroupWords>(before_word_ + first, ordinal);
   }
 
  private:

@@ -33,8 +33,8 @@ void count_run(const uint8_t* bytes, size_t vectors, ByteCounts& counts) noexcep
 
 void count_bytes(ByteView bytes, ByteCounts& counts) noexcept {
   // A lane of a sum holds no more.
-  constexpr size_t kMostVectors = 255;
-  while (const size_t vectors = std::min(kMostVectors, bytes.size() / kVectorBytes)) {
+  constexpr size_t kMaxVectors = 255;
+  while (const size_t vectors = std::min(kMaxVectors, bytes.size() / kVectorBytes)) {
     count_run(bytes.data(), vectors, counts);
     bytes = bytes.subspan(vectors * kVectorBytes);
   }

@@ -105,8 +105,8 @@ Scanned compare(Block old, const uint8_t* fresh, Found found) noexcept {
 
 /// Appends up to kBatch changes to their classes.
 template <typename T>
-HWY_NOINLINE void rank_batch(const uint8_t* old_lanes, Found found, size_t size, ClassRule rule,
-                             ClassCursors& classes, const ClassIndex& index) {
+HWY_NOINLINE void ordinal_batch(const uint8_t* old_lanes, Found found, size_t size, ClassRule rule,
+                                ClassCursors& classes, const ClassIndex& index) {
   T old[kBatch];
   for (size_t i = 0; i < size; ++i) old[i] = load<T>(old_lanes + found.at[i] * sizeof(T));
   // This loop vectorizes, so it does all that it can for the next.
@@ -124,22 +124,22 @@ HWY_NOINLINE void rank_batch(const uint8_t* old_lanes, Found found, size_t size,
     const uint64_t earlier =
         members_in(index, slots[i], class_at[i]) & ~(UINT64_MAX << found.at[i] % 64);
     ClassCursor& cursor = classes[class_at[i]];
-    *cursor.rank++ = cursor.members + index.before_word[counts_at[i]] + hwy::PopCount(earlier);
+    *cursor.ordinal++ = cursor.members + index.before_word[counts_at[i]] + hwy::PopCount(earlier);
     *cursor.step++ = steps[i];
   }
 }
 
 template <typename T>
-Scanned compare_ranked(Block old, const uint8_t* fresh, Found found, ClassRule rule,
-                       ClassCursors& classes, ClassIndex& index) noexcept {
+Scanned compare_by_class(Block old, const uint8_t* fresh, Found found, ClassRule rule,
+                         ClassCursors& classes, ClassIndex& index) noexcept {
   ChangedWords changed;
   const Scanned words = Scanner<T, true, true>(&changed, rule, &index).run(old, fresh);
   const size_t bytes = old.lanes * sizeof(T);
   count_members(index, divide_up(old.lanes, kQuadLanes), {old.data + bytes, fresh + bytes});
   const size_t count = list_changes<T>(changed, words.count, fresh, found);
   for (size_t first = 0; first < count; first += kBatch) {
-    rank_batch<T>(old.data, {found.at + first, found.values + first * sizeof(T)},
-                  std::min(kBatch, count - first), rule, classes, index);
+    ordinal_batch<T>(old.data, {found.at + first, found.values + first * sizeof(T)},
+                     std::min(kBatch, count - first), rule, classes, index);
   }
   for (size_t c = 0; c < kClasses; ++c) classes[c].members += index.members[c];
   return {count, words.remainder};
@@ -149,7 +149,7 @@ Scanned compare_ranked(Block old, const uint8_t* fresh, Found found, ClassRule r
 struct Unplaced {
   uint16_t word[kBatch];
   uint8_t class_at[kBatch];
-  uint8_t rank_in_word[kBatch];
+  uint8_t ordinal_in_word[kBatch];
   int32_t step[kBatch];
 };
 
@@ -162,7 +162,7 @@ HWY_NOINLINE bool place_batch(const Unplaced& batch, size_t size, Block old,
     const uint16_t word = batch.word[i];
     const size_t at =
         size_t{64} * word +
-        select_bit(members_in(index, slot_of(word), batch.class_at[i]), batch.rank_in_word[i]);
+        select_bit(members_in(index, slot_of(word), batch.class_at[i]), batch.ordinal_in_word[i]);
     found.at[i] = static_cast<uint16_t>(at);
     last = std::max(last, at);
   }
@@ -193,21 +193,21 @@ Scanned locate(Block old, Found found, ClassRule rule, ClassCursors& classes,
   for (size_t c = 0; c < kClasses; ++c) {
     const uint32_t start = classes[c].members;
     const uint32_t end = start + index.members[c];
-    uint32_t* rank = classes[c].rank;
+    uint32_t* ordinal = classes[c].ordinal;
     int32_t* step = classes[c].step;
     const uint16_t* before_word = &index.before_word[c * ClassIndex::kWords];
-    if (*rank < end) {
+    if (*ordinal < end) {
       const WordFinder finder(before_word, groups);
-      for (; *rank < end; ++rank, ++step) {
-        const size_t word = finder.find(*rank - start);
+      for (; *ordinal < end; ++ordinal, ++step) {
+        const size_t word = finder.find(*ordinal - start);
         batch.word[size] = static_cast<uint16_t>(word);
         batch.class_at[size] = static_cast<uint8_t>(c);
-        batch.rank_in_word[size] = static_cast<uint8_t>(*rank - start - before_word[word]);
+        batch.ordinal_in_word[size] = static_cast<uint8_t>(*ordinal - start - before_word[word]);
         batch.step[size] = *step;
         if (HWY_UNLIKELY(++size == kBatch) && !place()) return {kOutOfRange, 0};
       }
     }
-    classes[c] = {rank, step, end};
+    classes[c] = {ordinal, step, end};
   }
   if (!place()) return {kOutOfRange, 0};
   return {count, remainder};

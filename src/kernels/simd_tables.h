@@ -60,9 +60,9 @@ alignas(16) inline constexpr auto kSpreadField = [] {
 inline constexpr auto kSelectInByte = [] {
   std::array<std::array<uint8_t, 8>, 256> positions = {};
   for (size_t byte = 0; byte < 256; ++byte) {
-    size_t rank = 0;
+    size_t ordinal = 0;
     for (uint8_t bit = 0; bit < 8; ++bit) {
-      if ((byte >> bit & 1) != 0) positions[byte][rank++] = bit;
+      if ((byte >> bit & 1) != 0) positions[byte][ordinal++] = bit;
     }
   }
   return positions;

@@ -12,8 +12,8 @@ constexpr uint16_t kFormatVersion = 1;
 constexpr size_t kHeaderBytes = 8;
 // The size of the index, then the CRC of the index and that size.
 constexpr size_t kFooterBytes = 16;
-constexpr uint64_t kMostIndexBytes = 512 << 20;
-constexpr uint64_t kMostWaitingBytes = 16 << 20;
+constexpr uint64_t kMaxIndexBytes = 512 << 20;
+constexpr uint64_t kMaxWaitingBytes = 16 << 20;
 
 uint32_t check_of(ByteView bytes) { return static_cast<uint32_t>(crc::of(bytes)); }
 
@@ -24,7 +24,7 @@ Index load_index(const Blob& blob) {
   std::array<uint8_t, kFooterBytes> footer = {};
   blob.read(size - kFooterBytes, footer);
   const auto index_size = load<uint64_t>(footer.data());
-  if (index_size > std::min(kMostIndexBytes, size - kHeaderBytes - kFooterBytes)) {
+  if (index_size > std::min(kMaxIndexBytes, size - kHeaderBytes - kFooterBytes)) {
     throw CorruptData("it is cut short or its end is damaged");
   }
   const uint64_t index_at = size - kFooterBytes - index_size;
@@ -125,8 +125,7 @@ void SegmentWriter::emit(const Segment& segment, ByteView bytes) {
 void SegmentWriter::add(size_t number, const Cell& cell, Coding coding, ByteView bytes) {
   const Segment segment = {cell, coding, 0, static_cast<uint32_t>(bytes.size()), check_of(bytes)};
   std::unique_lock lock(mutex_);
-  wait_until(advanced_, lock,
-             [&] { return number == next_ || waiting_bytes_ < kMostWaitingBytes; });
+  wait_until(advanced_, lock, [&] { return number == next_ || waiting_bytes_ < kMaxWaitingBytes; });
   if (number != next_) {
     waiting_.emplace(number, Waiting{segment, Buffer<uint8_t>(bytes)});
     waiting_bytes_ += bytes.size();

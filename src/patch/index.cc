@@ -6,9 +6,9 @@
 namespace weightpulse {
 namespace {
 
-constexpr uint64_t kMostLayoutBytes = 256 << 20;
+constexpr uint64_t kMaxLayoutBytes = 256 << 20;
 // No coding doubles a cell, since dense coding takes over.
-constexpr uint64_t kMostStoredBytes = 2 * kCellBytes;
+constexpr uint64_t kMaxStoredBytes = 2 * kCellBytes;
 
 uint64_t end_of_cell(uint64_t offset, uint64_t tensor_bytes) {
   return std::min(tensor_bytes, offset - offset % kCellBytes + kCellBytes);
@@ -70,7 +70,7 @@ void read_segments(WireReader& layout, WireReader& sizes, uint64_t& next_byte, I
     const auto coding = layout.fixed<Coding>();
     if (!coding_allowed(coding, index, tensor.dtype)) refuse("has a segment with a wrong coding");
     const uint64_t stored = sizes.varint();
-    if (stored > kMostStoredBytes) refuse("has an oversized segment");
+    if (stored > kMaxStoredBytes) refuse("has an oversized segment");
     index.segments.push_back({{index.schema.size() - 1, offset, size},
                               coding,
                               next_byte,
@@ -119,9 +119,9 @@ void write_index(const Index& index, Buffer<uint8_t>& out) {
   writer.varint(index.changed);
   check_limits(index.schema);
   const Buffer<uint8_t> layout = layout_of(index);
-  if (layout.size() > kMostLayoutBytes)
+  if (layout.size() > kMaxLayoutBytes)
     throw InvalidArgument(
-        concat("the list of tensors passes the limit of ", kMostLayoutBytes >> 20, " MiB"));
+        concat("the list of tensors passes the limit of ", kMaxLayoutBytes >> 20, " MiB"));
   write_packed(layout, out);
   for (size_t t = 0; t < index.schema.size(); ++t) {
     if (index.ties[t] != t) continue;
@@ -142,7 +142,7 @@ Index read_index(ByteView bytes, uint64_t first_byte, uint64_t end_byte) {
   if (has_base != 0) index.base = read_digest(in);
   index.target = read_digest(in);
   index.changed = in.varint();
-  const Buffer<uint8_t> layout_bytes = read_packed(in, kMostLayoutBytes);
+  const Buffer<uint8_t> layout_bytes = read_packed(in, kMaxLayoutBytes);
   for (WireReader layout(layout_bytes); !layout.rest().empty();) {
     read_next_tensor(layout, index.schema);
     if (const uint64_t distance = layout.varint(); distance != 0) {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "patch/segment.h"
+#include "codec/segment.h"
 #include "tensor/schema.h"
 
 namespace weightpulse {

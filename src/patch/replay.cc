@@ -187,7 +187,7 @@ class PatchedSource::PatchedReader final : public Reader {
       : base_(source.chain_.first().base ? source.base_->reader() : nullptr),
         replayer_(source.chain_) {}
 
-  Piece peek(const Cell& cell) override {
+  CellView peek(const Cell& cell) override {
     const ByteView bytes =
         replayer_.bytes_of(replayer_.run(cell, base_ ? base_->read(cell) : ByteView()));
     return {bytes.data(), bytes.size()};

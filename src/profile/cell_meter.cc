@@ -13,10 +13,12 @@ void count_moves(ByteView before, std::span<const uint32_t> positions, ByteView 
     const auto fresh = load<T>(&values[i * sizeof(T)]);
     ++step.left[kernels::exponent_of(old, exponent_bits)];
     ++step.entered[kernels::exponent_of(fresh, exponent_bits)];
-    const auto rank = [](T bits) {
+    const auto ordinal = [](T bits) {
       return int64_t{static_cast<std::make_signed_t<T>>(kernels::ordered(bits))};
     };
-    ++step.step_sizes[std::bit_width(static_cast<uint64_t>(std::abs(rank(fresh) - rank(old)))) - 1];
+    ++step.step_sizes[std::bit_width(
+                          static_cast<uint64_t>(std::abs(ordinal(fresh) - ordinal(old)))) -
+                      1];
   }
 }
 
@@ -101,7 +103,7 @@ void CellMeter::count_changed(size_t elements, std::vector<ByteView> flips, Coun
   }
 }
 
-CellStep CellMeter::measure(ByteView before, Piece after, DType dtype,
+CellStep CellMeter::measure(ByteView before, CellView after, DType dtype,
                             std::span<const ByteView> earlier, Buffer<uint8_t>& flips) {
   CellStep step;
   const auto keep = [&](Codec codec, const EncodedSegment& segment) {

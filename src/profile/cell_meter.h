@@ -1,10 +1,10 @@
 #pragma once
 
-#include "patch/segment.h"
+#include "codec/segment.h"
 
 namespace weightpulse {
 
-inline constexpr unsigned kLongestGap = 32;
+inline constexpr unsigned kMaxGap = 32;
 
 /// Whether each element is one float, which the statistics by exponent and step are about.
 bool is_plain_float(DType dtype);
@@ -17,7 +17,7 @@ struct CellStep {
   };
   std::array<Stored, 2> stored = {};  ///< Under each codec.
   Remainders remainders;
-  std::array<uint64_t, kLongestGap> changed = {};
+  std::array<uint64_t, kMaxGap> changed = {};
   kernels::ByteCounts left = {};  ///< The old and new exponent fields of the changed floats.
   kernels::ByteCounts entered = {};
   std::array<uint64_t, 32> step_sizes = {};
@@ -33,7 +33,7 @@ class CellMeter {
   kernels::ByteCounts count_exponents(ByteView bytes, DType dtype);
 
   /// `earlier` holds the flips of the steps before, newest first. This step's go in `flips`.
-  CellStep measure(ByteView before, Piece after, DType dtype, std::span<const ByteView> earlier,
+  CellStep measure(ByteView before, CellView after, DType dtype, std::span<const ByteView> earlier,
                    Buffer<uint8_t>& flips);
   /// What the last `measure` found.
   const Changes& changes() const { return coder_.changes(); }

@@ -44,7 +44,7 @@ void check_profile_options(const ProfileOptions& options) {
     if (!holds) throw InvalidArgument(concat(rule, ", but it is ", value));
   };
   check_cast_target(options.cast.dtype);
-  require(options.max_gap >= 1 && options.max_gap <= kLongestGap,
+  require(options.max_gap >= 1 && options.max_gap <= kMaxGap,
           "the longest gap must be from 1 to 32", options.max_gap);
   require(options.learning_rate >= 0 && std::isfinite(options.learning_rate),
           "the learning rate must be 0 or more", options.learning_rate);

@@ -7,15 +7,15 @@
 #include "base/crypto.h"
 #include "base/text.h"
 #include "store/stores.h"
-#include "stream/layout.h"
+#include "stream/format/key_names.h"
 
 namespace weightpulse {
 namespace {
 
-using layout::kChunkBytes;
+using key_names::kChunkBytes;
 
 // Bounds the memory of the index, however small the objects are.
-constexpr size_t kMostSmallEntries = 4096;
+constexpr size_t kMaxSmallEntries = 4096;
 
 }  // namespace
 
@@ -54,7 +54,7 @@ void ChunkCache::keep(const Name& name, ByteView chunk, Clock::time_point fetche
   if (!file) evict(std::prev(by_use_.end()));
   if (!file && !by_use_.empty()) evict(by_use_.begin());
   while (metrics_.cache_bytes > capacity_ ||
-         by_use_.size() > kMostSmallEntries + capacity_ / kChunkBytes) {
+         by_use_.size() > kMaxSmallEntries + capacity_ / kChunkBytes) {
     evict(by_use_.begin());
   }
 }
@@ -88,7 +88,7 @@ std::optional<Bytes> ChunkCache::get_in_chunk(const Name& name, const ReadOption
   const std::optional<Bytes> chunk = upstream_.get(
       name.first, {name.second * kChunkBytes, kChunkBytes, not_before == Clock::time_point::min()});
   if (!chunk) return std::nullopt;
-  if (layout::number_of(name.first)) {
+  if (key_names::number_of(name.first)) {
     ++metrics_.upstream_reads;
     metrics_.upstream_bytes += chunk->size();
   }

@@ -51,14 +51,14 @@ void Exchange::reply_text(int status, std::string_view text, const std::string& 
         headers + "Content-Type: text/plain; charset=utf-8\r\nCache-Control: no-store\r\n");
 }
 
-void Exchange::reply_in_pieces(const std::function<Bytes()>& next, const std::string& headers) {
+void Exchange::reply_chunked(const std::function<Bytes()>& next, const std::string& headers) {
   start(200, headers + "Transfer-Encoding: chunked\r\n");
   if (method() == "HEAD") return;
   for (bool more = true; more;) {
-    const Bytes piece = next();
+    const Bytes chunk = next();
     more =
-        mg_send_chunk(connection_, reinterpret_cast<const char*>(piece.data()), piece.size()) > 0 &&
-        !piece.empty();
+        mg_send_chunk(connection_, reinterpret_cast<const char*>(chunk.data()), chunk.size()) > 0 &&
+        !chunk.empty();
   }
 }
 

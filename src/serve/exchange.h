@@ -23,8 +23,8 @@ class Exchange {
   /// `headers` are whole lines.
   void reply(int status, ByteView body, const std::string& headers = "");
   void reply_text(int status, std::string_view text, const std::string& headers = "");
-  /// Sends pieces until `next` gives an empty one.
-  void reply_in_pieces(const std::function<Bytes()>& next, const std::string& headers);
+  /// Sends chunks until `next` gives an empty one.
+  void reply_chunked(const std::function<Bytes()>& next, const std::string& headers);
   bool has_replied() const { return replied_; }
   /// Ends the connection, so that a reply that was cut short cannot pass for a whole one.
   void abandon();

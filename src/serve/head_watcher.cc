@@ -8,7 +8,7 @@
 #include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/text.h"
-#include "stream/layout.h"
+#include "stream/format/key_names.h"
 
 namespace weightpulse {
 
@@ -39,7 +39,7 @@ void HeadWatcher::publish(std::optional<Bytes> bytes) {
 
 void HeadWatcher::read_local() {
   const std::scoped_lock in_order(reading_);
-  publish(store_.get(layout::kHead, {.length = layout::kMostRecordBytes}));
+  publish(store_.get(key_names::kHead, {.length = key_names::kMaxRecordBytes}));
 }
 
 void HeadWatcher::watch(const std::stop_token& stop) {
@@ -52,8 +52,8 @@ void HeadWatcher::watch(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     try {
       pause_for(std::exchange(pause, Seconds(0)));
-      known =
-          store_.watch(layout::kHead, layout::kMostRecordBytes, known, Seconds(healthy_ ? 20 : 0));
+      known = store_.watch(key_names::kHead, key_names::kMaxRecordBytes, known,
+                           Seconds(healthy_ ? 20 : 0));
       if (store_.is_local()) {
         read_local();
       } else {

@@ -11,14 +11,14 @@
 #include "serve/exchange.h"
 #include "serve/head_watcher.h"
 #include "store/stores.h"
-#include "stream/layout.h"
+#include "stream/format/key_names.h"
 
 namespace weightpulse {
 namespace {
 
-using layout::kChunkBytes;
+using key_names::kChunkBytes;
 
-constexpr uint64_t kLongestWaitSeconds = 60;
+constexpr uint64_t kMaxWaitSeconds = 60;
 constexpr std::chrono::seconds kCatalogLifetime{1};
 // These threads tell connections past the limit so, which would otherwise wait in silence.
 constexpr unsigned kRefusingThreads = 8;
@@ -142,9 +142,9 @@ class Server::Impl {
                           "WWW-Authenticate: Bearer\r\n");
     } else if (key == "metrics") {
       exchange.reply_text(200, metrics_.render());
-    } else if (key == layout::kHead) {
+    } else if (key == key_names::kHead) {
       serve_head(exchange);
-    } else if (key == layout::kCatalogHead || layout::number_of(key)) {
+    } else if (key == key_names::kCatalogHead || key_names::number_of(key)) {
       serve_object(exchange, key);
     } else {
       exchange.reply_text(404, "not found\n");
@@ -154,7 +154,7 @@ class Server::Impl {
   void serve_head(Exchange& exchange) {
     const std::string_view prefer = exchange.header("Prefer");
     const uint64_t wait =
-        std::min(kLongestWaitSeconds,
+        std::min(kMaxWaitSeconds,
                  prefer.starts_with("wait=") ? parse_number(prefer.substr(5)).value_or(0) : 0);
     const std::string known(exchange.header("If-None-Match"));
     const auto leave = [](Metrics* metrics) { --metrics->waiting; };
@@ -175,7 +175,7 @@ class Server::Impl {
   }
 
   void serve_object(Exchange& exchange, const std::string& key) {
-    const bool immutable = key != layout::kCatalogHead;
+    const bool immutable = key != key_names::kCatalogHead;
     // A subscriber that got bad bytes asks again with no-cache.
     Clock::time_point not_before = Clock::time_point::min();
     if (exchange.header("Cache-Control") == "no-cache") not_before = Clock::now();
@@ -203,7 +203,7 @@ class Server::Impl {
       exchange.reply(200, *bytes, headers);
     } else {
       uint64_t sent = 0;
-      exchange.reply_in_pieces(
+      exchange.reply_chunked(
           [&] {
             if (sent != 0) bytes = read(sent, kChunkBytes);
             if (!bytes)

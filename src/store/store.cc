@@ -7,8 +7,8 @@
 #include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/text.h"
+#include "store/http/url.h"
 #include "store/stores.h"
-#include "store/url.h"
 
 namespace weightpulse {
 namespace {

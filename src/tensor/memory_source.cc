@@ -43,7 +43,7 @@ Digest digest(const Weights& weights, const Execution& execution, const Cast& ca
 class MemorySource::MemoryReader final : public Reader {
  public:
   explicit MemoryReader(const MemorySource& source) : source_(source) {}
-  Piece peek(const Cell& cell) override {
+  CellView peek(const Cell& cell) override {
     return {source_.data_[cell.tensor] + cell.offset, cell.size};
   }
 

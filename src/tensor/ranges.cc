@@ -26,12 +26,13 @@ class RangeSource::RangeReader final : public Reader {
   explicit RangeReader(const RangeSource& source)
       : source_(source), inner_(source.inner_.reader()) {}
 
-  Piece peek(const Cell& cell) override {
+  CellView peek(const Cell& cell) override {
     const Range& range = source_.ranges_[cell.tensor];
     const size_t skipped = (range.offset + cell.offset) % kCellBytes;
     const uint64_t start = range.offset + cell.offset - skipped;
     const uint64_t rest = source_.inner_.schema()[range.tensor].bytes() - start;
-    const Piece whole = inner_->peek({range.tensor, start, std::min<uint64_t>(kCellBytes, rest)});
+    const CellView whole =
+        inner_->peek({range.tensor, start, std::min<uint64_t>(kCellBytes, rest)});
     return {whole.data + (whole.cast != nullptr ? 2 * skipped : skipped), cell.size, whole.cast};
   }
 

@@ -25,12 +25,12 @@ void list_some(std::string& out, std::string_view heading, const std::vector<std
 }
 
 void check_tensor_limits(const TensorInfo& tensor) {
-  if (tensor.shape.size() > kMostRank)
-    throw InvalidArgument(
-        concat("tensor ", quote(tensor.name), " passes the limit of ", kMostRank, " dimensions"));
-  if (tensor.bytes() > kMostWeightBytes)
+  if (tensor.shape.size() > kMaxDimensions)
     throw InvalidArgument(concat("tensor ", quote(tensor.name), " passes the limit of ",
-                                 kMostWeightBytes >> 40, " TiB"));
+                                 kMaxDimensions, " dimensions"));
+  if (tensor.bytes() > kMaxWeightBytes)
+    throw InvalidArgument(concat("tensor ", quote(tensor.name), " passes the limit of ",
+                                 kMaxWeightBytes >> 40, " TiB"));
 }
 
 }  // namespace
@@ -80,8 +80,8 @@ void write_tensor_info(const TensorInfo& tensor, WireWriter& out) {
 }
 
 void read_next_tensor(WireReader& in, Schema& schema) {
-  if (schema.size() == kMostTensors)
-    throw CorruptData(concat("it passes the limit of ", kMostTensors, " tensors"));
+  if (schema.size() == kMaxTensors)
+    throw CorruptData(concat("it passes the limit of ", kMaxTensors, " tensors"));
   TensorInfo tensor;
   tensor.name = as_text(in.sized());
   if (!is_utf8(tensor.name) || tensor.name == "__metadata__") {
@@ -93,8 +93,8 @@ void read_next_tensor(WireReader& in, Schema& schema) {
     throw CorruptData(
         concat("tensor ", quote(tensor.name), " has the unknown dtype ", quote(dtype_name)));
   tensor.dtype = *dtype;
-  const uint64_t rank = std::min<uint64_t>(in.varint(), kMostRank + 1);
-  while (tensor.shape.size() < rank) tensor.shape.push_back(in.varint());
+  const uint64_t dimensions = std::min<uint64_t>(in.varint(), kMaxDimensions + 1);
+  while (tensor.shape.size() < dimensions) tensor.shape.push_back(in.varint());
   try {
     check_tensor_limits(tensor);
   } catch (const InvalidArgument& error) {
@@ -113,21 +113,21 @@ void check_name(const std::string& name) {
 }
 
 void check_limits(const Schema& schema) {
-  if (schema.size() > kMostTensors)
-    throw InvalidArgument(concat(schema.size(), " tensors pass the limit of ", kMostTensors));
+  if (schema.size() > kMaxTensors)
+    throw InvalidArgument(concat(schema.size(), " tensors pass the limit of ", kMaxTensors));
   uint64_t bytes = 0;
   uint64_t name_bytes = 0;
   for (const TensorInfo& tensor : schema) {
     check_tensor_limits(tensor);
     bytes += tensor.bytes();
     name_bytes += tensor.name.size();
-    if (bytes > kMostWeightBytes)
+    if (bytes > kMaxWeightBytes)
       throw InvalidArgument(
-          concat("the weights pass the limit of ", kMostWeightBytes >> 40, " TiB"));
+          concat("the weights pass the limit of ", kMaxWeightBytes >> 40, " TiB"));
   }
-  if (name_bytes > kMostNameBytes)
+  if (name_bytes > kMaxNameBytes)
     throw InvalidArgument(
-        concat("the names of the tensors pass the limit of ", kMostNameBytes >> 20, " MiB"));
+        concat("the names of the tensors pass the limit of ", kMaxNameBytes >> 20, " MiB"));
 }
 
 std::optional<size_t> find_tensor(const Schema& schema, std::string_view name) {

@@ -20,10 +20,10 @@ using Ties = std::vector<size_t>;
 inline constexpr size_t kCellBytes = 2 << 20;
 
 /// The limits on weights. Whatever is within them can be written, and read back.
-inline constexpr size_t kMostTensors = 2'000'000;
-inline constexpr size_t kMostRank = 64;
-inline constexpr uint64_t kMostWeightBytes = uint64_t{1} << 44;
-inline constexpr uint64_t kMostNameBytes = 128 << 20;  ///< Of all the names together.
+inline constexpr size_t kMaxTensors = 2'000'000;
+inline constexpr size_t kMaxDimensions = 64;
+inline constexpr uint64_t kMaxWeightBytes = uint64_t{1} << 44;
+inline constexpr uint64_t kMaxNameBytes = 128 << 20;  ///< Of all the names together.
 
 struct Cell {
   size_t tensor;

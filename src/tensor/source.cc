@@ -14,9 +14,9 @@ bool Cast::keeps(const std::string& name) const {
 }
 
 ByteView Source::Reader::read(const Cell& cell) {
-  const Piece piece = peek(cell);
-  if (piece.cast == nullptr) return {piece.data, piece.size};
-  piece.cast(piece.data, piece.size / 2, cast_.reset(piece.size).data());
+  const CellView view = peek(cell);
+  if (view.cast == nullptr) return {view.data, view.size};
+  view.cast(view.data, view.size / 2, cast_.reset(view.size).data());
   return cast_;
 }
 
@@ -35,7 +35,7 @@ class CastSource::CastReader final : public Reader {
  public:
   explicit CastReader(const CastSource& source) : source_(source), inner_(source.inner_.reader()) {}
 
-  Piece peek(const Cell& cell) override {
+  CellView peek(const Cell& cell) override {
     const DType dtype = source_.schema()[cell.tensor].dtype;
     if (dtype == source_.inner_.schema()[cell.tensor].dtype) return inner_->peek(cell);
     const ByteView wide = inner_->read({cell.tensor, 2 * cell.offset, 2 * cell.size});

@@ -11,7 +11,7 @@
 namespace weightpulse {
 
 /// A cell's bytes, or the F32 values that a cast turns into them.
-struct Piece {
+struct CellView {
   const uint8_t* data = nullptr;
   size_t size = 0;  ///< After any cast.
   kernels::CastKernel cast = nullptr;
@@ -25,7 +25,7 @@ class Source {
    public:
     virtual ~Reader() = default;
     /// Leaves any cast to the caller, who can fuse it with other work.
-    virtual Piece peek(const Cell& cell) = 0;
+    virtual CellView peek(const Cell& cell) = 0;
     ByteView read(const Cell& cell);
 
    private:
@@ -48,7 +48,7 @@ class CopyingReader final : public Source::Reader {
   explicit CopyingReader(std::function<void(const Cell&, MutableByteView)> copy)
       : copy_(std::move(copy)) {}
 
-  Piece peek(const Cell& cell) override {
+  CellView peek(const Cell& cell) override {
     copy_(cell, bytes_.reset(cell.size));
     return {bytes_.data(), cell.size};
   }

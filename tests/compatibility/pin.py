@@ -41,10 +41,10 @@ def python_names(root):
 
 
 def cpp_declarations(root):
-    return [
-        f"{each.header}: {each.scope}{'' if each.position is None else [each.position]}: {each.text}"
-        for each in api.cpp_declarations(root)
-    ]
+    def place(each):
+        return each.scope if each.position is None else f"{each.scope}[{each.position}]"
+
+    return [f"{each.header}: {place(each)}: {each.text}" for each in api.cpp_declarations(root)]
 
 
 def commands():

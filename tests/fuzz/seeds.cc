@@ -3,8 +3,8 @@
 #include "checkpoint/safetensors.h"
 #include "fuzz/targets.h"
 #include "patch/container.h"
-#include "stream/attachments.h"
-#include "stream/shard_plan.h"
+#include "stream/format/attachments.h"
+#include "stream/publish/shard_plan.h"
 #include "support/watched_store.h"
 
 namespace weightpulse::test {

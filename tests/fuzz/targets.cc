@@ -11,14 +11,14 @@
 #include "kernels/crc.h"
 #include "patch/collector.h"
 #include "serve/exchange.h"
-#include "store/ini.h"
-#include "store/url.h"
-#include "stream/attachments.h"
-#include "stream/envelope.h"
-#include "stream/folder.h"
-#include "stream/layout.h"
-#include "stream/shard_plan.h"
-#include "stream/splice.h"
+#include "store/http/url.h"
+#include "store/s3/ini.h"
+#include "stream/format/attachments.h"
+#include "stream/format/envelope.h"
+#include "stream/format/key_names.h"
+#include "stream/format/splice.h"
+#include "stream/publish/shard_plan.h"
+#include "stream/subscribe/folder.h"
 #include "support/reseal.h"
 #include "support/watched_store.h"
 
@@ -115,7 +115,7 @@ void run_record(ByteView input) {
   WireReader in(input);
   const auto store = fuzz_stream();
   const char* key = keys.at(in.fixed<uint8_t>() % keys.size());
-  store->put(key, BlobView(seal(as_text(in.rest()), Keys({}))));
+  store->put(key, BlobView(seal(as_text(in.rest()), Keyring({}))));
   const SimulatedClock clock;
   error_of([&] { inspect(store); });
   Worker worker(store, fuzz_model(false));
@@ -125,21 +125,21 @@ void run_record(ByteView input) {
 
 /// The lines of a record before its checksum, read with each kind of key.
 void run_envelope(ByteView input) {
-  static const std::vector<Keys> keys = [] {
+  static const std::vector<Keyring> keys = [] {
     keygen(scratch() / "run");
-    return std::vector{Keys({}), Keys({.trust = {scratch() / "run.pub"}}),
-                       Keys({.secret = scratch() / "run.secret"})};
+    return std::vector{Keyring({}), Keyring({.trust = {scratch() / "run.pub"}}),
+                       Keyring({.secret = scratch() / "run.secret"})};
   }();
   const std::string sealed = concat(as_text(input), to_hex(sha256(input)), "\n");
-  for (const Keys& each : keys) error_of([&] { unseal(as_bytes(sealed), each, "input"); });
+  for (const Keyring& each : keys) error_of([&] { unseal(as_bytes(sealed), each, "input"); });
 }
 
 void run_attachment(ByteView input) {
-  const Ledger ledger(memory_store(), {});
+  const StreamContext context(memory_store(), {});
   Record record;
-  record.files = record.tensors = attach(ledger, input, std::nullopt, 1);
-  error_of([&] { read_schema(ledger, record); });
-  for (const auto& [name, bytes] : read_folder_files(ledger, record).side_files)
+  record.files = record.tensors = attach(context, input, std::nullopt, 1);
+  error_of([&] { read_schema(context, record); });
+  for (const auto& [name, bytes] : read_folder_files(context, record).side_files)
     require(!name.starts_with('/') && !name.starts_with('.'));
 }
 
@@ -165,7 +165,7 @@ void run_text(ByteView input) {
   error_of([&] { percent_decode(text); });
   public_part(text);
   quote(text);
-  layout::number_of(text);
+  key_names::number_of(text);
   require(!natural_less(text, text));
   natural_less(text.substr(0, text.size() / 2), text.substr(text.size() / 2));
   if (const auto range = parse_range(text, 1000)) require(range->length <= 1000);
@@ -173,9 +173,9 @@ void run_text(ByteView input) {
   read_ini_section(text, "default", settings);
   const fs::path file = scratch() / ".weightpulse.json";
   write_quickly(file, input);
-  const Ledger ledger(memory_store(), {});
-  SyncedFolder(ledger, file.parent_path()).note();
-  error_of([&] { Keys({.secret = file}); });
+  const StreamContext context(memory_store(), {});
+  SyncedFolder(context, file.parent_path()).note();
+  error_of([&] { Keyring({.secret = file}); });
 }
 
 }  // namespace

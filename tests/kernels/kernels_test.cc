@@ -34,7 +34,7 @@ INSTANTIATE_TEST_SUITE_P(Kernels, EveryTarget, testing::Range<size_t>(0, availab
 struct Comparison {
   std::vector<uint16_t> at = std::vector<uint16_t>(kBlockLanes);
   Bytes values = Bytes(4 * kBlockLanes);
-  std::array<std::vector<uint32_t>, kClasses> ranks;
+  std::array<std::vector<uint32_t>, kClasses> ordinals;
   std::array<std::vector<int32_t>, kClasses> steps;
   size_t count = 0;
   uint64_t remainder = 0;
@@ -44,9 +44,9 @@ struct Comparison {
   ClassCursors cursors() {
     ClassCursors all = {};
     for (size_t c = 0; c < kClasses; ++c) {
-      ranks[c].resize(kBlockLanes + 1, kNoRank);
+      ordinals[c].resize(kBlockLanes + 1, kNoOrdinal);
       steps[c].resize(kBlockLanes);
-      all[c] = {ranks[c].data(), steps[c].data(), static_cast<uint32_t>(1000 * c)};
+      all[c] = {ordinals[c].data(), steps[c].data(), static_cast<uint32_t>(1000 * c)};
     }
     return all;
   }
@@ -59,7 +59,7 @@ Comparison compare_with(const LaneKernels& lanes, Block old, const uint8_t* fres
   ClassCursors cursors = result.cursors();
   const auto index = std::make_unique<ClassIndex>();
   const Scanned scanned =
-      rule ? lanes.compare_ranked(old, fresh, result.found(), *rule, cursors, *index)
+      rule ? lanes.compare_by_class(old, fresh, result.found(), *rule, cursors, *index)
            : lanes.compare(old, fresh, result.found());
   result.count = scanned.count;
   result.remainder = scanned.remainder;
@@ -74,15 +74,15 @@ void check_block(const Kernels& target, unsigned width, ClassRule rule, ByteView
   const LaneKernels& plain = reference().lanes(width);
   ASSERT_TRUE(compare_with(lanes, old, after.data(), {}) ==
               compare_with(plain, old, after.data(), {}));
-  Comparison ranked = compare_with(lanes, old, after.data(), rule);
-  ASSERT_TRUE(ranked == compare_with(plain, old, after.data(), rule));
-  ASSERT_EQ(ranked.remainder ^ ranked.change, crc::extend(0, before));
+  Comparison by_class = compare_with(lanes, old, after.data(), rule);
+  ASSERT_TRUE(by_class == compare_with(plain, old, after.data(), rule));
+  ASSERT_EQ(by_class.remainder ^ by_class.change, crc::extend(0, before));
 
   Comparison located;
-  ClassCursors cursors = ranked.cursors();
+  ClassCursors cursors = by_class.cursors();
   const Scanned scanned =
       lanes.locate(old, located.found(), rule, cursors, *std::make_unique<ClassIndex>());
-  ASSERT_EQ(scanned.count, ranked.count);
+  ASSERT_EQ(scanned.count, by_class.count);
   ASSERT_EQ(scanned.remainder, crc::extend(0, before));
   Bytes patched(before.begin(), before.end());
   for (size_t i = 0; i < scanned.count; ++i) {
@@ -91,7 +91,7 @@ void check_block(const Kernels& target, unsigned width, ClassRule rule, ByteView
   ASSERT_TRUE(std::ranges::equal(patched, after));
 }
 
-TEST_P(EveryTarget, ComparesRanksAndLocatesAsTheReferenceDoes) {
+TEST_P(EveryTarget, ComparesOrdinalsAndLocatesAsTheReferenceDoes) {
   const std::vector<std::pair<unsigned, ClassRule>> kinds = {
       {1, {4, 15}}, {1, {5, 24}}, {2, {5, 31}}, {2, {8, 130}}, {4, {8, 15}}, {4, {8, 255}}};
   for (const auto& [width, rule] : kinds) {
@@ -116,7 +116,7 @@ TEST_P(EveryTarget, NeverLocatesAChangePastTheLastLane) {
   const Bytes before(200, 0x7F);
   Comparison lists;
   ClassCursors cursors = lists.cursors();
-  lists.ranks[0][0] = 100;
+  lists.ordinals[0][0] = 100;
   const size_t count = target()
                            .lanes(2)
                            .locate({before.data(), 100}, lists.found(), {8, 130}, cursors,

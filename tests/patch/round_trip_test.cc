@@ -1,6 +1,6 @@
 #include "base/buffer.h"
 #include "base/pages.h"
-#include "patch/integer_list.h"
+#include "codec/integer_list.h"
 #include "support/model.h"
 #include "tensor/dtype.h"
 

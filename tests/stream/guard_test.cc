@@ -1,8 +1,8 @@
 // Checks that stand behind others, and that only an unlucky order of events reaches.
 #include <thread>
 
-#include "stream/envelope.h"
-#include "stream/record.h"
+#include "stream/format/envelope.h"
+#include "stream/format/record.h"
 #include "support/watched_store.h"
 
 namespace weightpulse::test {
@@ -91,9 +91,9 @@ TEST_F(Guards, WeightsThatChangeWhileTheyAreReadAreNamedAsTheCause) {
 
 TEST_F(Guards, ARecordMustBeTheOneThatItsSuccessorNames) {
   train(publisher, trainer, 2, 1);
-  Record record = parse_record(unseal(read_key(*inner, kSecond), Keys({}), "").body, "");
+  Record record = parse_record(unseal(read_key(*inner, kSecond), Keyring({}), "").body, "");
   record.version.step = 77;
-  inner->put(kSecond, BlobView(seal(to_json(record), Keys({}))));
+  inner->put(kSecond, BlobView(seal(to_json(record), Keyring({}))));
   EXPECT_ERROR(Worker(inner, models[0]).subscriber.sync(Seconds(0), 77), "TrustError.*successor");
 }
 

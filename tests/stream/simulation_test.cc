@@ -3,7 +3,7 @@
 // store, another of them may take a whole turn. WEIGHTPULSE_SEEDS is "first-last".
 #include "base/clock.h"
 #include "base/text.h"
-#include "stream/navigator.h"
+#include "stream/read/route_finder.h"
 #include "support/watched_store.h"
 
 namespace weightpulse::test {
@@ -161,14 +161,14 @@ class Simulation {
 
   void check_every_version() {
     if (!store->get("head", {})) return;
-    const Ledger ledger(store, options());
-    Navigator navigator(ledger, ledger.head());
-    const History history = navigator.read_all();
-    ASSERT_NO_THROW(navigator.throw_any_fault());
+    const StreamContext context(store, options());
+    RouteFinder routes(context, read_head(context));
+    const History history = routes.read_all();
+    ASSERT_NO_THROW(routes.throw_any_fault());
     Model rebuilt = weights_;
     for (const auto& [sequence, record] : history.records) {
       if (!record || sequence < history.catalog.oldest()) continue;
-      prepare(navigator.fetch(std::nullopt, record->version), rebuilt.target(), {1}).commit();
+      prepare(routes.fetch(std::nullopt, record->version), rebuilt.target(), {1}).commit();
       ASSERT_EQ(rebuilt, published_.at(record->version.step));
     }
   }

@@ -2,7 +2,8 @@
 
 #include "base/crypto.h"
 #include "base/text.h"
-#include "stream/attachments.h"
+#include "stream/format/attachments.h"
+#include "stream/log/commit_log.h"
 #include "support/watched_store.h"
 
 namespace weightpulse::test {
@@ -134,12 +135,12 @@ TEST_F(Trust, TheSecretMustMatchTheStream) {
 
 TEST_F(Trust, SideFilesCannotLeaveTheFolder) {
   const auto store = published({});
-  const Ledger ledger(store, {});
-  Record head = ledger.head();
+  const StreamContext context(store, {});
+  Record head = read_head(context);
   for (const char* name :
        {"../escape.json", "/tmp/escape.json", ".weightpulse.json", "model.safetensors"}) {
-    head.files = attach(ledger, encode_attachment(FolderFiles{.side_files = {{name, {}}}}), {}, 1);
-    EXPECT_ERROR(read_folder_files(ledger, head), "CorruptData.*forbidden name");
+    head.files = attach(context, encode_attachment(FolderFiles{.side_files = {{name, {}}}}), {}, 1);
+    EXPECT_ERROR(read_folder_files(context, head), "CorruptData.*forbidden name");
   }
 }
 

@@ -1,4 +1,4 @@
-#include "stream/plan.h"
+#include "stream/maintain/retention.h"
 #include "support/watched_store.h"
 
 namespace weightpulse::test {
@@ -6,7 +6,7 @@ namespace {
 
 Digest digest_at(uint64_t sequence) { return {{static_cast<uint8_t>(sequence)}}; }
 
-Edge edge(uint64_t from, uint64_t to, uint64_t megabytes) {
+StoredLink link(uint64_t from, uint64_t to, uint64_t megabytes) {
   return {from,
           to,
           digest_at(from),
@@ -16,10 +16,10 @@ Edge edge(uint64_t from, uint64_t to, uint64_t megabytes) {
 
 /// Versions 1 to 20 with patches of 10, anchors of 100 at 1 and 12, and 1->9 merged into 30.
 History sample_history() {
-  History history = {{"stream", 1, {edge(0, 12, 100), edge(1, 9, 30)}}};
+  History history = {{"stream", 1, {link(0, 12, 100), link(1, 9, 30)}}};
   for (uint64_t sequence = 1; sequence <= 20; ++sequence) {
     history.records[sequence] =
-        Record{.edge = edge(sequence - 1, sequence, sequence == 1 ? 100 : 10)};
+        Record{.link = link(sequence - 1, sequence, sequence == 1 ? 100 : 10)};
   }
   return history;
 }
@@ -29,7 +29,7 @@ std::string route(const History& history, std::optional<uint64_t> held, uint64_t
                                 {wanted, digest_at(wanted)});
   if (found.status == Route::kNeedsRecord) return "needs " + std::to_string(found.needed);
   std::string text = found.status == Route::kFound ? "" : "impossible";
-  for (const Edge& step : found.edges) text += step.object.key + " ";
+  for (const StoredLink& step : found.links) text += step.object.key + " ";
   return text;
 }
 

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "base/compress.h"
+#include "base/wire.h"
+#include "codec/exponent_pairs.h"
+#include "tensor/dtype.h"
+
+namespace weightpulse {
+
+/// Codes lanes by byte position: exponents compress well on their own, and fractions not at all.
+class PlaneCoder {
+ public:
+  void encode(ByteView lanes, DType dtype, WireWriter& out);
+  void decode(WireReader& in, DType dtype, MutableByteView lanes);
+
+ private:
+  void write_plane(ByteView plane, WireWriter& out);
+  /// Returns the bytes, which lie either in the input or in `scratch`.
+  ByteView read_plane(WireReader& in, MutableByteView scratch);
+  void write_exponents(ByteView plane, WireWriter& out);
+  ByteView read_exponents(WireReader& in, MutableByteView scratch);
+
+  Compressor compressor_;
+  ExponentPairs exponents_;
+  Buffer<uint8_t> planes_;
+};
+
+}  // namespace weightpulse

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <weightpulse/patch.h>
+
+#include "codec/sparse_coding.h"
+#include "codec/step_coding.h"
+
+namespace weightpulse {
+
+/// How one segment is stored. The values are part of the format.
+enum class Coding : uint8_t {
+  kDense = 0,        ///< Every lane.
+  kNewBits = 1,      ///< Positions and new bits.
+  kDifferences = 2,  ///< Positions and differences of bytes.
+  kSteps = 3,        ///< Ordinals and steps by exponent class.
+};
+
+struct EncodedSegment {
+  Coding coding = Coding::kDense;
+  ByteView bytes = {};   ///< Empty if nothing changed.
+  uint64_t changed = 0;  ///< Elements.
+  Remainders remainders = {};
+};
+
+/// Chooses and runs the coding of one range of a tensor. It keeps scratch memory, so it belongs
+/// to one thread, and its results last until its next call.
+class SegmentCoder {
+ public:
+  EncodedSegment encode(ByteView before, CellView after, DType dtype, Codec codec);
+  /// The same for `absolute`, straight after an `encode` of the same bytes.
+  EncodedSegment encode_again(ByteView before, CellView after, DType dtype);
+  EncodedSegment encode_dense(ByteView bytes, DType dtype);
+
+  /// Decodes any coding but kDense into `changes()`.
+  Remainders decode(Coding coding, ByteView segment, ByteView before, DType dtype);
+  void decode_dense(ByteView segment, DType dtype, MutableByteView out);
+
+  /// Lists where `after` differs from `before` in `changes()`.
+  Remainders compare(ByteView before, CellView after, unsigned width);
+  const Changes& changes() const { return changes_; }
+
+ private:
+  /// Codes `changes_`.
+  EncodedSegment code(Coding coding, ByteView before, DType dtype);
+  uint64_t count_changed_elements(ByteView before, DType dtype);
+
+  Changes changes_;
+  Comparer comparer_;
+  StepCoder steps_;
+  SparseCoder sparse_;
+  PlaneCoder planes_;
+  Buffer<uint8_t> sparse_bytes_;
+  Buffer<uint8_t> dense_bytes_;
+  Buffer<uint8_t> patched_;
+  Buffer<uint32_t> positions_;
+};
+
+}  // namespace weightpulse

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "codec/changes.h"
+#include "codec/integer_list.h"
+#include "codec/plane_coding.h"
+
+namespace weightpulse {
+
+/// Codes changes as the gaps between their positions, then their values.
+class SparseCoder {
+ public:
+  enum class Values {
+    /// Both lanes of a 64-bit element are listed, so that it can be written without the old one.
+    kNewBits,
+    /// New minus old, for lanes of one byte. Integers move by small steps, and so do the two
+    /// halves of a byte of packed 4-bit weights, so only a few differences are common.
+    kDifferences,
+  };
+
+  /// `changes` must be in rising order.
+  void encode(ByteView before, const Changes& changes, DType dtype, Values values, WireWriter& out);
+  Remainders decode(WireReader& in, ByteView before, DType dtype, Values values, Changes& changes);
+
+  struct Lanes {
+    std::span<const uint32_t> positions;
+    ByteView values;
+  };
+  /// Reads the lists for a range of `size` bytes, which needs no old bytes.
+  Lanes read(WireReader& in, size_t size, DType dtype);
+
+ private:
+  Lanes complete_elements(Lanes lanes, ByteView before);
+
+  ListWriter writer_;
+  ListReader reader_;
+  PlaneCoder planes_;
+  Buffer<uint32_t> positions_;
+  Buffer<uint32_t> paired_;
+  Buffer<uint8_t> values_;
+};
+
+}  // namespace weightpulse

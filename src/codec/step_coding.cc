@@ -1,0 +1,137 @@
+#include "codec/step_coding.h"
+
+#include "base/text.h"
+
+namespace weightpulse {
+namespace {
+
+using kernels::kClasses;
+
+constexpr unsigned kLowestTop = kClasses - 1;
+
+/// Places the classes from a sample of the exponents. The largest weights hardly ever change, so
+/// they can share a class, which leaves more classes for the small weights that do.
+kernels::ClassRule choose_rule(ByteView before, const DTypeTraits& dtype) {
+  constexpr size_t kSamples = 64;
+  std::array<uint8_t, kSamples> exponents = {};
+  size_t count = 0;
+  kernels::with_lane_type(dtype.lane_bytes, [&](auto lane) {
+    const size_t lanes = before.size() / sizeof(lane);
+    // An odd stride does not stay in one column of a matrix.
+    for (size_t i = 0; i < lanes && count < kSamples; i += lanes / kSamples | 1) {
+      const auto bits = load<decltype(lane)>(&before[i * sizeof(lane)]);
+      exponents[count++] = kernels::exponent_of(bits, dtype.exponent_bits);
+    }
+  });
+  const auto zeros = static_cast<size_t>(std::ranges::count(exponents, 0));
+  auto* const chosen = exponents.end() - 1 - (kSamples - zeros) / 4;
+  std::ranges::nth_element(exponents, chosen);
+  return {static_cast<uint8_t>(dtype.exponent_bits), std::max<uint8_t>(*chosen, kLowestTop)};
+}
+
+/// Neighbouring classes hold about as many changes as each other.
+unsigned count_order(size_t previous_count) { return std::bit_width(previous_count / 2); }
+
+}  // namespace
+
+kernels::ClassIndex& StepCoder::index() {
+  if (!index_) index_ = std::make_unique_for_overwrite<kernels::ClassIndex>();
+  return *index_;
+}
+
+Remainders StepCoder::compare(ByteView before, CellView after, DType dtype, Changes& changes) {
+  const unsigned width = traits(dtype).lane_bytes;
+  const auto kernel = kernels::active().lanes(width).compare_by_class;
+  rule_ = choose_rule(before, traits(dtype));
+  kernels::ClassCursors cursors = {};
+  for (ClassLists& lists : classes_) {
+    lists.ordinals.clear();
+    lists.steps.clear();
+  }
+  return comparer_.run(
+      before, after, width, changes,
+      [&](kernels::Block block, const uint8_t* fresh, kernels::Found found) {
+        for (size_t c = 0; c < kClasses; ++c) {
+          cursors[c].ordinal = classes_[c].ordinals.room(block.lanes);
+          cursors[c].step = classes_[c].steps.room(block.lanes);
+        }
+        const kernels::Scanned scanned = kernel(block, fresh, found, rule_, cursors, index());
+        for (size_t c = 0; c < kClasses; ++c) {
+          const auto added = static_cast<size_t>(cursors[c].ordinal - classes_[c].ordinals.end());
+          classes_[c].ordinals.extend(added);
+          classes_[c].steps.extend(added);
+        }
+        return scanned;
+      });
+}
+
+void StepCoder::encode(WireWriter& out) {
+  writer_.clear();
+  size_t previous_count = 0;
+  for (ClassLists& lists : classes_) {
+    const size_t count = lists.ordinals.size();
+    writer_.put_number(count, count_order(std::exchange(previous_count, count)));
+    writer_.put_positions(lists.ordinals);
+    const std::span<uint32_t> sizes = sizes_.reset(count);
+    std::ranges::transform(lists.steps, sizes.begin(), [](int32_t step) {
+      const auto bits = static_cast<uint32_t>(step);
+      return (step < 0 ? -bits : bits) - 1;
+    });
+    writer_.put_list(sizes);
+    writer_.put_signs(lists.steps);
+  }
+  out.fixed(rule_.top);
+  writer_.finish(out);
+}
+
+size_t StepCoder::read_lists(WireReader& in, size_t lanes) {
+  reader_.start(in);
+  size_t previous_count = 0;
+  size_t total = 0;
+  for (ClassLists& lists : classes_) {
+    const size_t count = reader_.get_number(count_order(previous_count));
+    previous_count = count;
+    total += count;
+    if (total > lanes)
+      throw CorruptData(concat(total, " changes do not fit in ", lanes, " elements"));
+    const std::span<uint32_t> ordinals = lists.ordinals.reset(count + 1);
+    reader_.get_positions(ordinals.first(count), lanes);
+    ordinals.back() = kernels::kNoOrdinal;
+    reader_.get_list(sizes_.reset(count));
+    std::ranges::transform(sizes_, lists.steps.reset(count).begin(),
+                           [](uint32_t size) { return static_cast<int32_t>(size + 1); });
+    reader_.get_signs(lists.steps);
+  }
+  reader_.finish();
+  return total;
+}
+
+Remainders StepCoder::decode(WireReader& in, ByteView before, DType dtype, Changes& changes) {
+  const unsigned width = traits(dtype).lane_bytes;
+  rule_ = {static_cast<uint8_t>(traits(dtype).exponent_bits), in.fixed<uint8_t>()};
+  if (rule_.top < kLowestTop || rule_.top >> rule_.exponent_bits != 0) {
+    throw CorruptData(concat("its exponent classes do not fit ", to_string(dtype)));
+  }
+  const size_t total = read_lists(in, before.size() / width);
+  kernels::ClassCursors cursors = {};
+  for (size_t c = 0; c < kClasses; ++c)
+    cursors[c] = {classes_[c].ordinals.data(), classes_[c].steps.data(), 0};
+
+  const kernels::LaneKernels& lanes = kernels::active().lanes(width);
+  const Blocks blocks(before, width);
+  Remainders remainders;
+  changes.reset(width);
+  for (size_t b = 0; b < blocks.count(); ++b) {
+    const kernels::Block block = blocks[b];
+    const kernels::Found found = changes.open_block(block.lanes);
+    const kernels::Scanned scanned = lanes.locate(block, found, rule_, cursors, index());
+    if (scanned.count == kernels::kOutOfRange) break;
+    changes.close_block(scanned.count);
+    const uint64_t change = lanes.remainder_change(block, found, scanned.count);
+    remainders.append(scanned.remainder, scanned.remainder ^ change, block.lanes * width);
+  }
+  if (changes.count() != total) throw CorruptData("a change lies beyond the elements of its class");
+  return remainders;
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "codec/changes.h"
+#include "codec/integer_list.h"
+#include "tensor/dtype.h"
+
+namespace weightpulse {
+
+/// The `relative` coding of floats. The old exponent predicts both how likely a lane is to change
+/// and how far it moves, so lanes are sorted into classes by it, and each class has its own lists.
+class StepCoder {
+ public:
+  /// Lists the changes, and remembers their ordinals and steps for `encode`.
+  Remainders compare(ByteView before, CellView after, DType dtype, Changes& changes);
+  void encode(WireWriter& out);
+  Remainders decode(WireReader& in, ByteView before, DType dtype, Changes& changes);
+
+ private:
+  struct ClassLists {
+    Buffer<uint32_t> ordinals;
+    Buffer<int32_t> steps;
+  };
+
+  size_t read_lists(WireReader& in, size_t lanes);
+  kernels::ClassIndex& index();
+
+  kernels::ClassRule rule_ = {};
+  std::array<ClassLists, kernels::kClasses> classes_;
+  std::unique_ptr<kernels::ClassIndex> index_;
+  Buffer<uint32_t> sizes_;
+  Comparer comparer_;
+  ListWriter writer_;
+  ListReader reader_;
+};
+
+}  // namespace weightpulse

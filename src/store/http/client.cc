@@ -1,0 +1,97 @@
+#include "store/http/client.h"
+
+#include <unistd.h>
+#include <weightpulse/error.h>
+
+#include <utility>
+
+#include "base/backoff.h"
+#include "base/clock.h"
+#include "base/text.h"
+#include "store/http/transfer.h"
+#include "store/http/url.h"
+
+namespace weightpulse {
+namespace {
+
+constexpr Seconds kFirstStall{10};
+constexpr Seconds kShortestTry{0.2};
+
+bool will_pass(long status) {
+  return status == 408 || status == 429 || (status >= 500 && status != 501 && status != 505);
+}
+
+}  // namespace
+
+bool is_success(const HttpResponse& response) { return response.status / 100 == 2; }
+
+HttpClient::HttpClient(const StoreOptions& options)
+    : timeout_(options.timeout),
+      ca_file_(options.ca_file.empty() ? environment("SSL_CERT_FILE").value_or("")
+                                       : options.ca_file.native()),
+      process_(::getpid()) {}
+
+HttpClient::~HttpClient() { forget_parent(); }
+
+void HttpClient::forget_parent() {
+  if (process_ == ::getpid()) return;
+  process_ = ::getpid();
+  // Closing them would send goodbyes over the parent's connections.
+  for (auto& connection : idle_) std::ignore = connection.release();
+  idle_.clear();
+}
+
+std::unique_ptr<HttpClient::Connection> HttpClient::borrow() {
+  const std::scoped_lock lock(mutex_);
+  forget_parent();
+  if (idle_.empty()) return std::make_unique<Connection>();
+  std::unique_ptr<Connection> connection = std::move(idle_.back());
+  idle_.pop_back();
+  return connection;
+}
+
+void HttpClient::give_back(std::unique_ptr<Connection> connection) {
+  const std::scoped_lock lock(mutex_);
+  idle_.push_back(std::move(connection));
+}
+
+HttpResponse HttpClient::send(HttpRequest request, const Policy& policy) {
+  Patience patience(timeout_, request.wait);
+  Backoff backoff(Seconds(0.05), Seconds(3));
+  Seconds stall = std::min(kFirstStall, timeout_ / 3);
+  Bytes content;
+  for (int tries = 1;; ++tries) {
+    check_interrupt();
+    Headers headers = request.headers;
+    if (policy.sign) policy.sign(request, headers);
+    if (!request.range.immutable) content.clear();
+    const size_t held = content.size();
+    HttpResponse response;
+    response.retried = tries > 1;
+    std::unique_ptr<Connection> connection = borrow();
+    Outcome outcome = connection->perform(
+        request, headers, {ca_file_, policy.follow_redirects, stall}, patience, content, response);
+    if (outcome.kind == Outcome::kAnswered) {
+      give_back(std::move(connection));
+      // A range that starts at the end of an object is empty, not wrong.
+      if (response.status == 416) response.status = 206;
+      if (is_success(response)) response.body = std::exchange(content, {});
+      std::optional<std::string> why = policy.retry ? policy.retry(response) : std::nullopt;
+      if (policy.once || (!why && !will_pass(response.status))) return response;
+      outcome.why = why.value_or(concat("the server answered ", response.status));
+    }
+    if (policy.once || outcome.kind == Outcome::kHopeless || patience.left() < kShortestTry) {
+      throw StoreError(concat(request.method, " ", public_part(request.url), " failed",
+                              tries > 1 ? concat(" ", tries, " times") : "", ": ", outcome.why));
+    }
+    // Only the first try is a long poll, so a server that is gone shows within the timeout.
+    if (std::exchange(request.wait, Seconds(0)) > Seconds(0))
+      patience = Patience(timeout_, request.wait);
+    // The silence may be a slow link draining its buffers.
+    if (outcome.kind == Outcome::kStalled) stall *= 1.5;
+    if (content.size() > held && request.range.immutable) backoff.reset();
+    pause_for(std::min(backoff.next(), patience.left() / 2));
+  }
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <weightpulse/store.h>
+
+#include <map>
+#include <mutex>
+
+#include "base/interrupt.h"
+
+namespace weightpulse {
+
+using Headers = std::map<std::string, std::string>;  ///< Names are in lower case.
+
+struct HttpRequest {
+  std::string method = "GET";
+  std::string url;
+  Headers headers = {};
+  ByteView body = {};
+  /// A GET asks for this range, and gets it even from a server that ignores ranges.
+  /// For any other method, `length` caps the reply.
+  ReadOptions range = {};
+  /// How long the server may rightly stay silent.
+  Seconds wait{0};
+};
+
+struct HttpResponse {
+  long status = 0;
+  Headers headers;
+  Bytes body;
+  bool retried = false;  ///< An earlier try may have taken effect.
+};
+
+/// HTTP with deadlines, retries and resumption. Threads may share it, and it survives a fork.
+class HttpClient {
+ public:
+  struct Policy {
+    /// Called before each try, to add headers that must be fresh.
+    std::function<void(const HttpRequest&, Headers&)> sign = {};
+    /// Why a reply that came whole must be asked for again, if it must.
+    std::function<std::optional<std::string>(const HttpResponse&)> retry = {};
+    bool follow_redirects = false;
+    bool once = false;  ///< Makes one try, and returns whatever the server answers.
+  };
+
+  explicit HttpClient(const StoreOptions& options);
+  HttpClient(const HttpClient&) = delete;
+  HttpClient& operator=(const HttpClient&) = delete;
+  ~HttpClient();
+
+  /// Retries broken connections, 408, 429 and most 5xx with jittered backoff. Throws StoreError
+  /// once the timeout passes with no progress, or at once for a permanent error.
+  HttpResponse send(HttpRequest request, const Policy& policy);
+
+ private:
+  class Connection;
+  std::unique_ptr<Connection> borrow();
+  void give_back(std::unique_ptr<Connection> connection);
+  void forget_parent();
+
+  Seconds timeout_;
+  std::string ca_file_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Connection>> idle_;
+  int process_;
+};
+
+bool is_success(const HttpResponse& response);
+
+}  // namespace weightpulse

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <curl/curl.h>
+
+#include "store/http/client.h"
+
+namespace weightpulse {
+
+/// The clock of one request across its tries. Only new ground counts as progress, so a transfer
+/// that keeps starting over still runs out of time.
+class Patience {
+ public:
+  Patience(Seconds timeout, Seconds wait)
+      : timeout_(timeout), deadline_(deadline_after(timeout + wait)) {}
+
+  void reached(uint64_t bytes) {
+    constexpr uint64_t kProgressBytes = 32 << 10;
+    if (bytes < mark_ + kProgressBytes) return;
+    mark_ = bytes;
+    deadline_ = std::max(deadline_, deadline_after(timeout_));
+  }
+  Seconds left() const { return deadline_ - Clock::now(); }
+
+ private:
+  Seconds timeout_;
+  Clock::time_point deadline_;
+  uint64_t mark_ = 0;
+};
+
+/// How one try ended.
+struct Outcome {
+  enum Kind : uint8_t { kAnswered, kBroken, kStalled, kHopeless };
+  Kind kind = kAnswered;
+  std::string why = {};
+};
+
+/// One libcurl handle, which keeps its connection open between requests.
+class HttpClient::Connection {
+ public:
+  Connection();
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection();
+
+  struct Settings {
+    const std::string& ca_file;
+    bool follow_redirects;
+    Seconds stall;  ///< Gives up after this much silence.
+  };
+
+  /// Makes one try. Bytes of the wanted range are appended to `content`, even if the try breaks,
+  /// and it asks only for those still missing. Any other body goes to `response`.
+  Outcome perform(const HttpRequest& request, const Headers& headers, const Settings& settings,
+                  Patience& patience, Bytes& content, HttpResponse& response);
+
+ private:
+  Outcome drive(Seconds stall, Patience& patience, uint64_t held);
+
+  CURL* easy_;
+  CURLM* multi_;
+};
+
+}  // namespace weightpulse

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "checkpoint/files.h"
+#include "checkpoint/side_files.h"
+#include "stream/format/context.h"
+#include "stream/format/record.h"
+
+namespace weightpulse {
+
+/// What a folder needs beside the weights.
+struct FolderFiles {
+  std::string weights_name = std::string(kWeightsName);
+  SideFiles side_files = {};
+};
+
+Bytes encode_attachment(const Schema& schema);
+Bytes encode_attachment(const FolderFiles& files);
+
+/// Stores `content` for version `sequence`, unless `previous` already holds it.
+Attachment attach(const StreamContext& context, ByteView content,
+                  const std::optional<Attachment>& previous, uint64_t sequence);
+
+Schema read_schema(const StreamContext& context, const Record& record);
+/// Refuses any name that would not have been sent, so nothing can land outside the folder.
+FolderFiles read_folder_files(const StreamContext& context, const Record& record);
+
+/// Throws SchemaMismatch unless `schema` is that of `record`. Downloads nothing if it is.
+void check_stream_schema(const StreamContext& context, const Record& record, const Schema& schema);
+
+}  // namespace weightpulse

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <weightpulse/publisher.h>
+
+#include "patch/encode.h"
+#include "stream/format/objects.h"
+
+namespace weightpulse {
+
+/// A patch or anchor that is encoded and waits to be stored.
+struct Draft {
+  /// `write` sends the object's bytes to the sink, and returns the patch's index.
+  Draft(const StreamContext& context, int64_t step, const std::function<Index(const Sink&)>& write);
+  /// Encodes `after` against `before`, or as an anchor.
+  Draft(const StreamContext& context, Codec codec, const Source* before, const Source& after,
+        int64_t step);
+
+  /// Stores it as the way from version `from`, or from nothing, to version `to`. It belongs to
+  /// version `number`.
+  StoredLink send(Store& store, uint64_t from, uint64_t to, uint64_t number) const;
+
+  Upload upload;
+  Published summary;  ///< All but the sequence number.
+  std::optional<Digest> base;
+  Bytes tensors;
+  /// Objects that others are storing, and a wait that ends once they have, or throws.
+  std::vector<ObjectRef> parts;
+  std::function<void()> await_parts;
+};
+
+}  // namespace weightpulse

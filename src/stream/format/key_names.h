@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+/// The keys of a stream in its store.
+namespace weightpulse::key_names {
+
+/// Copies of the newest commit record and catalog. They may lag, and decide nothing.
+inline constexpr const char* kHead = "head";
+inline constexpr const char* kCatalogHead = "catalog";
+
+/// Folders of immutable keys, whose names start with a number.
+inline constexpr const char* kVersions = "versions";
+inline constexpr const char* kCatalogs = "catalogs";
+inline constexpr const char* kObjects = "objects";
+
+/// Objects are hashed, encrypted, fetched and cached in chunks of this size.
+inline constexpr uint64_t kChunkBytes = 4 << 20;
+inline constexpr uint64_t kMaxRecordBytes = kChunkBytes;
+/// Ends the key of the list of an object's chunk hashes.
+inline constexpr std::string_view kChunkList = ".chunks";
+
+std::string numbered(std::string_view folder, uint64_t number);
+
+/// The number in an immutable key of a stream; empty for any other key.
+std::optional<uint64_t> number_of(std::string_view key);
+
+}  // namespace weightpulse::key_names

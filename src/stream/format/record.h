@@ -1,0 +1,80 @@
+#pragma once
+
+#include <weightpulse/patch.h>
+#include <weightpulse/stream.h>
+
+namespace weightpulse {
+
+/// An immutable object. Its key holds its hash, so whoever has this can check what arrives.
+struct ObjectRef {
+  std::string key;
+  uint64_t size = 0;  ///< As stored.
+  Bytes salt = {};    ///< Of its cipher key, if it is encrypted.
+};
+
+/// A patch or anchor, and the versions that it joins.
+struct StoredLink {
+  uint64_t from = 0;  ///< 0 for an anchor.
+  uint64_t to = 0;
+  Digest base = {};
+  Digest target = {};
+  ObjectRef object = {};
+  /// With any, the patch is spliced from these as `object` says.
+  std::vector<ObjectRef> parts = {};
+
+  /// `object`, then the parts.
+  std::vector<ObjectRef> objects() const;
+  uint64_t bytes() const;
+  Link summary() const { return {from, to, bytes()}; }
+  /// The bytes that taking it costs: its own, and about those of finding it.
+  uint64_t cost() const { return bytes() + 2048; }
+};
+
+/// An object that versions share until its content changes.
+struct Attachment {
+  ObjectRef object;
+  std::string content;  ///< The start of the SHA-256 of its plain bytes.
+};
+
+/// The commit of one version.
+struct Record {
+  std::string stream;
+  std::string writer;    ///< Tells a publisher's own commits from a rival's.
+  std::string previous;  ///< The `hash` of the record before.
+  Version version;
+  StoredLink link;  ///< From the previous version, or an anchor.
+  Codec codec = Codec::kRelative;
+  Attachment tensors;
+  std::optional<Attachment> files;
+  uint64_t dense_bytes = 0;
+  /// About what a new worker downloads to get here. The publisher times anchors by it.
+  uint64_t join_bytes = 0;
+
+  // These describe the stored record, and are not in it.
+  std::string hash;
+  bool is_signed = false;
+};
+
+/// What has been added to a stream and taken from it, beside its commits.
+struct Catalog {
+  /// Versions before `oldest` stopped being offered at `time`.
+  struct Withdrawal {
+    uint64_t oldest;
+    double time;
+  };
+
+  std::string stream;
+  uint64_t generation = 0;
+  std::vector<StoredLink> links = {};        ///< Anchors and merged patches.
+  std::vector<Withdrawal> withdrawals = {};  ///< In rising order.
+
+  uint64_t oldest() const { return withdrawals.empty() ? 1 : withdrawals.back().oldest; }
+};
+
+std::string to_json(const Record& record);
+std::string to_json(const Catalog& catalog);
+/// Both throw CorruptData, naming `label`.
+Record parse_record(std::string_view text, const std::string& label);
+Catalog parse_catalog(std::string_view text, const std::string& label);
+
+}  // namespace weightpulse

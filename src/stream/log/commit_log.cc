@@ -1,0 +1,135 @@
+#include "stream/log/commit_log.h"
+
+#include "base/text.h"
+#include "stream/format/envelope.h"
+#include "stream/format/key_names.h"
+
+namespace weightpulse {
+
+namespace {
+
+using key_names::numbered;
+
+Record open_record(const StreamContext& context, ByteView sealed, const std::string& key) {
+  const Unsealed unsealed = unseal(sealed, context.keyring(), context.label(key));
+  Record record = parse_record(unsealed.body, context.label(key));
+  if (!context.required_id().empty() && record.stream != context.required_id()) {
+    throw TrustError(concat(context.label(key), " belongs to stream ", quote(record.stream),
+                            ", not ", quote(context.required_id())));
+  }
+  record.hash = to_hex(sha256(sealed));
+  record.is_signed = unsealed.is_signed;
+  return record;
+}
+
+Record open_numbered(const StreamContext& context, ByteView sealed, const std::string& stream,
+                     uint64_t sequence) {
+  const std::string key = numbered(key_names::kVersions, sequence);
+  Record record = open_record(context, sealed, key);
+  if ((!stream.empty() && record.stream != stream) || record.version.sequence != sequence) {
+    throw TrustError(concat(context.label(key), " is really version ", record.version.sequence,
+                            " of stream ", quote(record.stream)));
+  }
+  return record;
+}
+
+}  // namespace
+
+std::optional<Bytes> get_sealed(const StreamContext& context, const std::string& key,
+                                bool immutable) {
+  return context.store().get(key, {.length = key_names::kMaxRecordBytes, .immutable = immutable});
+}
+
+void throw_empty(const StreamContext& context) {
+  throw NotFound(concat("nothing has been published to ", context.store().name(),
+                        "; check the URL, or wait for the trainer"));
+}
+
+void check_can_write(const StreamContext& context, const Record& head) {
+  if (head.is_signed && !context.keyring().signs()) {
+    throw TrustError(concat(context.store().name(),
+                            " is a signed stream, so writing to it needs a signing key"));
+  }
+}
+
+Record open_head(const StreamContext& context, ByteView sealed) {
+  return open_record(context, sealed, key_names::kHead);
+}
+
+Record read_head(const StreamContext& context) {
+  const std::optional<Bytes> sealed = get_sealed(context, key_names::kHead);
+  if (!sealed) throw_empty(context);
+  return open_head(context, *sealed);
+}
+
+Record read_record(const StreamContext& context, const std::string& stream, uint64_t sequence) {
+  const std::string key = numbered(key_names::kVersions, sequence);
+  // A cache may hold a bad copy or a stale "not found", so the second try goes past it.
+  for (bool cached = true;; cached = false) {
+    try {
+      const std::optional<Bytes> sealed = get_sealed(context, key, cached);
+      if (!sealed) throw NotFound(concat(context.label(key), " is missing"));
+      return open_numbered(context, *sealed, stream, sequence);
+    } catch (const Error& error) {
+      if (!cached || !is_bad_data(error)) throw;
+    }
+  }
+}
+
+uint64_t highest_listed(const StreamContext& context, const char* folder) {
+  uint64_t highest = 0;
+  for (const std::string& key : context.store().list(folder))
+    highest = std::max(highest, key_names::number_of(key).value_or(0));
+  return highest;
+}
+
+std::optional<Record> find_newest(const StreamContext& context) {
+  std::optional<Record> newest;
+  try {
+    if (const std::optional<Bytes> sealed = get_sealed(context, key_names::kHead))
+      newest = open_head(context, *sealed);
+  } catch (const CorruptData& error) {
+    if (highest_listed(context, key_names::kVersions) == 0) throw;
+    context.warn(concat(error.what(), "; writing it again"));
+  }
+  std::optional<Bytes> ahead;
+  uint64_t next = newest ? newest->version.sequence + 1
+                         : std::max<uint64_t>(1, highest_listed(context, key_names::kVersions));
+  for (; const std::optional<Bytes> sealed =
+             get_sealed(context, numbered(key_names::kVersions, next));
+       ++next) {
+    newest = open_numbered(context, *sealed, newest ? newest->stream : "", next);
+    ahead = sealed;
+  }
+  if (ahead) context.store().put(key_names::kHead, BlobView(*ahead));
+  return newest;
+}
+
+Record commit_record(const StreamContext& context, const Record& record, Bytes& sealed,
+                     bool single_writer) {
+  const uint64_t sequence = record.version.sequence;
+  const std::string key = numbered(key_names::kVersions, sequence);
+  sealed = seal(to_json(record), context.keyring());
+  std::optional<Bytes> stored;
+  try {
+    // Where creates overwrite, looking first still catches all but a true race.
+    if (single_writer) stored = get_sealed(context, key);
+    if (!stored)
+      stored = context.store().create(key, BlobView(sealed)) ? sealed : get_sealed(context, key);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kStoreError && error.kind() != ErrorKind::kIoError) throw;
+    try {
+      stored = get_sealed(context, key);
+    } catch (const Error& second) {
+      if (second.kind() == ErrorKind::kCancelled) throw;
+      throw StoreError(
+          concat("it is unknown whether version ", sequence, " was committed: ", error.what()));
+    }
+    if (!stored) throw;
+  }
+  if (!stored)
+    throw StoreError(concat(context.label(key), " could not be created, yet does not exist"));
+  return open_numbered(context, *stored, "", sequence);
+}
+
+}  // namespace weightpulse

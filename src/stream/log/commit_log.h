@@ -1,0 +1,34 @@
+#pragma once
+
+#include "stream/format/context.h"
+#include "stream/format/record.h"
+
+namespace weightpulse {
+
+// The commit log is one create-only record for each version. The head is a copy of the newest.
+
+/// Parses and checks the bytes of the head.
+Record open_head(const StreamContext& context, ByteView sealed);
+/// What the head says, which may lag. Throws NotFound if there is none.
+Record read_head(const StreamContext& context);
+/// The record that was really committed last, found by looking past the head. Repairs the head.
+std::optional<Record> find_newest(const StreamContext& context);
+/// Throws NotFound, CorruptData or TrustError.
+Record read_record(const StreamContext& context, const std::string& stream, uint64_t sequence);
+
+/// Makes `record` the commit of its version, or returns the record that got there first.
+/// Throws StoreError if it is unknown whether that happened. Does not move the head.
+Record commit_record(const StreamContext& context, const Record& record, Bytes& sealed,
+                     bool single_writer);
+
+/// Throws TrustError if what we write would break a signed stream for its readers.
+void check_can_write(const StreamContext& context, const Record& head);
+[[noreturn]] void throw_empty(const StreamContext& context);
+
+/// The stored bytes of a record or catalog.
+std::optional<Bytes> get_sealed(const StreamContext& context, const std::string& key,
+                                bool immutable = false);
+/// The highest number among the keys of `folder`, or 0.
+uint64_t highest_listed(const StreamContext& context, const char* folder);
+
+}  // namespace weightpulse

@@ -1,0 +1,70 @@
+#include <weightpulse/stream.h>
+
+#include "stream/format/attachments.h"
+#include "stream/format/objects.h"
+#include "stream/read/rebuilt.h"
+
+namespace weightpulse {
+namespace {
+
+StreamInfo describe(const StreamContext& context, const Record& head, RouteFinder& routes) {
+  StreamInfo info = {.id = head.stream,
+                     .tensors = read_schema(context, head),
+                     .dense_bytes = head.dense_bytes,
+                     .is_signed = head.is_signed,
+                     .is_encrypted = context.keyring().encrypts()};
+  const History& history = routes.read_all();
+  for (const auto& [sequence, record] : history.records) {
+    if (record) info.versions.push_back(record->version);
+  }
+  for (const StoredLink& link : history.links()) info.links.push_back(link.summary());
+  std::ranges::sort(info.links, {},
+                    [](const Link& link) { return std::pair(link.end, link.start); });
+  for (const StoredLink& link : routes.plan(std::nullopt, head.version).links)
+    info.join_bytes += link.bytes();
+  return info;
+}
+
+}  // namespace
+
+StreamInfo inspect(const std::shared_ptr<Store>& store, const StreamOptions& options) {
+  const StreamContext context(store, options);
+  const Record head = read_head(context);
+  RouteFinder routes(context, head);
+  return describe(context, head, routes);
+}
+
+StreamInfo verify(const std::shared_ptr<Store>& store, const StreamOptions& options) {
+  // What others would work around is a finding here.
+  StreamOptions strict = options;
+  strict.warn = [](const std::string& message) {
+    throw CorruptData(message.substr(0, message.rfind(';')));
+  };
+  const StreamContext context(store, strict);
+  const Record head = read_head(context);
+  if (read_record(context, head.stream, head.version.sequence).hash != head.hash) {
+    throw CorruptData("the head of " + store->name() + " differs from the record that it copies");
+  }
+  RouteFinder routes(context, head);
+  const History& history = routes.read_all();
+  routes.throw_any_fault();
+
+  std::map<std::string, ObjectRef> objects;
+  for (const StoredLink& link : history.links()) {
+    for (const ObjectRef& object : link.objects()) objects[object.key] = object;
+  }
+  for (const auto& [sequence, record] : history.records) {
+    if (!record) continue;
+    objects[record->tensors.object.key] = record->tensors.object;
+    if (record->files) objects[record->files->object.key] = record->files->object;
+  }
+  for (const auto& [key, object] : objects) {
+    if (const auto fault = download(context, {&object, 1}).front().fault)
+      std::rethrow_exception(fault);
+  }
+  const Rebuilt newest(routes, head.version);
+  check_rebuilt(scan(newest.source(), options.execution, "verifying"), head.version);
+  return describe(context, head, routes);
+}
+
+}  // namespace weightpulse

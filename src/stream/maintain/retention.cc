@@ -1,0 +1,67 @@
+#include "stream/maintain/retention.h"
+
+#include <weightpulse/error.h>
+
+#include "stream/format/key_names.h"
+
+namespace weightpulse {
+
+void check_retention(const Retention& retention) {
+  if (retention.versions == 0 || retention.anchors == 0 || !(retention.grace >= Seconds(0))) {
+    throw InvalidArgument(
+        "retention needs at least one version, one anchor, and a grace period of 0 s or more");
+  }
+}
+
+uint64_t plan_oldest(const History& history, const Retention& retention, uint64_t newest) {
+  std::set<uint64_t, std::greater<>> anchors;
+  for (const StoredLink& link : history.links()) {
+    if (link.from == 0 && link.to <= newest) anchors.insert(link.to);
+  }
+  uint64_t count = 0;
+  for (const uint64_t anchor : anchors) {
+    if (++count >= retention.anchors && newest - anchor + 1 >= retention.versions) return anchor;
+  }
+  return history.catalog.oldest();
+}
+
+uint64_t plan_floor(const Catalog& catalog, const Retention& retention, double now) {
+  uint64_t floor = 1;
+  for (const auto& [oldest, time] : catalog.withdrawals) {
+    if (time + retention.grace.count() <= now) floor = oldest;
+  }
+  return floor;
+}
+
+bool withdraw(Catalog& catalog, uint64_t oldest, const Retention& retention, double now) {
+  if (oldest <= catalog.oldest()) return false;
+  catalog.withdrawals.push_back({oldest, now});
+  const uint64_t floor = plan_floor(catalog, retention, now);
+  std::erase_if(catalog.withdrawals,
+                [&](const auto& withdrawal) { return withdrawal.oldest < floor; });
+  std::erase_if(catalog.links, [&](const StoredLink& link) {
+    return (link.from != 0 ? link.from : link.to) < oldest;
+  });
+  return true;
+}
+
+std::vector<std::string> plan_removals(const std::vector<std::string>& keys, const Record& floor,
+                                       uint64_t generation) {
+  // A writer that has just read a generation must still find the next one taken.
+  constexpr uint64_t kKeptGenerations = 16;
+  std::vector<std::string> removals;
+  for (const std::string& key : keys) {
+    const std::optional<uint64_t> number = key_names::number_of(key);
+    // A version inherits attachments only from the one before, so the floor has all that live on.
+    if (!number || key.starts_with(floor.tensors.object.key) ||
+        (floor.files && key.starts_with(floor.files->object.key)))
+      continue;
+    if (key.starts_with(key_names::kCatalogs) ? *number + kKeptGenerations <= generation
+                                              : *number < floor.version.sequence) {
+      removals.push_back(key);
+    }
+  }
+  return removals;
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,98 @@
+#include "stream/read/head_tracker.h"
+
+#include <cmath>
+
+#include "base/backoff.h"
+#include "base/clock.h"
+#include "base/interrupt.h"
+#include "base/text.h"
+#include "stream/format/key_names.h"
+
+namespace weightpulse {
+
+void HeadTracker::resume(std::string stream, uint64_t sequence, std::string remedy) {
+  remedy_ = std::move(remedy);
+  if (!stream_.empty()) return;
+  stream_ = std::move(stream);
+  highest_ = sequence;
+}
+
+void HeadTracker::check_age(const Record& record) const {
+  const double age = wall_time() - record.version.time;
+  if (max_age_ && age > max_age_->count()) {
+    throw TrustError(concat("the newest version of ", context_.store().name(), " is ",
+                            std::round(age * 10) / 10, " s old, and the limit is ",
+                            max_age_->count(), " s"));
+  }
+}
+
+std::string HeadTracker::describe_rollback() const {
+  return concat(context_.store().name(), " offers ",
+                offered_ == 0 ? "nothing" : concat("version ", offered_), ", but version ",
+                highest_, " was seen before: a stale cache or a rollback");
+}
+
+void HeadTracker::take(std::optional<Bytes> sealed) {
+  std::optional<Record> record;
+  if (sealed) record = open_head(context_, *sealed);
+  if (record && !stream_.empty() && record->stream != stream_) {
+    const std::string message =
+        concat(context_.store().name(), " now holds another stream (", quote(record->stream),
+               ", not ", quote(stream_), "); ", remedy_);
+    if (context_.keyring().checks_signatures()) throw TrustError(message);
+    throw Conflict(message);
+  }
+  const bool is_new = sealed != sealed_;
+  sealed_ = std::move(sealed);
+  offered_ = record ? record->version.sequence : 0;
+  if (offered_ < highest_) {
+    if (is_new) context_.warn(describe_rollback() + "; keeping the newer one");
+    return;
+  }
+  if (record) stream_ = record->stream;
+  highest_ = offered_;
+  newest_ = std::move(record);
+}
+
+std::optional<Record> HeadTracker::wait(uint64_t after, Seconds timeout) {
+  const auto deadline = deadline_after(timeout);
+  // If we already know of a newer version, we only look whether there is a newer one still.
+  Seconds left = newest_ && newest_->version.sequence > after ? Seconds(0) : timeout;
+  do {
+    if (max_age_) left = std::min(left, *max_age_);
+    take(context_.store().watch(key_names::kHead, key_names::kMaxRecordBytes, sealed_, left));
+    if (newest_) check_age(*newest_);
+    if (newest_ && newest_->version.sequence > after) return newest_;
+    left = deadline - Clock::now();
+  } while (left > Seconds(0));
+  return std::nullopt;
+}
+
+Record HeadTracker::current(Seconds timeout) {
+  std::optional<Record> record = wait(0, timeout);
+  if (offered_ < highest_ && (!record || context_.keyring().checks_signatures()))
+    throw TrustError(describe_rollback());
+  if (!record) throw_empty(context_);
+  return std::move(*record);
+}
+
+void reach(const StreamContext& context, HeadTracker& tracker, Record head,
+           std::optional<int64_t> step,
+           const std::function<void(RouteFinder&, const Record&)>& attempt) {
+  constexpr int kMaxTries = 7;
+  Backoff backoff(Seconds(context.store().is_local() ? 0.01 : 0.1), Seconds(2));
+  for (int tries = 1;; ++tries) {
+    RouteFinder routes(context, head);
+    const Record wanted = step ? routes.find_step(*step) : head;
+    try {
+      attempt(routes, wanted);
+      return;
+    } catch (const NotFound&) {
+      if (tries == kMaxTries) throw;
+    }
+    pause_for(backoff.next());
+    head = tracker.wait(0, Seconds(0)).value_or(head);
+  }
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "stream/format/record.h"
+
+namespace weightpulse {
+
+/// What is known of a stream. Routes, merges and prunes are planned by pure functions of it.
+struct History {
+  Catalog catalog;
+  /// The records that have been looked for. An empty one could not be read.
+  std::map<uint64_t, std::optional<Record>> records = {};
+  /// The keys of objects that turned out to be missing or damaged.
+  std::set<std::string> unusable = {};
+
+  /// Every known patch and anchor that leads to an offered version.
+  std::vector<StoredLink> links() const;
+};
+
+struct Route {
+  enum Status : uint8_t { kFound, kImpossible, kNeedsRecord };
+  Status status = kImpossible;
+  std::vector<StoredLink> links = {};  ///< In the order in which they apply.
+  uint64_t needed = 0;  ///< The record that must be read before the answer is certain.
+
+  uint64_t cost() const;
+};
+
+/// The cheapest way to `wanted` from weights with the digest `held`, or from nothing.
+/// It searches backwards, so it never needs a record that could not be part of the answer.
+Route plan_sync(const History& history, const std::optional<Digest>& held, const Version& wanted);
+
+}  // namespace weightpulse

@@ -1,0 +1,224 @@
+#include "stream/read/route_finder.h"
+
+#include "base/parallel.h"
+#include "base/text.h"
+#include "patch/container.h"
+#include "stream/format/objects.h"
+#include "stream/format/splice.h"
+
+namespace weightpulse {
+namespace {
+
+constexpr uint64_t kMaxBatch = 32;
+constexpr unsigned kConnections = 8;
+// Without a catalog, this is how the start of a pruned stream shows.
+constexpr uint64_t kMaxGap = 1024;
+
+std::string label_of(const StoredLink& link) {
+  return link.from == 0 ? concat("anchor ", link.to) : concat("patch ", link.from, "->", link.to);
+}
+
+/// Opens the patch of `link` from the results for its objects.
+Patch open_link(const StoredLink& link, std::span<const Downloaded> results) {
+  std::vector<std::shared_ptr<const Blob>> blobs;
+  for (const Downloaded& result : results) {
+    if (result.fault) std::rethrow_exception(result.fault);
+    blobs.push_back(result.blob);
+  }
+  Patch patch = open_patch(link.parts.empty() ? blobs.front() : open_splice(std::move(blobs)),
+                           label_of(link));
+  if (patch.target() != link.target ||
+      patch.base() != (link.from != 0 ? std::optional(link.base) : std::nullopt)) {
+    throw CorruptData(concat(label_of(link), " does not have the digests that its record names"));
+  }
+  return patch;
+}
+
+/// Reads the needed segments of a patch that downloads as it is read.
+void read_needed(const Container& patch, const RouteFinder::Needs& needs) {
+  const Index& index = patch.index();
+  std::vector<const Segment*> needed;
+  for (size_t t = 0; t < index.schema.size(); ++t) {
+    for (const Segment& segment : index.segments_of(t)) {
+      if (needs(index.schema[t].name, segment.range)) needed.push_back(&segment);
+    }
+  }
+  // Neighbours share a chunk, so each connection takes a stretch of its own.
+  parallel_for(kConnections, kConnections, [&](size_t stretch, unsigned /*worker*/) {
+    Buffer<uint8_t> scratch;
+    for (size_t i = stretch * needed.size() / kConnections;
+         i < (stretch + 1) * needed.size() / kConnections; ++i)
+      patch.read(*needed[i], scratch);
+  });
+}
+
+}  // namespace
+
+RouteFinder::RouteFinder(const StreamContext& context, const Record& head,
+                         std::optional<Catalog> catalog)
+    : context_(context),
+      newest_(head.version.sequence),
+      history_{{head.stream}},
+      has_catalog_(catalog),
+      // Far away, a round trip costs more than a few records that turn out not to be needed.
+      batch_(context.store().is_local() ? 1 : 4) {
+  if (catalog) history_.catalog = std::move(*catalog);
+  history_.records[newest_] = head;
+}
+
+void RouteFinder::load_catalog() {
+  if (!has_catalog_) history_.catalog = read_catalog(context_, history_.catalog.stream);
+  has_catalog_ = true;
+}
+
+void RouteFinder::note_fault(const std::exception_ptr& fault) {
+  if (!fault_) fault_ = fault;
+}
+
+void RouteFinder::throw_any_fault() const {
+  if (fault_) std::rethrow_exception(fault_);
+}
+
+void RouteFinder::read_records(uint64_t last, uint64_t count) {
+  std::vector<uint64_t> wanted;
+  for (uint64_t sequence = last; sequence >= history_.catalog.oldest() && last - sequence < count;
+       --sequence) {
+    if (!history_.records.contains(sequence)) wanted.push_back(sequence);
+  }
+  std::vector<std::optional<Record>> records(wanted.size());
+  std::vector<std::exception_ptr> faults(wanted.size());
+  parallel_for(wanted.size(), context_.store().is_local() ? 1 : kConnections,
+               [&](size_t i, unsigned /*worker*/) {
+                 try {
+                   records[i] = read_record(context_, history_.catalog.stream, wanted[i]);
+                 } catch (const Error& error) {
+                   if (!is_bad_data(error)) throw;
+                   faults[i] = std::current_exception();
+                 }
+               });
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    std::optional<Record>& record = records[i];
+    const auto later = history_.records.find(wanted[i] + 1);
+    const Record* successor =
+        later != history_.records.end() && later->second ? &*later->second : nullptr;
+    if (record && successor != nullptr && successor->previous != record->hash) {
+      faults[i] = std::make_exception_ptr(
+          TrustError(concat("version ", wanted[i], " of ", context_.store().name(),
+                            " is not the one that its successor names")));
+      record.reset();
+    }
+    note_fault(faults[i]);
+    history_.records[wanted[i]] = std::move(record);
+  }
+}
+
+const History& RouteFinder::read_all() {
+  load_catalog();
+  look_past(context_, history_.catalog);
+  uint64_t gap = 0;
+  for (uint64_t sequence = newest_; sequence >= history_.catalog.oldest() && gap < kMaxGap;
+       --sequence) {
+    if (!history_.records.contains(sequence)) read_records(sequence, kMaxBatch);
+    gap = history_.records[sequence] ? 0 : gap + 1;
+  }
+  return history_;
+}
+
+const Record& RouteFinder::record(uint64_t sequence) {
+  load_catalog();
+  read_records(sequence, 1);
+  const auto found = history_.records.find(sequence);
+  if (found != history_.records.end()) {
+    if (const std::optional<Record>& record = found->second) return *record;
+  }
+  throw_any_fault();
+  throw NotFound(
+      concat("version ", sequence, " of ", context_.store().name(), " is no longer retained"));
+}
+
+const Record& RouteFinder::find_step(int64_t step) {
+  load_catalog();
+  const uint64_t oldest = std::min(history_.catalog.oldest(), newest_);
+  for (uint64_t sequence = newest_; sequence >= oldest; --sequence) {
+    if (!history_.records.contains(sequence)) read_records(sequence, kMaxBatch);
+    // An unreadable record might be the answer, so the search may not pass one.
+    if (const Record& candidate = record(sequence); candidate.version.step == step)
+      return candidate;
+  }
+  throw NotFound(concat(context_.store().name(), " has no version at step ", step,
+                        "; the retained ones run from step ", record(oldest).version.step,
+                        " to step ", record(newest_).version.step));
+}
+
+Route RouteFinder::plan(const std::optional<Digest>& held, const Version& wanted) {
+  // The usual case, one step behind, needs neither the catalog nor another record.
+  if (!has_catalog_) {
+    Route route = plan_sync(history_, held, wanted);
+    if (route.status == Route::kFound && (route.links.empty() || route.links.front().from != 0))
+      return route;
+  }
+  load_catalog();
+  while (true) {
+    Route route = plan_sync(history_, held, wanted);
+    if (route.status == Route::kFound) return route;
+    if (route.status == Route::kImpossible) {
+      if (look_past(context_, history_.catalog)) continue;
+      break;
+    }
+    read_records(route.needed, batch_);
+    batch_ = std::min(2 * batch_, kMaxBatch);
+  }
+  throw_any_fault();
+  throw NotFound(concat("no retained anchor leads to version ", wanted.sequence, " of ",
+                        context_.store().name()));
+}
+
+void RouteFinder::download_missing(const Route& route, const Needs& needs,
+                                   std::map<std::string, Patch>& patches) {
+  std::vector<const StoredLink*> links;
+  std::vector<ObjectRef> objects;
+  for (const StoredLink& link : route.links) {
+    if (patches.contains(link.object.key)) continue;
+    links.push_back(&link);
+    std::ranges::move(link.objects(), std::back_inserter(objects));
+  }
+  const std::vector<Downloaded> results =
+      needs ? download_lazily(context_, objects, downloaded_) : download(context_, objects);
+  for (size_t i = 0, first = 0; i < links.size(); first += 1 + links[i++]->parts.size()) {
+    const StoredLink& link = *links[i];
+    try {
+      Patch patch = open_link(link, std::span(results).subspan(first, 1 + link.parts.size()));
+      if (needs) {
+        read_needed(patch.container(), needs);
+      } else {
+        *downloaded_ += link.bytes();
+      }
+      patches.emplace(link.object.key, std::move(patch));
+    } catch (const Error& error) {
+      if (!is_bad_data(error)) throw;
+      if (history_.unusable.empty()) {
+        context_.warn(concat(error.what(), "; looking for another route"));
+        // A bad object on the route says more than a bad record beside it.
+        fault_ = std::current_exception();
+      }
+      history_.unusable.insert(link.object.key);
+    }
+  }
+}
+
+std::vector<Patch> RouteFinder::fetch(const std::optional<Digest>& held, const Version& wanted,
+                                      const Needs& needs) {
+  std::map<std::string, Patch> patches;
+  while (true) {
+    const Route route = plan(held, wanted);
+    const size_t unusable = history_.unusable.size();
+    download_missing(route, needs, patches);
+    if (history_.unusable.size() != unusable) continue;
+    std::vector<Patch> chain;
+    chain.reserve(route.links.size());
+    for (const StoredLink& link : route.links) chain.push_back(patches.at(link.object.key));
+    return chain;
+  }
+}
+
+}  // namespace weightpulse

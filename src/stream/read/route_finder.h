@@ -1,0 +1,63 @@
+#pragma once
+
+#include <weightpulse/patch.h>
+
+#include <atomic>
+
+#include "stream/log/catalog.h"
+#include "stream/read/route.h"
+#include "tensor/schema.h"
+
+namespace weightpulse {
+
+/// Reads as much of a stream's history as its questions need, and downloads routes through it.
+/// It sees the stream as of one head, and belongs to one thread.
+class RouteFinder {
+ public:
+  using Needs = std::function<bool(const std::string& tensor, const Cell& range)>;
+
+  /// Reads the catalog when it is first needed, unless it is given one.
+  RouteFinder(const StreamContext& context, const Record& head,
+              std::optional<Catalog> catalog = {});
+
+  /// Every retained record, as far as they can be read.
+  const History& read_all();
+  /// The first fault that was worked around, if any, is thrown.
+  void throw_any_fault() const;
+
+  /// Throws the reason if that version is not offered or cannot be read.
+  const Record& record(uint64_t sequence);
+  /// The newest retained version with this label. Throws NotFound.
+  const Record& find_step(int64_t step);
+
+  /// Throws NotFound, CorruptData or TrustError if there is no way.
+  Route plan(const std::optional<Digest>& held, const Version& wanted);
+  /// The patches of the cheapest route, going round any object that is missing or damaged.
+  /// Empty if `held` is already what is wanted.
+  /// With `needs`, only the segments that it accepts are downloaded now, and the patches may be
+  /// used only while the context lives.
+  std::vector<Patch> fetch(const std::optional<Digest>& held, const Version& wanted,
+                           const Needs& needs = {});
+  uint64_t downloaded() const { return *downloaded_; }
+
+  /// Lets later routes take a link that was just added.
+  void add_link(const StoredLink& link) { history_.catalog.links.push_back(link); }
+
+ private:
+  void load_catalog();
+  /// Reads up to `count` records that are still unknown, from `last` down.
+  void read_records(uint64_t last, uint64_t count);
+  void note_fault(const std::exception_ptr& fault);
+  void download_missing(const Route& route, const Needs& needs,
+                        std::map<std::string, Patch>& patches);
+
+  const StreamContext& context_;
+  uint64_t newest_;
+  History history_;
+  bool has_catalog_;
+  uint64_t batch_;
+  std::shared_ptr<std::atomic<uint64_t>> downloaded_ = std::make_shared<std::atomic<uint64_t>>(0);
+  std::exception_ptr fault_;
+};
+
+}  // namespace weightpulse
