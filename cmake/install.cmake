@@ -10,7 +10,8 @@ set_target_properties(weightpulse_shared PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_compile_features(weightpulse_shared INTERFACE cxx_std_20)
 target_link_libraries(weightpulse_shared PRIVATE weightpulse_layers)
-target_link_options(weightpulse_shared PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(weightpulse_shared PRIVATE
+  LINKER:--exclude-libs,ALL LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/weightpulse)
 write_basic_package_version_file(weightpulse-config-version.cmake COMPATIBILITY AnyNewerVersion)

@@ -7,6 +7,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 using Bytes = std::vector<uint8_t>;
 using ByteView = std::span<const uint8_t>;
 using MutableByteView = std::span<uint8_t>;
@@ -39,5 +41,7 @@ class BlobView final : public Blob {
  private:
   ByteView bytes_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

@@ -9,6 +9,8 @@ namespace weightpulse {
 
 class CheckpointFiles;
 
+#pragma GCC visibility push(default)
+
 /// Weights on disk: a safetensors file, or a Hugging Face folder with or without shards.
 /// Files are read a piece at a time and never written, so they may exceed memory.
 /// Cheap to copy, and safe to share between threads.
@@ -52,5 +54,7 @@ Digest apply(std::span<const Patch> patches, const std::filesystem::path& out,
 Digest verify(const Checkpoint& base, std::span<const Patch> patches,
               const Execution& execution = {});
 Digest verify(std::span<const Patch> patches, const Execution& execution = {});
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

@@ -9,6 +9,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 /// The identity of weights. It depends on names, dtypes, shapes and bytes, and on nothing else.
 /// It catches accidents; signed streams stop forgery.
 struct Digest {
@@ -20,5 +22,7 @@ struct Digest {
 
 /// The digest that `weights` have after `cast`.
 Digest digest(const Weights& weights, const Execution& execution = {}, const Cast& cast = {});
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

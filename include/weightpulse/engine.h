@@ -4,6 +4,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 /// What was proved of an update before it was handed over. An engine's own tensors are not,
 /// unless it passes them to `check`: once fused or sharded, they have no digest.
 enum class Verified {
@@ -79,5 +81,7 @@ class EngineSubscriber {
   friend EngineUpdate;
   std::shared_ptr<Impl> impl_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

@@ -6,6 +6,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 /// What went wrong, grouped by what the caller does next. The value is the CLI's exit code.
 enum class ErrorKind {
   kInvalidArgument = 2,    ///< Fix the call.
@@ -51,5 +53,7 @@ using StoreError = ErrorOf<ErrorKind::kStoreError>;
 using Conflict = ErrorOf<ErrorKind::kConflict>;
 using TrustError = ErrorOf<ErrorKind::kTrustError>;
 using Cancelled = ErrorOf<ErrorKind::kCancelled>;
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

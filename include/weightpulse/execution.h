@@ -7,6 +7,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 using Seconds = std::chrono::duration<double>;
 
 /// Told how many bytes of a stage are done. Called from any thread, one call at a time.
@@ -38,5 +40,7 @@ std::string_view version();
 
 /// The instruction set that the kernels use. The variable WEIGHTPULSE_SIMD names another.
 std::string_view simd_target();
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

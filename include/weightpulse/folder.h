@@ -4,6 +4,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 /// Brings a Hugging Face folder to the newest version, or to the newest one labelled `step`.
 /// The weights become one safetensors file, which replaces the old one in a single rename.
 Synced sync(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
@@ -22,9 +24,11 @@ struct Hooks {
 /// Throws IoError if a hook fails.
 void run_hooks(const Hooks& hooks, const std::filesystem::path& folder, const Version& version);
 
-/// Keeps a folder current, through any passing fault, until interrupted.
+/// Keeps a folder current, through any transient error, until interrupted.
 [[noreturn]] void follow(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
                          const SubscriberOptions& options, const Hooks& hooks = {},
                          const std::function<void(const Synced&)>& synced = {});
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

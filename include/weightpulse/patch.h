@@ -9,6 +9,10 @@
 
 namespace weightpulse {
 
+class Container;
+
+#pragma GCC visibility push(default)
+
 enum class Codec : uint8_t {
   kRelative,  ///< Predicts the changes from the old weights. The smallest.
   kAbsolute,  ///< Positions and new bits, which decode without the old weights.
@@ -16,8 +20,6 @@ enum class Codec : uint8_t {
 
 std::string_view to_string(Codec codec);
 Codec parse_codec(std::string_view name);
-
-class Container;
 
 /// Takes weights from a base digest to a target digest; an anchor is a patch with no base.
 /// Immutable, cheap to copy, and safe to share between threads.
@@ -112,5 +114,7 @@ Update prepare(const Patch& patch, const MutableWeights& weights, const Executio
 
 /// `prepare`, then `commit`.
 void apply(const Patch& patch, const MutableWeights& weights, const Execution& execution = {});
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

@@ -5,6 +5,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 struct ProfileOptions {
   Cast cast = {};
   /// Weights are compared with those of up to this many steps before: 1 to 32.
@@ -88,5 +90,7 @@ std::string to_text(const Profile& profile);
 std::string to_json(const Profile& profile);
 /// Writes one self-contained page, whole or not at all.
 void write_html(const Profile& profile, const std::filesystem::path& path);
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

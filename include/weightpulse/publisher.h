@@ -5,6 +5,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 struct PublisherOptions {
   Codec codec = Codec::kRelative;
   Cast cast = {};
@@ -86,5 +88,7 @@ class Publisher {
 Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
                   const PublisherOptions& options = {}, bool anchor = false,
                   const std::optional<Checkpoint>& base = {});
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

@@ -4,6 +4,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 struct ServerOptions {
   std::string host = "127.0.0.1";  ///< An IPv4 or IPv6 address.
   uint16_t port = 0;               ///< 0 takes a free one.
@@ -35,5 +37,7 @@ class Server {
   class Impl;
   std::unique_ptr<Impl> impl_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

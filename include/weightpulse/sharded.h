@@ -4,6 +4,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 /// One rank's share of a tensor: contiguous bytes of it, which may be none or all.
 struct Shard {
   TensorInfo info;  ///< Of the whole tensor.
@@ -41,5 +43,7 @@ class ShardedPublisher {
   class Impl;
   std::unique_ptr<Impl> impl_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

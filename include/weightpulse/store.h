@@ -10,6 +10,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 struct ReadOptions {
   uint64_t offset = 0;
   uint64_t length = UINT64_MAX;  ///< At most this many bytes; fewer at the end of the object.
@@ -19,7 +21,7 @@ struct ReadOptions {
 
 /// Keys and bytes; it knows nothing of streams. Keys are relative paths of letters, digits and
 /// "-_.". Any number of threads may call at once. Readers see an object whole or not at all.
-/// Calls retry passing faults themselves, and then throw StoreError or IoError.
+/// Calls retry transient errors themselves, and then throw StoreError or IoError.
 class Store {
  public:
   virtual ~Store() = default;
@@ -78,5 +80,7 @@ struct Check {
 /// Tries what a publisher needs, or with `read_only` what a subscriber does. That includes racing
 /// create-only writes, which some servers accept and then ignore. Removes what it writes.
 std::vector<Check> doctor(Store& store, bool read_only = false);
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

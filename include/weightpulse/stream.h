@@ -5,6 +5,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 /// One committed state of a stream.
 struct Version {
   uint64_t sequence = 0;  ///< From 1, never falling.
@@ -66,12 +68,12 @@ struct MergeOptions {
   StreamOptions stream = {};
 };
 
-/// Adds merged patches and, when joining has become dear, an anchor; returns what it added.
+/// Adds merged patches and, when joining has become costly, an anchor; returns what it added.
 /// Run it near the store: the publisher then sends no anchors. It needs temporary disk space for
 /// about three copies of the weights, and is safe beside a publisher and other merges.
 std::vector<Link> merge(const std::shared_ptr<Store>& store, const MergeOptions& options = {});
 
-/// Merges again after each new version, through any passing fault, until interrupted.
+/// Merges again after each new version, through any transient error, until interrupted.
 [[noreturn]] void merge_forever(const std::shared_ptr<Store>& store, const MergeOptions& options,
                                 const std::function<void(const Link&)>& added);
 
@@ -91,5 +93,7 @@ struct Pruned {
 /// Safe beside a publisher, subscribers and merges, and safe to kill.
 Pruned prune(const std::shared_ptr<Store>& store, const Retention& retention = {},
              const StreamOptions& options = {}, bool dry_run = false);
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

@@ -5,6 +5,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 /// How a worker reached a version.
 struct Synced {
   Version version;
@@ -67,5 +69,7 @@ class Subscriber {
   friend StreamUpdate;
   std::shared_ptr<Impl> impl_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse

@@ -9,6 +9,8 @@
 
 namespace weightpulse {
 
+#pragma GCC visibility push(default)
+
 /// Every dtype of the safetensors format.
 enum class DType : uint8_t {
   kBool,
@@ -81,5 +83,7 @@ struct Cast {
 
   bool keeps(const std::string& name) const;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace weightpulse
