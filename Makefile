@@ -12,8 +12,10 @@ BENCH_PACKAGES := time xdelta3 zstd
 CXX_FILES = $(shell find include src cli python tests examples -name '*.cc' -o -name '*.h' -o -name '*.inc')
 STUBGEN := $(BIN)/python -m nanobind.stubgen -q -m weightpulse._core -o
 
+# `setup` and `test` share one build, so neither may change how the library is compiled.
 INSTALL := CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation \
-	--no-deps --editable . -Cbuild-dir=build/release
+	--no-deps --editable . -Cbuild-dir=build/release \
+	-Ccmake.define.WEIGHTPULSE_WERROR=$(if $(CI),ON,OFF)
 
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev
 SANITIZE_address := address,undefined,fuzzer-no-link

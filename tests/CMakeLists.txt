@@ -9,6 +9,7 @@ target_precompile_headers(weightpulse_support PUBLIC ${WEIGHTPULSE_COMMON_HEADER
 target_link_libraries(weightpulse_tests PRIVATE weightpulse_support GTest::gmock_main)
 
 add_library(weightpulse_inject MODULE cli/inject.cc)
+set_target_properties(weightpulse_inject PROPERTIES CXX_VISIBILITY_PRESET default)
 target_link_libraries(weightpulse_inject PRIVATE weightpulse_flags ${CMAKE_DL_LIBS})
 
 # Elsewhere it is only compiled, which keeps it in step and in the linter's sight.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <weightpulse/group.h>
 #include <weightpulse/publisher.h>
 
 namespace weightpulse {
@@ -13,11 +14,14 @@ struct Shard {
   ByteView data;
 };
 
-/// The processes of one trainer.
-struct Ranks {
-  unsigned rank = 0;
-  /// Gives every rank the bytes of each, in order of rank. Called only on the caller's thread.
-  std::function<std::vector<Bytes>(ByteView)> all_gather;
+/// Takes one step's shards a few at a time, in any order. Each must come exactly once.
+class ShardIntake {
+ public:
+  /// Returns once it is done with their memory. Only shards that come together can be tied.
+  virtual void add(const std::vector<Shard>& shards) = 0;
+
+ protected:
+  ~ShardIntake() = default;
 };
 
 /// A Publisher for weights that are spread over ranks. Each rank snapshots, compares and uploads
@@ -25,11 +29,15 @@ struct Ranks {
 /// digest is that of the whole weights, and readers cannot tell how they were sharded.
 ///
 /// Every rank must make every call, with the same options and step. What fails on one rank is
-/// thrown on all, and the next call carries on. One step uploads at a time: `publish` waits for
-/// the one before.
+/// thrown on all, and the next call carries on. No rank waits for the store inside `all_gather`.
+/// One step uploads at a time: `publish` waits for the one before.
 class ShardedPublisher {
  public:
   ShardedPublisher(const std::shared_ptr<Store>& store, Ranks ranks, PublisherOptions options = {});
+  /// With `coalesce`, `publish` does not wait for uploads, and steps that pile up become one patch.
+  /// That takes the place of `options.keep_every_step`, which is ignored.
+  ShardedPublisher(const std::shared_ptr<Store>& store, std::shared_ptr<Group> group,
+                   PublisherOptions options = {}, bool coalesce = false);
   ShardedPublisher(ShardedPublisher&&) noexcept;
   ShardedPublisher& operator=(ShardedPublisher&&) noexcept;
   /// Abandons what is still uploading, and involves no other rank.
@@ -37,11 +45,17 @@ class ShardedPublisher {
 
   /// Between them, the ranks must cover each tensor. Two shards of it are equal or do not overlap.
   Published publish(const std::vector<Shard>& shards, int64_t step, bool anchor = false);
+  /// The same for shards that are never all at hand, as with Publisher.
+  Published publish_in_turn(const std::function<void(ShardIntake&)>& fill, int64_t step,
+                            bool anchor = false);
   std::optional<Version> flush();
 
  private:
   class Impl;
-  std::unique_ptr<Impl> impl_;
+  struct Delete {
+    void operator()(Impl* impl) const;
+  };
+  std::unique_ptr<Impl, Delete> impl_;
 };
 
 #pragma GCC visibility pop

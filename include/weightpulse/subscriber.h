@@ -1,6 +1,6 @@
 #pragma once
 
-#include <weightpulse/patch.h>
+#include <weightpulse/mirror.h>
 #include <weightpulse/stream.h>
 
 namespace weightpulse {
@@ -27,7 +27,7 @@ class [[nodiscard]] StreamUpdate {
  public:
   /// As Update::commit. Throws Conflict, writing nothing, if another update has been committed
   /// since this one was fetched. If it fails midway, the subscriber holds no version until it
-  /// syncs.
+  /// syncs. It does not wait for another thread's `fetch`, which carries on from the new version.
   void commit() const;
 
   const Synced& info() const;
@@ -49,6 +49,10 @@ class Subscriber {
   /// `weights` must outlive it, and be laid out as in the checkpoint.
   /// Throws SchemaMismatch at once if the stream has other tensors.
   Subscriber(std::shared_ptr<Store> store, MutableWeights weights, SubscriberOptions options = {});
+  /// For weights that it cannot address. `fetch` goes by their host copy, and `fetch_current` reads
+  /// them back first.
+  static Subscriber mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mirror> mirror,
+                             SubscriberOptions options = {});
 
   /// Waits up to `timeout` for a newer version and prepares it, while the weights stay in use.
   /// Empty if there is none.
@@ -67,6 +71,7 @@ class Subscriber {
  private:
   class Impl;
   friend StreamUpdate;
+  explicit Subscriber(std::shared_ptr<Impl> impl);
   std::shared_ptr<Impl> impl_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <weightpulse/broadcaster.h>
 #include <weightpulse/checkpoint.h>
 #include <weightpulse/engine.h>
 #include <weightpulse/error.h>

@@ -12,8 +12,8 @@
 #include <unistd.h>
 #include <weightpulse/weightpulse.h>
 
-/// The private module weightpulse._core. Options come in as dicts and results go out as dicts;
-/// the package around it gives both their types.
+/// The private module weightpulse._core. It takes the library's option structs, and gives results
+/// as dicts, which the package around it turns into dataclasses.
 namespace weightpulse::python {
 
 namespace nb = nanobind;
@@ -32,6 +32,10 @@ auto released(Body body) {
   run_released([&] { result.emplace(body()); });
   return std::move(result).value();  // NOLINT(bugprone-unchecked-optional-access)
 }
+
+/// Runs Python code with the GIL. What it raises travels through the library as an Error, so that
+/// other ranks learn its kind, and comes out again as itself.
+void run_python(const std::function<void()>& body);
 
 /// Owns an object whose destructor waits for threads, which may need the GIL to finish.
 template <typename T>
@@ -82,14 +86,8 @@ struct StoreHandle {
   std::shared_ptr<Store> store;
 };
 
-template <typename T>
-T field(const nb::dict& options, const char* name) {
-  T value{};
-  if (!nb::try_cast(options[name], value)) {
-    throw InvalidArgument(std::string(name) + " cannot be " + nb::repr(options[name]).c_str());
-  }
-  return value;
-}
+/// `object` has the three methods of a Mirror.
+std::shared_ptr<Mirror> mirror_of(nb::object object);
 
 /// Builds a dict from names and values in turn.
 inline nb::dict dict_of() { return {}; }
@@ -100,12 +98,6 @@ nb::dict dict_of(const char* name, const Value& value, const Rest&... rest) {
   return out;
 }
 
-Cast cast_of(const nb::dict& options);
-Execution execution_of(const nb::dict& options);
-StreamOptions stream_options_of(const nb::dict& options);
-Retention retention_of(const nb::dict& options);
-PublisherOptions publisher_options_of(const nb::dict& options);
-SubscriberOptions subscriber_options_of(const nb::dict& options);
 ByteView view_of(const nb::bytes& bytes);
 nb::dict to_dict(const TensorInfo& tensor);
 nb::dict to_dict(const TensorChanges& changes);
@@ -115,11 +107,12 @@ nb::dict to_dict(const Version& version);
 std::optional<nb::dict> to_dict(const std::optional<Version>& version);
 
 void bind_engine(nb::module_& module);
+void bind_group(nb::module_& module);
+void bind_options(nb::module_& module);
 void bind_patch(nb::module_& module);
 void bind_profile(nb::module_& module);
 void bind_publisher(nb::module_& module);
 void bind_server(nb::module_& module);
-void bind_sharded(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_stream(nb::module_& module);
 void bind_subscriber(nb::module_& module);

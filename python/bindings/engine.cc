@@ -26,18 +26,11 @@ void bind_engine(nb::module_& module) {
 
   nb::class_<EngineSubscriber>(module, "EngineSubscriber")
       .def("__init__",
-           [](EngineSubscriber* self, const StoreHandle& handle, const nb::dict& options) {
-             using Wants = std::function<bool(const std::string&)>;
-             new (self) EngineSubscriber(
-                 handle.store,
-                 {field<std::optional<std::filesystem::path>>(options, "host_copy").value_or(""),
-                  options["wants"].is_none() ? Wants() : field<Wants>(options, "wants"),
-                  subscriber_options_of(options)});
+           [](EngineSubscriber* self, const StoreHandle& handle, const EngineOptions& options) {
+             new (self) EngineSubscriber(handle.store, options);
            })
       .def("fetch",
-           [](EngineSubscriber& self, double timeout, const nb::dict& options) {
-             const Wanted wanted = {field<std::optional<uint64_t>>(options, "sequence"),
-                                    field<bool>(options, "complete")};
+           [](EngineSubscriber& self, double timeout, const Wanted& wanted) {
              return released([&] { return self.fetch(Seconds(timeout), wanted); });
            })
       .def("version", [](const EngineSubscriber& self) { return to_dict(self.version()); });

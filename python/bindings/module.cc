@@ -11,12 +11,26 @@ bool on_main_thread() {
   return threading.attr("main_thread")().attr("ident").equal(threading.attr("get_ident")());
 }
 
+struct PythonFailure : Error {
+  using Error::Error;
+  std::exception_ptr original = std::current_exception();
+};
+
+nb::object error_type(ErrorKind kind) {
+  return nb::module_::import_("weightpulse._errors").attr(std::string(to_string(kind)).c_str());
+}
+
 void translate_errors(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
+  } catch (const PythonFailure& failure) {
+    try {
+      std::rethrow_exception(failure.original);
+    } catch (nb::python_error& error) {
+      error.restore();
+    }
   } catch (const Error& error) {
-    const nb::object type = nb::module_::import_("weightpulse._errors")
-                                .attr(std::string(to_string(error.kind())).c_str());
+    const nb::object type = error_type(error.kind());
     const std::string_view what = error.what();
     const nb::object message = nb::steal(
         PyUnicode_DecodeUTF8(what.data(), static_cast<Py_ssize_t>(what.size()), "replace"));
@@ -25,6 +39,21 @@ void translate_errors(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 }  // namespace
+
+void run_python(const std::function<void()>& body) {
+  const nb::gil_scoped_acquire acquire;
+  try {
+    body();
+  } catch (const nb::python_error& error) {
+    for (int code = static_cast<int>(ErrorKind::kInvalidArgument);
+         code <= static_cast<int>(ErrorKind::kCancelled); ++code) {
+      const auto kind = static_cast<ErrorKind>(code);
+      if (error.matches(error_type(kind)))
+        throw PythonFailure(kind, nb::str(error.value()).c_str());
+    }
+    throw PythonFailure(ErrorKind::kCancelled, nb::repr(error.value()).c_str());
+  }
+}
 
 void run_released(const std::function<void()>& body, const std::function<bool()>& stop) {
   const bool interruptible = stop || on_main_thread();
@@ -49,13 +78,14 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_errors);
   module.def("version", &weightpulse::version);
   module.def("simd_target", &weightpulse::simd_target);
+  bind_options(module);
   bind_patch(module);
   bind_store(module);
   bind_stream(module);
+  bind_group(module);
   bind_publisher(module);
   bind_subscriber(module);
   bind_engine(module);
-  bind_sharded(module);
   bind_server(module);
   bind_profile(module);
 }

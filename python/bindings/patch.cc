@@ -3,11 +3,6 @@
 namespace weightpulse::python {
 namespace {
 
-DiffOptions diff_options_of(const nb::dict& options) {
-  return {parse_codec(field<std::string>(options, "codec")), cast_of(options),
-          execution_of(options)};
-}
-
 void bind_patch_class(nb::module_& module) {
   nb::class_<Patch>(module, "Patch")
       .def_static("from_bytes",
@@ -68,15 +63,6 @@ nb::dict to_dict(const TensorChanges& changes) {
   return out;
 }
 
-Cast cast_of(const nb::dict& options) {
-  return {parse_dtype(field<std::string>(options, "dtype")),
-          field<std::vector<std::string>>(options, "keep")};
-}
-
-Execution execution_of(const nb::dict& options) {
-  return {field<std::optional<unsigned>>(options, "threads").value_or(0)};
-}
-
 void bind_patch(nb::module_& module) {
   bind_patch_class(module);
   nb::class_<Update>(module, "Update")
@@ -88,34 +74,24 @@ void bind_patch(nb::module_& module) {
       });
   module.def("framework_dtype",
              [](std::string_view name) { return framework_name(parse_dtype(name)); });
-  module.def("casts", [](const std::string& name, const nb::dict& options) {
-    return !cast_of(options).keeps(name);
-  });
 
-  module.def("diff", [](const Tensors& before, const Tensors& after, const nb::dict& options) {
-    const DiffOptions parsed = diff_options_of(options);
+  module.def("diff", [](const Tensors& before, const Tensors& after, const DiffOptions& options) {
     return released(
-        [&] { return diff(read_only(weights_of(before)), read_only(weights_of(after)), parsed); });
+        [&] { return diff(read_only(weights_of(before)), read_only(weights_of(after)), options); });
   });
-  module.def("anchor", [](const Tensors& weights, const nb::dict& options) {
-    const DiffOptions parsed = diff_options_of(options);
-    return released([&] { return anchor(read_only(weights_of(weights)), parsed); });
+  module.def("anchor", [](const Tensors& weights, const DiffOptions& options) {
+    return released([&] { return anchor(read_only(weights_of(weights)), options); });
   });
   module.def("prepare", [](const std::vector<Patch>& patches, const Tensors& weights,
-                           const nb::dict& options) {
-    const Execution execution = execution_of(options);
+                           const Execution& execution) {
     return released([&] { return prepare(patches, weights_of(weights), execution); });
   });
-  module.def("digest", [](const Tensors& weights, const nb::dict& options) {
-    const DiffOptions parsed = diff_options_of(options);
-    return released([&] {
-      return digest(read_only(weights_of(weights)), parsed.execution, parsed.cast).hex();
-    });
+  module.def("digest", [](const Tensors& weights, const Execution& execution, const Cast& cast) {
+    return released([&] { return digest(read_only(weights_of(weights)), execution, cast).hex(); });
   });
-  module.def("digest_checkpoint", [](const std::filesystem::path& path, const nb::dict& options) {
-    const DiffOptions parsed = diff_options_of(options);
-    return released(
-        [&] { return digest(Checkpoint::open(path), parsed.execution, parsed.cast).hex(); });
+  module.def("digest_checkpoint", [](const std::filesystem::path& path, const Execution& execution,
+                                     const Cast& cast) {
+    return released([&] { return digest(Checkpoint::open(path), execution, cast).hex(); });
   });
 }
 

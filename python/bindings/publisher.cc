@@ -5,6 +5,8 @@ namespace {
 
 using Path = std::filesystem::path;
 
+constexpr const char* kStepEnded = "this step has ended";
+
 void bind_intake(nb::module_& module) {
   nb::class_<Lent<Intake>>(module, "Intake")
       .def("add",
@@ -27,19 +29,66 @@ void bind_intake(nb::module_& module) {
       });
 }
 
-}  // namespace
-
-PublisherOptions publisher_options_of(const nb::dict& options) {
-  const auto retention = field<std::optional<nb::dict>>(options, "retention");
-  return {parse_codec(field<std::string>(options, "codec")),
-          cast_of(options),
-          field<std::optional<Path>>(options, "files").value_or(Path()),
-          field<std::optional<bool>>(options, "background"),
-          field<bool>(options, "keep_every_step"),
-          retention ? std::optional(retention_of(*retention)) : std::nullopt,
-          field<bool>(options, "single_writer"),
-          stream_options_of(options)};
+/// Here a tensor has the shape of the whole, and the address and size of the shard.
+std::vector<Shard> shards_of(const Tensors& tensors, const std::vector<uint64_t>& offsets) {
+  std::vector<Shard> shards;
+  for (MutableTensor& tensor : weights_of(tensors))
+    shards.push_back({std::move(tensor.info), offsets.at(shards.size()), tensor.data});
+  return shards;
 }
+
+template <typename T>
+nb::class_<Closable<T>> bind_writer(nb::module_& module, const char* name) {
+  return nb::class_<Closable<T>>(module, name)
+      .def("flush",
+           [](const Closable<T>& self) {
+             const auto publisher = self.get();
+             return to_dict(released([&] { return publisher->flush(); }));
+           })
+      .def("close", &Closable<T>::close);
+}
+
+void bind_sharded(nb::module_& module) {
+  nb::class_<Lent<ShardIntake>>(module, "ShardIntake")
+      .def("add", [](const Lent<ShardIntake>& self, const Tensors& tensors,
+                     const std::vector<uint64_t>& offsets) {
+        run_released([&] { self.get().add(shards_of(tensors, offsets)); });
+      });
+  using Handle = Closable<ShardedPublisher>;
+  bind_writer<ShardedPublisher>(module, "ShardedPublisher")
+      .def("__init__",
+           [](Handle* self, const StoreHandle& handle, const std::shared_ptr<Group>& group,
+              const PublisherOptions& options, bool coalesce) {
+             new (self) Handle(released([&] {
+               return std::make_unique<ShardedPublisher>(handle.store, group, options, coalesce);
+             }));
+           })
+      .def("publish",
+           [](const Handle& self, const Tensors& tensors, const std::vector<uint64_t>& offsets,
+              int64_t step, bool anchor) {
+             const auto publisher = self.get();
+             return to_dict(released(
+                 [&] { return publisher->publish(shards_of(tensors, offsets), step, anchor); }));
+           })
+      // If `fill` fails, `rest` is read to its end before the other ranks hear of it, since they
+      // may be waiting in the collectives that make the remaining tensors.
+      .def("publish_in_turn", [](const Handle& self, const nb::callable& fill,
+                                 const nb::iterable& rest, int64_t step, bool anchor) {
+        const auto publisher = self.get();
+        const auto fill_or_drain = [&](ShardIntake& intake) {
+          try {
+            run_python([&] { lend(intake, kStepEnded, fill); });
+          } catch (...) {
+            run_python([&] { nb::module_::import_("collections").attr("deque")(rest, 0); });
+            throw;
+          }
+        };
+        return to_dict(
+            released([&] { return publisher->publish_in_turn(fill_or_drain, step, anchor); }));
+      });
+}
+
+}  // namespace
 
 nb::dict to_dict(const Published& done) {
   return dict_of("sequence", done.sequence, "step", done.step, "digest", done.digest.hex(),
@@ -49,13 +98,13 @@ nb::dict to_dict(const Published& done) {
 
 void bind_publisher(nb::module_& module) {
   bind_intake(module);
+  bind_sharded(module);
   using Handle = Closable<Publisher>;
-  nb::class_<Handle>(module, "Publisher")
+  bind_writer<Publisher>(module, "Publisher")
       .def("__init__",
-           [](Handle* self, const StoreHandle& handle, const nb::dict& options) {
-             const PublisherOptions parsed = publisher_options_of(options);
+           [](Handle* self, const StoreHandle& handle, const PublisherOptions& options) {
              new (self) Handle(
-                 released([&] { return std::make_unique<Publisher>(handle.store, parsed); }));
+                 released([&] { return std::make_unique<Publisher>(handle.store, options); }));
            })
       .def("publish",
            [](const Handle& self, const Tensors& weights, int64_t step, bool anchor) {
@@ -63,35 +112,26 @@ void bind_publisher(nb::module_& module) {
              return to_dict(released(
                  [&] { return publisher->publish(read_only(weights_of(weights)), step, anchor); }));
            })
-      .def("publish_from",
+      .def("publish_in_turn",
            [](const Handle& self, const nb::callable& fill, int64_t step, bool anchor) {
              const auto publisher = self.get();
-             return to_dict(released([&] {
-               return publisher->publish(
-                   [&](Intake& intake) {
-                     const nb::gil_scoped_acquire acquire;
-                     lend(intake, "this step has ended", fill);
-                   },
-                   step, anchor);
-             }));
-           })
-      .def("flush",
-           [](const Handle& self) {
-             const auto publisher = self.get();
-             return to_dict(released([&] { return publisher->flush(); }));
-           })
-      .def("close", &Handle::close);
+             const auto fill_in = [&](Intake& intake) {
+               run_python([&] { lend(intake, kStepEnded, fill); });
+             };
+             return to_dict(released([&] { return publisher->publish(fill_in, step, anchor); }));
+           });
 
-  module.def("publish", [](const Path& checkpoint, const StoreHandle& handle, int64_t step,
-                           const nb::dict& options) {
-    const PublisherOptions parsed = publisher_options_of(options);
-    const auto base = field<std::optional<Path>>(options, "base");
-    const auto anchor = field<bool>(options, "anchor");
-    return to_dict(released([&] {
-      return publish(Checkpoint::open(checkpoint), handle.store, step, parsed, anchor,
-                     base ? std::optional(Checkpoint::open(*base)) : std::nullopt);
-    }));
-  });
+  module.def(
+      "publish",
+      [](const Path& checkpoint, const StoreHandle& handle, int64_t step,
+         const PublisherOptions& options, bool anchor, const std::optional<Path>& base) {
+        return to_dict(released([&] {
+          return publish(Checkpoint::open(checkpoint), handle.store, step, options, anchor,
+                         base ? std::optional(Checkpoint::open(*base)) : std::nullopt);
+        }));
+      },
+      nb::arg("checkpoint"), nb::arg("store"), nb::arg("step"), nb::arg("options"),
+      nb::arg("anchor"), nb::arg("base").none());
 }
 
 }  // namespace weightpulse::python

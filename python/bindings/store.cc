@@ -57,7 +57,7 @@ class PythonStore final : public Store {
     return call(name, [&](nb::handle method) {
       return lend(bytes, "a store may read its data only during the call", [&](nb::handle lent) {
         const nb::object chunks =
-            nb::module_::import_("weightpulse._store").attr("chunks_of")(lent);
+            nb::module_::import_("weightpulse._api.store").attr("chunks_of")(lent);
         return static_cast<bool>(nb::bool_(method(key, chunks)));
       });
     });
@@ -109,19 +109,8 @@ void bind_store(nb::module_& module) {
         return nb::bytes(bytes.data(), bytes.size());
       });
 
-  module.def("open_store", [](const std::string& url, const nb::dict& options) {
-    StoreOptions parsed = {Seconds(field<double>(options, "timeout")),
-                           field<std::string>(options, "token"),
-                           field<std::string>(options, "ca_file")};
-    if (!options["credentials"].is_none()) {
-      using Keys = std::tuple<std::string, std::string, std::optional<std::string>>;
-      parsed.credentials =
-          [ask = field<std::function<Keys()>>(options, "credentials")]() -> Credentials {
-        const auto [access_key, secret_key, token] = ask();
-        return {access_key, secret_key, token.value_or("")};
-      };
-    }
-    return StoreHandle{open_store(url, parsed)};
+  module.def("open_store", [](const std::string& url, const StoreOptions& options) {
+    return StoreHandle{open_store(url, options)};
   });
   module.def("wrap_store", [](nb::object object, std::string name) {
     return StoreHandle{std::make_shared<PythonStore>(std::move(object), std::move(name))};

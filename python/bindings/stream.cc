@@ -15,11 +15,6 @@ std::vector<nb::dict> link_dicts(const std::vector<Link>& links) {
   return out;
 }
 
-MergeOptions merge_options_of(const nb::dict& options) {
-  return {field<std::vector<uint64_t>>(options, "spans"), field<bool>(options, "anchor"),
-          stream_options_of(options)};
-}
-
 }  // namespace
 
 nb::dict to_dict(const Version& version) {
@@ -31,27 +26,11 @@ std::optional<nb::dict> to_dict(const std::optional<Version>& version) {
   return version ? std::optional(to_dict(*version)) : std::nullopt;
 }
 
-StreamOptions stream_options_of(const nb::dict& options) {
-  using Path = std::filesystem::path;
-  return {field<std::optional<Path>>(options, "sign_key").value_or(Path()),
-          field<std::vector<Path>>(options, "trust"),
-          field<std::optional<Path>>(options, "secret").value_or(Path()),
-          field<std::optional<std::string>>(options, "stream_id").value_or(""),
-          field<std::function<void(const std::string&)>>(options, "warn"),
-          execution_of(options)};
-}
-
-Retention retention_of(const nb::dict& options) {
-  return {field<uint64_t>(options, "versions"), field<uint64_t>(options, "anchors"),
-          Seconds(field<double>(options, "grace"))};
-}
-
 void bind_stream(nb::module_& module) {
   module.def("keygen", &keygen);
-  module.def("inspect", [](const StoreHandle& handle, const nb::dict& options, bool thorough) {
-    const StreamOptions parsed = stream_options_of(options);
+  module.def("inspect", [](const StoreHandle& handle, const StreamOptions& options, bool thorough) {
     const StreamInfo info = released(
-        [&] { return thorough ? verify(handle.store, parsed) : inspect(handle.store, parsed); });
+        [&] { return thorough ? verify(handle.store, options) : inspect(handle.store, options); });
     nb::list versions;
     for (const Version& version : info.versions) versions.append(to_dict(version));
     nb::list tensors;
@@ -60,20 +39,17 @@ void bind_stream(nb::module_& module) {
                    link_dicts(info.links), "dense_bytes", info.dense_bytes, "join_bytes",
                    info.join_bytes, "is_signed", info.is_signed, "is_encrypted", info.is_encrypted);
   });
-  module.def("merge", [](const StoreHandle& handle, const nb::dict& options) {
-    const MergeOptions parsed = merge_options_of(options);
-    return link_dicts(released([&] { return merge(handle.store, parsed); }));
+  module.def("merge", [](const StoreHandle& handle, const MergeOptions& options) {
+    return link_dicts(released([&] { return merge(handle.store, options); }));
   });
-  module.def("merge_forever", [](const StoreHandle& handle, const nb::dict& options,
+  module.def("merge_forever", [](const StoreHandle& handle, const MergeOptions& options,
                                  const std::function<bool()>& stop) {
-    const MergeOptions parsed = merge_options_of(options);
-    run_released([&] { merge_forever(handle.store, parsed, {}); }, stop);
+    run_released([&] { merge_forever(handle.store, options, {}); }, stop);
   });
-  module.def("prune", [](const StoreHandle& handle, const nb::dict& retention,
-                         const nb::dict& options, bool dry_run) {
-    const Retention kept = retention_of(retention);
-    const StreamOptions parsed = stream_options_of(options);
-    const Pruned pruned = released([&] { return prune(handle.store, kept, parsed, dry_run); });
+  module.def("prune", [](const StoreHandle& handle, const Retention& retention,
+                         const StreamOptions& options, bool dry_run) {
+    const Pruned pruned =
+        released([&] { return prune(handle.store, retention, options, dry_run); });
     return dict_of("oldest", pruned.oldest, "removed", pruned.removed);
   });
 }

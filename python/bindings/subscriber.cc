@@ -4,11 +4,6 @@ namespace weightpulse::python {
 
 using Path = std::filesystem::path;
 
-SubscriberOptions subscriber_options_of(const nb::dict& options) {
-  const auto max_age = field<std::optional<double>>(options, "max_age");
-  return {max_age ? std::optional(Seconds(*max_age)) : std::nullopt, stream_options_of(options)};
-}
-
 nb::dict to_dict(const Synced& synced) {
   return dict_of("version", to_dict(synced.version), "bytes", synced.bytes, "patches",
                  synced.patches, "from_anchor", synced.from_anchor, "repaired", synced.repaired);
@@ -16,47 +11,92 @@ nb::dict to_dict(const Synced& synced) {
 
 namespace {
 
+class PythonMirror final : public Mirror {
+ public:
+  explicit PythonMirror(nb::object object) : object_(std::move(object)) {}
+  PythonMirror(const PythonMirror&) = delete;
+  PythonMirror& operator=(const PythonMirror&) = delete;
+  ~PythonMirror() override {
+    const nb::gil_scoped_acquire acquire;
+    object_.reset();
+  }
+
+  MutableWeights attach(const std::vector<TensorInfo>& tensors) override {
+    Tensors copy;
+    run_python([&] {
+      nb::list listed;
+      for (const TensorInfo& tensor : tensors) listed.append(to_dict(tensor));
+      copy = nb::cast<Tensors>(object_.attr("attach")(listed));
+    });
+    return weights_of(copy);
+  }
+
+  std::vector<std::string> read_back() override {
+    std::vector<std::string> names;
+    run_python([&] { names = nb::cast<std::vector<std::string>>(object_.attr("read_back")()); });
+    return names;
+  }
+
+  std::function<void()> stage(const std::vector<std::string>& names,
+                              const std::optional<Update>& update, bool from_anchor) override {
+    std::function<void()> write;
+    run_python([&] {
+      const nb::object copy = nb::cast(update, nb::rv_policy::copy);
+      write = nb::cast<std::function<void()>>(object_.attr("stage")(names, copy, from_anchor));
+    });
+    return [write] { run_python(write); };
+  }
+
+ private:
+  nb::object object_;
+};
+
 void bind_folders(nb::module_& module) {
-  module.def("sync", [](const StoreHandle& handle, const Path& folder, const nb::dict& options) {
-    const SubscriberOptions parsed = subscriber_options_of(options);
-    const auto step = field<std::optional<int64_t>>(options, "step");
-    return to_dict(released([&] { return sync(handle.store, folder, parsed, step); }));
-  });
+  module.def(
+      "sync",
+      [](const StoreHandle& handle, const Path& folder, const SubscriberOptions& options,
+         std::optional<int64_t> step) {
+        return to_dict(released([&] { return sync(handle.store, folder, options, step); }));
+      },
+      nb::arg("store"), nb::arg("folder"), nb::arg("options"), nb::arg("step").none());
   module.def("follow",
-             [](const StoreHandle& handle, const Path& folder, const nb::dict& options,
-                const std::function<void(nb::dict)>& synced, const std::function<bool()>& stop) {
-               const SubscriberOptions parsed = subscriber_options_of(options);
-               const Hooks hooks = {field<std::string>(options, "command"),
-                                    field<std::string>(options, "post_url"),
-                                    field<std::string>(options, "post_body")};
+             [](const StoreHandle& handle, const Path& folder, const SubscriberOptions& options,
+                const Hooks& hooks, const std::function<void(nb::dict)>& synced,
+                const std::function<bool()>& stop) {
                const auto report = [&](const Synced& result) {
                  const nb::gil_scoped_acquire acquire;
                  synced(to_dict(result));
                };
-               run_released([&] { follow(handle.store, folder, parsed, hooks, report); }, stop);
+               run_released([&] { follow(handle.store, folder, options, hooks, report); }, stop);
              });
 }
 
 }  // namespace
+
+std::shared_ptr<Mirror> mirror_of(nb::object object) {
+  return std::make_shared<PythonMirror>(std::move(object));
+}
 
 void bind_subscriber(nb::module_& module) {
   bind_folders(module);
   nb::class_<StreamUpdate>(module, "StreamUpdate")
       .def("commit", &StreamUpdate::commit, nb::call_guard<nb::gil_scoped_release>())
       .def("info", [](const StreamUpdate& self) { return to_dict(self.info()); })
-      .def("changed_tensors", &StreamUpdate::changed_tensors)
-      .def("changes", [](const StreamUpdate& self, const std::string& name) {
-        return to_dict(released([&] { return self.changes(name); }));
-      });
+      .def("changed_tensors", &StreamUpdate::changed_tensors);
 
   nb::class_<Subscriber>(module, "Subscriber")
       .def("__init__",
            [](Subscriber* self, const StoreHandle& handle, const Tensors& weights,
-              const nb::dict& options) {
-             const SubscriberOptions parsed = subscriber_options_of(options);
+              const SubscriberOptions& options) {
              new (self) Subscriber(
-                 released([&] { return Subscriber(handle.store, weights_of(weights), parsed); }));
+                 released([&] { return Subscriber(handle.store, weights_of(weights), options); }));
            })
+      .def_static(
+          "mirrored",
+          [](const StoreHandle& handle, nb::object object, const SubscriberOptions& options) {
+            const std::shared_ptr<Mirror> mirror = mirror_of(std::move(object));
+            return released([&] { return Subscriber::mirrored(handle.store, mirror, options); });
+          })
       .def("fetch",
            [](Subscriber& self, double timeout) {
              return released([&] { return self.fetch(Seconds(timeout)); });

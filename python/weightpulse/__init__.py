@@ -4,10 +4,32 @@ Weights are mappings of name to torch or NumPy tensor. This package imports neit
 """
 
 import importlib
+import sys
 from types import ModuleType
 
 from weightpulse import _core
-from weightpulse._engine import EngineSubscriber, EngineUpdate, TensorChanges
+from weightpulse._api.engine import EngineSubscriber, EngineUpdate, TensorChanges
+from weightpulse._api.folder import follow, sync
+from weightpulse._api.patch import Patch, Update, anchor, apply, diff, digest, prepare
+from weightpulse._api.profile import Profile, Profiler, profile
+from weightpulse._api.publisher import Published, Publisher, publish
+from weightpulse._api.server import Server
+from weightpulse._api.store import Check, Store, doctor, open_store
+from weightpulse._api.stream import (
+    Link,
+    Pruned,
+    Retention,
+    StreamInfo,
+    TensorInfo,
+    Version,
+    inspect,
+    keygen,
+    merge,
+    merge_forever,
+    prune,
+    verify,
+)
+from weightpulse._api.subscriber import StreamUpdate, Subscriber, Synced
 from weightpulse._errors import (
     BaseMismatch,
     Cancelled,
@@ -22,27 +44,6 @@ from weightpulse._errors import (
     TrustError,
     UnsupportedFormat,
 )
-from weightpulse._folder import follow, sync
-from weightpulse._patch import Patch, Update, anchor, apply, diff, digest, prepare
-from weightpulse._profile import Profile, Profiler, profile
-from weightpulse._publisher import Published, Publisher, publish
-from weightpulse._server import Server
-from weightpulse._store import Check, Store, doctor, open_store
-from weightpulse._stream import (
-    Link,
-    Pruned,
-    Retention,
-    StreamInfo,
-    TensorInfo,
-    Version,
-    inspect,
-    keygen,
-    merge,
-    merge_forever,
-    prune,
-    verify,
-)
-from weightpulse._subscriber import StreamUpdate, Subscriber, Synced
 
 __version__: str = _core.version()
 
@@ -99,6 +100,10 @@ __all__ = [
     "sync",
     "verify",
 ]
+
+# Pickles name a class by its module, and older ones name these.
+for _module in ("engine", "patch", "publisher", "store", "stream", "subscriber"):
+    sys.modules[f"weightpulse._{_module}"] = sys.modules[f"weightpulse._api.{_module}"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,20 +4,20 @@ Variables are a model, a list, or a mapping from names. In the first two they ar
 since the names that Keras makes up depend on what else the program has built.
 """
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from weightpulse import _subscriber
-from weightpulse._decoded import numpy_dtype
-from weightpulse._errors import Conflict, InvalidArgument, NotFound, SchemaMismatch
-from weightpulse._publisher import Published, Publisher
-from weightpulse._store import Location
-from weightpulse._stream import Version, inspect
-from weightpulse._subscriber import Synced
+from weightpulse import _core
+from weightpulse._api.publisher import Published, Publisher
+from weightpulse._api.store import Location, native_store
+from weightpulse._api.stream import Version, version_of
+from weightpulse._api.subscriber import Synced, subscriber_options, synced_of
+from weightpulse._errors import InvalidArgument, SchemaMismatch
+from weightpulse._tensors.borrowed import Borrowed, Description
+from weightpulse._tensors.decoded import numpy_dtype, positions_and_values
 
 __all__ = ["PublishCallback", "Subscriber", "Update", "weights_of"]
 
@@ -114,80 +114,84 @@ class Subscriber:
         convert: Callable[[str, Any], Any] | None = None,
         **options: Any,
     ) -> None:
-        self._url = url
-        self._variables = _named(variables)
-        self._convert = convert or (lambda _, array: array)
-        self._options = options
-        self._copy: dict[str, Any] = {}
-        self._inner: _subscriber.Subscriber | None = None
-        self._behind = set(self._variables)
-        self._newest: Update | None = None
-        self._held: Synced | None = None  # What the copy holds.
-        self._version: Version | None = None
-        self._attach(0)
+        mirror = _Mirror(_named(variables), convert or (lambda _, array: array))
+        settings = subscriber_options(options.pop("max_age", None), options)  # type: ignore[arg-type]
+        self._native = _core.Subscriber.mirrored(native_store(url), mirror, settings)
 
     @property
     def version(self) -> Version | None:
         """What was last assigned in full."""
-        return self._version
+        return version_of(self._native.version())
 
     def fetch(self, timeout: float = 0) -> Update | None:
         """Wait up to `timeout` for a newer version and prepare it. The variables stay in use."""
-        inner = self._attach(timeout)
-        is_ahead = self._held is not None and self._held.version != self._version
-        if inner and (update := inner.fetch(0 if is_ahead else timeout)):
-            self._behind.update(update.changed_tensors)
-            self._held = update.info
-            update.commit()
-        elif not is_ahead:
+        native = self._native.fetch(timeout)
+        if not native:
             return None
-        return self._stage(self._held) if self._held else None
+        info = synced_of(native.info())
+        return Update(info, lambda: None if self.version == info.version else native.commit())
 
     def sync(self, timeout: float = 0, *, step: int | None = None) -> Synced:
         """Bring the variables to the newest version, or to `step`, checking their real bits."""
-        inner = self._attach(timeout)
-        if not inner:
-            raise NotFound(f"nothing has been published to {self._url}")
-        self._behind, self._newest = set(self._variables), None
-        info = self._held = inner.sync(step=step)
-        self._behind = {
+        native = self._native.fetch_current(timeout, step)
+        native.commit()
+        return synced_of(native.info())
+
+
+class _Mirror:
+    """The core's Mirror, for variables."""
+
+    def __init__(self, variables: dict[str, Any], convert: Callable[[str, Any], Any]) -> None:
+        self._variables = variables
+        self._convert = convert
+        self._copy: dict[str, Any] = {}
+
+    def attach(self, tensors: list[dict[str, Any]]) -> list[Description]:
+        copy = {
+            each["name"]: np.zeros(each["shape"], numpy_dtype(each["dtype"])) for each in tensors
+        }
+        if copy.keys() != self._variables.keys():
+            missing = sorted(copy.keys() - self._variables.keys())
+            extra = sorted(self._variables.keys() - copy.keys())
+            raise SchemaMismatch(
+                f"the stream's tensors {missing[:5]} have no variable, "
+                f"and the variables {extra[:5]} no tensor"
+            )
+        for name, array in copy.items():
+            self._converted(name, array)
+        described = Borrowed(copy, writable=True).tensors
+        self._copy = copy
+        return described
+
+    def read_back(self) -> list[str]:
+        return [
             name
             for name, variable in self._variables.items()
-            if _read(variable).tobytes() != self._converted(name).tobytes()
-        }
-        self._stage(info).commit()
-        return info
+            if _read(variable).tobytes() != self._converted(name, self._copy[name]).tobytes()
+        ]
 
-    def _attach(self, timeout: float) -> _subscriber.Subscriber | None:
-        keys = {name: value for name, value in self._options.items() if name != "max_age"}
-        deadline = time.monotonic() + timeout
-        while not self._inner:
-            try:
-                tensors = inspect(self._url, **keys).tensors
-            except NotFound:
-                if time.monotonic() >= deadline:
-                    return None
-                time.sleep(0.1)
-                continue
-            self._copy = {
-                each.name: np.zeros(each.shape, numpy_dtype(each.dtype)) for each in tensors
-            }
-            if self._copy.keys() != self._variables.keys():
-                missing, extra = (
-                    sorted(self._copy.keys() - self._variables.keys()),
-                    sorted(self._variables.keys() - self._copy.keys()),
-                )
-                raise SchemaMismatch(
-                    f"the stream's tensors {missing[:5]} have no variable, "
-                    f"and the variables {extra[:5]} no tensor"
-                )
-            for name in self._variables:
-                self._converted(name)
-            self._inner = _subscriber.Subscriber(self._url, self._copy, **self._options)
-        return self._inner
+    def stage(
+        self, names: list[str], update: _core.Update | None, _from_anchor: bool
+    ) -> Callable[[], None]:
+        arrays = {name: self._converted(name, self._updated(name, update)) for name in names}
 
-    def _converted(self, name: str) -> Any:
-        array, variable = np.asarray(self._convert(name, self._copy[name])), self._variables[name]
+        # The update writes to this copy, so it must last as long.
+        def write(_copy: object = self._copy) -> None:
+            for name, array in arrays.items():
+                self._variables[name].assign(array)
+
+        return write
+
+    def _updated(self, name: str, update: _core.Update | None) -> Any:
+        """A new array, since TensorFlow may keep the one that it is given."""
+        array = self._copy[name].copy()
+        if update:
+            positions, values = positions_and_values(update.changes(name), "numpy")
+            array.reshape(-1)[... if positions is None else positions] = values.reshape(-1)
+        return array
+
+    def _converted(self, name: str, stored: Any) -> Any:
+        array, variable = np.asarray(self._convert(name, stored)), self._variables[name]
         dtype, shape = getattr(variable.dtype, "name", variable.dtype), tuple(variable.shape)
         if (array.dtype.name, array.shape) != (dtype, shape):
             raise SchemaMismatch(
@@ -195,21 +199,3 @@ class Subscriber:
                 f"but its variable is {dtype}{list(shape)}; pass `convert` to change it"
             )
         return array
-
-    def _stage(self, info: Synced) -> Update:
-        self._newest = None
-        # TensorFlow may keep the array that it is given, and ours changes with the next version.
-        arrays = {name: self._converted(name).copy() for name in self._behind}
-
-        def commit() -> None:
-            if self._newest is not update:
-                if self._version == info.version:
-                    return
-                raise Conflict(f"version {info.version.sequence} is stale; commit the last update")
-            self._version = None
-            for name, array in arrays.items():
-                self._variables[name].assign(array)
-            self._version, self._behind, self._newest = info.version, set(), None
-
-        update = self._newest = Update(info, commit)
-        return update

@@ -15,12 +15,12 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics import WEIGHTS_SEQ_NO
 
 from weightpulse import _core
+from weightpulse._api.patch import digest
+from weightpulse._api.publisher import Publisher
+from weightpulse._api.store import open_store
+from weightpulse._api.stream import Retention, inspect
+from weightpulse._api.subscriber import Subscriber
 from weightpulse._errors import InvalidArgument, NotFound
-from weightpulse._patch import digest
-from weightpulse._publisher import Publisher
-from weightpulse._store import open_store
-from weightpulse._stream import Retention, inspect
-from weightpulse._subscriber import Subscriber
 
 __all__ = ["use"]
 

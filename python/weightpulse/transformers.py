@@ -8,10 +8,10 @@ import torch
 from transformers import TrainerCallback
 
 from weightpulse import _core
+from weightpulse._api.publisher import Published, Publisher
+from weightpulse._api.store import Location
 from weightpulse._errors import InvalidArgument
-from weightpulse._publisher import Published, Publisher
-from weightpulse._store import Location
-from weightpulse._tensors import dtype_name
+from weightpulse._tensors.borrowed import dtype_name
 from weightpulse.torch import ShardedPublisher
 from weightpulse.torch._group import Group
 
@@ -47,9 +47,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         if Group(None).size == 1:
             self._publisher = Publisher(self._url, **options)
         else:
-            # Ranks always keep every step, and compare on the host.
-            for name in ("keep_every_step", "diff_on_device"):
-                options.pop(name, None)
+            options.pop("diff_on_device", None)  # Ranks compare on the host.
             self._publisher = ShardedPublisher(self._url, **options)
         self._publish(model, state.global_step)
 

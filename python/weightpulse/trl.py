@@ -7,9 +7,9 @@ from unittest import mock
 
 from trl.generation.vllm_client import VLLMClient
 
+from weightpulse._api.publisher import Published, Publisher
+from weightpulse._api.store import Location
 from weightpulse._errors import InvalidArgument
-from weightpulse._publisher import Published, Publisher
-from weightpulse._store import Location
 from weightpulse.torch._group import Group
 from weightpulse.vllm import Client
 

@@ -6,17 +6,17 @@
 #include "base/interrupt.h"
 
 namespace weightpulse {
-namespace {
 
-thread_local SimulatedClock* simulated = nullptr;
+SimulatedClock*& SimulatedClock::current() {
+  thread_local SimulatedClock* simulated = nullptr;
+  return simulated;
+}
 
-}  // namespace
-
-SimulatedClock::SimulatedClock() : outer_(std::exchange(simulated, this)) {}
-SimulatedClock::~SimulatedClock() { simulated = outer_; }
+SimulatedClock::SimulatedClock() : outer_(std::exchange(current(), this)) {}
+SimulatedClock::~SimulatedClock() { current() = outer_; }
 
 double wall_time() {
-  if (simulated != nullptr) return simulated->now;
+  if (const SimulatedClock* simulated = SimulatedClock::current()) return simulated->now;
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   return static_cast<double>(std::chrono::duration_cast<std::chrono::milliseconds>(now).count()) /
          1000;
@@ -24,8 +24,10 @@ double wall_time() {
 
 void pause_for(Seconds wait) {
   // Pauses have jitter, which a seeded run must not see.
-  if (simulated != nullptr) {
+  if (SimulatedClock* simulated = SimulatedClock::current()) {
     simulated->now += 1;
+    simulated->suspend([] { return false; });
+    check_interrupt();
     return;
   }
   const auto deadline = deadline_after(wait);

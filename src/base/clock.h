@@ -10,14 +10,21 @@ double wall_time();
 /// An interruptible sleep.
 void pause_for(Seconds wait);
 
-/// While one lives, those two use it on this thread in place of the real time, which lets a
-/// simulation make the clock jump.
+/// While one lives, it stands in for the clock and the thread scheduler, on this thread and on the
+/// Tasks that start from it. That lets a simulation make time jump and replay an order of events.
 class SimulatedClock {
  public:
   SimulatedClock();
   SimulatedClock(const SimulatedClock&) = delete;
   SimulatedClock& operator=(const SimulatedClock&) = delete;
-  ~SimulatedClock();
+  virtual ~SimulatedClock();
+
+  /// The one in force on this thread, or null.
+  static SimulatedClock*& current();
+  /// Lets other threads run, until `ready` or for a while.
+  virtual void suspend(const std::function<bool()>& /*ready*/) {}
+  /// Returns what a new thread should run in place of `body`.
+  virtual std::function<void()> enrol(std::function<void()> body) { return body; }
 
   double now = 1e9;
 

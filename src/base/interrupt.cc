@@ -4,6 +4,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/clock.h"
+
 namespace weightpulse {
 namespace {
 
@@ -18,6 +20,32 @@ InterruptScope::~InterruptScope() { innermost_check = outer_; }
 
 void check_interrupt() {
   if (innermost_check != nullptr && *innermost_check) (*innermost_check)();
+}
+
+std::function<void()> interrupt_check() {
+  return innermost_check != nullptr ? *innermost_check : nullptr;
+}
+
+bool wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
+                const std::function<bool()>& ready, Clock::time_point deadline) {
+  if (SimulatedClock* simulated = SimulatedClock::current()) {
+    while (!ready()) {
+      lock.unlock();
+      simulated->suspend(ready);
+      check_interrupt();
+      lock.lock();
+      if (deadline != Clock::time_point::max()) break;
+    }
+    return ready();
+  }
+  while (!changed.wait_until(lock, std::min(deadline, Clock::now() + kInterruptPeriod), ready)) {
+    if (Clock::now() >= deadline) return false;
+    // The check may take other locks, such as Python's.
+    lock.unlock();
+    check_interrupt();
+    lock.lock();
+  }
+  return true;
 }
 
 Clock::time_point deadline_after(Seconds wait) {

@@ -104,10 +104,12 @@ std::span<const Segment> Index::segments_of(size_t tensor) const {
 }
 
 std::span<const Segment> Index::segments_in(const Cell& cell) const {
-  const auto found = std::ranges::equal_range(
-      segments, std::pair(ties[cell.tensor], cell.offset / kCellBytes), {},
-      [](const Segment& s) { return std::pair(s.range.tensor, s.range.offset / kCellBytes); });
-  return {found.begin(), found.end()};
+  const std::span<const Segment> all = segments_of(cell.tensor);
+  const auto first = std::ranges::partition_point(
+      all, [&](const Segment& s) { return s.range.offset + s.range.size <= cell.offset; });
+  const auto last = std::ranges::partition_point(
+      all, [&](const Segment& s) { return s.range.offset < cell.offset + cell.size; });
+  return {first, last};
 }
 
 void write_index(const Index& index, Buffer<uint8_t>& out) {

@@ -38,7 +38,8 @@ class CellReplayer {
   /// Goes on with another chain, and the same scratch memory.
   void follow(const Chain& chain) { chain_ = &chain; }
 
-  /// `old` is empty if the chain starts with an anchor.
+  /// `old` is empty if the chain starts with an anchor. `cell` may be a part of one, provided that
+  /// no segment reaches beyond that part.
   Result run(const Cell& cell, ByteView old);
   /// The new bytes of `result`, with its changes written.
   ByteView bytes_of(const Result& result);

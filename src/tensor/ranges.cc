@@ -8,16 +8,18 @@ Range whole_tensor(const Schema& schema, size_t tensor) {
   return {tensor, 0, schema[tensor].bytes()};
 }
 
+TensorInfo flat_tensor(std::string name, DType dtype, uint64_t bytes) {
+  // A cell may end inside a 6-bit element, and those are coded as bytes anyway.
+  if (traits(dtype).bits == 6) dtype = DType::kU8;
+  return {std::move(name), dtype, {8 * bytes / traits(dtype).bits}};
+}
+
 Schema schema_of_ranges(const Schema& schema, std::span<const Range> ranges) {
   constexpr size_t kFirstName = 1'000'000'000'000;
   Schema flat;
-  for (const Range& range : ranges) {
-    // A cell may end inside a 6-bit element, and those are coded as bytes anyway.
-    const DType given = schema[range.tensor].dtype;
-    const DType dtype = traits(given).bits == 6 ? DType::kU8 : given;
-    flat.push_back(
-        {std::to_string(kFirstName + flat.size()), dtype, {8 * range.size / traits(dtype).bits}});
-  }
+  for (const Range& range : ranges)
+    flat.push_back(flat_tensor(std::to_string(kFirstName + flat.size()), schema[range.tensor].dtype,
+                               range.size));
   return flat;
 }
 

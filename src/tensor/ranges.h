@@ -10,9 +10,14 @@ struct Range {
   size_t tensor;
   uint64_t offset;
   uint64_t size;
+
+  auto operator<=>(const Range&) const = default;
 };
 
 Range whole_tensor(const Schema& schema, size_t tensor);
+
+/// A one-dimensional tensor that is coded as `bytes` of a `dtype` tensor are.
+TensorInfo flat_tensor(std::string name, DType dtype, uint64_t bytes);
 
 /// A flat tensor for each range, named so that their order is kept.
 Schema schema_of_ranges(const Schema& schema, std::span<const Range> ranges);

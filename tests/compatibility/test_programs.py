@@ -64,7 +64,15 @@ def test_the_keywords_of_every_stream(tmp_path):
 
 
 def test_cpp_declarations():
-    assert set(RELEASED["c++"]) - set(pin.cpp_declarations(ROOT)) == set()
+    def reached_from(header):
+        text = (ROOT / "include/weightpulse" / header).read_text()
+        return {header}.union(*map(reached_from, re.findall(r"<weightpulse/(.*)>", text)))
+
+    now = set(pin.cpp_declarations(ROOT))
+    for released in RELEASED["c++"]:
+        header, _, declaration = released.partition(":")
+        assert now & {f"{each}:{declaration}" for each in reached_from(header)}, released
+        assert header in reached_from("weightpulse.h")
 
 
 def test_commands_and_flags():
@@ -79,6 +87,16 @@ def test_a_pickled_patch():
     weights = {"w": pin.OLD["w"].copy()}
     wp.apply(pickle.loads(base64.b64decode(RELEASED["pickled patch"])), weights)
     assert weights["w"].tobytes() == pin.NEW["w"].tobytes()
+
+
+def test_other_pickled_results_find_their_classes():
+    for module, name in [
+        ("_stream", "Version"),
+        ("_publisher", "Published"),
+        ("_subscriber", "Synced"),
+        ("_errors", "Conflict"),
+    ]:
+        assert pickle.loads(f"cweightpulse.{module}\n{name}\n.".encode()) is getattr(wp, name)
 
 
 def test_routes(tmp_path):

@@ -108,8 +108,9 @@ std::multimap<std::string, Bytes> fuzz_seeds() {
                 encode_attachment(FolderFiles{.side_files = {{"config.json", Bytes(9)}}}));
   seeds.emplace("splice", Bytes{1, 100, 2, 50, 1, 20});
   const Bytes half(4);
-  seeds.emplace("shards", join({describe_shards({{schema[0], 0, half}}, {})},
-                               describe_shards({{schema[0], 4, half}}, {})));
+  seeds.emplace("shards",
+                join({describe_share(Share(std::vector<Shard>{{schema[0], 0, half}}, {}))},
+                     describe_share(Share(std::vector<Shard>{{schema[0], 4, half}}, {}))));
   add_text(
       "weight_map",
       R"({"metadata": {"total_size": [1]}, "weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})");

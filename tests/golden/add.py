@@ -18,9 +18,8 @@ from reader import crc64
 
 import weightpulse as wp
 from weightpulse import _core
-from weightpulse._patch import diff_options
-from weightpulse._publisher import writer_options
-from weightpulse._store import native_store
+from weightpulse._api.publisher import publisher_options
+from weightpulse._api.store import native_store
 
 HERE = Path(__file__).parent / "format1"
 BITS = {
@@ -92,7 +91,7 @@ def described(weights):
 
 def expectation(weights):
     return {
-        "digest": _core.digest(described(weights), diff_options("relative", None, ())),
+        "digest": _core.digest(described(weights), _core.Execution(), _core.Cast()),
         "sha256": hashlib.sha256(
             b"".join(weights[name][2].tobytes() for name in sorted(weights))
         ).hexdigest(),
@@ -110,7 +109,9 @@ def publish_in_parts(url, versions, settings, size=3):
             barrier.wait()
             return gathered
 
-        publisher = _core.ShardedPublisher(native_store(url), rank, gather, settings)
+        publisher = _core.ShardedPublisher(
+            native_store(url), _core.Group(rank, gather), settings, False
+        )
         for step, weights in enumerate(versions):
             share = weights["embed"][2].nbytes // size
             shards = [(*each[:3], each[3] + rank * share, share) for each in described(weights)]
@@ -143,12 +144,10 @@ def make_patches(folder, cases):
         "cells": two_cells(rng),
     }.items():
         base = f"{name}.anchor"
-        (folder / base).write_bytes(
-            _core.anchor(described(old), diff_options("relative", None, ())).to_bytes()
-        )
+        (folder / base).write_bytes(_core.anchor(described(old), _core.DiffOptions()).to_bytes())
         cases[base] = {"chain": [base], **expectation(old)}
         for codec in ("relative", "absolute"):
-            patch = _core.diff(described(old), described(new), diff_options(codec, None, ()))
+            patch = _core.diff(described(old), described(new), _core.DiffOptions(codec=codec))
             (folder / f"{name}.{codec}").write_bytes(patch.to_bytes())
             cases[f"{name}.{codec}"] = {"chain": [base, f"{name}.{codec}"], **expectation(new)}
     good = (folder / "trained.relative").read_bytes()
@@ -182,9 +181,7 @@ def make_streams(folder, cases):
             "sign_key": folder / "test.key" if signs else None,
             "secret": folder / "test.secret" if encrypts else None,
         }
-        settings = diff_options(codec, None, ()) | writer_options(
-            folder / "side", None, False, keys
-        )
+        settings = publisher_options(codec, _core.Cast(), folder / "side", None, False, keys)
         steps = range(6 if name == "plain" else 2)
         if name == "sharded":
             publish_in_parts(folder / name, versions[:2], settings)

@@ -1,13 +1,12 @@
 """The code for GPU tensors. It runs on any GPU that is there, and always on the CPU."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 import weightpulse as wp
 from support.weights import Trainer, bits, blank
-from weightpulse import _device, _device_source, _device_target, _intake, _target, _tensors
+from weightpulse._devices import mirror, source, transfer
+from weightpulse._tensors import borrowed, feeder, target
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -15,8 +14,8 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     if request.param == "cpu":
-        for module in (_device, _intake, _target):
-            monkeypatch.setattr(module, "is_on_device", _tensors.has_memory)
+        for module in (transfer, feeder, target):
+            monkeypatch.setattr(module, "is_on_device", borrowed.has_memory)
     return request.param
 
 
@@ -45,7 +44,7 @@ def test_a_cast_on_the_device_is_the_cast_of_the_core(device, dtype):
 def test_a_device_trainer_and_worker_stay_identical(device, diff_on_device, tmp_path, monkeypatch):
     moved = []
     monkeypatch.setattr(
-        _device_source, "download", lambda t: (moved.append(t.nbytes), _device.download(t))[1]
+        source, "download", lambda t: (moved.append(t.nbytes), transfer.download(t))[1]
     )
     trainer = Trainer()
     worker = on(device, blank(trainer.weights()) | {"counts": torch.zeros(99, dtype=torch.int64)})
@@ -57,13 +56,13 @@ def test_a_device_trainer_and_worker_stay_identical(device, diff_on_device, tmp_
     for step in range(6):
         counts[step] = step << 40
         expected = trainer.step() | {"counts": counts, "head": trainer.weights()["embed"]}
-        source = on(device, trainer.master | {"counts": counts})
-        source["head"] = source["embed"]
+        masters = on(device, trainer.master | {"counts": counts})
+        masters["head"] = masters["embed"]
         if step == 3:
             with pytest.raises(wp.SchemaMismatch):
-                publisher.publish(source | {"extra": source["norm"] + 1}, step)
+                publisher.publish(masters | {"extra": masters["norm"] + 1}, step)
         moved.clear()
-        published = publisher.publish(source, step)
+        published = publisher.publish(masters, step)
         assert (sum(moved) < published.dense_bytes / 5) == (diff_on_device and step not in (0, 3))
         assert sum(moved) <= published.dense_bytes
         before = bits(on("cpu", worker))
@@ -86,7 +85,7 @@ def test_a_failed_scatter_leaves_no_version_until_the_next_fetch(device, tmp_pat
     publisher.publish(trainer.step(), 1)
     update = subscriber.fetch()
     with monkeypatch.context() as patch:
-        patch.setattr(_device_target, "bits_of", lambda _: (_ for _ in ()).throw(MemoryError))
+        patch.setattr(mirror, "bits_of", lambda _: (_ for _ in ()).throw(MemoryError))
         with pytest.raises(MemoryError):
             update.commit()
     assert subscriber.version is None
@@ -95,21 +94,17 @@ def test_a_failed_scatter_leaves_no_version_until_the_next_fetch(device, tmp_pat
     assert bits(on("cpu", worker)) == bits(trainer.weights())
 
 
-def test_an_interrupt_between_mirror_and_device_leaves_no_version(device, tmp_path):
+def test_an_interrupt_between_mirror_and_device_leaves_no_version(device, tmp_path, monkeypatch):
     trainer = Trainer()
     wp.Publisher(tmp_path).publish(trainer.step(), 0)
     with torch.inference_mode():
         worker = on(device, blank(trainer.weights()))
         subscriber = wp.Subscriber(tmp_path, worker)
-    native = subscriber._native.fetch(0)
-
-    def commit():
-        native.commit()
-        raise KeyboardInterrupt
-
-    interrupted = SimpleNamespace(changed_tensors=native.changed_tensors, commit=commit)
-    with pytest.raises(KeyboardInterrupt):
-        subscriber._weights.stage(interrupted, whole=True)()
+    update = subscriber.fetch()
+    with monkeypatch.context() as patch:
+        patch.setattr(mirror, "bits_of", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            update.commit()
     assert subscriber.version is None
     subscriber.fetch().commit()
     assert bits(on("cpu", worker)) == bits(trainer.weights())

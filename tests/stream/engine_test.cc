@@ -1,21 +1,9 @@
+#include "support/engine.h"
+
 #include "support/watched_store.h"
 
 namespace weightpulse::test {
 namespace {
-
-void write(const TensorChanges& changes, Model& model) {
-  Bytes& bytes = model[changes.info.name];
-  if (changes.is_whole) {
-    bytes = changes.values;
-    return;
-  }
-  EXPECT_EQ(std::ranges::adjacent_find(changes.positions, std::greater_equal()),
-            changes.positions.end());
-  for (size_t i = 0; i < changes.positions.size(); ++i) {
-    const size_t unit = changes.values.size() / changes.positions.size();
-    std::copy_n(&changes.values[i * unit], unit, &bytes.at(changes.positions[i] * unit));
-  }
-}
 
 void load(const EngineUpdate& update, Model& model) {
   update.commit([&] {
@@ -148,6 +136,31 @@ TEST(HostCopy, IsDownloadedOnceForAllTheRanksOfAHost) {
   }
   EXPECT_EQ(digest(Checkpoint::open(folder / "copy")), digest(trainer.model().view()));
   EXPECT_ERROR(EngineSubscriber(store).fetch(), "InvalidArgument.*host_copy");
+}
+
+TEST(HostCopy, NeverFollowsAStoreBackwards) {
+  const TemporaryFolder folder;
+  const auto store = memory_store();
+  Publisher publisher(store);
+  Trainer trainer;
+  train(publisher, trainer, 2);
+  const Bytes old_head = read_key(*store, "head");
+  const EngineOptions options = {folder / "copy"};
+  EngineSubscriber lagging(store, options);
+  (void)next(lagging);
+  train(publisher, trainer, 2);
+  (void)EngineSubscriber(store, options).fetch();
+  store->put("head", BlobView(old_head));
+  EXPECT_ERROR(sync(store, folder / "copy"), "TrustError.*rollback");
+  EXPECT_ERROR(EngineSubscriber(store, options).fetch(), "TrustError.*rollback");
+  EXPECT_ERROR(EngineSubscriber(store, options).fetch(Seconds(0), {2}), "TrustError.*rollback");
+  EXPECT_ERROR(lagging.fetch(), "TrustError.*rollback");
+  EXPECT_EQ(digest(Checkpoint::open(folder / "copy")), digest(trainer.model().view()));
+
+  // A copy that an earlier run left is only a cache, so another stream may take it over.
+  const auto other = memory_store();
+  Publisher(other).publish(trainer.step().view(), 0);
+  EXPECT_ERROR(EngineSubscriber(other, options).fetch(), "no error");
 }
 
 TEST(AbsoluteStream, LetsARankDownloadOnlyItsTensors) {

@@ -1,6 +1,7 @@
 #include <latch>
 #include <thread>
 
+#include "base/clock.h"
 #include "support/watched_store.h"
 
 namespace weightpulse::test {
@@ -169,6 +170,74 @@ TEST_F(Faults, PatchesPassAnAnchorThatIsStillUploading) {
   released.count_down();
   publisher.flush();
   EXPECT_EQ(std::ranges::count(verify(store).links, 0, &Link::start), 2);
+}
+
+TEST_F(Faults, NoFailureOfBackgroundUpkeepGoesUnreported) {
+  for (const bool can_warn : {true, false}) {
+    std::string warnings;
+    const auto warn = [&](const std::string& message) {
+      if (!can_warn) throw IoError("the log is full");
+      warnings += message;
+    };
+    Publisher publisher(link, {.background = true, .stream = {.warn = warn}});
+    train(publisher, trainer, 1);
+    publisher.flush();
+    link->before = [](std::string_view call, const std::string& /*key*/) {
+      if (call == "list") throw std::runtime_error("not an Error");
+    };
+    publisher.publish(trainer.step().view(), 1, true);
+    EXPECT_ERROR(publisher.flush(), can_warn ? "no error" : "the log is full");
+    EXPECT_EQ(warnings.ends_with("not an Error"), can_warn);
+    EXPECT_EQ(newest(), trainer.model());
+    link->before = link->after;
+  }
+}
+
+TEST_F(Faults, ACommitWaitsForNoFetchWhichThenCarriesOnFromIt) {
+  Publisher publisher(store);
+  train(publisher, trainer, 1);
+  // The fetch stands still in a download, or else crawls through reading the weights.
+  for (const bool in_download : {true, false}) {
+    std::function<void()> hold = [] {};
+    const Progress progress = [&](std::string_view stage, uint64_t, uint64_t) {
+      if (stage == (in_download ? "downloading" : "verifying")) hold();
+    };
+    Worker worker(store, trainer.model(), {.stream = {.execution = {1, progress}}});
+    worker.subscriber.sync();
+    const Model first = train(publisher, trainer, 1).back();
+    const StreamUpdate ready = worker.subscriber.fetch_current();
+    train(publisher, trainer, 1);
+    std::latch stuck(1);
+    std::once_flag once;
+    std::atomic<bool> committed = false;
+    hold = [&] {
+      std::call_once(once, [&] { stuck.count_down(); });
+      while (!committed) pause_for(Seconds(0.001));
+    };
+    std::optional<StreamUpdate> next;
+    std::thread fetching([&] { next = worker.subscriber.fetch(); });
+    stuck.wait();
+    ready.commit();
+    EXPECT_EQ(worker.model, first);
+    committed = true;
+    fetching.join();
+    next->commit();
+    EXPECT_EQ(worker.model, trainer.model());
+  }
+}
+
+TEST_F(Faults, AnUpdateIsStaleOnceItsWeightsAreFoundAltered) {
+  Publisher publisher(store);
+  train(publisher, trainer, 1);
+  Worker worker(store, trainer.model());
+  worker.subscriber.sync();
+  train(publisher, trainer, 1);
+  const StreamUpdate early = worker.subscriber.fetch_current();
+  worker.model["frozen"][0] ^= 1;
+  const StreamUpdate repair = worker.subscriber.fetch_current();
+  EXPECT_ERROR(early.commit(), "Conflict.*stale");
+  repair.commit();
+  EXPECT_EQ(worker.model, trainer.model());
 }
 
 TEST_F(Faults, AWorkerNeverFollowsAStaleHeadBackwards) {

@@ -52,6 +52,26 @@ TEST_F(InTurn, AMissingOrRepeatedTensorPublishesNothing) {
   expect_head(trainer.model());
 }
 
+TEST_F(InTurn, TensorsMayBeTiedAndUntiedWithoutAnAnchor) {
+  Model model;
+  model.add("a", DType::kU8, {100'000});
+  model = scrambled(model, 1);
+  model.tensors["b"] = model.tensors["a"];
+  const Weights tied = {model.view()[0], {model.view()[1].info, model["a"]}};
+  const auto watched = std::make_shared<WatchedStore>(store);
+  publisher = Publisher(watched);
+  EXPECT_EQ(publisher.publish(tied, 0).dense_bytes, 100'000);
+  ++model["b"][5];
+  EXPECT_ERROR(publish(model.view()), "Conflict.*no longer tied");
+  EXPECT_EQ(publish(model.view()).changed, 1);
+  expect_head(model);
+  // A restarted trainer ties what the newest version has apart.
+  EXPECT_EQ(Publisher(watched).publish(tied, 2).changed, 1);
+  EXPECT_LT(watched->read_bytes, 50'000);
+  --model["b"][5];
+  expect_head(model);
+}
+
 TEST_F(InTurn, ChangesBuildOnTheLastStep) {
   Model model;
   model.add("w", DType::kU16, {900'000});

@@ -1,83 +1,10 @@
-#include <barrier>
-#include <thread>
+#include <latch>
 
-#include "support/watched_store.h"
+#include "base/clock.h"
+#include "support/cluster.h"
 
 namespace weightpulse::test {
 namespace {
-
-/// Ranks as threads, each with its own view of one store.
-class Cluster {
- public:
-  Cluster(unsigned size, const std::shared_ptr<Store>& store, const PublisherOptions& options = {})
-      : barrier_(size), slots_(size), publishers_(size) {
-    for (unsigned rank = 0; rank < size; ++rank)
-      stores.push_back(std::make_shared<WatchedStore>(store));
-    EXPECT_THAT(
-        on_each([&](unsigned rank) {
-          const Ranks ranks = {rank, [this, rank](ByteView own) { return gather(rank, own); }};
-          publishers_[rank] = std::make_unique<ShardedPublisher>(stores[rank], ranks, options);
-        }),
-        testing::Each("no error"));
-  }
-
-  /// Splits each tensor unevenly, and leaves the last rank of three or more with none of "frozen".
-  std::vector<Shard> shards(const Model& model, unsigned rank) const {
-    std::vector<Shard> own;
-    for (const Tensor& tensor : model.view()) {
-      const uint64_t parts =
-          tensor.info.name == "frozen" ? std::min<size_t>(2, slots_.size()) : slots_.size();
-      const uint64_t size = (tensor.data.size() / 8 / parts + 3) * 8;
-      const uint64_t start = std::min<uint64_t>(rank * size, tensor.data.size());
-      own.push_back({tensor.info, start,
-                     tensor.data.subspan(start, std::min(size, tensor.data.size() - start))});
-    }
-    return own;
-  }
-
-  /// Each rank's error.
-  std::vector<std::string> publish(const std::function<std::vector<Shard>(unsigned)>& shards_of,
-                                   int64_t step) {
-    return on_each([&](unsigned rank) {
-      const Published published = publishers_[rank]->publish(shards_of(rank), step);
-      if (rank == 0) last = published;
-    });
-  }
-  std::vector<std::string> publish(const Model& model, int64_t step) {
-    return publish([&](unsigned rank) { return shards(model, rank); }, step);
-  }
-  std::vector<std::string> flush() {
-    return on_each([&](unsigned rank) { publishers_[rank]->flush(); });
-  }
-
-  std::vector<std::shared_ptr<WatchedStore>> stores;
-  Published last;
-
- private:
-  std::vector<Bytes> gather(unsigned rank, ByteView own) {
-    slots_[rank].assign(own.begin(), own.end());
-    barrier_.arrive_and_wait();
-    std::vector<Bytes> all = slots_;
-    barrier_.arrive_and_wait();
-    return all;
-  }
-
-  std::vector<std::string> on_each(const std::function<void(unsigned)>& body) {
-    std::vector<std::string> errors(slots_.size());
-    std::vector<std::thread> threads;
-    threads.reserve(errors.size());
-    for (unsigned rank = 0; rank < errors.size(); ++rank)
-      threads.emplace_back([&, rank] { errors[rank] = error_of([&] { body(rank); }); });
-    for (std::thread& thread : threads) thread.join();
-    return errors;
-  }
-
-  std::barrier<> barrier_;
-  std::vector<Bytes> slots_;
-  std::vector<std::unique_ptr<ShardedPublisher>> publishers_;
-};
-
-const auto kAllFine = testing::Each("no error");  // NOLINT(bugprone-throwing-static-initialization)
 
 class Sharded : public testing::TestWithParam<std::tuple<unsigned, Codec, bool>> {
  protected:
@@ -173,6 +100,118 @@ TEST_P(Sharded, AFaultOnOneRankIsThrownOnAllAndTheNextStepCarriesOn) {
       }
     }
   }
+}
+
+TEST_P(Sharded, ShardsThatComeInTurnGiveTheSamePatches) {
+  Trainer trainer(700'000);
+  Cluster at_once(size(), memory_store(), options());
+  Cluster in_turn(size(), store, options());
+  for (int step = 0; step < 3; ++step) {
+    ASSERT_THAT(at_once.publish(trainer.step(), step), kAllFine);
+    ASSERT_THAT(in_turn.publish_in_turn(trainer.model(), step), kAllFine);
+    EXPECT_EQ(in_turn.last.bytes, at_once.last.bytes);
+  }
+  ASSERT_THAT(in_turn.flush(), kAllFine);
+  EXPECT_EQ(verify(store).versions.back().digest, digest(trainer.model().view()));
+}
+
+TEST_P(Sharded, ResumesByPatchesWhoeverWroteThem) {
+  for (const unsigned earlier_size : {1U, 4U, size()}) {
+    store = memory_store();
+    Trainer trainer(1'500'000);
+    Cluster earlier(earlier_size, store, options());
+    const Model checkpoint = trainer.model();
+    for (int step = 0; step < 4; ++step)
+      ASSERT_THAT(earlier.publish(step == 0 ? checkpoint : trainer.step(), step), kAllFine);
+    ASSERT_THAT(earlier.flush(), kAllFine);
+    if (earlier_size == 4) merge(store, {.spans = {2}});
+    Cluster resumed(size(), store, options());
+    ASSERT_THAT(resumed.publish(checkpoint, 0), kAllFine);
+    ASSERT_THAT(resumed.flush(), kAllFine);
+    EXPECT_FALSE(resumed.last.is_anchor);
+    EXPECT_LT(resumed.read_bytes(), resumed.last.dense_bytes / 5) << "it downloaded an anchor";
+    EXPECT_EQ(verify(store).versions.back().digest, digest(checkpoint.view()));
+  }
+}
+
+TEST(Ranks, FailTogetherWhateverIsThrownAndWherever) {
+  Trainer trainer;
+  const auto store = memory_store();
+  Cluster cluster(3, store);
+  int64_t step = 0;
+  const auto expect_failure_and_recovery = [&](const std::vector<std::string>& errors) {
+    using testing::StartsWith;
+    EXPECT_THAT(errors, testing::ElementsAre(StartsWith("Cancelled: rank 1"), "not an Error",
+                                             StartsWith("Cancelled: rank 1")));
+    cluster.stores[1]->before = cluster.stores[1]->after;
+    ASSERT_THAT(cluster.publish(trainer.step(), ++step), kAllFine);
+    EXPECT_EQ(verify(store).versions.back().digest, digest(trainer.model().view()));
+  };
+  for (const std::function<void()>& fail :
+       std::vector<std::function<void()>>{[] { throw std::bad_alloc(); }, [] { throw 7; }}) {
+    expect_failure_and_recovery(cluster.publish_in_turn(trainer.step(), ++step, [&](unsigned rank) {
+      if (rank == 1) fail();
+    }));
+    cluster.stores[1]->before = [&](std::string_view, const std::string&) { fail(); };
+    expect_failure_and_recovery(cluster.publish(trainer.step(), ++step));
+  }
+}
+
+TEST(Ranks, KeepMeetingWhileAnyOfThemWaitsForTheStore) {
+  const auto store = memory_store();
+  Trainer trainer;
+  Publisher(store).publish(trainer.model().view(), 0);
+  for (const unsigned slow : {0U, 1U}) {
+    Cluster cluster(2, store);
+    // No call returns until the ranks have met again. One that waited inside a gather would hang.
+    cluster.stores[slow]->before = [&](std::string_view, const std::string&) {
+      for (const uint64_t start = cluster.gathers; cluster.gathers < start + 2;)
+        pause_for(Seconds(0.001));
+    };
+    ASSERT_THAT(cluster.publish(trainer.step(), 1), kAllFine);
+    EXPECT_FALSE(cluster.last.is_anchor);
+  }
+}
+
+TEST(Ranks, CoalesceBehindAnySlowLinkOnlyIfAsked) {
+  for (const unsigned slow : {0U, 2U}) {
+    const auto store = memory_store();
+    Trainer trainer;
+    Cluster cluster(3, store, {.background = true}, true);
+    ASSERT_THAT(cluster.publish(trainer.step(), 0), kAllFine);
+    ASSERT_THAT(cluster.flush(), kAllFine);
+    std::latch released(1);
+    cluster.stores[slow]->before = [&](std::string_view, const std::string&) { released.wait(); };
+    const uint64_t written = cluster.stores[1]->written_bytes;
+    for (int step = 1; step <= 20; ++step)
+      EXPECT_THAT(step % 2 == 0 ? cluster.publish(trainer.step(), step)
+                                : cluster.publish_in_turn(trainer.step(), step),
+                  kAllFine);
+    released.count_down();
+    ASSERT_THAT(cluster.flush(), kAllFine);
+    const StreamInfo info = verify(store);
+    EXPECT_THAT(
+        info.versions,
+        testing::ElementsAre(testing::_, testing::Field(&Version::step, 1),
+                             testing::Field(&Version::digest, digest(trainer.model().view()))));
+    EXPECT_LT(cluster.stores[1]->written_bytes - written,
+              info.links[1].bytes + info.links[2].bytes);
+  }
+  const auto store = memory_store();
+  Trainer trainer;
+  Cluster cluster(2, store, {.background = true});
+  ASSERT_THAT(cluster.publish(trainer.step(), 0), kAllFine);
+  for (int step = 1; step < 9; ++step) {
+    ASSERT_THAT(cluster.publish(trainer.step(), step), kAllFine);
+    EXPECT_GE(inspect(store).versions.size(), step);
+  }
+}
+
+TEST(Ranks, ThatDoNotShareAStoreAreToldSo) {
+  Cluster cluster(2, memory_store());
+  cluster.stores[1]->redirect(memory_store());
+  EXPECT_THAT(cluster.publish(Trainer().model(), 0),
+              testing::Each(testing::HasSubstr("must share one store")));
 }
 
 TEST(Shards, OfReplicasTheLowestRankAloneSends) {

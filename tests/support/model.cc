@@ -53,9 +53,8 @@ void Trainer::round() {
                             model_["layer.weight"].data());
 }
 
-TemporaryFolder::TemporaryFolder()
-    : path_(std::filesystem::temp_directory_path() /
-            ("weightpulse-test-" + to_hex(random_bytes(8)))) {
+TemporaryFolder::TemporaryFolder(const std::filesystem::path& parent)
+    : path_(parent / ("weightpulse-test-" + to_hex(random_bytes(8)))) {
   std::filesystem::create_directory(path_);
 }
 

@@ -18,6 +18,8 @@ class WatchedStore final : public Store {
   std::atomic<uint64_t> read_bytes = 0;
   std::atomic<uint64_t> written_bytes = 0;
 
+  void redirect(std::shared_ptr<Store> inner) { inner_ = std::move(inner); }
+
   std::optional<Bytes> get(const std::string& key, const ReadOptions& options) override {
     auto bytes = watched("get", key, [&] { return inner_->get(key, options); });
     read_bytes += bytes ? bytes->size() : 0;

@@ -1,93 +1,87 @@
-"""Bytes over a process group, as a length and then uint8, which every backend takes."""
+"""Gives the core's Group the bytes of a process group, as uint8, which every backend takes."""
 
-import json
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from weightpulse import _errors
+from weightpulse import _core
 
-_CHUNK_BYTES = 64 << 20
+_BUFFER_BYTES = 8 << 20
+_FIRST_ROUND_BYTES = 256
 Result = TypeVar("Result")
+
+
+class Wire:
+    """Moves bytes through one buffer, so that no rank can run out of device memory halfway."""
+
+    def __init__(self, group: dist.ProcessGroup | None, rank: int, size: int) -> None:
+        self._group, self._rank, self._size = group, rank, size
+        self._slot = max(_FIRST_ROUND_BYTES, _BUFFER_BYTES // (size + 1))
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="meta")
+
+    @torch.inference_mode(False)
+    def reserve(self) -> None:
+        """Put the buffer on the caller's current device. The other methods run on any thread."""
+        on_cpu = "gloo" in dist.get_backend_config(self._group)
+        kind = None if on_cpu else torch.accelerator.current_accelerator()
+        device = torch.empty(0, device=kind or "cpu").device
+        if self._buffer.device != device:
+            size = self._slot * (self._size + 1)
+            self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
+
+    def all_gather(self, own: bytes) -> list[bytes]:
+        message = len(own).to_bytes(8, "little") + own
+        received = self._gather(message[:_FIRST_ROUND_BYTES], _FIRST_ROUND_BYTES)
+        ends = [8 + int.from_bytes(each[:8], "little") for each in received]
+        for start in range(_FIRST_ROUND_BYTES, max(ends), self._slot):
+            length = min(self._slot, max(ends) - start)
+            more = self._gather(message[start : start + length], length)
+            for each, part, end in zip(received, more, ends, strict=True):
+                each += part[: max(0, end - start)]
+        return [bytes(each[8:end]) for each, end in zip(received, ends, strict=True)]
+
+    def transfer(self, source: int, data: Any, receivers: list[int]) -> None:
+        """Copy the source's `data` over that of the receivers. Other ranks have none."""
+        for start in range(0, len(data), len(self._buffer)):
+            host = torch.frombuffer(data[start : start + len(self._buffer)], dtype=torch.uint8)
+            chunk = self._buffer[: len(host)]
+            if self._rank == source:
+                chunk.copy_(host)
+            if len(receivers) == self._size - 1:
+                dist.broadcast(chunk, group=self._group, group_src=source)
+            elif self._rank == source:
+                for receiver in receivers:
+                    dist.send(chunk, group=self._group, group_dst=receiver)
+            else:
+                dist.recv(chunk, group=self._group, group_src=source)
+            if self._rank != source:
+                host.copy_(chunk)
+
+    def _gather(self, own: bytes, length: int) -> list[bytearray]:
+        sent, *slots = self._buffer[: length * (self._size + 1)].split(length)
+        sent.copy_(torch.frombuffer(bytearray(own.ljust(length, b"\0")), dtype=torch.uint8))
+        dist.all_gather(slots, sent, group=self._group)
+        data = bytearray(length * self._size)
+        torch.frombuffer(data, dtype=torch.uint8).copy_(self._buffer[length:][: len(data)])
+        return [data[start : start + length] for start in range(0, len(data), length)]
 
 
 class Group:
     """Ranks count within the group. With no process group, this process is the only rank."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self._group = group
         is_distributed = group is not None or dist.is_initialized()
         self.rank = group.rank() if group else dist.get_rank() if is_distributed else 0
         self.size = group.size() if group else dist.get_world_size() if is_distributed else 1
-        self._on_cpu = not is_distributed or "gloo" in dist.get_backend_config(group)
-
-    def all_gather(self, own: bytes) -> list[bytes]:
-        if self.size == 1:
-            return [own]
-        sizes = [
-            int(each) for each in self._gather(torch.tensor([len(own)], device=self._device()))
-        ]
-        if not any(sizes):
-            return [b""] * self.size
-        padded = self._gather(self._tensor(own.ljust(max(sizes), b"\0")))
-        return [_bytes(each)[:size] for each, size in zip(padded, sizes, strict=True)]
-
-    def send(self, data: bytes, source: int, receivers: list[int]) -> bytes:
-        """Every rank calls this. The receivers get the source's bytes, and the others none."""
-        size = torch.tensor([len(data)], device=self._device())
-        dist.broadcast(size, group=self._group, group_src=source)
-        if self.rank != source and self.rank not in receivers:
-            return b""
-        received = []
-        for start in range(0, int(size), _CHUNK_BYTES):
-            if self.rank == source:
-                chunk = self._tensor(data[start : start + _CHUNK_BYTES])
-            else:
-                length = min(_CHUNK_BYTES, int(size) - start)
-                chunk = torch.empty(length, dtype=torch.uint8, device=self._device())
-            if len(receivers) == self.size - 1:
-                dist.broadcast(chunk, group=self._group, group_src=source)
-            elif self.rank == source:
-                for receiver in receivers:
-                    dist.send(chunk, group=self._group, group_dst=receiver)
-            else:
-                dist.recv(chunk, group=self._group, group_src=source)
-            if self.rank != source:
-                received.append(_bytes(chunk))
-        return b"".join(received)
+        self.wire = Wire(group, self.rank, self.size)
+        self.native = (
+            _core.Group(self.rank, self.wire.all_gather) if self.size > 1 else _core.Group()
+        )
 
     def together(self, work: Callable[[], Result]) -> Result:
-        """Run `work` on every rank. If it fails on any, raise on all, so that none waits."""
-        try:
-            result = work()
-        except Exception as error:
-            self.all_gather(json.dumps([type(error).__name__, str(error)]).encode())
-            raise
-        for rank, failure in enumerate(self.all_gather(b"")):
-            if failure:
-                kind, message = json.loads(failure)
-                own_kind = getattr(_errors, kind, None)
-                raise (own_kind or _errors.Error)(
-                    f"rank {rank}: {'' if own_kind else kind + ': '}{message}"
-                )
-        return result
-
-    def _device(self) -> torch.device:
-        accelerator = None if self._on_cpu else torch.accelerator.current_accelerator()
-        return accelerator or torch.device("cpu")
-
-    def _tensor(self, data: bytes) -> torch.Tensor:
-        return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self._device())
-
-    def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
-        gathered = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(gathered, own, group=self._group)
-        return gathered
-
-
-def _bytes(tensor: torch.Tensor) -> bytes:
-    data = bytearray(tensor.numel())
-    torch.frombuffer(data, dtype=torch.uint8).copy_(tensor)
-    return bytes(data)
+        """Run `work` on every rank. If it raises anything on any, raise on all."""
+        if self.size > 1:
+            self.wire.reserve()
+        return self.native.together(work)  # type: ignore[return-value]

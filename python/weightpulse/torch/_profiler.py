@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from weightpulse._profile import Profiler
+from weightpulse._api.profile import Profiler
 
 
 class OptimizerProfiler(Profiler):

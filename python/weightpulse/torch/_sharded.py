@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-import json
+import collections
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from weightpulse import _core
-from weightpulse._device import within_reach
+from weightpulse._api.patch import Codec, StrPath, cast_of
+from weightpulse._api.publisher import Published, publisher_options
+from weightpulse._api.store import Location, native_store
+from weightpulse._api.stream import (
+    DEFAULT_RETENTION,
+    Retention,
+    StreamOptions,
+    Version,
+    logger,
+    version_of,
+)
 from weightpulse._errors import InvalidArgument
-from weightpulse._patch import Codec, StrPath, diff_options
-from weightpulse._publisher import Published, writer_options
-from weightpulse._store import Location, native_store
-from weightpulse._stream import DEFAULT_RETENTION, Retention, StreamOptions, Version, logger
-from weightpulse._tensors import Borrowed, Transform, Weights, stored_shape, transformed
+from weightpulse._tensors.borrowed import Transform, Weights, transformed
+from weightpulse._tensors.feeder import Pairs, alone, pairs_of
 from weightpulse.torch._group import Group
+from weightpulse.torch._shards import Shards, shard_by_rows, split_by_placement
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -29,7 +36,11 @@ class ShardedPublisher:
 
     Each rank snapshots, compares and uploads only its own shards, and replicas are sent once.
     Readers cannot tell how the weights were sharded. A fault on one rank is raised on all.
-    One step uploads at a time. Call `close`, or the last may not arrive.
+    Call `close`, or the last step may not arrive.
+
+    Args:
+        keep_every_step: Makes `publish` wait for the upload of the step before. Otherwise it goes
+            on, and steps that pile up become one patch.
     """
 
     _is_open = False
@@ -45,6 +56,7 @@ class ShardedPublisher:
         transform: Transform | None = None,
         files: StrPath | None = None,
         background: bool | None = None,
+        keep_every_step: bool = True,
         retention: Retention | None = DEFAULT_RETENTION,
         single_writer: bool = False,
         **options: Unpack[StreamOptions],
@@ -52,60 +64,56 @@ class ShardedPublisher:
         self._group = Group(group)
         self._transform = transform
 
-        def check() -> tuple[_core.Store, dict[str, Any]]:
-            settings = diff_options(codec, dtype, keep) | writer_options(
-                files, retention, single_writer, options
+        def start() -> _core.ShardedPublisher:
+            self._cast = cast_of(dtype, keep)
+            settings = publisher_options(
+                codec, self._cast, files, retention, single_writer, options, background=background
             )
-            settings["background"] = background
-            _core.check_publisher_options(settings)
-            return native_store(url), settings
+            return _core.ShardedPublisher(
+                native_store(url), self._group.native, settings, not keep_every_step
+            )
 
-        store, self._settings = self._group.together(check)
-        self._native = _core.ShardedPublisher(
-            store, self._group.rank, self._group.all_gather, self._settings
-        )
+        self._native = self._group.together(start)
         self._is_open = True
 
-    def publish(self, weights: Weights, step: int, *, anchor: bool = False) -> Published:
-        """Publish a step. Of a plain tensor or a replica, the lowest rank's copy counts."""
-        group = self._group
-        held, step = group.together(
-            lambda: (_held(transformed(weights, self._transform)), operator.index(step))
-        )
-        held |= self._by_rows({name: t for name, t in held.items() if not _is_one_range(t)})
+    def publish(self, weights: Weights | Pairs, step: int, *, anchor: bool = False) -> Published:
+        """Publish a step. Of a plain tensor or a replica, the lowest rank's copy counts.
 
-        def describe() -> tuple[Borrowed, list[Any], list[int]]:
-            local = {
-                name: t.to_local() if isinstance(t, DTensor) else t for name, t in held.items()
-            }
-            borrowed = Borrowed(within_reach(local, self._settings), writable=False)
-            tensors, offsets = [], []
-            for name, dtype, shape, address, size in borrowed.tensors:
-                whole = held[name]
-                is_shard = isinstance(whole, DTensor)
-                tensors.append(
-                    (name, dtype, stored_shape(whole) if is_shard else shape, address, size)
-                )
-                offsets.append(
-                    _first_row(whole) * size // shape[0] if is_shard and size and shape else 0
-                )
-            _core.check_tensors(tensors)
-            return borrowed, tensors, offsets
+        `weights` may be an iterator of names and tensors, as for Publisher.
+        """
+        pairs: Iterator[tuple[str, Any]] = iter(())
 
-        _borrowed, tensors, offsets = group.together(describe)
-        return Published(**self._native.publish(tensors, offsets, step, bool(anchor)))
+        def publish() -> dict[str, Any]:
+            nonlocal pairs
+            pairs = pairs_of(weights)
+            if not isinstance(weights, Mapping):
+                return self._native.publish_in_turn(
+                    lambda intake: self._fill(intake, pairs),
+                    pairs,
+                    operator.index(step),
+                    bool(anchor),
+                )
+            ranges, others = split_by_placement(transformed(weights, self._transform))
+            shards = Shards(ranges | shard_by_rows(self._group, others), self._cast)
+            return self._native.publish(
+                shards.tensors, shards.offsets, operator.index(step), bool(anchor)
+            )
+
+        try:
+            return Published(**self._group.together(publish))
+        finally:
+            collections.deque(pairs, 0)
 
     def flush(self) -> Version | None:
         """Wait for every rank's uploads, and return the newest version."""
-        version = self._native.flush()
-        return Version(**version) if version else None
+        return version_of(self._group.together(self._native.flush))
 
     def close(self) -> None:
         """Flush, and free the snapshot."""
         was_open, self._is_open = self._is_open, False
         try:
             if was_open:
-                self._native.flush()
+                self.flush()
         finally:
             self._native.close()
 
@@ -121,42 +129,18 @@ class ShardedPublisher:
         self._is_open = self._is_open and kind is None
         self.close()
 
-    def _by_rows(self, tensors: dict[str, DTensor]) -> dict[str, DTensor]:
-        """Shard these by rows instead, one at a time, once it is sure that every rank will join."""
-        own = {
-            name: [tuple(t.shape), str(t.placements), t.device_mesh.mesh.flatten().tolist()]
-            for name, t in tensors.items()
-        }
-        message = json.dumps([dist.get_rank(), own]).encode() if own else b""
-        plans = dict(json.loads(each) for each in self._group.all_gather(message) if each)
-        for plan in plans.values():
-            for name, layout in plan.items():
-                if odd := [rank for rank in layout[-1] if plans.get(rank, {}).get(name) != layout]:
-                    raise InvalidArgument(
-                        f'rank {odd[0]} is in the mesh of "{name}", but does not give it alike'
-                    )
-        result: dict[str, Any] = {}
-        for name, tensor in sorted(tensors.items()):
-            mesh = tensor.device_mesh
-            rows = tensor.redistribute(mesh, [Shard(0) if tensor.ndim else Replicate()] * mesh.ndim)
-            result[name] = rows.clone()  # Its shard may be a view of all that was gathered.
-        return result
+    def _fill(self, intake: _core.ShardIntake, pairs: Pairs) -> None:
+        def add(weights: Weights) -> None:
+            shards = Shards(weights, self._cast)
+            intake.add(shards.tensors, shards.offsets)
 
-
-def _held(weights: Weights) -> dict[str, Any]:
-    return {
-        name: t.detach() if isinstance(t, DTensor) else t
-        for name, t in weights.items()
-        if not isinstance(t, DTensor) or t.device_mesh.get_coordinate() is not None
-    }
-
-
-def _is_one_range(tensor: Any) -> bool:
-    return not isinstance(tensor, DTensor) or all(
-        type(each) is Replicate or (type(each) is Shard and each.dim == 0)
-        for each in tensor.placements
-    )
-
-
-def _first_row(tensor: DTensor) -> int:
-    return int(tensor.__create_chunk_list__()[0].offsets[0])
+        # Ranks may yield different tensors, so they can meet to reshard only at the end.
+        put_off = {}
+        for pair in pairs:
+            ranges, others = split_by_placement(transformed(alone(pair), self._transform))
+            add(ranges)
+            for name, tensor in others.items():
+                if name in put_off:
+                    raise InvalidArgument(f'the name "{name}" appears twice')
+                put_off[name] = tensor.clone()
+        add(shard_by_rows(self._group, put_off))

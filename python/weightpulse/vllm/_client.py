@@ -10,9 +10,9 @@ import urllib.request
 from typing import Any
 
 from weightpulse import _errors
+from weightpulse._api.patch import StrPath
+from weightpulse._api.stream import logger
 from weightpulse._errors import Error, InvalidArgument, IoError
-from weightpulse._patch import StrPath
-from weightpulse._stream import logger
 
 _POLL_SECONDS = 0.02
 

@@ -12,8 +12,8 @@ from vllm.model_executor.model_loader.checkpoint_weight_patch import (
     load_checkpoint_weight_patches,
 )
 
-from weightpulse._device import as_integers
-from weightpulse._engine import EngineSubscriber, EngineUpdate, TensorChanges
+from weightpulse._api.engine import EngineSubscriber, EngineUpdate, TensorChanges
+from weightpulse._devices.transfer import as_integers
 from weightpulse._errors import Conflict, InvalidArgument
 
 Reload = Callable[[Iterator[tuple[str, torch.Tensor]]], object]

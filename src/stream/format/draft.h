@@ -20,12 +20,10 @@ struct Draft {
   StoredLink send(Store& store, uint64_t from, uint64_t to, uint64_t number) const;
 
   Upload upload;
-  Published summary;  ///< All but the sequence number.
+  Published summary;
   std::optional<Digest> base;
   Bytes tensors;
-  /// Objects that others are storing, and a wait that ends once they have, or throws.
-  std::vector<ObjectRef> parts;
-  std::function<void()> await_parts;
+  std::vector<ObjectRef> parts;  ///< Objects that ranks store by themselves.
 };
 
 }  // namespace weightpulse

@@ -1,7 +1,4 @@
-#include <weightpulse/publisher.h>
-
-#include "base/text.h"
-#include "stream/publish/committer.h"
+#include "stream/publish/writer.h"
 #include "stream/read/rebuilt.h"
 
 namespace weightpulse {
@@ -13,27 +10,40 @@ std::string weights_name(const CheckpointFiles& files) {
   return index ? index->substr(0, index->rfind(".index.json")) : files.weight_files().front().name;
 }
 
-/// Empty if the stream cannot give its newest version back, in which case an anchor repairs it.
-std::optional<Draft> draft_patch(const Committer& writer, const Record& head, const Source& weights,
-                                 int64_t step, const PublisherOptions& options,
-                                 const std::optional<Checkpoint>& base) {
-  const StreamContext& context = writer.context();
-  try {
-    writer.check_schema(weights.schema());
-    std::optional<CastSource> start;
-    if (base) start.emplace(base->files(), options.cast);
-    RouteFinder routes(context, head);
-    const Rebuilt before(routes, head.version, start ? &*start : nullptr,
-                         start ? std::optional(scan(*start, context.execution())) : std::nullopt);
-    Draft draft(context, options.codec, &before.source(), weights, step);
-    check_rebuilt(draft.base, head.version);
-    return draft;
-  } catch (const Error& error) {
-    if (!is_bad_data(error)) throw;
-    context.warn(concat(error.what(), "; publishing an anchor instead of a patch"));
-    return std::nullopt;
+/// Serves for one step, and holds nothing in memory: the stream's version is rebuilt as it is read.
+class RebuiltBaseline final : public Baseline {
+ public:
+  /// `earlier`, if any, may be a version from which to start. It must outlive this.
+  explicit RebuiltBaseline(const Source* earlier) : earlier_(earlier) {}
+
+  const Source& source() const override { return *(before_ ? before_.get() : after_.get()); }
+  bool is_kept() const override { return false; }
+  void advance(const StreamContext& /*context*/, Edits& /*edits*/) override { before_.reset(); }
+
+  void take(const StreamContext& /*context*/, ShardPlan plan, const Share& share) override {
+    plan_ = std::move(plan);
+    before_.reset();
+    after_ = std::make_unique<ShareRanges>(share, plan_.schema, plan_.own());
   }
-}
+
+  void resume(const StreamContext& context, Group& /*group*/, ShardPlan plan, const Share& share,
+              const Record& head) override {
+    take(context, std::move(plan), share);
+    RouteFinder routes(context, head);
+    rebuilt_.emplace(
+        routes, head.version, earlier_,
+        earlier_ != nullptr ? std::optional(scan(*earlier_, context.execution())) : std::nullopt);
+    if (rebuilt_->source().schema() != plan_.schema)
+      throw CorruptData("a patch has other tensors than its record");
+    before_ = std::make_unique<RangeSource>(rebuilt_->source(), plan_.own());
+  }
+
+ private:
+  const Source* earlier_;
+  std::optional<Rebuilt> rebuilt_;
+  std::unique_ptr<Source> before_;
+  std::unique_ptr<Source> after_;
+};
 
 }  // namespace
 
@@ -45,17 +55,14 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
   std::optional<FolderFiles> folder_files;
   if (files.is_folder() && options.files.empty())
     folder_files = {weights_name(files), read_side_files(files.path())};
-  Committer writer(store, options);
+  std::optional<CastSource> earlier;
+  if (base) earlier.emplace(base->files(), cast_schema(base->tensors(), options.cast));
+  PublisherOptions in_foreground = options;
+  in_foreground.background = false;
+  Writer writer(store, std::make_shared<Group>(), in_foreground, Writer::Backlog::kNone,
+                std::make_unique<RebuiltBaseline>(earlier ? &*earlier : nullptr));
   if (folder_files) writer.set_files(*folder_files);
-
-  std::optional<Draft> draft;
-  if (const auto& head = writer.head(); head && !anchor)
-    draft = draft_patch(writer, *head, weights, step, options, base);
-  if (!draft) draft.emplace(writer.context(), options.codec, nullptr, weights, step);
-  Published published = draft->summary;
-  published.sequence = writer.commit(*draft).version.sequence;
-  if (const auto upkeep = writer.plan_upkeep(weights)) upkeep();
-  return published;
+  return writer.publish([&](const Cast& /*cast*/) { return Share(weights); }, step, anchor);
 }
 
 }  // namespace weightpulse

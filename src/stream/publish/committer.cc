@@ -5,8 +5,8 @@
 #include "store/stores.h"
 #include "stream/format/key_names.h"
 #include "stream/maintain/anchor_policy.h"
-#include "stream/maintain/prune.h"
-#include "stream/read/rebuilt.h"
+#include "stream/maintain/retention.h"
+#include "stream/read/route_finder.h"
 
 namespace weightpulse {
 namespace {
@@ -16,14 +16,13 @@ constexpr uint64_t kUnreachable = uint64_t{1} << 52;
 
 }  // namespace
 
-Committer::Committer(std::shared_ptr<Store> store, const PublisherOptions& options)
-    : context_(std::move(store), options.stream),
+Committer::Committer(const StreamContext& context, const PublisherOptions& options)
+    : context_(context),
       codec_(options.codec),
-      retention_(options.retention),
       single_writer_(options.single_writer),
       id_(to_hex(random_bytes(8))) {
   check_cast_target(options.cast.dtype);
-  if (retention_) check_retention(*retention_);
+  if (options.retention) check_retention(*options.retention);
   if (!options.files.empty()) set_files({.side_files = read_side_files(options.files)});
   head_ = find_newest(context_);
   if (head_) check_can_write(context_, *head_);
@@ -65,8 +64,7 @@ void Committer::check_schema(const Schema& schema) const {
   try {
     if (head_) check_stream_schema(context_, *head_, schema);
   } catch (const SchemaMismatch& error) {
-    throw SchemaMismatch(
-        concat(error.what(), "; to change the stream's tensors, publish an anchor"));
+    throw SchemaMismatch(concat(error.what(), kAnchorAdvice));
   }
 }
 
@@ -88,11 +86,11 @@ uint64_t Committer::join_bytes(const Record& record) {
 
 const Record& Committer::commit(const Draft& draft) {
   check_unchanged();
-  if (draft.base && (!head_ || head_->version.digest != *draft.base)) {
+  const uint64_t sequence = head_ ? head_->version.sequence + 1 : 1;
+  if (sequence != draft.summary.sequence) {
     throw StoreError("an earlier commit that seemed to fail has landed after all; publish again");
   }
   Record record;
-  const uint64_t sequence = head_ ? head_->version.sequence + 1 : 1;
   record.stream = head_ ? head_->stream : to_hex(random_bytes(16));
   record.writer = id_;
   record.previous = head_ ? head_->hash : "";
@@ -121,47 +119,14 @@ const Record& Committer::commit(const Draft& draft) {
   return head_.emplace(std::move(stored));
 }
 
-void Committer::report_faults(const std::function<void()>& upkeep) {
-  try {
-    upkeep();
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::kCancelled) throw;
-    doubt_join_cost();
-    context_.warn(concat("an anchor or prune failed, and will be tried again: ", error.what()));
-  }
+Committer::Due Committer::due() const {
+  if (!upkeep_due_ || !head_) return Due::kNothing;
+  return publisher_anchor_due(*head_, head_->join_bytes) ? Due::kAnchor : Due::kPrune;
 }
 
-bool Committer::anchor_due() const {
-  return upkeep_due_ && head_ && publisher_anchor_due(*head_, head_->join_bytes);
-}
-
-std::function<void()> Committer::plan_upkeep(const Source& weights) {
-  return plan_upkeep([&] {
-    return std::make_shared<Draft>(context_, codec_, nullptr, weights, head_->version.step);
-  });
-}
-
-std::function<void()> Committer::plan_upkeep(
-    const std::function<std::shared_ptr<const Draft>()>& make_anchor) {
-  const bool needs_anchor = anchor_due();
-  if (!std::exchange(upkeep_due_, false) || !head_) return {};
-  const Record head = *head_;
-  std::shared_ptr<const Draft> anchor;
-  report_faults([&] {
-    if (!needs_anchor) return;
-    auto draft = make_anchor();
-    check_rebuilt(draft->summary.digest, head.version);
-    // Counted at once, or every step during its upload would find another one due.
-    head_->join_bytes = draft->summary.bytes;
-    anchor = std::move(draft);
-  });
-  return [this, head, anchor] {
-    report_faults([&] {
-      const uint64_t sequence = head.version.sequence;
-      if (anchor) add_link(context_, head, anchor->send(context_.store(), 0, sequence, sequence));
-      if (retention_) prune_stream(context_, head, *retention_, false);
-    });
-  };
+void Committer::note_upkeep_started(const Draft* anchor) {
+  upkeep_due_ = false;
+  if (anchor != nullptr) head_->join_bytes = anchor->summary.bytes;
 }
 
 }  // namespace weightpulse

@@ -9,13 +9,18 @@
 
 namespace weightpulse {
 
-/// The one who commits to a stream. It belongs to one thread at a time.
+inline constexpr std::string_view kAnchorAdvice =
+    "; to change the stream's tensors, publish an anchor";
+
+/// Rank 0's side of a writer: it turns drafts into commit records. One thread uses it at a time.
 class Committer {
  public:
-  /// Finds the newest version, and checks that the store can keep publishers apart.
-  Committer(std::shared_ptr<Store> store, const PublisherOptions& options);
+  /// The upkeep that a commit calls for. An anchor is followed by a prune.
+  enum class Due : uint8_t { kNothing, kPrune, kAnchor };
 
-  const StreamContext& context() const { return context_; }
+  /// Finds the newest version, and checks that the store can keep publishers apart.
+  Committer(const StreamContext& context, const PublisherOptions& options);
+
   const std::optional<Record>& head() const { return head_; }
   /// From the next version on, these travel with the stream.
   void set_files(const FolderFiles& files) { files_ = encode_attachment(files); }
@@ -27,27 +32,21 @@ class Committer {
   /// After any failure, call `refresh` before anything else.
   const Record& commit(const Draft& draft);
 
-  /// Makes the next commit work out the real cost of joining, in case an anchor never landed.
+  Due due() const;
+  /// Counts an anchor of the head, if any, at once. Otherwise every step during its upload would
+  /// find another one due.
+  void note_upkeep_started(const Draft* anchor);
+  /// Makes the next commit work out the real cost of joining, in case an anchor never landed. Any
+  /// thread may call this.
   void doubt_join_cost() { join_in_doubt_ = true; }
-
-  /// What is left to do after the last commit: an anchor if one is due, and a prune. `weights`
-  /// must hold that version and are read now. The returned task may be run later on any thread,
-  /// while the writer lives. Faults are only reported, since the version stands without either.
-  std::function<void()> plan_upkeep(const Source& weights);
-  /// The same with an anchor that the caller makes, which it need do only if `anchor_due`.
-  std::function<void()> plan_upkeep(
-      const std::function<std::shared_ptr<const Draft>()>& make_anchor);
-  bool anchor_due() const;
 
  private:
   void check_unchanged();
   [[noreturn]] void throw_beaten(const Record& rival) const;
   uint64_t join_bytes(const Record& record);
-  void report_faults(const std::function<void()>& upkeep);
 
-  StreamContext context_;
+  const StreamContext& context_;
   Codec codec_;
-  std::optional<Retention> retention_;
   bool single_writer_;
   std::string id_;
   std::optional<Record> head_;

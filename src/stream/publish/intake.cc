@@ -1,24 +1,24 @@
 #include "stream/publish/intake.h"
 
 #include "base/text.h"
-#include "tensor/memory_source.h"
+#include "stream/publish/committer.h"
+#include "tensor/dtype.h"
 
 namespace weightpulse {
 namespace {
 
-constexpr std::string_view kAdvice = "; to change the stream's tensors, publish an anchor";
-
 /// One tensor of the snapshot, with waiting edits and then new changes written over it.
 class Changed final : public Source {
  public:
-  Changed(const Source& snapshot, size_t tensor, const Edits& waiting,
+  /// `range` is its place in `snapshot`.
+  Changed(const Source& snapshot, size_t range, const TensorInfo& tensor, const Edits& waiting,
           std::span<const int64_t> positions, ByteView values)
       : snapshot_(snapshot),
-        tensor_(snapshot.ties()[tensor]),
+        tensor_(range),
         waiting_(waiting),
         positions_(positions),
         values_(values) {
-    schema_ = {snapshot.schema()[tensor]};
+    schema_ = {tensor};
     ties_ = {0};
     const unsigned unit = element_bytes(schema_[0].dtype);
     const bool rising =
@@ -61,10 +61,10 @@ class Changed final : public Source {
 
 }  // namespace
 
-void CopyingIntake::add(const Weights& tensors) {
-  const MemorySource given(tensors);
-  copy_.add(CastSource(given, cast_schema(given.schema(), options_.cast)),
-            options_.stream.execution, "copying");
+void CopyingIntake::take(const Share& share) {
+  copy_.add(share.source(), options_.stream.execution, "copying");
+  for (size_t i = 0; i < share.wholes().size(); ++i)
+    places_.try_emplace(share.wholes()[i].name, share.wholes()[i], share.offset(i));
 }
 
 void CopyingIntake::add_changes(const std::string& name, std::span<const int64_t> /*positions*/,
@@ -72,95 +72,104 @@ void CopyingIntake::add_changes(const std::string& name, std::span<const int64_t
   throw InvalidArgument(concat("this step has no base, so it needs all of tensor ", quote(name)));
 }
 
-const Source& CopyingIntake::finish() {
+Share CopyingIntake::finish() {
   copy_.finish();
-  check_keep(copy_.schema(), options_.cast);
-  return copy_;
+  Schema wholes;
+  std::vector<uint64_t> offsets;
+  for (const TensorInfo& tensor : copy_.schema()) {
+    const auto& [whole, offset] = places_.at(tensor.name);
+    wholes.push_back(whole);
+    offsets.push_back(offset);
+  }
+  return {copy_, std::move(wholes), std::move(offsets)};
 }
 
-ComparingIntake::ComparingIntake(const PublisherOptions& options, const Source& snapshot,
-                                 const Edits& waiting, const Digest& base)
-    : options_(options),
+ComparingIntake::ComparingIntake(const PublisherOptions& options, const ShardPlan& plan,
+                                 const Source& snapshot, const Edits& waiting, const Digest& base)
+    : StepIntake(options),
+      plan_(plan),
       snapshot_(snapshot),
       waiting_(waiting),
       base_(base),
-      claimed_(snapshot.schema().size()),
+      is_awaited_(plan.is_held),
       edits_{cells_of(snapshot.schema(), snapshot.ties()), {}} {
   edits_.edits.resize(edits_.cells.size());
 }
 
-size_t ComparingIntake::claim(const TensorInfo& tensor) {
-  const std::optional<size_t> t = find_tensor(snapshot_.schema(), tensor.name);
-  if (!t) throw SchemaMismatch(concat("the stream has no tensor ", quote(tensor.name), kAdvice));
-  if (snapshot_.schema()[*t] != tensor) {
+size_t ComparingIntake::claim(const TensorInfo& tensor) const {
+  const std::optional<size_t> t = find_tensor(plan_.schema, tensor.name);
+  if (!t)
+    throw SchemaMismatch(concat("the stream has no tensor ", quote(tensor.name), kAnchorAdvice));
+  if (plan_.schema[*t] != tensor) {
     throw SchemaMismatch(concat("tensor ", quote(tensor.name), " is ", describe(tensor), ", not ",
-                                describe(snapshot_.schema()[*t]), kAdvice));
+                                describe(plan_.schema[*t]), kAnchorAdvice));
   }
-  if (claimed_[*t])
+  if (!plan_.is_held[*t])
+    throw Conflict(concat("tensor ", quote(tensor.name), " was another rank's; publish again"));
+  if (!is_awaited_[*t])
     throw InvalidArgument(concat("the name ", quote(tensor.name), " appears twice"));
   return *t;
 }
 
-void ComparingIntake::encode(const Source& source, const std::vector<size_t>& places) {
+void ComparingIntake::take(const Share& share) {
   const Execution& execution = options_.stream.execution;
-  const Ties& ties = snapshot_.ties();
+  std::vector<size_t> places;
+  for (const TensorInfo& tensor : share.wholes()) places.push_back(claim(tensor));
   Part part;
   std::vector<Range> fresh;
   for (size_t i = 0; i < places.size(); ++i) {
     const size_t t = places[i];
-    if (ties[t] == t) {
-      part.ranges.push_back(whole_tensor(snapshot_.schema(), t));
-      fresh.push_back(whole_tensor(source.schema(), i));
-    } else if (source.ties()[i] == i || ties[places[source.ties()[i]]] != ties[t]) {
-      twin_crcs_[t] =
-          scan_crcs(RangeSource(source, {whole_tensor(source.schema(), i)}), execution).front();
+    const size_t first = share.source().ties()[i];
+    for (const size_t r : plan_.own_of(t)) {
+      const Range range = {t, plan_.own()[r].offset, plan_.own()[r].size};
+      if (plan_.ties[t] == t) {
+        part.ranges.push_back(whole_tensor(snapshot_.schema(), r));
+        fresh.push_back(range);
+      } else if (first == i || plan_.ties[places[first]] != plan_.ties[t]) {
+        twin_crcs_.emplace_back(
+            t, r, scan_crcs(ShareRanges(share, plan_.schema, {&range, 1}), execution).front());
+      }
     }
   }
   const RangeSource before(snapshot_, part.ranges);
   const uint64_t start = segments_.size();
   Edits edits;
   part.encoded = write_segments(
-      &before, RangeSource(source, fresh), before.ties(), options_.codec, execution,
+      &before, ShareRanges(share, plan_.schema, fresh), before.ties(), options_.codec, execution,
       [&](ByteView bytes) { segments_.append(bytes); }, &edits);
   for (size_t i = 0; i < edits.cells.size(); ++i) {
-    const size_t t = part.ranges[edits.cells[i].tensor].tensor;
+    const size_t r = part.ranges[edits.cells[i].tensor].tensor;
     const auto first =
-        std::ranges::lower_bound(edits_.cells, t, {}, &Cell::tensor) - edits_.cells.begin();
+        std::ranges::lower_bound(edits_.cells, r, {}, &Cell::tensor) - edits_.cells.begin();
     edits_.edits[first + edits.cells[i].offset / kCellBytes] = std::move(edits.edits[i]);
   }
   starts_.push_back(start);
   parts_.push_back(std::move(part));
-  for (const size_t t : places) claimed_[t] = true;
-}
-
-void ComparingIntake::add(const Weights& tensors) {
-  const MemorySource given(tensors);
-  const CastSource source(given, cast_schema(given.schema(), options_.cast));
-  std::vector<size_t> places;
-  for (const TensorInfo& tensor : source.schema()) places.push_back(claim(tensor));
-  encode(source, places);
+  for (const size_t t : places) is_awaited_[t] = false;
 }
 
 void ComparingIntake::add_changes(const std::string& name, std::span<const int64_t> positions,
                                   ByteView values) {
-  const std::optional<size_t> found = find_tensor(snapshot_.schema(), name);
-  const size_t t = claim(found ? snapshot_.schema()[*found] : TensorInfo{name});
-  encode(Changed(snapshot_, t, waiting_, positions, values), {t});
+  const std::optional<size_t> found = find_tensor(plan_.schema, name);
+  const size_t t = claim(found ? plan_.schema[*found] : TensorInfo{name});
+  // Only a lone rank takes changes, so one range holds all of the tensor.
+  const Changed changed(snapshot_, *plan_.own_of(t).begin(), plan_.schema[t], waiting_, positions,
+                        values);
+  take(Share(changed));
 }
 
-Index ComparingIntake::finish(const Sink& sink, Edits& edits) {
-  const Schema& schema = snapshot_.schema();
-  if (const auto missing = std::find(claimed_.begin(), claimed_.end(), false);
-      missing != claimed_.end()) {
-    throw SchemaMismatch(concat("tensor ", quote(schema[missing - claimed_.begin()].name),
-                                " did not come", kAdvice));
+Encoded ComparingIntake::finish(const Sink& sink, Edits& edits) {
+  if (const auto missing = std::find(is_awaited_.begin(), is_awaited_.end(), true);
+      missing != is_awaited_.end()) {
+    throw SchemaMismatch(concat("tensor ", quote(plan_.schema[missing - is_awaited_.begin()].name),
+                                " did not come", kAnchorAdvice));
   }
-  Joined joined = join(schema, snapshot_.ties(), parts_);
-  for (const auto& [t, crc] : twin_crcs_) {
-    if (crc != joined.encoded.new_crcs[t])
-      throw Conflict(concat("tensor ", quote(schema[t].name), " is no longer tied; publish again"));
+  Joined joined = join(snapshot_.schema(), snapshot_.ties(), parts_);
+  for (const auto& [t, r, crc] : twin_crcs_) {
+    if (crc != joined.encoded.new_crcs[r])
+      throw Conflict(
+          concat("tensor ", quote(plan_.schema[t].name), " is no longer tied; publish again"));
   }
-  write_header(sink);
   Buffer<uint8_t> bytes;
   for (const Run& run : joined.runs) {
     for (const uint64_t end = starts_[run.part] + run.size; starts_[run.part] < end;
@@ -170,11 +179,8 @@ Index ComparingIntake::finish(const Sink& sink, Edits& edits) {
       sink(bytes);
     }
   }
-  Index index =
-      index_of(schema, snapshot_.ties(), options_.codec, std::move(joined.encoded), false);
-  write_tail(index, sink);
   edits = std::move(edits_);
-  return index;
+  return std::move(joined.encoded);
 }
 
 }  // namespace weightpulse

@@ -1,55 +1,68 @@
 #pragma once
 
-#include <weightpulse/publisher.h>
-
 #include "patch/join.h"
+#include "stream/publish/shard_plan.h"
 #include "tensor/spooled_source.h"
 
 namespace weightpulse {
 
-/// Keeps a copy of every tensor, for a step that cannot be compared as it arrives.
-class CopyingIntake final : public Intake {
+/// Takes a step a few tensors or shards at a time.
+class StepIntake : public Intake, public ShardIntake {
  public:
-  explicit CopyingIntake(const PublisherOptions& options) : options_(options) {}
-  void add(const Weights& tensors) override;
+  void add(const Weights& tensors) final { take(Share(tensors, options_.cast)); }
+  void add(const std::vector<Shard>& shards) final { take(Share(shards, options_.cast)); }
+
+ protected:
+  explicit StepIntake(const PublisherOptions& options) : options_(options) {}
+  ~StepIntake() = default;
+  virtual void take(const Share& share) = 0;
+
+  const PublisherOptions& options_;
+};
+
+/// Keeps a copy of every tensor, for a step that cannot be compared as it arrives.
+class CopyingIntake final : public StepIntake {
+ public:
+  explicit CopyingIntake(const PublisherOptions& options) : StepIntake(options) {}
   std::optional<Digest> base() const override { return std::nullopt; }
   void add_changes(const std::string& name, std::span<const int64_t> positions,
                    ByteView values) override;
 
-  /// The weights, at the wire dtype.
-  const Source& finish();
+  Share finish();
 
  private:
-  const PublisherOptions& options_;
+  void take(const Share& share) override;
+
   SpooledSource copy_;
+  std::map<std::string, std::pair<TensorInfo, uint64_t>> places_;  ///< Wholes and offsets.
 };
 
 /// Encodes each tensor against the snapshot as it arrives, and keeps only the result.
-class ComparingIntake final : public Intake {
+class ComparingIntake final : public StepIntake {
  public:
-  /// The last published step has the digest `base`, and is `snapshot` with `waiting` written.
-  ComparingIntake(const PublisherOptions& options, const Source& snapshot, const Edits& waiting,
-                  const Digest& base);
-  void add(const Weights& tensors) override;
+  /// `snapshot` holds this rank's ranges of `plan`. The last published step has the digest `base`,
+  /// and is `snapshot` with `waiting` written.
+  ComparingIntake(const PublisherOptions& options, const ShardPlan& plan, const Source& snapshot,
+                  const Edits& waiting, const Digest& base);
   std::optional<Digest> base() const override { return base_; }
   void add_changes(const std::string& name, std::span<const int64_t> positions,
                    ByteView values) override;
 
-  /// Writes the patch from the snapshot. Throws SchemaMismatch if a tensor has not come, and
-  /// Conflict if tensors that the snapshot ties have come to differ.
-  Index finish(const Sink& sink, Edits& edits);
+  /// Writes the segments in order. Throws SchemaMismatch if a tensor has not come, and Conflict if
+  /// tensors that the plan ties have come to differ.
+  Encoded finish(const Sink& sink, Edits& edits);
 
  private:
-  size_t claim(const TensorInfo& tensor);
-  /// `places` holds the snapshot's number for each tensor of `source`.
-  void encode(const Source& source, const std::vector<size_t>& places);
+  void take(const Share& share) override;
+  size_t claim(const TensorInfo& tensor) const;
 
-  const PublisherOptions& options_;
+  const ShardPlan& plan_;
   const Source& snapshot_;
   const Edits& waiting_;
   Digest base_;
-  std::vector<bool> claimed_;
-  std::map<size_t, uint64_t> twin_crcs_;  ///< Of tied tensors that came without their first.
+  std::vector<bool> is_awaited_;
+  /// The CRCs that ranges must have, from tied tensors that came without their first.
+  std::vector<std::tuple<size_t, size_t, uint64_t>> twin_crcs_;  ///< A twin, a range and a CRC.
   Spool segments_;
   std::vector<Part> parts_;
   std::vector<uint64_t> starts_;  ///< Of each part in `segments_`.

@@ -4,24 +4,9 @@
 #include <set>
 
 #include "base/text.h"
-#include "tensor/dtype.h"
 
 namespace weightpulse {
 namespace {
-
-/// How many of a shard's bytes become one on the wire.
-uint64_t narrowing(const Shard& shard, const TensorInfo& wire) {
-  return shard.info.dtype == wire.dtype ? 1 : 2;
-}
-
-std::map<std::string_view, const Shard*> by_name(const std::vector<Shard>& shards) {
-  std::map<std::string_view, const Shard*> sorted;
-  for (const Shard& shard : shards) {
-    if (!sorted.emplace(shard.info.name, &shard).second)
-      throw InvalidArgument(concat("the name ", quote(shard.info.name), " appears twice"));
-  }
-  return sorted;
-}
 
 /// What the ranks say of one tensor.
 struct Held {
@@ -67,27 +52,25 @@ void check_cover(const Held& held) {
 
 }  // namespace
 
-Bytes describe_shards(const std::vector<Shard>& shards, const Cast& cast) {
+std::ranges::iota_view<size_t, size_t> ShardPlan::own_of(size_t tensor) const {
+  const auto found = std::ranges::equal_range(own(), ties[tensor], {}, &Range::tensor);
+  return std::views::iota(static_cast<size_t>(found.begin() - own().begin()),
+                          static_cast<size_t>(found.end() - own().begin()));
+}
+
+Bytes describe_share(const Share& share, const ShardPlan& earlier) {
   Buffer<uint8_t> description;
   WireWriter out(description);
-  std::map<std::tuple<const uint8_t*, size_t, uint64_t, DType>, std::string_view> first_at;
-  for (const auto& [name, shard] : by_name(shards)) {
-    check_name(shard->info.name);
-    const uint64_t size = shard->data.size();
-    const unsigned unit = element_bytes(shard->info.dtype);
-    if (size != 0 && (shard->data.data() == nullptr || shard->offset > shard->info.bytes() ||
-                      size > shard->info.bytes() - shard->offset || shard->offset % unit != 0 ||
-                      size % unit != 0)) {
-      throw InvalidArgument(concat(size, " bytes at ", shard->offset, " are no shard of tensor ",
-                                   quote(name), ", which is ", describe(shard->info)));
-    }
-    const TensorInfo wire = cast_schema({shard->info}, cast).front();
-    write_tensor_info(wire, out);
-    out.varint(shard->offset / narrowing(*shard, wire));
-    out.varint(size / narrowing(*shard, wire));
-    out.sized(as_bytes(
-        first_at.try_emplace({shard->data.data(), size, shard->offset, shard->info.dtype}, name)
-            .first->second));
+  std::map<std::tuple<size_t, uint64_t, size_t>, size_t> firsts;
+  for (size_t i = 0; i < share.wholes().size(); ++i) {
+    const TensorInfo& whole = share.wholes()[i];
+    const std::optional<size_t> known = find_tensor(earlier.schema, whole.name);
+    const std::tuple memory(share.source().ties()[i], share.offset(i),
+                            known ? earlier.ties[*known] : SIZE_MAX);
+    write_tensor_info(whole, out);
+    out.varint(share.offset(i));
+    out.varint(share.size(i));
+    out.sized(as_bytes(share.wholes()[firsts.try_emplace(memory, i).first->second].name));
   }
   return {description.begin(), description.end()};
 }
@@ -115,19 +98,15 @@ ShardPlan plan_shards(std::span<const Bytes> descriptions) {
   return plan;
 }
 
-Weights views_of(const std::vector<Shard>& shards, const Schema& wire,
-                 std::span<const Range> ranges) {
-  const auto sorted = by_name(shards);
-  Weights views;
-  for (TensorInfo& flat : schema_of_ranges(wire, ranges)) {
-    const Range& range = ranges[views.size()];
-    const Shard& shard = *sorted.at(wire[range.tensor].name);
-    const uint64_t scale = narrowing(shard, wire[range.tensor]);
-    if (scale != 1) flat.dtype = shard.info.dtype;
-    views.push_back({std::move(flat),
-                     shard.data.subspan(scale * range.offset - shard.offset, scale * range.size)});
-  }
-  return views;
+ShardPlan agree_on_plan(Group& group, const Share& share, const ShardPlan& earlier) {
+  check_limits(share.wholes());
+  ShardPlan plan = plan_shards(group.exchange(describe_share(share, earlier)));
+  check_limits(plan.schema);
+  plan.rank = group.rank();
+  for (const TensorInfo& tensor : plan.schema)
+    plan.is_held.push_back(find_tensor(share.wholes(), tensor.name).has_value());
+  plan.description = describe_share(share, plan);
+  return plan;
 }
 
 }  // namespace weightpulse

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "base/backoff.h"
 #include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/text.h"
@@ -10,11 +9,12 @@
 
 namespace weightpulse {
 
-void HeadTracker::resume(std::string stream, uint64_t sequence, std::string remedy) {
-  remedy_ = std::move(remedy);
-  if (!stream_.empty()) return;
-  stream_ = std::move(stream);
+void HeadTracker::remember(const std::string& stream, uint64_t sequence) {
+  if (stream_.empty()) stream_ = stream;
+  if (stream != stream_ || sequence <= highest_) return;
   highest_ = sequence;
+  newest_.reset();
+  sealed_.reset();
 }
 
 void HeadTracker::check_age(const Record& record) const {
@@ -74,25 +74,6 @@ Record HeadTracker::current(Seconds timeout) {
     throw TrustError(describe_rollback());
   if (!record) throw_empty(context_);
   return std::move(*record);
-}
-
-void reach(const StreamContext& context, HeadTracker& tracker, Record head,
-           std::optional<int64_t> step,
-           const std::function<void(RouteFinder&, const Record&)>& attempt) {
-  constexpr int kMaxTries = 7;
-  Backoff backoff(Seconds(context.store().is_local() ? 0.01 : 0.1), Seconds(2));
-  for (int tries = 1;; ++tries) {
-    RouteFinder routes(context, head);
-    const Record wanted = step ? routes.find_step(*step) : head;
-    try {
-      attempt(routes, wanted);
-      return;
-    } catch (const NotFound&) {
-      if (tries == kMaxTries) throw;
-    }
-    pause_for(backoff.next());
-    head = tracker.wait(0, Seconds(0)).value_or(head);
-  }
 }
 
 }  // namespace weightpulse

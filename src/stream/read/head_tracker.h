@@ -2,7 +2,7 @@
 
 #include <weightpulse/subscriber.h>
 
-#include "stream/read/route_finder.h"
+#include "stream/log/commit_log.h"
 
 namespace weightpulse {
 
@@ -15,8 +15,10 @@ class HeadTracker {
   HeadTracker(const StreamContext& context, std::optional<Seconds> max_age)
       : context_(context), max_age_(max_age) {}
 
-  /// Starts from what an earlier run saw. `remedy` tells the user how to accept another stream.
-  void resume(std::string stream, uint64_t sequence, std::string remedy);
+  /// Takes in what another process saw, unless that was another stream than the one followed here.
+  void remember(const std::string& stream, uint64_t sequence);
+  /// Tells the user how to accept another stream.
+  void set_remedy(std::string remedy) { remedy_ = std::move(remedy); }
   uint64_t highest() const { return highest_; }
 
   /// The newest record, as soon as it is later than `after`; empty once `timeout` has passed.
@@ -42,12 +44,5 @@ class HeadTracker {
   std::optional<Bytes> sealed_;
   std::optional<Record> newest_;
 };
-
-/// Calls `attempt` with a routes and the record to reach: `head`, or the one at `step`.
-/// If an object is missing, it was pruned under us or is not visible yet, so for a few seconds it
-/// reads the head again and starts over.
-void reach(const StreamContext& context, HeadTracker& tracker, Record head,
-           std::optional<int64_t> step,
-           const std::function<void(RouteFinder&, const Record&)>& attempt);
 
 }  // namespace weightpulse

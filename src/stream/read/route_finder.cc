@@ -35,7 +35,7 @@ Patch open_link(const StoredLink& link, std::span<const Downloaded> results) {
 }
 
 /// Reads the needed segments of a patch that downloads as it is read.
-void read_needed(const Container& patch, const RouteFinder::Needs& needs) {
+void read_needed(const Container& patch, const RouteFinder::Needs& needs, unsigned threads) {
   const Index& index = patch.index();
   std::vector<const Segment*> needed;
   for (size_t t = 0; t < index.schema.size(); ++t) {
@@ -44,10 +44,10 @@ void read_needed(const Container& patch, const RouteFinder::Needs& needs) {
     }
   }
   // Neighbours share a chunk, so each connection takes a stretch of its own.
-  parallel_for(kConnections, kConnections, [&](size_t stretch, unsigned /*worker*/) {
+  parallel_for(threads, threads, [&](size_t stretch, unsigned /*worker*/) {
     Buffer<uint8_t> scratch;
-    for (size_t i = stretch * needed.size() / kConnections;
-         i < (stretch + 1) * needed.size() / kConnections; ++i)
+    for (size_t i = stretch * needed.size() / threads; i < (stretch + 1) * needed.size() / threads;
+         ++i)
       patch.read(*needed[i], scratch);
   });
 }
@@ -173,12 +173,11 @@ Route RouteFinder::plan(const std::optional<Digest>& held, const Version& wanted
                         context_.store().name()));
 }
 
-void RouteFinder::download_missing(const Route& route, const Needs& needs,
-                                   std::map<std::string, Patch>& patches) {
+void RouteFinder::download_missing(const Route& route, const Needs& needs) {
   std::vector<const StoredLink*> links;
   std::vector<ObjectRef> objects;
   for (const StoredLink& link : route.links) {
-    if (patches.contains(link.object.key)) continue;
+    if (patches_.contains(link.object.key)) continue;
     links.push_back(&link);
     std::ranges::move(link.objects(), std::back_inserter(objects));
   }
@@ -189,11 +188,13 @@ void RouteFinder::download_missing(const Route& route, const Needs& needs,
     try {
       Patch patch = open_link(link, std::span(results).subspan(first, 1 + link.parts.size()));
       if (needs) {
-        read_needed(patch.container(), needs);
+        read_needed(patch.container(), needs,
+                    context_.store().is_local() ? threads_for(context_.execution(), link.bytes())
+                                                : kConnections);
       } else {
         *downloaded_ += link.bytes();
       }
-      patches.emplace(link.object.key, std::move(patch));
+      patches_.emplace(link.object.key, std::move(patch));
     } catch (const Error& error) {
       if (!is_bad_data(error)) throw;
       if (history_.unusable.empty()) {
@@ -208,15 +209,17 @@ void RouteFinder::download_missing(const Route& route, const Needs& needs,
 
 std::vector<Patch> RouteFinder::fetch(const std::optional<Digest>& held, const Version& wanted,
                                       const Needs& needs) {
-  std::map<std::string, Patch> patches;
   while (true) {
     const Route route = plan(held, wanted);
     const size_t unusable = history_.unusable.size();
-    download_missing(route, needs, patches);
+    download_missing(route, needs);
     if (history_.unusable.size() != unusable) continue;
     std::vector<Patch> chain;
     chain.reserve(route.links.size());
-    for (const StoredLink& link : route.links) chain.push_back(patches.at(link.object.key));
+    std::map<std::string, Patch> kept;
+    for (const StoredLink& link : route.links)
+      chain.push_back(kept.insert(patches_.extract(link.object.key)).position->second);
+    patches_ = std::move(kept);
     return chain;
   }
 }

@@ -48,8 +48,7 @@ class RouteFinder {
   /// Reads up to `count` records that are still unknown, from `last` down.
   void read_records(uint64_t last, uint64_t count);
   void note_fault(const std::exception_ptr& fault);
-  void download_missing(const Route& route, const Needs& needs,
-                        std::map<std::string, Patch>& patches);
+  void download_missing(const Route& route, const Needs& needs);
 
   const StreamContext& context_;
   uint64_t newest_;
@@ -58,6 +57,7 @@ class RouteFinder {
   uint64_t batch_;
   std::shared_ptr<std::atomic<uint64_t>> downloaded_ = std::make_shared<std::atomic<uint64_t>>(0);
   std::exception_ptr fault_;
+  std::map<std::string, Patch> patches_;  ///< Of the last route, by key.
 };
 
 }  // namespace weightpulse

@@ -11,7 +11,6 @@ namespace {
 using nlohmann::json;
 
 constexpr std::string_view kNoteName = ".weightpulse.json";
-constexpr std::string_view kChangesName = ".weightpulse.patch";
 
 void write_note(const fs::path& folder, const Record& record, uint64_t highest,
                 const SideFiles& files) {
@@ -24,15 +23,6 @@ void write_note(const fs::path& folder, const Record& record, uint64_t highest,
               {"files", json::array()}};
   for (const auto& [name, bytes] : files) out["files"].push_back(name);
   replace_file(folder / kNoteName, as_bytes(out.dump(2) + "\n"));
-}
-
-/// The weights that the folder holds, if they can be read.
-std::unique_ptr<CheckpointFiles> open_weights(const fs::path& folder, const std::string& name) {
-  try {
-    return std::make_unique<CheckpointFiles>(is_present(folder / name) ? folder / name : folder);
-  } catch (const Error&) {
-    return nullptr;
-  }
 }
 
 /// Removes the shards that the single file `name` has replaced, which some engines would prefer.
@@ -67,81 +57,73 @@ SyncedFolder::Note SyncedFolder::note() const {
     Bytes digest = from_hex(in.at("digest").get<std::string>()).value_or(Bytes());
     digest.resize(version.digest.bytes.size());
     std::ranges::copy(digest, version.digest.bytes.begin());
-    return {in.at("stream"), in.at("highest"), version, in.at("files")};
+    return {{in.at("stream"), in.at("highest"), version}, in.at("files")};
   } catch (const json::exception&) {
     context_.warn(concat(note_path(), " is damaged; going by the weights alone"));
     return {};
   }
 }
 
-File SyncedFolder::lock() const {
-  create_folders(path_);
-  File lock = File::lock_folder(path_);
-  remove_pending_files(path_);
-  return lock;
-}
-
-void SyncedFolder::load_files(const Record& record) {
+const FolderFiles& SyncedFolder::files(const Record& record) {
   const std::string content = record.files ? record.files->content : "";
-  if (content == files_content_) return;
-  files_ = read_folder_files(context_, record);
+  if (content != files_content_) files_ = read_folder_files(context_, record);
   files_content_ = content;
+  return files_;
 }
 
-std::unique_ptr<CheckpointFiles> SyncedFolder::open(const Record& record) {
-  load_files(record);
-  const fs::path weights = path_ / files_.weights_name;
-  return std::make_unique<CheckpointFiles>(is_present(weights) ? weights : path_);
+FolderHolder::~FolderHolder() {
+  weights_.reset();
+  std::error_code unless_empty;
+  if (is_new_) fs::remove(folder_.path(), unless_empty);
 }
 
-std::optional<Patch> SyncedFolder::changes(const Digest& base, const Version& version) {
-  if (note().version != version || !open_weights(path_, files_.weights_name)) return std::nullopt;
+std::optional<Holder::Note> FolderHolder::lock() {
+  is_new_ = !is_folder(folder_.path());
+  create_folders(folder_.path());
+  lock_ = File::lock_folder(folder_.path());
+  remove_pending_files(folder_.path());
+  note_ = folder_.note();
+  return note_;
+}
+
+std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() const {
+  const fs::path file = folder_.path() / folder_.files(wanted_).weights_name;
   try {
-    Patch patch = Patch::open(path_ / kChangesName);
-    if (patch.codec() != Codec::kAbsolute || patch.base() != base ||
-        patch.target() != version.digest)
-      return std::nullopt;
-    patch.verify();
-    return patch;
-  } catch (const Error& error) {
-    if (!is_bad_data(error)) throw;
-    return std::nullopt;
+    return std::make_unique<CheckpointFiles>(is_present(file) ? file : folder_.path());
+  } catch (const Error&) {
+    return nullptr;
   }
 }
 
-Synced SyncedFolder::update(RouteFinder& routes, const Record& wanted, uint64_t highest,
-                            bool keep_changes) {
-  load_files(wanted);
-  const Note before = note();
-  const std::unique_ptr<CheckpointFiles> old = open_weights(path_, files_.weights_name);
-  std::optional<PendingFile> weights;
-  const Holder holder = {
-      before.version,
-      [&]() -> std::optional<Digest> {
-        return old ? std::optional(scan(*old, context_.execution())) : std::nullopt;
-      },
-      [&](const std::vector<Patch>& patches) {
-        if (patches.front().base() && (!old || old->schema() != patches.front().tensors())) {
-          throw BaseMismatch("they are missing, unreadable or have other tensors");
-        }
-        const PatchedSource patched(old.get(), patches);
-        write_safetensors(patched, weights.emplace(path_ / files_.weights_name),
-                          context_.execution());
-        if (keep_changes && patches.front().base())
-          write_patch_file(old.get(), patched, Codec::kAbsolute, path_ / kChangesName,
-                           context_.execution());
-      },
-  };
-  const Synced synced = catch_up(context_, routes, wanted.version, holder, guard_);
+void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*committed*/) {
+  wanted_ = wanted;
+  weights_.reset();
+  old_ = open_weights();
+}
 
-  write_side_files(files_.side_files, path_);
-  if (weights) weights->replace();
-  remove_shards(path_, files_.weights_name);
-  for (const std::string& name : before.side_files) {
-    if (is_side_file(name) && !files_.side_files.contains(name)) remove_file(path_ / name);
+std::optional<Digest> FolderHolder::measure() {
+  return old_ ? std::optional(scan(*old_, folder_.context().execution())) : std::nullopt;
+}
+
+void FolderHolder::prepare(const std::vector<Patch>& patches) {
+  if (patches.front().base() && (!old_ || old_->schema() != patches.front().tensors()))
+    throw BaseMismatch("they are missing, unreadable or have other tensors");
+  weights_.reset();
+  PendingFile file(folder_.path() / folder_.files(wanted_).weights_name);
+  write_safetensors(PatchedSource(old_.get(), patches), file, folder_.context().execution());
+  weights_.emplace(std::move(file));
+}
+
+void FolderHolder::finish(const Synced& /*synced*/, uint64_t highest) {
+  const fs::path& path = folder_.path();
+  const FolderFiles& files = folder_.files(wanted_);
+  write_side_files(files.side_files, path);
+  if (weights_) weights_->replace();
+  remove_shards(path, files.weights_name);
+  for (const std::string& name : note_.side_files) {
+    if (is_side_file(name) && !files.side_files.contains(name)) remove_file(path / name);
   }
-  write_note(path_, wanted, highest, files_.side_files);
-  return synced;
+  write_note(path, wanted_, highest, files.side_files);
 }
 
 }  // namespace weightpulse

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "stream/format/attachments.h"
-#include "stream/read/catch_up.h"
+#include "stream/read/holder.h"
 
 namespace weightpulse {
 
@@ -9,38 +9,54 @@ namespace weightpulse {
 /// so whoever has one open keeps a whole version.
 class SyncedFolder {
  public:
-  /// What it remembers between runs: a hint, and a guard against rollback. The weights themselves
-  /// are always proved.
-  struct Note {
-    std::string stream;
-    uint64_t highest = 0;
-    std::optional<Version> version;
+  /// A hint, and a guard against rollback. The weights themselves are always proved.
+  struct Note : Holder::Note {
     std::vector<std::string> side_files;
   };
 
   /// `context` must outlive it.
   SyncedFolder(const StreamContext& context, fs::path path);
+  const StreamContext& context() const { return context_; }
   const fs::path& path() const { return path_; }
   fs::path note_path() const;
   Note note() const;
-
-  /// Creates the folder and keeps other processes out. The calls below need that.
-  File lock() const;
-  /// With `keep_changes` it also leaves an absolute patch from the weights that it replaces.
-  Synced update(RouteFinder& routes, const Record& wanted, uint64_t highest, bool keep_changes);
-  /// That patch, if it is sound, starts from `base`, and the folder is at `version`.
-  std::optional<Patch> changes(const Digest& base, const Version& version);
-  /// Opens the weights, which should be those of `record`.
-  std::unique_ptr<CheckpointFiles> open(const Record& record);
+  /// What the folder needs beside the weights of `record`, downloaded unless it is at hand.
+  const FolderFiles& files(const Record& record);
 
  private:
-  void load_files(const Record& record);
-
   const StreamContext& context_;
   fs::path path_;
-  RepairGuard guard_;
   FolderFiles files_;
   std::string files_content_;
+};
+
+/// The holder for a folder, which it keeps locked while it lives. Nobody has to pause for a rename,
+/// so `finish` already puts the new version in place.
+class FolderHolder : public Holder {
+ public:
+  explicit FolderHolder(SyncedFolder& folder) : folder_(folder) {}
+  /// Removes a folder that it made and never filled.
+  ~FolderHolder() override;
+
+  std::optional<Note> lock() override;
+  void attach(const Record& wanted, const std::optional<Version>& committed) override;
+  std::optional<Digest> measure() override;
+  void prepare(const std::vector<Patch>& patches) override;
+  void finish(const Synced& synced, uint64_t highest) override;
+
+ protected:
+  /// The folder's weights as they are now, or null if they cannot be read.
+  std::unique_ptr<CheckpointFiles> open_weights() const;
+
+  SyncedFolder& folder_;
+  Record wanted_;
+  SyncedFolder::Note note_;
+  std::unique_ptr<CheckpointFiles> old_;
+
+ private:
+  bool is_new_ = false;
+  std::optional<File> lock_;
+  std::optional<PendingFile> weights_;
 };
 
 }  // namespace weightpulse

@@ -1,49 +1,33 @@
 #include <weightpulse/folder.h>
 
 #include "base/text.h"
+#include "stream/read/reader.h"
 #include "stream/read/retry.h"
 #include "stream/subscribe/folder.h"
 
 namespace weightpulse {
 namespace {
 
-class FolderFollower {
+class FolderReader {
  public:
-  FolderFollower(const std::shared_ptr<Store>& store, const fs::path& folder,
-                 const SubscriberOptions& options)
-      : context_(store, options.stream),
-        tracker_(context_, options.max_age),
-        folder_(context_, folder) {
-    const SyncedFolder::Note note = folder_.note();
-    tracker_.resume(note.stream, note.highest,
-                    concat("delete ", folder_.note_path(), " to follow it"));
+  FolderReader(const std::shared_ptr<Store>& store, const fs::path& folder,
+               const SubscriberOptions& options)
+      : reader_(store, options), folder_(reader_.context(), folder) {
+    reader_.keep_to(folder_.note(), concat("delete ", folder_.note_path(), " to follow it"));
   }
 
-  const StreamContext& context() const { return context_; }
-  HeadTracker& tracker() { return tracker_; }
+  const StreamContext& context() const { return reader_.context(); }
 
-  Synced sync(const Record& head, std::optional<int64_t> step) {
-    const bool is_new = !is_folder(folder_.path());
-    try {
-      const File lock = folder_.lock();
-      // Another process may have gone further while we waited for the lock.
-      const uint64_t highest = folder_.note().highest;
-      const Record newest = highest > head.version.sequence ? tracker_.current(Seconds(0)) : head;
-      Synced synced;
-      reach(context_, tracker_, newest, step, [&](RouteFinder& routes, const Record& wanted) {
-        synced = folder_.update(routes, wanted, std::max(highest, tracker_.highest()), false);
-      });
-      return synced;
-    } catch (...) {
-      std::error_code unless_empty;
-      if (is_new) fs::remove(folder_.path(), unless_empty);
-      throw;
-    }
+  std::optional<Synced> sync(const Reader::Request& request) {
+    FolderHolder holder(folder_);
+    std::optional<Reader::Ticket> ticket = reader_.fetch(holder, request);
+    if (!ticket) return std::nullopt;
+    reader_.commit(*ticket, {});
+    return ticket->synced;
   }
 
  private:
-  StreamContext context_;
-  HeadTracker tracker_;
+  Reader reader_;
   SyncedFolder folder_;
 };
 
@@ -51,23 +35,20 @@ class FolderFollower {
 
 Synced sync(const std::shared_ptr<Store>& store, const fs::path& folder,
             const SubscriberOptions& options, std::optional<int64_t> step) {
-  FolderFollower follower(store, folder, options);
-  return follower.sync(follower.tracker().current(Seconds(0)), step);
+  return *FolderReader(store, folder, options)
+              .sync({.kind = Reader::Request::kCurrent, .step = step});
 }
 
 void follow(const std::shared_ptr<Store>& store, const fs::path& folder,
             const SubscriberOptions& options, const Hooks& hooks,
             const std::function<void(const Synced&)>& synced) {
-  FolderFollower follower(store, folder, options);
-  uint64_t after = 0;
+  FolderReader reader(store, folder, options);
   std::optional<Version> unannounced;
-  repeat_forever(follower.context(), [&] {
-    if (const auto head =
-            follower.tracker().wait(after, unannounced ? Seconds(0) : HeadTracker::kRound)) {
-      const Synced result = follower.sync(*head, std::nullopt);
-      after = result.version.sequence;
-      unannounced = result.version;
-      if (synced) synced(result);
+  repeat_forever(reader.context(), [&] {
+    if (const auto result =
+            reader.sync({.timeout = unannounced ? Seconds(0) : HeadTracker::kRound})) {
+      unannounced = result->version;
+      if (synced) synced(*result);
     }
     if (unannounced) run_hooks(hooks, folder, *unannounced);
     unannounced.reset();

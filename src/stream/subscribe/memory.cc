@@ -1,127 +1,120 @@
 #include <weightpulse/subscriber.h>
 
-#include "base/interrupt.h"
 #include "base/text.h"
+#include "patch/mirrored.h"
 #include "stream/format/attachments.h"
-#include "stream/read/catch_up.h"
+#include "stream/read/reader.h"
 #include "tensor/memory_source.h"
 
 namespace weightpulse {
 
-struct StreamUpdate::State {
-  std::shared_ptr<Subscriber::Impl> subscriber;
-  Synced info;
-  std::optional<Update> update;  ///< Empty if the weights are already right.
-  uint64_t epoch = 0;            ///< The subscriber's, while this update may be committed.
+class Subscriber::Impl {
+ public:
+  Impl(std::shared_ptr<Store> store, SubscriberOptions options, MutableWeights given,
+       std::shared_ptr<Mirror> far)
+      : reader(std::move(store), std::move(options)),
+        mirror(std::move(far)),
+        weights(std::move(given)),
+        target(weights) {}
+
+  static std::optional<StreamUpdate> fetch(const std::shared_ptr<Impl>& self,
+                                           const Reader::Request& request);
+
+  Reader reader;
+  const std::shared_ptr<Mirror> mirror;
+  // The rest belongs to whichever fetch the reader is running.
+  MutableWeights weights;
+  MemoryTarget target;
+  std::string attached;  ///< The list of tensors that they were last checked against.
 };
 
-class Subscriber::Impl : public std::enable_shared_from_this<Impl> {
- public:
-  Impl(std::shared_ptr<Store> store, MutableWeights weights, SubscriberOptions options)
-      : context_(std::move(store), std::move(options.stream)),
-        tracker_(context_, options.max_age),
-        weights_(std::move(weights)),
-        target_(weights_) {
-    if (const std::optional<Record> head = tracker_.wait(0, Seconds(0))) {
-      reach(context_, tracker_, *head, std::nullopt,
-            [&](RouteFinder& /*routes*/, const Record& record) { attach(record); });
-    }
-  }
-
-  std::optional<StreamUpdate> fetch(Seconds timeout) {
-    const auto lock = acquire(calls_);
-    const std::optional<Version> held = version();
-    const std::optional<Record> head = tracker_.wait(held ? held->sequence : 0, timeout);
-    if (!head) return std::nullopt;
-    return prepare_update(*head, std::nullopt);
-  }
-
-  StreamUpdate fetch_current(Seconds timeout, std::optional<int64_t> step) {
-    const auto lock = acquire(calls_);
-    return prepare_update(tracker_.current(timeout), step);
-  }
-
-  void commit(StreamUpdate::State& state) {
-    const auto lock = acquire(weights_in_use_);
-    if (state.epoch != epoch_) throw_stale(state.info.version);
-    state.epoch = ++epoch_;
-    if (state.update) {
-      set_version(std::nullopt);
-      state.update->commit();
-    }
-    set_version(state.info.version);
-  }
-
-  std::optional<Version> version() const {
-    const std::scoped_lock lock(version_mutex_);
-    return version_;
-  }
-
- private:
-  void set_version(const std::optional<Version>& version) {
-    const std::scoped_lock lock(version_mutex_);
-    version_ = version;
-  }
+/// The holder for tensors in memory, and the update that it prepares.
+struct StreamUpdate::State final : Holder {
+  State(std::shared_ptr<Subscriber::Impl> owner, bool thorough)
+      : subscriber(std::move(owner)), is_thorough(thorough) {}
 
   /// Checks all the tensors, changed or not, whenever the stream's list of them changes.
-  void attach(const Record& record) {
-    if (attached_ == record.tensors.content) return;
-    const Schema schema = read_schema(context_, record);
-    MemoryTarget target(weights_, schema);
-    check_same_schema(schema, concat("the stream ", context_.store().name()), target.schema(),
+  void attach(const Record& wanted, const std::optional<Version>& committed) override {
+    Subscriber::Impl& own = *subscriber;
+    update.reset();
+    differing.reset();
+    if (!own.mirror || (committed && !is_thorough)) differing.emplace();
+    if (own.attached == wanted.tensors.content) return;
+    const StreamContext& context = own.reader.context();
+    const Schema schema = read_schema(context, wanted);
+    MutableWeights weights = own.mirror ? own.mirror->attach(schema) : own.weights;
+    MemoryTarget target(weights, schema);
+    check_same_schema(schema, concat("the stream ", context.store().name()), target.schema(),
                       "these weights");
-    target_ = std::move(target);
-    attached_ = record.tensors.content;
+    own.weights = std::move(weights);
+    own.target = std::move(target);
+    own.attached = wanted.tensors.content;
   }
 
-  StreamUpdate prepare_update(const Record& head, std::optional<int64_t> step) {
-    const auto lock = acquire(weights_in_use_);
-    StreamUpdate result;
-    result.state_ = std::make_shared<StreamUpdate::State>();
-    StreamUpdate::State& state = *result.state_;
-    state.subscriber = shared_from_this();
-    state.epoch = epoch_;
-    const Holder holder = {
-        version(),
-        [&] {
-          const Digest digest = scan(target_, context_.execution());
-          // From here on we know better than to report the old version.
-          if (const auto held = version(); held && held->digest != digest)
-            set_version(std::nullopt);
-          return digest;
-        },
-        [&](const std::vector<Patch>& patches) {
-          state.update = prepare(patches, weights_, context_.execution());
-        },
-    };
-    reach(context_, tracker_, head, step, [&](RouteFinder& routes, const Record& wanted) {
-      attach(wanted);
-      state.info = catch_up(context_, routes, wanted.version, holder, guard_);
-    });
-    return result;
+  std::optional<Digest> measure() override {
+    read_back();
+    return scan(subscriber->target, subscriber->reader.context().execution());
   }
 
-  StreamContext context_;
-  std::timed_mutex calls_;  ///< Guards the tracker.
-  HeadTracker tracker_;
-  std::timed_mutex weights_in_use_;  ///< Guards all from here to the epoch.
-  MutableWeights weights_;
-  MemoryTarget target_;
-  std::string attached_;
-  RepairGuard guard_;
-  uint64_t epoch_ = 0;  ///< Counts commits.
-  mutable std::mutex version_mutex_;
-  std::optional<Version> version_;
+  void prepare(const std::vector<Patch>& patches) override {
+    read_back();
+    update = weightpulse::prepare(patches, subscriber->weights,
+                                  subscriber->reader.context().execution());
+  }
+
+  void finish(const Synced& synced, uint64_t /*highest*/) override {
+    if (subscriber->mirror)
+      pass_on =
+          subscriber->mirror->stage(names_to_write(update, *differing), update, synced.from_anchor);
+  }
+
+  void read_back() {
+    if (!differing) differing = subscriber->mirror->read_back();
+  }
+
+  const std::shared_ptr<Subscriber::Impl> subscriber;
+  const bool is_thorough;
+  /// The tensors that differ from their host copy, once that is known or taken on trust.
+  std::optional<std::vector<std::string>> differing;
+  std::optional<Update> update;  ///< Empty if the weights are already right.
+  std::function<void()> pass_on;
+  Reader::Ticket ticket;
 };
+
+std::optional<StreamUpdate> Subscriber::Impl::fetch(const std::shared_ptr<Impl>& self,
+                                                    const Reader::Request& request) {
+  StreamUpdate update;
+  update.state_ =
+      std::make_shared<StreamUpdate::State>(self, request.kind == Reader::Request::kCurrent);
+  const std::optional<Reader::Ticket> ticket = self->reader.fetch(*update.state_, request);
+  if (!ticket) return std::nullopt;
+  update.state_->ticket = *ticket;
+  return update;
+}
 
 Subscriber::Subscriber(std::shared_ptr<Store> store, MutableWeights weights,
                        SubscriberOptions options)
-    : impl_(std::make_shared<Impl>(std::move(store), std::move(weights), std::move(options))) {}
+    : Subscriber(std::make_shared<Impl>(std::move(store), std::move(options), std::move(weights),
+                                        nullptr)) {}
 
-std::optional<StreamUpdate> Subscriber::fetch(Seconds timeout) { return impl_->fetch(timeout); }
+Subscriber Subscriber::mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mirror> mirror,
+                                SubscriberOptions options) {
+  if (!mirror) throw InvalidArgument("the mirror is null");
+  return Subscriber(std::make_shared<Impl>(std::move(store), std::move(options), MutableWeights(),
+                                           std::move(mirror)));
+}
+
+Subscriber::Subscriber(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {
+  StreamUpdate::State holder(impl_, false);
+  impl_->reader.attach(holder);
+}
+
+std::optional<StreamUpdate> Subscriber::fetch(Seconds timeout) {
+  return Impl::fetch(impl_, {Reader::Request::kNews, timeout});
+}
 
 StreamUpdate Subscriber::fetch_current(Seconds timeout, std::optional<int64_t> step) {
-  return impl_->fetch_current(timeout, step);
+  return *Impl::fetch(impl_, {Reader::Request::kCurrent, timeout, step});
 }
 
 Synced Subscriber::sync(Seconds timeout, std::optional<int64_t> step) {
@@ -130,10 +123,18 @@ Synced Subscriber::sync(Seconds timeout, std::optional<int64_t> step) {
   return update.info();
 }
 
-std::optional<Version> Subscriber::version() const { return impl_->version(); }
+std::optional<Version> Subscriber::version() const { return impl_->reader.version(); }
 
-void StreamUpdate::commit() const { state_->subscriber->commit(*state_); }
-const Synced& StreamUpdate::info() const { return state_->info; }
+void StreamUpdate::commit() const {
+  const std::function<void()> write = [&] {
+    if (state_->update) state_->update->commit();
+    if (state_->pass_on) state_->pass_on();
+  };
+  state_->subscriber->reader.commit(
+      state_->ticket, state_->update || !state_->differing->empty() ? write : nullptr);
+}
+
+const Synced& StreamUpdate::info() const { return state_->ticket.synced; }
 
 TensorChanges StreamUpdate::changes(std::string_view name) const {
   if (!state_->update) throw NotFound(concat("the update does not change tensor ", quote(name)));
@@ -141,8 +142,7 @@ TensorChanges StreamUpdate::changes(std::string_view name) const {
 }
 
 std::vector<std::string> StreamUpdate::changed_tensors() const {
-  const std::optional<Update>& update = state_->update;
-  return update ? update->changed_tensors() : std::vector<std::string>();
+  return names_to_write(state_->update, *state_->differing);
 }
 
 }  // namespace weightpulse

@@ -1,8 +1,13 @@
 """Every rank of a gloo group runs each of these checks in turn."""
 
 import datetime
+import os
+import random
+import signal
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +20,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import weightpulse as wp
 from support.weights import Trainer, bits, blank
 from weightpulse.torch import Broadcaster, ShardedPublisher
+from weightpulse.torch._group import Group
 from weightpulse.transformers import PublishCallback
 
 
@@ -96,6 +102,110 @@ def placements(url, mesh):
         ShardedPublisher(url, dtype="bf17" if is_odd else None)
 
 
+def iterators(url, mesh):
+    torch.manual_seed(0)
+    whole = torch.randn(64, 48)
+    is_odd = dist.get_rank() == 1
+
+    def pairs(fault=None):
+        yield "rows", distribute_tensor(whole, mesh, [Shard(0)])
+        yield "columns", distribute_tensor(whole + 1, mesh, [Shard(1)])
+        yield f"stage.{dist.get_rank()}", fault or whole
+        yield "gathered", distribute_tensor(whole + 2, mesh, [Shard(0)]).full_tensor()
+
+    with ShardedPublisher(url, background=True, keep_every_step=False) as publisher:
+        for step in range(3):
+            whole[step] += 1
+            with pytest.raises(wp.InvalidArgument, match="not a torch or NumPy tensor"):
+                publisher.publish(pairs("text" if is_odd else None), step)
+            assert publisher.publish(pairs(), step).is_anchor == (step == 0)
+    stages = {f"stage.{rank}": whole for rank in range(mesh.size())}
+    check_stream(url, {"rows": whole, "columns": whole + 1, "gathered": whole + 2, **stages})
+
+
+def expect_on_rank_1(kind, call):
+    """Rank 1 gets its own exception, and the others hear of it."""
+    with pytest.raises(
+        kind if dist.get_rank() == 1 else wp.Error, match=None if dist.get_rank() == 1 else "rank 1"
+    ):
+        call()
+
+
+def foreign_failures(url, mesh):
+    whole, faults = torch.arange(600.0), []
+
+    def transform(name, tensor):
+        if faults and dist.get_rank() == 1:
+            raise faults[0]
+        return {name: tensor}
+
+    def weights():
+        return {"w": distribute_tensor(whole.add_(1), mesh, [Shard(0)])}
+
+    with ShardedPublisher(url, transform=transform) as publisher:
+        for kind in (MemoryError, KeyboardInterrupt, SystemExit, ZeroDivisionError):
+            for form in (dict, lambda given: iter(given.items())):
+                faults[:] = [kind()]
+                expect_on_rank_1(kind, lambda form=form: publisher.publish(form(weights()), 0))
+                faults.clear()
+                publisher.publish(form(weights()), 0)
+                check_stream(url, {"w": whole})
+
+        # A real Ctrl-C, which comes while rank 1 is inside a collective.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        given, all_gather = weights(), dist.all_gather
+
+        def interrupted(*arguments, **options):
+            dist.all_gather = all_gather
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.2)
+            return all_gather(*arguments, **options)
+
+        if dist.get_rank() == 1:
+            dist.all_gather = interrupted
+        expect_on_rank_1(KeyboardInterrupt, lambda: publisher.publish(given, 1))
+        publisher.publish(weights(), 2)
+    check_stream(url, {"w": whole})
+
+    class Failing(dict):
+        def items(self):
+            raise MemoryError
+
+    broadcaster, held = Broadcaster(), {"w": whole + dist.get_rank()}
+    expect_on_rank_1(
+        MemoryError, lambda: broadcaster.broadcast(Failing() if dist.get_rank() == 1 else held)
+    )
+    broadcaster.broadcast(held)
+    assert bits(held) == bits({"w": whole})
+
+
+def slow_upload(url, mesh):
+    """An upload of 7 s in a group whose collectives end the job after 4 s."""
+    store, delays = wp.open_store(url), [7] if dist.get_rank() == 1 else []
+    put = store.put
+    slow = SimpleNamespace(
+        **{name: getattr(store, name) for name in ("get", "create", "remove", "list")},
+        put=lambda key, chunks: (time.sleep(delays.pop() if delays else 0), put(key, chunks)),
+    )
+    whole = torch.arange(600.0)
+    group = dist.new_group(timeout=datetime.timedelta(seconds=4))
+    dist.barrier()
+    with ShardedPublisher(slow, group=group) as publisher:
+        for step in range(2):
+            publisher.publish({"w": distribute_tensor(whole.add_(1), mesh, [Shard(0)])}, step)
+    assert not delays
+    check_stream(url, {"w": whole})
+
+
+def large_messages():
+    group, size = Group(None), dist.get_world_size()
+    messages = [random.Random(rank).randbytes(rank * 5_000_001) for rank in range(size)]
+    assert group.together(lambda: group.native.exchange(messages[group.rank])) == messages
+    weights = {"w": torch.arange(3e6).sin() * (dist.get_rank() != size - 1)}
+    assert Broadcaster().broadcast(weights).repaired == [size - 1]
+    assert bits(weights) == bits({"w": torch.arange(3e6).sin()})
+
+
 def broadcast():
     trainer, broadcaster, last = Trainer(), Broadcaster(dtype="bfloat16"), dist.get_world_size() - 1
     held = blank(trainer.weights()) if dist.get_rank() == last else trainer.weights()
@@ -140,6 +250,10 @@ if __name__ == "__main__":
     fsdp(folder / "fsdp", line)
     fsdp(folder / "hsdp", init_device_mesh("cpu", (size, 1), mesh_dim_names=("replicas", "shards")))
     placements(folder / "placements", line)
+    iterators(folder / "iterators", line)
+    foreign_failures(folder / "failures", line)
+    slow_upload(folder / "slow", line)
+    large_messages()
     broadcast()
     callback(folder / "callback")
     print("passed")

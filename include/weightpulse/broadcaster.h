@@ -1,0 +1,41 @@
+#pragma once
+
+#include <weightpulse/group.h>
+#include <weightpulse/mirror.h>
+
+namespace weightpulse {
+
+#pragma GCC visibility push(default)
+
+struct Broadcast {
+  Digest digest;
+  uint64_t bytes = 0;              ///< Of the patch that every rank was sent.
+  std::vector<unsigned> repaired;  ///< The ranks that were sent an anchor as well.
+};
+
+/// Keeps the weights of a group in step with one rank's, with no store. That rank holds a snapshot.
+/// No rank writes until all have proved the result, and what fails on one rank is thrown on all.
+class Broadcaster {
+ public:
+  /// Called on every rank. Copies the source's `bytes` over those of the `receivers`. On the other
+  /// ranks, `bytes` is empty.
+  using Transfer =
+      std::function<void(MutableByteView bytes, const std::vector<unsigned>& receivers)>;
+
+  Broadcaster(std::shared_ptr<Group> group, unsigned source, Transfer transfer);
+  Broadcaster(Broadcaster&&) noexcept;
+  Broadcaster& operator=(Broadcaster&&) noexcept;
+  ~Broadcaster();
+
+  /// For each step, the source calls `send` and every other rank `receive`.
+  Broadcast send(const Weights& weights, const DiffOptions& options = {});
+  Broadcast receive(Mirror& weights, const Execution& execution = {});
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+#pragma GCC visibility pop
+
+}  // namespace weightpulse

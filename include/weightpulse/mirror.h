@@ -1,0 +1,29 @@
+#pragma once
+
+#include <weightpulse/patch.h>
+
+namespace weightpulse {
+
+#pragma GCC visibility push(default)
+
+/// Stands for weights that the library cannot address, such as a GPU's or a framework's variables.
+/// The library patches and proves a copy on the host, and passes the changes on through this.
+class Mirror {
+ public:
+  virtual ~Mirror() = default;
+
+  /// Returns the host copy, which must stay valid until the next call, and for as long as an update
+  /// that was prepared against it. `tensors` are those that it should have.
+  virtual MutableWeights attach(const std::vector<TensorInfo>& tensors) = 0;
+  /// Looks at the real weights: either copies them to the host, or names those that differ from it.
+  virtual std::vector<std::string> read_back() = 0;
+  /// Does all that can be done before the pause, and returns the function that writes `names`. It
+  /// is called once the host copy has had `update`, which is empty if the copy needs none.
+  /// `names` holds what `update` changes, and what `read_back` named, which must be written whole.
+  virtual std::function<void()> stage(const std::vector<std::string>& names,
+                                      const std::optional<Update>& update, bool from_anchor) = 0;
+};
+
+#pragma GCC visibility pop
+
+}  // namespace weightpulse

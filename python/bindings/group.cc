@@ -1,0 +1,84 @@
+#include <future>
+
+#include "bindings.h"
+
+namespace weightpulse::python {
+namespace {
+
+/// Python runs signal handlers on the main thread only. So on another, Ctrl-C cannot come between
+/// the collectives of one exchange, which would put the ranks out of step.
+void run_beyond_signals(const std::function<void()>& body) {
+  std::async(std::launch::async, run_python, body).get();
+}
+
+Ranks ranks_of(unsigned rank, std::function<nb::list(nb::bytes)> gather) {
+  return {rank, [gather = std::move(gather)](ByteView own) {
+            std::vector<Bytes> all;
+            run_beyond_signals([&] {
+              for (const nb::handle each : gather(nb::bytes(own.data(), own.size()))) {
+                const ByteView bytes = view_of(nb::cast<nb::bytes>(each));
+                all.emplace_back(bytes.begin(), bytes.end());
+              }
+            });
+            return all;
+          }};
+}
+
+using Transfer = std::function<void(nb::object, std::vector<unsigned>)>;
+
+Broadcaster::Transfer transfer_of(Transfer transfer) {
+  return [transfer = std::move(transfer)](MutableByteView bytes,
+                                          const std::vector<unsigned>& receivers) {
+    run_beyond_signals([&] {
+      char none = 0;
+      char* data = bytes.empty() ? &none : reinterpret_cast<char*>(bytes.data());
+      transfer(nb::steal(PyMemoryView_FromMemory(data, static_cast<Py_ssize_t>(bytes.size()),
+                                                 PyBUF_WRITE)),
+               receivers);
+    });
+  };
+}
+
+nb::dict broadcast_dict(const Broadcast& done) {
+  return dict_of("digest", done.digest.hex(), "bytes", done.bytes, "repaired", done.repaired);
+}
+
+}  // namespace
+
+void bind_group(nb::module_& module) {
+  nb::class_<Group>(module, "Group")
+      .def(nb::init<>())
+      .def("__init__",
+           [](Group* self, unsigned rank, std::function<nb::list(nb::bytes)> gather) {
+             new (self) Group(ranks_of(rank, std::move(gather)));
+           })
+      .def("together",
+           [](Group& self, const nb::callable& work) {
+             nb::object result;
+             run_released([&] { self.together([&] { run_python([&] { result = work(); }); }); });
+             return result;
+           })
+      .def("exchange", [](Group& self, const nb::bytes& own) {
+        std::vector<nb::bytes> all;
+        for (const Bytes& each : released([&, view = view_of(own)] { return self.exchange(view); }))
+          all.emplace_back(each.data(), each.size());
+        return all;
+      });
+
+  nb::class_<Broadcaster>(module, "Broadcaster")
+      .def("__init__",
+           [](Broadcaster* self, std::shared_ptr<Group> group, unsigned source, Transfer transfer) {
+             new (self) Broadcaster(std::move(group), source, transfer_of(std::move(transfer)));
+           })
+      .def("send",
+           [](Broadcaster& self, const Tensors& weights, const DiffOptions& options) {
+             return broadcast_dict(
+                 released([&] { return self.send(read_only(weights_of(weights)), options); }));
+           })
+      .def("receive", [](Broadcaster& self, nb::object object, const Execution& execution) {
+        const std::shared_ptr<Mirror> mirror = mirror_of(std::move(object));
+        return broadcast_dict(released([&] { return self.receive(*mirror, execution); }));
+      });
+}
+
+}  // namespace weightpulse::python

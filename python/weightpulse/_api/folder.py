@@ -1,0 +1,61 @@
+"""Keeps a Hugging Face folder in step with a stream."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from weightpulse import _core
+from weightpulse._api.patch import StrPath
+from weightpulse._api.store import Location, native_store
+from weightpulse._api.stream import StreamOptions
+from weightpulse._api.subscriber import Synced, subscriber_options, synced_of
+from weightpulse._errors import Cancelled
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def sync(
+    url: Location,
+    folder: StrPath,
+    *,
+    step: int | None = None,
+    max_age: float | None = None,
+    **options: Unpack[StreamOptions],
+) -> Synced:
+    """Bring a Hugging Face folder to the newest version, or to the newest one labelled `step`."""
+    settings = subscriber_options(max_age, options)
+    return synced_of(_core.sync(native_store(url), folder, settings, step))
+
+
+def follow(
+    url: Location,
+    folder: StrPath,
+    *,
+    after_sync: Callable[[Synced], object] | None = None,
+    command: str = "",
+    post_url: str = "",
+    post_body: str = "",
+    stop: threading.Event | None = None,
+    max_age: float | None = None,
+    **options: Unpack[StreamOptions],
+) -> None:
+    """Keep a folder current, through any transient error, until `stop` is set.
+
+    After each version it calls `after_sync`, runs `command` and posts to `post_url`, as
+    `weightpulse sync --follow` does.
+    """
+
+    def report(fields: dict[str, Any]) -> None:
+        if after_sync:
+            after_sync(synced_of(fields))
+
+    settings = subscriber_options(max_age, options)
+    hooks = _core.Hooks(command=command, post_url=post_url, post_body=post_body)
+    with contextlib.suppress(Cancelled):
+        _core.follow(
+            native_store(url), folder, settings, hooks, report, (stop or threading.Event()).is_set
+        )

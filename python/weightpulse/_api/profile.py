@@ -1,0 +1,108 @@
+"""How sparse a run's updates are."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from weightpulse import _core
+from weightpulse._api.patch import StrPath, cast_of
+from weightpulse._api.store import Location, native_store
+from weightpulse._api.stream import StreamOptions, stream_options
+from weightpulse._tensors.borrowed import Borrowed, Weights
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Profile:
+    """Exact counts of what changed. `str(profile)` is a summary with a verdict."""
+
+    def __init__(self, native: _core.Profile) -> None:
+        self._native = native
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return every figure, as `weightpulse profile --json` prints them."""
+        return dict(json.loads(self._native.json()))
+
+    def write_html(self, path: StrPath) -> None:
+        """Write one self-contained page with charts."""
+        self._native.write_html(path)
+
+    def __str__(self) -> str:
+        return self._native.text()
+
+
+class Profiler:
+    """Profiles a live run, holding one snapshot and the changes of the last `max_gap` steps.
+
+    Args:
+        dtype: Views float32 tensors as "bfloat16" or "float16", except those that match `keep`.
+        max_gap: Compares weights up to this many steps apart: 1 to 32.
+        learning_rate: Reports the weights too large to show an update of this size.
+        step_time: With `utilisation`, the seconds of a step for which to size the link.
+    """
+
+    def __init__(
+        self,
+        *,
+        dtype: object = None,
+        keep: str | Iterable[str] = (),
+        max_gap: int = 32,
+        learning_rate: float = 1e-6,
+        step_time: float = 50,
+        utilisation: float = 0.9,
+        threads: int | None = None,
+    ) -> None:
+        self._native = _core.Profiler(
+            _options(cast_of(dtype, keep), max_gap, learning_rate, step_time, utilisation, threads)
+        )
+
+    def add(self, weights: Weights, step: int, *, gradient_density: float | None = None) -> None:
+        """Take the weights of the next step."""
+        borrowed = Borrowed(weights, writable=False)
+        self._native.add(borrowed.tensors, f"step {step}", gradient_density)
+
+    def profile(self) -> Profile:
+        """Report on the steps so far."""
+        return Profile(self._native.profile())
+
+
+def _options(
+    cast: _core.Cast,
+    max_gap: int,
+    learning_rate: float,
+    step_time: float,
+    utilisation: float,
+    threads: int | None,
+) -> _core.ProfileOptions:
+    return _core.ProfileOptions(
+        cast=cast,
+        max_gap=max_gap,
+        learning_rate=learning_rate,
+        step_time=step_time,
+        utilisation=utilisation,
+        execution=_core.Execution(threads=threads),
+    )
+
+
+def profile(
+    source: Sequence[StrPath] | Location,
+    *,
+    dtype: object = None,
+    keep: str | Iterable[str] = (),
+    max_gap: int = 32,
+    learning_rate: float = 1e-6,
+    step_time: float = 50,
+    utilisation: float = 0.9,
+    **options: Unpack[StreamOptions],
+) -> Profile:
+    """Profile a list of checkpoints, in natural order, or a stream. See `Profiler` for the rest."""
+    stream, threads = stream_options(options), options.get("threads")
+    settings = _options(
+        cast_of(dtype, keep), max_gap, learning_rate, step_time, utilisation, threads
+    )
+    if isinstance(source, Sequence) and not isinstance(source, str):
+        return Profile(_core.profile(source, settings))
+    return Profile(_core.profile_stream(native_store(source), settings, stream))

@@ -1,0 +1,180 @@
+"""The trainer's end of a stream."""
+
+from __future__ import annotations
+
+import operator
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from weightpulse import _core
+from weightpulse._api.patch import Codec, StrPath, cast_of
+from weightpulse._api.store import Location, native_store
+from weightpulse._api.stream import (
+    DEFAULT_RETENTION,
+    Retention,
+    StreamOptions,
+    Version,
+    stream_options,
+    version_of,
+)
+from weightpulse._tensors.borrowed import Borrowed, Transform, Weights
+from weightpulse._tensors.feeder import Feeder, Pairs
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+@dataclass(frozen=True)
+class Published:
+    """What one step came to. It gets `sequence`, unless a later step replaces it while it waits."""
+
+    sequence: int
+    step: int
+    digest: str
+    is_anchor: bool
+    bytes: int
+    dense_bytes: int
+    changed: int
+    elements: int
+
+
+def publisher_options(
+    codec: Codec,
+    cast: _core.Cast,
+    files: StrPath | None,
+    retention: Retention | None,
+    single_writer: bool,
+    options: StreamOptions,
+    *,
+    background: bool | None = None,
+    keep_every_step: bool = False,
+) -> _core.PublisherOptions:
+    return _core.PublisherOptions(
+        codec=codec,
+        cast=cast,
+        files=files,
+        background=background,
+        keep_every_step=keep_every_step,
+        retention=_core.Retention(**asdict(retention)) if retention else None,
+        single_writer=single_writer,
+        stream=stream_options(options),
+    )
+
+
+def _finish(native: _core.Publisher, process: int) -> None:
+    try:
+        if os.getpid() == process:
+            native.flush()
+    finally:
+        native.close()
+
+
+class Publisher:
+    """Publishes weights step by step, holding one snapshot of them at the wire dtype.
+
+    On a stream that has versions, it carries on from the newest, whatever step it is given.
+
+    Args:
+        dtype: Rounds float32 tensors to "bfloat16" or "float16"; other dtypes pass unchanged.
+        keep: Names or globs of tensors that stay float32.
+        transform: Given a name and a tensor, returns the names and tensors to publish for it.
+        diff_on_device: Keeps a second snapshot on the GPU, and moves only the changes off it.
+        files: A folder whose config and tokenizer files travel with the stream.
+        background: Uploads behind the trainer's back. By default, unless the store is local.
+        keep_every_step: Makes `publish` wait when uploads fall behind. Otherwise waiting steps
+            become one patch.
+        retention: What to keep when pruning; None keeps everything.
+        single_writer: Accepts a store that ignores create-only writes.
+    """
+
+    def __init__(
+        self,
+        url: Location,
+        *,
+        dtype: object = None,
+        keep: str | Iterable[str] = (),
+        codec: Codec = "relative",
+        transform: Transform | None = None,
+        diff_on_device: bool = False,
+        files: StrPath | None = None,
+        background: bool | None = None,
+        keep_every_step: bool = False,
+        retention: Retention | None = DEFAULT_RETENTION,
+        single_writer: bool = False,
+        **options: Unpack[StreamOptions],
+    ) -> None:
+        cast = cast_of(dtype, keep)
+        settings = publisher_options(
+            codec,
+            cast,
+            files,
+            retention,
+            single_writer,
+            options,
+            background=background,
+            keep_every_step=keep_every_step,
+        )
+        self._native = _core.Publisher(native_store(url), settings)
+        self._feeder = Feeder(cast, transform, diff_on_device)
+        self._finish = weakref.finalize(self, _finish, self._native, os.getpid())
+
+    def publish(self, weights: Weights | Pairs, step: int, *, anchor: bool = False) -> Published:
+        """Publish a step, returning once the weights may be changed again.
+
+        `weights` may be an iterator of names and tensors. It is always read to its end, and each
+        tensor may be freed or reused as soon as the next is asked for.
+        `anchor` sends all the weights, which is also how a stream changes its set of tensors.
+        A background upload that failed is raised here or by `flush`; the next call carries on.
+        """
+        step = operator.index(step)
+        if not isinstance(weights, Mapping) or self._feeder.is_needed(weights):
+            return Published(**self._feeder.publish(self._native, weights, step, anchor))
+        borrowed = Borrowed(weights, writable=False)
+        return Published(**self._native.publish(borrowed.tensors, step, anchor))
+
+    def flush(self) -> Version | None:
+        """Wait for every upload, and return the newest version."""
+        return version_of(self._native.flush())
+
+    def close(self) -> None:
+        """Flush, and free the snapshot. Also done when the publisher is dropped, or at exit."""
+        self._finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt and self._finish.detach():
+            self._native.close()
+        self.close()
+
+
+def publish(
+    checkpoint: StrPath,
+    url: Location,
+    step: int,
+    *,
+    base: StrPath | None = None,
+    anchor: bool = False,
+    dtype: object = None,
+    keep: str | Iterable[str] = (),
+    codec: Codec = "relative",
+    files: StrPath | None = None,
+    retention: Retention | None = DEFAULT_RETENTION,
+    single_writer: bool = False,
+    **options: Unpack[StreamOptions],
+) -> Published:
+    """Publish a checkpoint on disk, with no snapshot in memory.
+
+    The previous version is rebuilt from the store, starting from the checkpoint `base` if that was
+    published earlier, which saves downloading an anchor.
+    """
+    settings = publisher_options(
+        codec, cast_of(dtype, keep), files, retention, single_writer, options
+    )
+    return Published(
+        **_core.publish(checkpoint, native_store(url), operator.index(step), settings, anchor, base)
+    )

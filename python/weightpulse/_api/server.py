@@ -1,0 +1,54 @@
+"""Serves or relays a stream from inside a Python program."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING
+
+from weightpulse import _core
+from weightpulse._api.patch import StrPath
+from weightpulse._api.store import Location, native_store
+from weightpulse._api.stream import logger
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Server:
+    """Serves a stream over HTTP at `self.url` until closed, as `weightpulse serve` does.
+
+    In front of a store that is not local, it is a caching relay. Port 0 takes a free one.
+    """
+
+    def __init__(
+        self,
+        url: Location,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        token: str = "",
+        connections: int = 1024,
+        cache_folder: StrPath = "",
+        cache_bytes: int = 32 << 30,
+    ) -> None:
+        settings = _core.ServerOptions(
+            host=host,
+            port=port,
+            token=token,
+            connections=connections,
+            cache_folder=cache_folder,
+            cache_bytes=cache_bytes,
+            warn=logger.warning,
+        )
+        native = _core.Server(native_store(url), settings)
+        self.url: str = native.url()
+        self._stop = weakref.finalize(self, native.close)
+
+    def close(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,132 @@
+"""The worker's end of a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from weightpulse import _core
+from weightpulse._api.store import Location, native_store
+from weightpulse._api.stream import StreamOptions, Version, stream_options, version_of
+from weightpulse._tensors.borrowed import Transform, Weights
+from weightpulse._tensors.target import Target
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True)
+class Synced:
+    """How a worker reached a version. `repaired` means that its weights had been altered."""
+
+    version: Version
+    bytes: int
+    patches: int
+    from_anchor: bool
+    repaired: bool
+
+
+def subscriber_options(max_age: float | None, options: StreamOptions) -> _core.SubscriberOptions:
+    return _core.SubscriberOptions(max_age=max_age, stream=stream_options(options))
+
+
+def synced_of(fields: dict[str, Any]) -> Synced:
+    return Synced(**{**fields, "version": Version(**fields["version"])})
+
+
+class StreamUpdate:
+    """A version that is downloaded and verified, but not yet written."""
+
+    def __init__(
+        self,
+        native: _core.StreamUpdate,
+        weights: Target,
+        after_commit: Callable[[StreamUpdate], object] | None,
+    ) -> None:
+        self._native = native
+        self._weights = weights
+        self._after_commit = after_commit
+        self.info: Synced = synced_of(native.info())
+        self.version: Version = self.info.version
+
+    @property
+    def changed_tensors(self) -> list[str]:
+        """The names of the tensors that `commit` writes to."""
+        return self._native.changed_tensors()
+
+    def commit(self) -> None:
+        """Write the changes; the only part that needs a pause.
+
+        Raises Conflict, writing nothing, if another update was committed after this was fetched.
+        """
+        self._weights.check_in_place()
+        self._native.commit()
+        if self._after_commit:
+            self._after_commit(self)
+            self._after_commit = None
+
+
+class Subscriber:
+    """Keeps `weights` in step with a stream, in place. Only a GPU's need a copy, on the host.
+
+    Start-up, catch-up and repair all take the cheapest route from the bytes that it holds,
+    except that for a GPU `fetch` goes by the host copy, and only `sync` reads the GPU back.
+    A call that fails leaves the weights as they were. Warnings go to the "weightpulse" logger.
+
+    Args:
+        weights: Contiguous tensors with the stream's names, dtypes and shapes.
+        transform: Given a name and a tensor, returns views of it under the stream's names.
+        max_age: Raises TrustError when the newest version is older than this many seconds.
+        after_commit: Called once after each new version or repair, to reset caches, for example.
+            If it raises, the next `sync` calls it again.
+    """
+
+    def __init__(
+        self,
+        url: Location,
+        weights: Weights,
+        *,
+        transform: Transform | None = None,
+        max_age: float | None = None,
+        after_commit: Callable[[StreamUpdate], object] | None = None,
+        **options: Unpack[StreamOptions],
+    ) -> None:
+        self._weights = Target(weights, transform)
+        self._hook = after_commit
+        self._owes_hook = False
+        store, settings = native_store(url), subscriber_options(max_age, options)
+        if self._weights.has_mirror:
+            self._native = _core.Subscriber.mirrored(store, self._weights, settings)
+        else:
+            self._native = _core.Subscriber(store, self._weights.tensors, settings)
+
+    @property
+    def version(self) -> Version | None:
+        """What the weights were last proved to be. None at first, and once found altered."""
+        return version_of(self._native.version())
+
+    def fetch(self, timeout: float = 0) -> StreamUpdate | None:
+        """Wait up to `timeout` for a newer version and prepare it. The weights stay in use."""
+        self._weights.check_in_place()
+        native = self._native.fetch(timeout)
+        return StreamUpdate(native, self._weights, self._after_commit) if native else None
+
+    def sync(self, timeout: float = 0, *, step: int | None = None) -> Synced:
+        """Bring the weights to the newest version, or to the newest one labelled `step`.
+
+        Checks the real bytes even if nothing is new. Raises NotFound if the stream is still empty
+        after `timeout` seconds.
+        """
+        self._weights.check_in_place()
+        native = self._native.fetch_current(timeout, step)
+        is_news = self._owes_hook or synced_of(native.info()).version != self.version
+        update = StreamUpdate(native, self._weights, self._after_commit if is_news else None)
+        update.commit()
+        return update.info
+
+    def _after_commit(self, update: StreamUpdate) -> None:
+        self._owes_hook = True
+        if self._hook:
+            self._hook(update)
+        self._owes_hook = False

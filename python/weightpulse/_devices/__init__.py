@@ -1,0 +1,1 @@
+"""Tensors on an accelerator. Only this package and the adapters import torch."""

@@ -1,0 +1,1 @@
+"""Shows torch and NumPy tensors to the core as plain memory, and back."""

@@ -1,0 +1,52 @@
+#include "base/task.h"
+
+#include <weightpulse/error.h>
+
+#include <utility>
+
+#include "base/clock.h"
+
+namespace weightpulse {
+
+Task::Task(std::function<void()> work) {
+  SimulatedClock* simulated = SimulatedClock::current();
+  std::function<void()> body = [this, simulated, work = std::move(work)]() mutable {
+    SimulatedClock::current() = simulated;
+    std::exception_ptr failure;
+    try {
+      const InterruptScope scope([this] {
+        if (cancelled_) throw Cancelled("the work was abandoned");
+      });
+      // Whatever the work holds is freed as it ends, and not when the Task is.
+      std::exchange(work, {})();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    const std::scoped_lock lock(mutex_);
+    failure_ = std::move(failure);
+    has_ended_ = true;
+    changed_.notify_all();
+  };
+  thread_ = std::thread(simulated != nullptr ? simulated->enrol(std::move(body)) : std::move(body));
+}
+
+Task::~Task() {
+  cancel();
+  const InterruptScope uninterrupted({});
+  std::unique_lock lock(mutex_);
+  wait_until(changed_, lock, [&] { return has_ended_; });
+  thread_.join();
+}
+
+bool Task::wait(Seconds timeout) {
+  std::unique_lock lock(mutex_);
+  if (timeout == Seconds(0)) return has_ended_;
+  return wait_until(changed_, lock, [&] { return has_ended_; }, deadline_after(timeout));
+}
+
+std::exception_ptr Task::failure() const {
+  const std::scoped_lock lock(mutex_);
+  return failure_;
+}
+
+}  // namespace weightpulse

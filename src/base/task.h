@@ -1,0 +1,35 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <thread>
+
+#include "base/interrupt.h"
+
+namespace weightpulse {
+
+/// Work on a thread of its own. Cancelling it interrupts the library's calls on that thread.
+class Task {
+ public:
+  explicit Task(std::function<void()> work);
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  /// Cancels it, and waits until it has ended.
+  ~Task();
+
+  void cancel() { cancelled_ = true; }
+  /// Whether it ended within `timeout`.
+  bool wait(Seconds timeout);
+  /// What it threw, if it has ended so.
+  std::exception_ptr failure() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  bool has_ended_ = false;
+  std::exception_ptr failure_;
+  std::atomic<bool> cancelled_ = false;
+  std::thread thread_;
+};
+
+}  // namespace weightpulse

@@ -1,0 +1,62 @@
+#include "group/collectives.h"
+
+#include "base/task.h"
+#include "base/text.h"
+
+namespace weightpulse {
+
+std::vector<Bytes> exchange_written(Group& group, const std::function<void(WireWriter&)>& write) {
+  Buffer<uint8_t> message;
+  WireWriter out(message);
+  write(out);
+  return group.exchange(message);
+}
+
+size_t agree(Group& group, std::string_view what, const std::function<void(WireWriter&)>& write) {
+  const std::vector<Bytes> all = exchange_written(group, write);
+  const auto odd = std::ranges::adjacent_find(all, std::not_equal_to());
+  if (odd != all.end())
+    throw InvalidArgument(
+        concat("rank ", odd - all.begin() + 1, " has another ", what, " than rank 0"));
+  return all.size();
+}
+
+void run_patiently(Group& group, size_t size, const std::function<void()>& work) {
+  if (size == 1) {
+    work();
+    return;
+  }
+  // The others hear of a failure first, since the task may take a while to stop.
+  Task task(work);
+  group.together([&] {
+    for (uint8_t all_ended = 0; all_ended == 0;) {
+      const bool has_ended = task.wait(kGroupPoll);
+      if (const std::exception_ptr failure = task.failure()) std::rethrow_exception(failure);
+      all_ended = std::ranges::min(exchange_values<uint8_t>(group, has_ended ? 1 : 0));
+    }
+  });
+}
+
+std::optional<std::string> tolerate(Group& group, bool (*is_tolerable)(const Error&),
+                                    const std::function<void()>& work) {
+  std::exception_ptr failure;
+  try {
+    group.together(work);
+    return std::nullopt;
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  // Ranks may have failed in different ways, and must all go the same way from here.
+  std::string message;
+  group.together([&] {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const Error& error) {
+      if (!is_tolerable(error)) throw;
+      message = error.what();
+    }
+  });
+  return message;
+}
+
+}  // namespace weightpulse

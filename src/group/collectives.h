@@ -1,0 +1,42 @@
+#pragma once
+
+#include <weightpulse/error.h>
+#include <weightpulse/execution.h>
+#include <weightpulse/group.h>
+
+#include <optional>
+
+#include "base/wire.h"
+
+namespace weightpulse {
+
+// Every rank calls each of these, within Group::together.
+
+/// The longest that a rank waits by itself before it joins the others in an exchange. Backends end
+/// a job whose collective stays open for too long.
+inline constexpr Seconds kGroupPoll{0.1};
+
+/// Gives every rank what `write` wrote on each.
+std::vector<Bytes> exchange_written(Group& group, const std::function<void(WireWriter&)>& write);
+
+/// The same for a value that can be copied as bytes.
+template <typename T>
+std::vector<T> exchange_values(Group& group, const T& own) {
+  std::vector<T> all;
+  for (const Bytes& bytes : exchange_written(group, [&](WireWriter& out) { out.fixed(own); }))
+    all.push_back(WireReader(bytes).fixed<T>());
+  return all;
+}
+
+/// Throws InvalidArgument, naming `what`, unless all ranks write the same. Returns their number.
+size_t agree(Group& group, std::string_view what, const std::function<void(WireWriter&)>& write);
+
+/// Runs work that may wait for a store. With several ranks, it runs beside short exchanges.
+void run_patiently(Group& group, size_t size, const std::function<void()>& work);
+
+/// Runs `work` together. If it fails only with errors that `is_tolerable` accepts, every rank gets
+/// a message in place of the exception.
+std::optional<std::string> tolerate(Group& group, bool (*is_tolerable)(const Error&),
+                                    const std::function<void()>& work);
+
+}  // namespace weightpulse

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "patch/encode.h"
+#include "stream/format/context.h"
+#include "stream/format/record.h"
+#include "stream/publish/shard_plan.h"
+
+namespace weightpulse {
+
+/// This rank's ranges of the version that the next patch starts from.
+class Baseline {
+ public:
+  virtual ~Baseline() = default;
+
+  const ShardPlan& plan() const { return plan_; }
+  /// A flat tensor for each of `plan().own()`.
+  virtual const Source& source() const = 0;
+
+  /// Becomes the weights in `share`, for an anchor.
+  virtual void take(const StreamContext& context, ShardPlan plan, const Share& share) = 0;
+  /// Becomes the version `head`, which has the tensors of `plan`. Collective. Throws an error that
+  /// `is_bad_data` if the stream cannot give that version back.
+  virtual void resume(const StreamContext& context, Group& group, ShardPlan plan,
+                      const Share& share, const Record& head) = 0;
+
+  /// Whether it lasts from step to step, and so needs each step's edits.
+  virtual bool is_kept() const = 0;
+  /// Moves on by one step. Where it is kept, a second call with the same `edits` undoes the first.
+  virtual void advance(const StreamContext& context, Edits& edits) = 0;
+
+ protected:
+  ShardPlan plan_;
+};
+
+/// A copy in memory.
+std::unique_ptr<Baseline> snapshot_baseline();
+
+}  // namespace weightpulse

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+
+#include "patch/join.h"
+#include "stream/format/draft.h"
+#include "stream/publish/shard_plan.h"
+
+namespace weightpulse {
+
+/// One patch or anchor on its way to the store, as one rank has it.
+///
+/// Each of several ranks stores its segments as a part. A part's name is known before it is stored,
+/// so the ranks exchange names first and then upload on their own threads. Rank 0 watches the store
+/// for the parts, so no thread but the caller's ever takes part in a collective.
+class Job {
+ public:
+  /// Writes the segments of this rank's ranges, and lists their changes in any `edits`.
+  using Encode = std::function<Encoded(const Sink& sink, Edits& edits)>;
+  struct Label {
+    uint64_t sequence;
+    int64_t step;
+    Codec codec;
+    bool is_anchor;
+  };
+
+  /// Encodes, and joins the results of all ranks. A lone rank leaves `group` alone.
+  Job(const StreamContext& context, Group& group, const ShardPlan& plan, const Label& label,
+      const Encode& encode);
+
+  const Draft& draft() const { return *draft_; }
+  Version version() const;
+  Edits& edits() { return edits_; }
+
+  /// Stores this rank's part. Rank 0 then waits until it sees every part.
+  void store_parts() const;
+  /// Tells rank 0 that a part which it does not see by now will never come.
+  void note_others_ended() { others_ended_ = true; }
+
+ private:
+  const StreamContext& context_;
+  unsigned rank_;
+  Upload part_;
+  Edits edits_;
+  std::optional<Draft> draft_;
+  std::atomic<bool> others_ended_ = false;
+};
+
+/// The digest of the weights whose ranges on this rank have these CRCs. Collective.
+Digest joint_digest(Group& group, const ShardPlan& plan, const std::vector<uint64_t>& crcs);
+
+}  // namespace weightpulse

@@ -1,0 +1,75 @@
+#include "stream/publish/share.h"
+
+#include "base/text.h"
+#include "tensor/dtype.h"
+
+namespace weightpulse {
+
+Share::Share(const Source& source)
+    : Share(source, source.schema(), std::vector<uint64_t>(source.schema().size())) {}
+
+Share::Share(const Source& source, Schema wholes, std::vector<uint64_t> offsets)
+    : source_(&source), wholes_(std::move(wholes)), offsets_(std::move(offsets)) {}
+
+void Share::borrow(const Weights& views, const Cast& cast) {
+  given_ = std::make_unique<MemorySource>(views);
+  cast_ = std::make_unique<CastSource>(*given_, cast_schema(given_->schema(), cast));
+  source_ = cast_.get();
+  wholes_ = source_->schema();
+  offsets_.resize(wholes_.size());
+}
+
+Share::Share(const Weights& weights, const Cast& cast) { borrow(weights, cast); }
+
+Share::Share(const std::vector<Shard>& shards, const Cast& cast) {
+  Weights views;
+  for (const auto& [info, offset, data] : shards) {
+    const unsigned unit = element_bytes(info.dtype);
+    if (!data.empty() && (offset > info.bytes() || data.size() > info.bytes() - offset ||
+                          offset % unit != 0 || data.size() % unit != 0)) {
+      throw InvalidArgument(concat(data.size(), " bytes at ", offset, " are no shard of tensor ",
+                                   quote(info.name), ", which is ", describe(info)));
+    }
+    views.push_back({flat_tensor(info.name, info.dtype, data.size()), data});
+  }
+  borrow(views, cast);
+  for (const Shard& shard : shards) {
+    const size_t i = *find_tensor(wholes_, shard.info.name);
+    wholes_[i] = cast_schema({shard.info}, cast).front();
+    offsets_[i] = wholes_[i].dtype == shard.info.dtype ? shard.offset : shard.offset / 2;
+  }
+}
+
+class ShareRanges::ShareReader final : public Reader {
+ public:
+  explicit ShareReader(const ShareRanges& source)
+      : source_(source), inner_(source.inner_.reader()) {}
+
+  CellView peek(const Cell& cell) override {
+    const Range& place = source_.places_[cell.tensor];
+    return inner_->peek({place.tensor, place.offset + cell.offset, cell.size});
+  }
+
+ private:
+  const ShareRanges& source_;
+  std::unique_ptr<Reader> inner_;
+};
+
+ShareRanges::ShareRanges(const Share& share, const Schema& schema, std::span<const Range> ranges)
+    : inner_(share.source()) {
+  schema_ = schema_of_ranges(schema, ranges);
+  ties_ = no_ties(schema_.size());
+  for (const auto& [t, offset, size] : ranges) {
+    const std::optional<size_t> i = find_tensor(share.wholes(), schema[t].name);
+    if (!i || offset < share.offset(*i) || offset + size > share.offset(*i) + share.size(*i))
+      throw Conflict(concat("tensor ", quote(schema[t].name),
+                            " is no longer sharded as it was; publish again"));
+    places_.push_back({*i, offset - share.offset(*i), size});
+  }
+}
+
+std::unique_ptr<Source::Reader> ShareRanges::reader() const {
+  return std::make_unique<ShareReader>(*this);
+}
+
+}  // namespace weightpulse

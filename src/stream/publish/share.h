@@ -1,0 +1,49 @@
+#pragma once
+
+#include <weightpulse/sharded.h>
+
+#include "tensor/memory_source.h"
+#include "tensor/ranges.h"
+
+namespace weightpulse {
+
+/// What one rank holds of some tensors, at the wire dtype. A lone trainer holds all of each.
+class Share {
+ public:
+  /// Whole tensors. `source` must outlive it, here and below.
+  explicit Share(const Source& source);
+  /// Each tensor of `source` is the bytes from `offsets[i]` of `wholes[i]`.
+  Share(const Source& source, Schema wholes, std::vector<uint64_t> offsets);
+  /// Both borrow the caller's memory. They throw InvalidArgument.
+  Share(const Weights& weights, const Cast& cast);
+  Share(const std::vector<Shard>& shards, const Cast& cast);
+
+  const Source& source() const { return *source_; }
+  const Schema& wholes() const { return wholes_; }
+  uint64_t offset(size_t i) const { return offsets_[i]; }
+  uint64_t size(size_t i) const { return source_->schema()[i].bytes(); }
+
+ private:
+  void borrow(const Weights& views, const Cast& cast);
+
+  std::unique_ptr<MemorySource> given_;
+  std::unique_ptr<CastSource> cast_;
+  const Source* source_ = nullptr;
+  Schema wholes_;
+  std::vector<uint64_t> offsets_;
+};
+
+/// Ranges of the tensors of `schema`, read from a share, as in RangeSource.
+class ShareRanges final : public Source {
+ public:
+  /// Throws Conflict unless the share holds them all. It must outlive this.
+  ShareRanges(const Share& share, const Schema& schema, std::span<const Range> ranges);
+  std::unique_ptr<Reader> reader() const override;
+
+ private:
+  class ShareReader;
+  const Source& inner_;
+  std::vector<Range> places_;  ///< Of each range, in `inner_`.
+};
+
+}  // namespace weightpulse

@@ -1,0 +1,74 @@
+#include "stream/publish/upkeep.h"
+
+#include <utility>
+
+#include "base/text.h"
+#include "stream/maintain/prune.h"
+
+namespace weightpulse {
+
+std::shared_ptr<Task> Upkeep::task() const {
+  const std::scoped_lock lock(mutex_);
+  return task_;
+}
+
+bool Upkeep::is_idle(Seconds timeout) const {
+  const std::shared_ptr<Task> running = task();
+  return !running || running->wait(timeout);
+}
+
+void Upkeep::report(Committer* committer, std::string_view cause) const {
+  if (committer != nullptr) committer->doubt_join_cost();
+  context_.warn(concat("an anchor or prune failed, and will be tried again: ", cause));
+}
+
+void Upkeep::start(Committer* committer, const std::shared_ptr<Job>& anchor) {
+  if (committer != nullptr) committer->note_upkeep_started(anchor ? &anchor->draft() : nullptr);
+  const auto work = [this, committer, anchor,
+                     head = committer != nullptr ? committer->head() : std::nullopt] {
+    try {
+      if (anchor) anchor->store_parts();
+      if (!head) return;
+      const uint64_t sequence = head->version.sequence;
+      if (anchor)
+        add_link(context_, *head, anchor->draft().send(context_.store(), 0, sequence, sequence));
+      if (retention_) prune_stream(context_, *head, *retention_, false);
+    } catch (const Cancelled&) {
+      throw;
+    } catch (const Error& error) {
+      report(committer, error.what());
+    } catch (const std::exception& error) {
+      // On the caller's thread, this may be the caller's own way of interrupting.
+      if (!background_) throw;
+      report(committer, error.what());
+    }
+  };
+  if (!background_) {
+    work();
+    return;
+  }
+  auto task = std::make_shared<Task>([this, committer, work] {
+    try {
+      work();
+    } catch (...) {
+      if (committer != nullptr) committer->doubt_join_cost();
+      const std::scoped_lock lock(mutex_);
+      unreported_ = std::current_exception();
+    }
+  });
+  const std::scoped_lock lock(mutex_);
+  anchor_ = anchor;
+  task_.swap(task);
+}
+
+void Upkeep::note_others_ended() const {
+  const std::scoped_lock lock(mutex_);
+  if (const std::shared_ptr<Job> anchor = anchor_.lock()) anchor->note_others_ended();
+}
+
+void Upkeep::throw_unreported() {
+  const std::scoped_lock lock(mutex_);
+  if (unreported_) std::rethrow_exception(std::exchange(unreported_, nullptr));
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,130 @@
+#include "stream/publish/upload_queue.h"
+
+#include <utility>
+
+#include "base/backoff.h"
+
+namespace weightpulse {
+
+void UploadQueue::Release::operator()(UploadQueue* queue) const {
+  const std::scoped_lock lock(queue->mutex_);
+  queue->is_held_ = false;
+  queue->changed_.notify_all();
+}
+
+UploadQueue::Status UploadQueue::status() const {
+  const std::scoped_lock lock(mutex_);
+  return status_;
+}
+
+UploadQueue::Hold UploadQueue::hold(const std::function<bool(const Status&)>& ready,
+                                    Seconds timeout) {
+  std::unique_lock lock(mutex_);
+  wait_until(changed_, lock, [&] { return ready(status_); }, deadline_after(timeout));
+  wait_until(changed_, lock, [&] { return status_.state != State::kAdvancing; });
+  is_held_ = true;
+  return Hold(this);
+}
+
+void UploadQueue::push(std::shared_ptr<Job> job, Hold hold) {
+  std::unique_lock lock(mutex_);
+  waiting_ = std::move(job);
+  status_.has_waiting = true;
+  const bool was_idle = status_.state == State::kIdle;
+  if (was_idle) enter(State::kStarting);
+  lock.unlock();
+  hold.reset();
+  if (!was_idle) return;
+  if (!background_) {
+    drain();
+    return;
+  }
+  try {
+    uploader_.emplace([this] { drain(); });
+  } catch (...) {
+    halt();
+  }
+}
+
+/// With the mutex held. A cancelled queue can only halt.
+void UploadQueue::enter(State state) {
+  if (status_.state == State::kCancelling) throw Cancelled("the upload was abandoned");
+  status_.state = state;
+  changed_.notify_all();
+}
+
+/// From a handler.
+void UploadQueue::halt() {
+  const std::scoped_lock lock(mutex_);
+  if (status_.state != State::kCancelling) failure_ = std::current_exception();
+  status_.state = State::kHalted;
+  changed_.notify_all();
+}
+
+void UploadQueue::drain() {
+  try {
+    while (const std::shared_ptr<Job> job = start_next()) actions_.upload(*job);
+  } catch (...) {
+    halt();
+  }
+}
+
+std::shared_ptr<Job> UploadQueue::start_next() {
+  std::unique_lock lock(mutex_);
+  enter(waiting_ ? State::kStarting : State::kIdle);
+  if (!waiting_) return nullptr;
+  // Rank 0 knows of each commit. Another rank would otherwise run ahead, with steps that the slower
+  // ones have yet to replace.
+  const uint64_t previous = waiting_->version().sequence - 1;
+  Backoff backoff(Seconds(0.005), Seconds(0.25));
+  while (!wait_until(
+      changed_, lock, [&] { return status_.committed.sequence >= previous; },
+      deadline_after(backoff.next()))) {
+    lock.unlock();
+    const uint64_t head = actions_.read_head();
+    lock.lock();
+    if (head >= previous) break;
+  }
+  wait_until(changed_, lock, [&] { return !is_held_; });
+  enter(State::kAdvancing);
+  std::shared_ptr<Job> job = started_.emplace_back(std::move(waiting_));
+  status_.has_waiting = false;
+  lock.unlock();
+  actions_.advance(*job);
+  lock.lock();
+  enter(State::kUploading);
+  return job;
+}
+
+void UploadQueue::confirm(const Version& committed) {
+  const std::scoped_lock lock(mutex_);
+  if (committed.sequence < status_.committed.sequence) return;
+  status_.committed = committed;
+  while (!started_.empty() && started_.front()->version().sequence <= committed.sequence)
+    started_.pop_front();
+  changed_.notify_all();
+}
+
+void UploadQueue::note_others_ended() {
+  const std::scoped_lock lock(mutex_);
+  for (const std::shared_ptr<Job>& job : started_) job->note_others_ended();
+}
+
+void UploadQueue::cancel() {
+  const std::scoped_lock lock(mutex_);
+  if (status_.is_busy()) uploader_->cancel();
+  status_.state = status_.is_busy() ? State::kCancelling : State::kHalted;
+}
+
+std::exception_ptr UploadQueue::reset() {
+  std::unique_lock lock(mutex_);
+  const std::deque<std::shared_ptr<Job>> started = std::exchange(started_, {});
+  std::exception_ptr failure = std::exchange(failure_, nullptr);
+  waiting_.reset();
+  status_ = {.committed = status_.committed};
+  lock.unlock();
+  for (const std::shared_ptr<Job>& job : std::views::reverse(started)) actions_.advance(*job);
+  return failure;
+}
+
+}  // namespace weightpulse

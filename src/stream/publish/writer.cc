@@ -1,0 +1,322 @@
+#include "stream/publish/writer.h"
+
+#include "base/text.h"
+#include "group/collectives.h"
+#include "stream/format/key_names.h"
+#include "stream/read/rebuilt.h"
+
+namespace weightpulse {
+
+struct Writer::RankStatus {
+  UploadQueue::Status queue;
+  bool is_in_step;
+  bool has_upkeep;
+  bool anchor_due;
+};
+
+Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, PublisherOptions options,
+               Backlog backlog, std::unique_ptr<Baseline> baseline)
+    : options_(std::move(options)),
+      backlog_(backlog),
+      group_(std::move(group)),
+      baseline_(std::move(baseline)) {
+  if (!group_) throw InvalidArgument("the group is null");
+  group_->together([&] {
+    context_.emplace(std::move(store), options_.stream);
+    background_ = options_.background.value_or(!context_->store().is_local());
+    size_ = agree(*group_, "codec, secret, background or coalescing setting", [&](WireWriter& out) {
+      out.fixed(background_);
+      out.fixed(backlog_);
+      out.fixed(options_.codec);
+      if (context_->keyring().encrypts())
+        out.fixed(sha256(context_->keyring().derive("ranks", {})));
+    });
+    run_patiently(*group_, size_, [&] {
+      if (group_->rank() == 0) committer_.emplace(*context_, options_);
+    });
+    // Several ranks upload on threads even in the foreground, to stay in touch meanwhile.
+    const bool on_threads = background_ || size_ > 1;
+    upkeep_.emplace(*context_, options_.retention, on_threads);
+    queue_.emplace(UploadQueue::Actions{
+                       .read_head =
+                           [this] {
+                             const std::optional<Bytes> sealed =
+                                 get_sealed(*context_, key_names::kHead);
+                             return sealed ? open_head(*context_, *sealed).version.sequence : 0;
+                           },
+                       .advance =
+                           [this](Job& job) {
+                             baseline_->advance(*context_, job.edits());
+                             base_ = job.version();
+                           },
+                       .upload = [this](Job& job) { upload(job); }},
+                   on_threads);
+    if (!committer_ || !committer_->head()) return;
+    queue_->confirm(committer_->head()->version);
+    if (baseline_->is_kept()) committer_->doubt_join_cost();
+  });
+}
+
+void Writer::call(const std::function<void()>& work) {
+  if (in_forked_child())
+    throw InvalidArgument("a Publisher cannot be used after a fork; create one in this process");
+  const auto lock = acquire(calls_);
+  group_->together(work);
+}
+
+Published Writer::publish(const std::function<Share(const Cast&)>& make_share, int64_t step,
+                          bool anchor) {
+  Published published;
+  call([&] {
+    const Share share = make_share(options_.cast);
+    const ShardPlan& plan = baseline_->plan();
+    const bool routine = is_routine(step, anchor, describe_share(share, plan) == plan.description);
+    published = submit(routine, [&] {
+      return routine ? draft_patch(step, share) : resume_else_anchor(share, step, anchor);
+    });
+  });
+  return published;
+}
+
+Published Writer::publish_in_turn(const std::function<void(StepIntake&)>& fill, int64_t step,
+                                  bool anchor) {
+  Published published;
+  call([&] {
+    if (!is_routine(step, anchor, true)) {
+      CopyingIntake intake(options_);
+      fill(intake);
+      const Share share = intake.finish();
+      published = submit(false, [&] { return resume_else_anchor(share, step, anchor); });
+      return;
+    }
+    published = submit(true, [&] {
+      const Edits none;
+      Job* waiting = queue_->waiting();
+      ComparingIntake intake(options_, baseline_->plan(), baseline_->source(),
+                             waiting != nullptr ? waiting->edits() : none,
+                             waiting != nullptr ? waiting->version().digest : base_.digest);
+      return draft_patch(step, [&](const Sink& sink, Edits& edits) {
+        fill(intake);
+        return intake.finish(sink, edits);
+      });
+    });
+  });
+  return published;
+}
+
+std::optional<Version> Writer::flush() {
+  call([&] { await(Goal::kNoWork); });
+  const Version newest = queue_->status().committed;
+  return newest.sequence != 0 ? std::optional(newest) : std::nullopt;
+}
+
+bool Writer::is_routine(int64_t step, bool anchor, bool fits_plan) {
+  struct Call {
+    int64_t step;
+    bool anchor;
+    bool is_routine;
+  };
+  const std::vector<Call> calls = exchange_values(
+      *group_, Call{step, anchor, !anchor && fits_plan && state_ == State::kInStep});
+  for (size_t rank = 1; rank < calls.size(); ++rank) {
+    if (calls[rank].step != calls[0].step || calls[rank].anchor != calls[0].anchor)
+      throw InvalidArgument(
+          concat("rank ", rank, " has another step or anchor setting than rank 0"));
+  }
+  return std::ranges::all_of(calls, &Call::is_routine);
+}
+
+/// A step that is not `routine` may replace the baseline, so it waits for all uploads.
+Published Writer::submit(bool routine, const std::function<std::shared_ptr<Job>()>& draft) {
+  UploadQueue::Hold hold = await(!routine || backlog_ == Backlog::kNone ? Goal::kNoUploads
+                                 : backlog_ == Backlog::kOneStep        ? Goal::kNoneWaiting
+                                                                        : Goal::kReplaceable);
+  std::shared_ptr<Job> job = draft();
+  const Published published = job->draft().summary;
+  // After this exchange either every rank queues the step, or none does. An upload that it builds
+  // on may have failed meanwhile, and waiting for that throws the reason.
+  if (std::ranges::any_of(exchange_status(), &UploadQueue::Status::is_stopped,
+                          &RankStatus::queue)) {
+    hold.reset();
+    await(Goal::kNoUploads);
+  }
+  state_ = State::kInStep;
+  queue_->push(std::move(job), std::move(hold));
+  if (!background_) await(Goal::kNoWork);
+  return published;
+}
+
+std::vector<Writer::RankStatus> Writer::exchange_status() {
+  std::vector<RankStatus> all = exchange_values(
+      *group_,
+      RankStatus{queue_->status(), state_ == State::kInStep, !upkeep_->is_idle(), anchor_due_});
+  queue_->confirm(all.front().queue.committed);
+  if (size_ == 1) return all;
+  const auto others = std::span(all).subspan(1);
+  if (std::ranges::none_of(others, &RankStatus::has_upkeep)) upkeep_->note_others_ended();
+  if (std::ranges::all_of(others, [&](const RankStatus& other) {
+        return other.queue.has_waiting == all.front().queue.has_waiting &&
+               other.queue.state != UploadQueue::State::kUploading && !other.queue.is_stopped();
+      }))
+    queue_->note_others_ended();
+  return all;
+}
+
+/// Each rank waits briefly by itself and then compares notes, until all have reached `goal`.
+UploadQueue::Hold Writer::await(Goal goal) {
+  using Status = UploadQueue::Status;
+  const auto has_reached = [&](const Status& own) {
+    if (goal >= Goal::kNoUploads || own.is_stopped()) return !own.is_busy();
+    return !own.has_waiting || (goal == Goal::kReplaceable &&
+                                (!committer_ || own.state == UploadQueue::State::kUploading));
+  };
+  while (true) {
+    if (goal == Goal::kNoWork) upkeep_->is_idle(kGroupPoll);
+    UploadQueue::Hold hold = queue_->hold(has_reached, kGroupPoll);
+    const std::vector<RankStatus> all = exchange_status();
+    const auto any = [&](auto test) { return std::ranges::any_of(all, test); };
+    const auto any_queue = [&](auto test) {
+      return std::ranges::any_of(all, test, &RankStatus::queue);
+    };
+    const bool is_idle = !any_queue(&Status::is_busy);
+
+    if (any_queue(&Status::is_stopped)) {
+      queue_->cancel();
+      if (is_idle) recover();
+      goal = Goal::kNoUploads;
+      continue;
+    }
+    if (all.front().anchor_due && !any(&RankStatus::has_upkeep) &&
+        std::ranges::all_of(all, &RankStatus::is_in_step)) {
+      // The snapshots hold a committed version only once the uploads have ended.
+      if (is_idle) start_anchor(*group_);
+      goal = std::max(goal, Goal::kNoUploads);
+      continue;
+    }
+    // A step can be replaced only while no rank has started it, and rank 0 is not about to.
+    if (goal == Goal::kReplaceable && (all.front().queue.state != UploadQueue::State::kUploading ||
+                                       any_queue(std::not_fn(&Status::has_waiting))))
+      goal = Goal::kNoneWaiting;
+    if (goal == Goal::kReplaceable ||
+        (goal == Goal::kNoneWaiting && !any_queue(&Status::has_waiting)) ||
+        (is_idle && (goal == Goal::kNoUploads || !any(&RankStatus::has_upkeep)))) {
+      upkeep_->throw_unreported();
+      return hold;
+    }
+  }
+}
+
+/// Takes the snapshots back to the last commit that is certain, and throws what went wrong.
+void Writer::recover() {
+  state_ = State::kLost;
+  if (const std::exception_ptr failure = queue_->reset()) std::rethrow_exception(failure);
+  group_->exchange();
+  throw StoreError("an upload was abandoned; publish again");
+}
+
+/// Finds out what was really committed, and tells every rank.
+std::optional<Record> Writer::refresh() {
+  run_patiently(*group_, size_, [&] {
+    if (committer_) committer_->refresh();
+  });
+  const Bytes json =
+      group_
+          ->exchange(as_bytes(committer_ && committer_->head() ? to_json(*committer_->head()) : ""))
+          .front();
+  if (json.empty()) return std::nullopt;
+  Record head = parse_record(as_text(json), "the head");
+  queue_->confirm(head.version);
+  return head;
+}
+
+std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step, bool anchor) {
+  state_ = State::kLost;
+  anchor_due_ = false;
+  const auto plan_after = [&](const ShardPlan& earlier) {
+    ShardPlan plan = agree_on_plan(*group_, share, earlier);
+    check_keep(plan.schema, options_.cast);
+    return plan;
+  };
+  const std::optional<Record> head = refresh();
+  if (head && !anchor) {
+    std::shared_ptr<Job> job;
+    const std::optional<std::string> fault = tolerate(*group_, is_bad_data, [&] {
+      ShardPlan plan = plan_after(baseline_->plan());
+      run_patiently(*group_, size_, [&] {
+        if (committer_) committer_->check_schema(plan.schema);
+      });
+      baseline_->resume(*context_, *group_, std::move(plan), share, *head);
+      base_ = head->version;
+      job = draft_patch(step, share);
+    });
+    if (!fault) return job;
+    context_->warn(*fault + "; publishing an anchor instead of a patch");
+  }
+  baseline_->take(*context_, plan_after({}), share);
+  return draft_anchor(*group_, head ? head->version.sequence + 1 : 1, step);
+}
+
+std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Job::Encode& encode) {
+  try {
+    auto job =
+        std::make_shared<Job>(*context_, *group_, baseline_->plan(),
+                              Job::Label{base_.sequence + 1, step, options_.codec, false}, encode);
+    if (!baseline_->is_kept()) check_rebuilt(job->draft().base, base_);
+    if (job->draft().base != base_.digest)
+      throw Conflict("the weights changed while they were being published; nothing was sent");
+    return job;
+  } catch (const Error& error) {
+    // The baseline may be at fault, so the next call checks it.
+    if (error.kind() == ErrorKind::kConflict) state_ = State::kLost;
+    throw;
+  }
+}
+
+std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Share& share) {
+  const ShareRanges after(share, baseline_->plan().schema, baseline_->plan().own());
+  return draft_patch(step, [&](const Sink& sink, Edits& edits) {
+    return write_segments(&baseline_->source(), after, after.ties(), options_.codec,
+                          context_->execution(), sink, baseline_->is_kept() ? &edits : nullptr);
+  });
+}
+
+std::shared_ptr<Job> Writer::draft_anchor(Group& group, uint64_t sequence, int64_t step) {
+  const Source& weights = baseline_->source();
+  return std::make_shared<Job>(*context_, group, baseline_->plan(),
+                               Job::Label{sequence, step, options_.codec, true},
+                               [&](const Sink& sink, Edits& /*edits*/) {
+                                 return write_segments(nullptr, weights, weights.ties(),
+                                                       options_.codec, context_->execution(), sink);
+                               });
+}
+
+/// On the uploader's thread.
+void Writer::upload(Job& job) {
+  job.store_parts();
+  if (!committer_) return;
+  queue_->confirm(committer_->commit(job.draft()).version);
+  job.edits() = {};
+  const Committer::Due due = upkeep_->is_idle() ? committer_->due() : Committer::Due::kNothing;
+  anchor_due_ = due == Committer::Due::kAnchor && size_ > 1;
+  if (due == Committer::Due::kPrune) upkeep_->start(committer(), nullptr);
+  if (due == Committer::Due::kAnchor && size_ == 1) {
+    Group alone;
+    start_anchor(alone);
+  }
+}
+
+void Writer::start_anchor(Group& group) {
+  anchor_due_ = false;
+  std::shared_ptr<Job> anchor;
+  const auto unless_cancelled = [](const Error& error) {
+    return error.kind() != ErrorKind::kCancelled;
+  };
+  const std::optional<std::string> fault = tolerate(group, unless_cancelled, [&] {
+    anchor = draft_anchor(group, base_.sequence, base_.step);
+    check_rebuilt(anchor->version().digest, base_);
+  });
+  if (fault) upkeep_->report(committer(), *fault);
+  upkeep_->start(committer(), fault ? nullptr : anchor);
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <unistd.h>
+
+#include "stream/publish/baseline.h"
+#include "stream/publish/intake.h"
+#include "stream/publish/upkeep.h"
+#include "stream/publish/upload_queue.h"
+
+namespace weightpulse {
+
+/// The one way in which steps reach a stream, from one rank or many. It owns "resume, else anchor",
+/// the upload queue and upkeep. Every rank takes the same path through it, since each choice rests
+/// on an exchange. Threads may share it.
+class Writer {
+ public:
+  /// What `publish` does while an earlier step is uploading.
+  enum class Backlog : uint8_t {
+    kNone,      ///< Waits for it.
+    kOneStep,   ///< Lets one step wait behind it.
+    kCoalesce,  ///< Replaces any step that is waiting behind it.
+  };
+
+  Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, PublisherOptions options,
+         Backlog backlog, std::unique_ptr<Baseline> baseline);
+
+  /// Such a child has none of the threads that the destructor waits for.
+  bool in_forked_child() const { return process_ != ::getpid(); }
+  /// See Committer::set_files. For a lone rank, before its first step.
+  void set_files(const FolderFiles& files) { committer_->set_files(files); }
+
+  /// `make_share` is called once, and its failure is thrown on every rank.
+  Published publish(const std::function<Share(const Cast&)>& make_share, int64_t step, bool anchor);
+  Published publish_in_turn(const std::function<void(StepIntake&)>& fill, int64_t step,
+                            bool anchor);
+  std::optional<Version> flush();
+
+ private:
+  enum class State : uint8_t {
+    kLost,    ///< At first, and after a failure. To kInStep, by resuming or by an anchor.
+    kInStep,  ///< The baseline is the version `base_`.
+  };
+  /// What to wait for, on every rank.
+  enum class Goal : uint8_t { kReplaceable, kNoneWaiting, kNoUploads, kNoWork };
+  struct RankStatus;
+
+  void call(const std::function<void()>& work);
+  /// Whether every rank can go straight to a patch.
+  bool is_routine(int64_t step, bool anchor, bool fits_plan);
+  Published submit(bool routine, const std::function<std::shared_ptr<Job>()>& draft);
+
+  UploadQueue::Hold await(Goal goal);
+  std::vector<RankStatus> exchange_status();
+  [[noreturn]] void recover();
+
+  std::shared_ptr<Job> resume_else_anchor(const Share& share, int64_t step, bool anchor);
+  std::optional<Record> refresh();
+  std::shared_ptr<Job> draft_patch(int64_t step, const Job::Encode& encode);
+  std::shared_ptr<Job> draft_patch(int64_t step, const Share& share);
+  std::shared_ptr<Job> draft_anchor(Group& group, uint64_t sequence, int64_t step);
+
+  void upload(Job& job);
+  void start_anchor(Group& group);
+  Committer* committer() { return committer_ ? &*committer_ : nullptr; }
+
+  const PublisherOptions options_;
+  const Backlog backlog_;
+  const int process_ = ::getpid();
+  const std::shared_ptr<Group> group_;
+  size_t size_ = 0;
+  bool background_ = false;
+  std::timed_mutex calls_;
+  std::optional<StreamContext> context_;
+  std::optional<Committer> committer_;  ///< The uploader's while the queue is busy.
+  std::unique_ptr<Baseline> baseline_;
+  State state_ = State::kLost;
+  Version base_;
+  std::atomic<bool> anchor_due_ = false;  ///< And left to the next call, which can reach all ranks.
+  std::optional<Upkeep> upkeep_;
+  std::optional<UploadQueue> queue_;
+};
+
+}  // namespace weightpulse

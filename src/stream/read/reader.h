@@ -1,0 +1,73 @@
+#pragma once
+
+#include "base/interrupt.h"
+#include "stream/read/head_tracker.h"
+#include "stream/read/holder.h"
+
+namespace weightpulse {
+
+/// The one way in which weights follow a stream. It owns the head, the checks against rollback and
+/// age, routes and downloads, repair and retry, and the staleness of updates. Threads may share it.
+class Reader {
+ public:
+  struct Request {
+    enum Kind : uint8_t {
+      kNews,     ///< Nothing, unless the version differs from the committed one.
+      kCurrent,  ///< The version, even if it is the committed one. Throws if there is none.
+      kAfresh,   ///< As kNews, as if nothing had been committed.
+    };
+    Kind kind = kNews;
+    Seconds timeout{0};
+    /// Either names a version other than the newest.
+    std::optional<int64_t> step = {};
+    std::optional<uint64_t> sequence = {};
+  };
+  /// Entitles what a holder has prepared to be committed, until another commit comes first.
+  struct Ticket {
+    Synced synced;
+    uint64_t epoch = 0;  ///< 0 is never current.
+  };
+
+  Reader(std::shared_ptr<Store> store, SubscriberOptions options);
+
+  const StreamContext& context() const { return context_; }
+  /// Keeps to the stream of `note`, and never goes below what it has seen. `remedy` tells the user
+  /// how to accept another stream.
+  void keep_to(const Holder::Note& note, std::string remedy);
+  /// Only attaches `holder` to the newest version, if there is one.
+  void attach(Holder& holder);
+
+  /// Has `holder` prepare a version, by the cheapest route from the bytes that it holds.
+  std::optional<Ticket> fetch(Holder& holder, const Request& request);
+  /// Calls any `write`, and holds no version until that returns. Throws Conflict first if the
+  /// ticket is stale. A fetch that is reading the weights gives way, and starts again.
+  void commit(Ticket& ticket, const std::function<void()>& write);
+  /// What was last committed. Empty at first, and once the weights are found altered.
+  std::optional<Version> version() const;
+
+ private:
+  enum class Use : uint8_t { kNone, kReading, kWriting };
+  class Using;
+  class Attempt;
+
+  /// The version and the epoch, once no commit is under way.
+  std::pair<std::optional<Version>, uint64_t> settled();
+  std::optional<Record> await_head(const Request& request);
+  /// Calls `attempt` with the record to reach, again for a few seconds if an object is missing.
+  void reach(Record head, const Request& request,
+             const std::function<void(RouteFinder&, const Record&)>& attempt);
+
+  const StreamContext context_;
+  std::timed_mutex fetching_;  ///< Guards the tracker and the count of repairs.
+  HeadTracker tracker_;
+  int repairs_in_a_row_ = 0;
+
+  mutable std::mutex mutex_;  ///< Guards the rest.
+  std::condition_variable changed_;
+  Use use_ = Use::kNone;
+  std::atomic<int> waiting_commits_ = 0;
+  std::optional<Version> version_;
+  uint64_t epoch_ = 1;  ///< Counts what has been done to the weights.
+};
+
+}  // namespace weightpulse

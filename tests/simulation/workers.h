@@ -1,0 +1,167 @@
+#pragma once
+
+#include "base/task.h"
+#include "simulation/world.h"
+#include "support/engine.h"
+
+namespace weightpulse::test {
+
+/// Each of these follows the stream, starts afresh after a crash, and is checked against the truth.
+class SimulatedWorker {
+ public:
+  explicit SimulatedWorker(World& world) : world_(world) {}
+  virtual ~SimulatedWorker() = default;
+
+  virtual void follow() = 0;
+  /// Goes to the newest version with no faults, and returns what it then holds.
+  virtual Digest settle() = 0;
+
+ protected:
+  std::shared_ptr<Store> view() { return view_of(world_, UnreliableStore::kThroughCaches); }
+  static SubscriberOptions options() { return {{}, World::options()}; }
+
+  World& world_;
+};
+
+/// It may put a commit off until its next fetch is under way.
+class MemoryWorker final : public SimulatedWorker {
+ public:
+  using SimulatedWorker::SimulatedWorker;
+
+  void follow() override {
+    if (!worker_ &&
+        world_.survive([&] { worker_.emplace(view(), world_.weights, options()); }) != World::kDone)
+      return;
+    std::optional<Task> committing;
+    if (put_off_) {
+      committing.emplace([&, update = *std::exchange(put_off_, std::nullopt)] {
+        if (world_.pick(2) == 0) world_.scheduler.stall();
+        commit(update);
+      });
+    } else if (world_.fault_percent != 0 && world_.pick(10) == 0) {
+      worker_->model["counts"][world_.pick(32)] ^= 1;
+    }
+    expected_ = worker_->model;
+    std::optional<StreamUpdate> update;
+    const World::Outcome outcome = world_.survive([&] {
+      update =
+          world_.pick(2) == 0 ? worker_->subscriber.fetch() : worker_->subscriber.fetch_current();
+    });
+    if (committing) world_.scheduler.await([&] { return committing->wait(Seconds(0)); });
+    EXPECT_EQ(worker_->model, expected_);
+    if (outcome == World::kCrashed) worker_.reset();
+    if (update && world_.pick(4) == 0) {
+      put_off_ = update;
+    } else if (update) {
+      commit(*update);
+    }
+  }
+
+  Digest settle() override {
+    if (!worker_) worker_.emplace(world_.store, world_.weights, options());
+    // One sync may end in the report that repairs keep recurring.
+    if (error_of([&] { worker_->subscriber.sync(); }) != "no error") worker_->subscriber.sync();
+    return digest(worker_->model.view(), {1});
+  }
+
+ private:
+  void commit(const StreamUpdate& update) {
+    const uint64_t held = worker_->sequence();
+    const InterruptScope uninterrupted({});
+    if (const std::string error = error_of([&] { update.commit(); }); error != "no error") {
+      EXPECT_THAT(error, testing::HasSubstr("stale"));
+      return;
+    }
+    const Version version = update.info().version;
+    EXPECT_EQ(worker_->subscriber.version(), version);
+    EXPECT_GE(version.sequence, held);
+    EXPECT_EQ(worker_->model, expected_ = world_.truth(version));
+  }
+
+  std::optional<Worker> worker_;
+  std::optional<StreamUpdate> put_off_;
+  Model expected_;
+};
+
+inline std::optional<Digest> digest_of_folder(const std::filesystem::path& folder) {
+  if (!std::filesystem::exists(folder / "model.safetensors")) return std::nullopt;
+  return digest(Checkpoint::open(folder), {1});
+}
+
+/// Each sync is a process of its own, so only the folder remembers anything.
+class FolderWorker final : public SimulatedWorker {
+ public:
+  FolderWorker(World& world, std::filesystem::path folder)
+      : SimulatedWorker(world), folder_(std::move(folder)) {}
+
+  void follow() override {
+    if (world_.goes_wrong()) std::filesystem::remove(folder_ / "model.safetensors");
+    std::optional<Digest> expected = digest_of_folder(folder_);
+    world_.survive([&] {
+      const Version version = sync(view(), folder_, options()).version;
+      EXPECT_GE(version.sequence, std::exchange(held_, version.sequence));
+      expected = digest(world_.truth(version).view(), {1});
+    });
+    EXPECT_EQ(digest_of_folder(folder_), expected);
+  }
+
+  Digest settle() override {
+    sync(world_.store, folder_, options());
+    return digest_of_folder(folder_).value_or(Digest());
+  }
+
+ private:
+  std::filesystem::path folder_;
+  uint64_t held_ = 0;
+};
+
+/// One rank of an engine. Ranks with a host copy share `highest`, below which it must never go.
+class EngineWorker final : public SimulatedWorker {
+ public:
+  EngineWorker(World& world, std::filesystem::path host_copy, uint64_t& highest)
+      : SimulatedWorker(world),
+        options_{.host_copy = std::move(host_copy), .subscriber = options()},
+        highest_(highest) {}
+
+  void follow() override {
+    if (world_.goes_wrong()) subscriber_.reset();
+    if (world_.survive([&] { load(); }) == World::kCrashed) subscriber_.reset();
+  }
+
+  Digest settle() override {
+    if (error_of([&] { load(); }) != "no error") load();
+    return digest(model_.view(), {1});
+  }
+
+ private:
+  void load() {
+    if (!subscriber_) {
+      model_ = scrambled(world_.weights, 7);
+      subscriber_.emplace(view(), options_);
+    }
+    const uint64_t floor =
+        options_.host_copy.empty() ? subscriber_->version().value_or(Version()).sequence : highest_;
+    const std::optional<EngineUpdate> update =
+        subscriber_->fetch(Seconds(0), {.complete = world_.goes_wrong()});
+    if (!update) return;
+    const Version version = update->info().version;
+    EXPECT_GE(version.sequence, floor);
+    if (!options_.host_copy.empty()) highest_ = std::max(highest_, version.sequence);
+    update->commit([&] {
+      for (const TensorInfo& tensor : update->tensors())
+        write(update->changes(tensor.name), model_);
+      if (!world_.goes_wrong()) return;
+      model_ = scrambled(model_, 8);
+      throw Interruption();
+    });
+    EXPECT_EQ(subscriber_->version(), version);
+    EXPECT_EQ(model_, world_.truth(version));
+  }
+
+  EngineOptions options_;
+  uint64_t& highest_;
+  std::optional<EngineSubscriber> subscriber_;
+  Model model_;
+};
+
+}  // namespace weightpulse::test

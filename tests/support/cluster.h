@@ -1,0 +1,118 @@
+#pragma once
+
+#include <barrier>
+#include <thread>
+
+#include "support/watched_store.h"
+
+namespace weightpulse::test {
+
+/// Ranks as threads, each with its own view of one store.
+class Cluster {
+ public:
+  Cluster(unsigned size, const std::shared_ptr<Store>& store, const PublisherOptions& options = {},
+          bool coalesce = false)
+      : barrier_(size), slots_(size), publishers_(size) {
+    for (unsigned rank = 0; rank < size; ++rank)
+      stores.push_back(std::make_shared<WatchedStore>(store));
+    EXPECT_THAT(on_each([&](unsigned rank) {
+                  const Ranks ranks = {rank,
+                                       [this, rank](ByteView own) { return gather(rank, own); }};
+                  publishers_[rank] =
+                      coalesce ? std::make_unique<ShardedPublisher>(
+                                     stores[rank], std::make_shared<Group>(ranks), options, true)
+                               : std::make_unique<ShardedPublisher>(stores[rank], ranks, options);
+                }),
+                testing::Each("no error"));
+  }
+
+  /// Splits each tensor unevenly, and leaves the last rank of three or more with none of "frozen".
+  std::vector<Shard> shards(const Model& model, unsigned rank) const {
+    std::vector<Shard> own;
+    for (const Tensor& tensor : model.view()) {
+      const uint64_t parts =
+          tensor.info.name == "frozen" ? std::min<size_t>(2, slots_.size()) : slots_.size();
+      const uint64_t size = (tensor.data.size() / 8 / parts + 3) * 8;
+      const uint64_t start = std::min<uint64_t>(rank * size, tensor.data.size());
+      own.push_back({tensor.info, start,
+                     tensor.data.subspan(start, std::min(size, tensor.data.size() - start))});
+    }
+    return own;
+  }
+
+  /// Each rank's error.
+  std::vector<std::string> publish(const std::function<std::vector<Shard>(unsigned)>& shards_of,
+                                   int64_t step) {
+    return on_each([&](unsigned rank) {
+      const Published published = publishers_[rank]->publish(shards_of(rank), step);
+      if (rank == 0) last = published;
+    });
+  }
+  std::vector<std::string> publish(const Model& model, int64_t step) {
+    return publish([&](unsigned rank) { return shards(model, rank); }, step);
+  }
+  std::vector<std::string> flush() {
+    return on_each([&](unsigned rank) { publishers_[rank]->flush(); });
+  }
+
+  /// Gives the shards one at a time, last first, from memory that is then reused.
+  std::vector<std::string> publish_in_turn(const Model& model, int64_t step,
+                                           const std::function<void(unsigned)>& midway = {}) {
+    return on_each([&](unsigned rank) {
+      const auto fill = [&](ShardIntake& intake) {
+        for (std::vector<Shard> own = shards(model, rank); !own.empty(); own.pop_back()) {
+          Bytes passing(own.back().data.begin(), own.back().data.end());
+          intake.add({{own.back().info, own.back().offset, passing}});
+          std::ranges::fill(passing, 0xEE);
+          if (midway) midway(rank);
+        }
+      };
+      const Published published = publishers_[rank]->publish_in_turn(fill, step);
+      if (rank == 0) last = published;
+    });
+  }
+  uint64_t read_bytes() const {
+    uint64_t total = 0;
+    for (const auto& own : stores) total += own->read_bytes;
+    return total;
+  }
+
+  std::atomic<uint64_t> gathers = 0;  ///< That all the ranks have completed.
+  std::vector<std::shared_ptr<WatchedStore>> stores;
+  Published last;
+
+ private:
+  std::vector<Bytes> gather(unsigned rank, ByteView own) {
+    slots_[rank].assign(own.begin(), own.end());
+    barrier_.arrive_and_wait();
+    std::vector<Bytes> all = slots_;
+    barrier_.arrive_and_wait();
+    if (rank == 0) ++gathers;
+    return all;
+  }
+
+  std::vector<std::string> on_each(const std::function<void(unsigned)>& body) {
+    std::vector<std::string> errors(slots_.size());
+    std::vector<std::thread> threads;
+    threads.reserve(errors.size());
+    for (unsigned rank = 0; rank < errors.size(); ++rank)
+      threads.emplace_back([&, rank] {
+        try {
+          errors[rank] = error_of([&] { body(rank); });
+        } catch (...) {
+          errors[rank] = "not an Error";
+        }
+      });
+    for (std::thread& thread : threads) thread.join();
+    return errors;
+  }
+
+  std::barrier<> barrier_;
+  std::vector<Bytes> slots_;
+  std::vector<std::unique_ptr<ShardedPublisher>> publishers_;
+};
+
+inline const auto kAllFine =
+    testing::Each("no error");  // NOLINT(bugprone-throwing-static-initialization)
+
+}  // namespace weightpulse::test
