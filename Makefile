@@ -6,8 +6,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 BUILD_PACKAGES := g++ python3-dev python3-venv libcivetweb-dev libcli11-dev libcurl4-openssl-dev \
 	libhwy-dev libpugixml-dev libssl-dev libzstd-dev nlohmann-json3-dev
-TEST_PACKAGES := libgmock-dev libgtest-dev iproute2 nftables openssl vde-switch \
-	vde-wirefilter chromium curl
+GTEST_PACKAGES := libgmock-dev libgtest-dev
+TEST_PACKAGES := iproute2 nftables openssl vde-switch vde-wirefilter chromium curl
 BENCH_PACKAGES := time xdelta3 zstd
 CXX_FILES = $(shell find include src cli python tests examples -name '*.cc' -o -name '*.h' -o -name '*.inc')
 STUBGEN := $(BIN)/python -m nanobind.stubgen -q -m weightpulse._core -o
@@ -22,40 +22,65 @@ SANITIZE_address := address,undefined,fuzzer-no-link
 SANITIZE_thread := thread
 SECONDS_EACH ?= 60
 
-.PHONY: setup demo test test-setup lint format dist study bench bench-scale bench-streams fuzz \
-	test-checks test-dist test-neon test-network test-sanitizers test-simulation test-vllm clean
+PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist worksteal
+RELEASE := fa347c8
 
-setup: .venv/installed
+.PHONY: setup demo test test-setup test-build test-programs test-cpp check lint lint-quick format \
+	dist study bench bench-release bench-scale bench-streams fuzz test-checks test-dist test-neon \
+	test-network test-release test-sanitizers test-simulation test-vllm clean
+
+$(BIN)/pip:
+	@scripts/install-packages $(BUILD_PACKAGES)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
+
+# Each target installs only its own file of requirements/. Most modules of the frameworks are never
+# imported, so none is compiled in advance.
+.PRECIOUS: .venv/has-%
+.venv/has-%: $(wildcard requirements/*.txt) | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --requirement requirements/$*.txt
+	@touch $@
+
+setup: .venv/has-build
 	@scripts/install-packages $(BUILD_PACKAGES)
 	@echo "Building weightpulse"
 	@$(INSTALL)
 
-.venv/installed: requirements-dev.txt
-	@scripts/install-packages $(BUILD_PACKAGES)
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/pip install --quiet --requirement $<
-	@touch $@
-
-demo: setup
+demo: setup .venv/has-demo
 	$(BIN)/python examples/grpo/train.py $(ARGS)
 
-test-setup: .venv/installed
-	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(BENCH_PACKAGES)
-	@scripts/install-test-servers
+# The downloads go on while it compiles.
+test-setup: .venv/has-build
+	@scripts/install-packages $(BUILD_PACKAGES) $(GTEST_PACKAGES)
+	@$(MAKE) --no-print-directory -j 3 test-build test-programs .venv/has-test
+
+test-build:
 	@echo "Building weightpulse and its tests"
-	@$(INSTALL) -Ccmake.define.WEIGHTPULSE_TESTS=ON -Ccmake.define.WEIGHTPULSE_WERROR=ON
+	@MAKEFLAGS= $(INSTALL) -Ccmake.define.WEIGHTPULSE_TESTS=ON
+
+test-programs:
+	@scripts/install-packages $(TEST_PACKAGES) $(BENCH_PACKAGES)
+	@scripts/install-test-servers
 
 test: test-setup
-	build/release/tests/weightpulse_tests --gtest_brief=1
-	$(MAKE) --no-print-directory lint
-	$(BIN)/pytest -q
+	@$(MAKE) --no-print-directory -j 2 test-cpp lint
+	$(PYTEST)
 
-lint:
+test-cpp:
+	build/release/tests/weightpulse_tests --gtest_brief=1
+
+# The inner loop. It leaves out clang-tidy, mypy, and the tests that need frameworks or real models.
+check: test-setup
+	@WEIGHTPULSE_SEEDS=1-100 $(MAKE) --no-print-directory -j 2 test-cpp lint-quick
+	$(PYTEST) -m 'not slow' tests/cli tests/compatibility tests/python
+
+lint-quick:
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff check --quiet
 	$(BIN)/ruff format --quiet --check
 	$(STUBGEN) build/_core.pyi && diff build/_core.pyi python/weightpulse/_core.pyi
+
+lint: lint-quick
 	$(BIN)/mypy
 	@echo clang-tidy
 	@printf '%s\n' $(filter-out examples/%,$(filter %.cc,$(CXX_FILES))) | xargs -P $(JOBS) -n 1 \
@@ -67,8 +92,9 @@ format:
 	$(STUBGEN) python/weightpulse/_core.pyi
 	$(BIN)/ruff format --quiet
 	$(BIN)/ruff check --quiet --fix
+	$(BIN)/python scripts/api_reference.py
 
-dist: .venv/installed
+dist: .venv/has-build .venv/has-dist
 	@scripts/install-packages $(BUILD_PACKAGES)
 	rm -rf dist build/dist
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m build --no-isolation --outdir build/dist
@@ -76,30 +102,40 @@ dist: .venv/installed
 	cp build/dist/*.tar.gz dist
 
 # Reusing freed memory spares a page fault for each page of every large tensor.
-study: setup
+study: setup .venv/has-study
 	@scripts/install-packages iproute2
 	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 PYTHONPATH=examples/grpo \
 		$(BIN)/python study/study.py $(ARGS)
 
-bench: setup
+bench: setup .venv/has-bench
 	@scripts/install-packages $(BENCH_PACKAGES)
 	$(BIN)/python benchmarks/bench.py $(ARGS)
 
-bench-scale: setup
+bench-scale: setup .venv/has-bench
 	@scripts/install-packages $(BENCH_PACKAGES)
 	$(BIN)/python benchmarks/scale.py $(ARGS)
 
-bench-streams: setup
+bench-streams: setup .venv/has-bench
 	$(BIN)/python benchmarks/streams.py $(ARGS)
 
 test-network: test-setup
 	WEIGHTPULSE_LONG=1 $(BIN)/pytest -q -s tests/network/test_bad_link.py
 
-test-neon: .venv/installed
+test-neon: .venv/has-build
 	scripts/test-neon
 
 test-simulation: test-setup
-	WEIGHTPULSE_SEEDS=1-100000 build/release/tests/weightpulse_tests --gtest_filter='Simulated.*'
+	seq 0 5000 95000 | xargs -P $(JOBS) -I @ bash -c 'WEIGHTPULSE_SEEDS=$$((@ + 1))-$$((@ + 5000)) \
+		build/release/tests/weightpulse_tests --gtest_brief=1 --gtest_filter="Simulated.*"'
+
+build/$(RELEASE)/bin/weightpulse: | .venv/has-build
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/install-release $(RELEASE) build/$(RELEASE)
+
+test-release: test-setup build/$(RELEASE)/bin/weightpulse
+	WEIGHTPULSE_RELEASE=$(CURDIR)/build/$(RELEASE) $(BIN)/pytest -q tests/compatibility/old_readers.py
+
+bench-release: setup .venv/has-bench build/$(RELEASE)/bin/weightpulse
+	$(BIN)/python benchmarks/bench.py --kernels --beside build/$(RELEASE)/bin/python $(ARGS)
 
 test-checks: test-setup
 	$(BIN)/python scripts/disable_checks.py
@@ -111,8 +147,8 @@ test-vllm: test-setup
 	$(BIN)/python scripts/install_vllm.py build/vllm
 	WEIGHTPULSE_VLLM_PYTHON=$(CURDIR)/build/vllm/bin/python $(BIN)/pytest -q tests/frameworks -k vllm
 
-sanitized-%: .venv/installed
-	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(CLANG_PACKAGES)
+sanitized-%: .venv/has-build
+	@scripts/install-packages $(BUILD_PACKAGES) $(GTEST_PACKAGES) $(CLANG_PACKAGES)
 	cmake -S . -B build/$* -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_BUILD_TYPE=None \
 		-DWEIGHTPULSE_TESTS=ON -DWEIGHTPULSE_FUZZERS=$(if $(findstring fuzzer,$(SANITIZE_$*)),ON,OFF) \
 		-DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSERTIONS -fsanitize=$(SANITIZE_$*) -fno-sanitize-recover=all"

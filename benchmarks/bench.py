@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -160,6 +162,30 @@ def kernels(elements: int, rounds: int) -> list[Row]:
     return rows
 
 
+def kernels_beside(python: Path, arguments: argparse.Namespace) -> list[Row]:
+    """This build and the one that `python` imports take turns, and each keeps its best times."""
+    best: dict[tuple[str, str], float] = {}
+    options = ["--kernels", f"--gigabytes={arguments.gigabytes}", "--rounds=3"]
+    with tempfile.TemporaryDirectory() as out:
+        for _ in range(max(1, arguments.rounds // 3)):
+            for side, program in {"ours": sys.executable, "theirs": str(python)}.items():
+                subprocess.check_output([program, __file__, *options, f"--out={out}"])
+                (rows,) = json.loads(Path(out, "results.json").read_text())["tables"].values()
+                for row in rows:
+                    key = (row["operation"], side)
+                    best[key] = min(row["ms"], best.get(key, row["ms"]))
+    return [
+        {
+            "operation": name,
+            "ms": ms,
+            "the other's ms": best[name, "theirs"],
+            "ratio": ms / best[name, "theirs"],
+        }
+        for (name, side), ms in best.items()
+        if side == "ours"
+    ]
+
+
 def sizes(label: str, old: Weights, new: Weights) -> Row:
     found = {method.name: sum(map(len, method.encode(old, new))) for method in METHODS}
     ours = found.pop("weightpulse relative")
@@ -236,6 +262,9 @@ def main() -> None:
     parser.add_argument(
         "--kernels", action="store_true", help="time weightpulse against the limits alone"
     )
+    parser.add_argument(
+        "--beside", type=Path, metavar="PYTHON", help="time the kernels beside that Python's build"
+    )
     parser.add_argument("--gigabytes", type=float, default=1, help="of synthetic BF16")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
@@ -255,6 +284,9 @@ def main() -> None:
         )
 
     print(machine())
+    if arguments.beside:
+        report(f"Beside {arguments.beside}", kernels_beside(arguments.beside, arguments))
+        return
     if not arguments.kernels:
         paths = arguments.pair or [
             inputs.demo_checkpoint(inputs.DEMO_STEPS - back) for back in (1, 0)

@@ -50,16 +50,17 @@ CHECKS = [
     ("stream/read/head_tracker.cc", "offered_ < highest_", "Simul*"),
     ("stream/read/head_tracker.cc", "record->stream != stream_", "*Sync*"),
     ("stream/read/head_tracker.cc", "age > max_age_->count()", "Trust*"),
-    ("stream/subscribe/memory.cc", "state.epoch != epoch_", "*Sync*"),
-    ("stream/read/catch_up.cc", "++repairs_ > kMaxRepairs", "*Sync*"),
-    ("stream/publish/publisher.cc", "draft.base != digest_", "Guards*"),
-    ("stream/publish/publisher.cc", "!committed", "Faults*:Simul*"),
+    ("stream/read/reader.cc", "ticket.epoch != epoch_", "*Sync*"),
+    ("stream/read/reader.cc", "note->highest > head->version.sequence", "HostCopy*"),
+    ("stream/read/reader.cc", "++reader_.repairs_in_a_row_ > kMaxRepairs", "*Sync*"),
+    ("stream/publish/writer.cc", "job->draft().base != base_.digest", "Guards*"),
     ("stream/publish/committer.cc", "stored.writer != id_", "Guards*"),
     ("stream/publish/committer.cc", "stored.hash != to_hex(sha256(sealed))", "Guards*"),
-    ("stream/publish/committer.cc", "head_->version.digest != *draft.base", "Guards*"),
-    ("stream/read/route.cc", "key.starts_with(floor.tensors.object.key)", "Simul*"),
-    ("stream/subscribe/engine.cc", "state.epoch != epoch_", "*Engine*"),
+    ("stream/publish/committer.cc", "sequence != draft.summary.sequence", "Guards*"),
+    ("stream/publish/intake.cc", "crc != joined.encoded.new_crcs[r]", "InTurn*"),
     ("stream/publish/shard_plan.cc", "end != held.info.bytes()", "Shards*"),
+    ("stream/maintain/retention.cc", "key.starts_with(floor.tensors.object.key)", "Simul*"),
+    ("stream/publish/snapshot_baseline.cc", "is_straddled(chain, part)", "*ResumesByPatches*"),
 ]
 
 
@@ -70,7 +71,7 @@ def disabled(source: str, condition: str) -> str:
         changed, count = re.subn(pattern, constant, source, count=1)
         if count:
             return changed
-    sys.exit(f"no check reads {condition}")
+    raise LookupError(f"no check reads {condition}")
 
 
 def first_failure(file: str, condition: str, tests: str, scratch: Path) -> str | None:

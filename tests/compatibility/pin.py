@@ -11,14 +11,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import api
 import numpy as np
 
+import api
 import weightpulse as wp
 
 CLI = Path(sys.executable).with_name("weightpulse")
-# Only the library can call these constructors, since they take one of its private objects.
-MADE_BY_THE_LIBRARY = {"EngineUpdate", "Patch", "Profile", "StreamUpdate", "Update"}
 OLD = {"w": np.arange(64, dtype=np.float32)}
 NEW = {"w": np.where(OLD["w"] == 5, np.float32(-1), OLD["w"])}
 
@@ -28,7 +26,7 @@ def python_names(root):
     names = {}
     for path, found in api.python_objects(root):
         *_, owner, last = f".{path}".split(".")
-        if last == "__init__" and owner in MADE_BY_THE_LIBRARY:
+        if last == "__init__" and owner in api.MADE_BY_THE_LIBRARY:
             continue
         parameters = found.parameters if found.is_function else ()
         names[path] = [

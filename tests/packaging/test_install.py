@@ -4,12 +4,14 @@
 """
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import api
 from support.programs import ROOT
 
 TOOLS = Path(sys.executable).parent
@@ -83,6 +85,25 @@ def test_a_clean_environment_gets_the_command_and_the_package(source, tmp_path, 
             for line in lines
             if str(tmp_path) not in line and not any(name in line for name in SYSTEM_LIBRARIES)
         ] == []
+
+
+def test_the_library_exports_what_the_headers_declare_and_nothing_else():
+    declared = {"Publisher::Delete::operator", "ShardedPublisher::Delete::operator"}
+    for each in api.cpp_declarations():
+        if found := re.search(
+            r"^(?:class|struct) (\w+)|(~?\w+|operator\S+?)\((?!\)>)",
+            re.sub(r"std::function<.*?\)>", "", each.text),
+        ):
+            declared.add("::".join(filter(None, [each.scope, found[1] or found[2]])))
+    symbols = run(
+        "nm", "-DC", "--defined-only", "--just-symbols", ROOT / "build/release/libweightpulse.so"
+    )
+    exported = {
+        re.sub(r"^(typeinfo|typeinfo name|vtable) for |weightpulse::|[<(\[].*", "", symbol)
+        for symbol in symbols.splitlines()
+    }
+    assert {"Publisher::publish", "Group::together", "Error", "diff"} <= exported
+    assert exported - declared == set()
 
 
 def test_a_separate_cmake_project_finds_the_installed_library(tmp_path):

@@ -11,6 +11,8 @@ import measure
 import weightpulse as wp
 from support.programs import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_yardstick_is_the_entropy_of_a_known_source():
     old = np.repeat(np.array([0x3C00, 0x3D00], np.uint16), 4000)

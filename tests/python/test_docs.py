@@ -1,7 +1,7 @@
 """Runs the snippets of the docs, or finds them in an example that other tests run."""
 
 import re
-import shlex
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -9,14 +9,15 @@ import safetensors.torch
 import torch
 
 import weightpulse
-from support.programs import ROOT, cli
+from support.programs import ROOT, isolated
 from support.weights import Trainer, bits
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def snippets(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    blocks = re.findall(r"^```(\S*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [text for kind, text in blocks if re.fullmatch(language, kind)]
 
 
 def surroundings():
@@ -58,16 +59,27 @@ def test_commands(tmp_path):
     for step in (70, 71):
         (tmp_path / f"step-{step}").mkdir()
         safetensors.torch.save_file(trainer.step(), tmp_path / f"step-{step}/model.safetensors")
-    for line in "".join(snippet for page in PAGES for snippet in snippets(page, "sh")).splitlines():
-        program, *arguments = shlex.split(line, comments=True)
-        if program == "make":
-            assert re.search(rf"^{arguments[0]}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
-        else:
-            assert program == "weightpulse"
-            cli(*arguments, cwd=tmp_path)
-    assert {
-        weightpulse.digest(tmp_path / name) for name in ("step-71", "rebuilt-71", "worker")
-    } == {weightpulse.digest(trainer.weights())}
+    script = "".join(snippet for page in PAGES for snippet in snippets(page, "sh"))
+    (tmp_path / "commands").write_text(re.sub(r"^make .*\n", "", script, flags=re.MULTILINE))
+    (tmp_path / "token").write_text("word\n")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    weightpulse.publish(tmp_path / "step-71", tmp_path / "run", 71)
+    posts = isolated(sys.executable, ROOT / "tests/python/paste_commands.py", tmp_path)
+    assert (
+        '/update_weights_from_disk {"model_path": "/dev/shm/model", "weight_version": "1"}' in posts
+    )
+    assert "/resume" in posts
+    names = ("step-71", "rebuilt-71", "worker", "model")
+    assert {weightpulse.digest(tmp_path / name) for name in names} == {
+        weightpulse.digest(trainer.weights())
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_command_escapes_those_tests(page):
+    assert not re.search(r"^\S*\s*weightpulse ", "".join(snippets(page, "(?:text)?")), re.MULTILINE)
+    for target in re.findall(r"(?:`|^)make ([\w-]+)", page.read_text(), re.MULTILINE):
+        assert re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
 
 
 def test_other_snippets_are_lines_of_the_examples():

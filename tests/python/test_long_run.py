@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import os, re, numpy as np, weightpulse as wp
 
@@ -21,6 +23,8 @@ for step in range(10_000):
     if step in (1_999, 9_999):
         print(*usage())
 """
+
+pytestmark = pytest.mark.slow
 
 
 def test_memory_is_flat_over_ten_thousand_versions():

@@ -4,12 +4,15 @@ import re
 import subprocess
 import sys
 
+import pytest
 import torch
 import transformers
 
 import weightpulse as wp
 from support.programs import ROOT, cli, cli_json
 from support.weights import bits
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_keeps_both_workers_identical_and_its_stream_loads(tmp_path):

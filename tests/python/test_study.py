@@ -2,7 +2,11 @@
 
 from dataclasses import replace
 
+import pytest
+
 import language
+
+pytestmark = pytest.mark.slow
 
 
 def test_training_is_the_same_under_dense_sync_and_patches_while_added_deltas_drift():

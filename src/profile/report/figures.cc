@@ -83,7 +83,8 @@ std::vector<std::pair<std::string, std::string>> Figures::headlines() const {
   };
   std::string gaps;
   for (const size_t gap : shown_gaps())
-    gaps += concat(gaps.empty() ? "" : ", ", percent(share(all, gap)), " over ", gap);
+    gaps += concat(gaps.empty() ? "" : ", ", percent(share(all, gap)), " over ", gap,
+                   gap == 1 ? " step" : " steps");
   std::vector<std::pair<std::string, std::string>> lines = {
       {"Weights", concat(profile.elements, " elements, compared across ", profile.steps.size() - 1,
                          profile.steps.size() == 2 ? " step" : " steps")},
@@ -93,17 +94,18 @@ std::vector<std::pair<std::string, std::string>> Figures::headlines() const {
        concat(by_codec([&](double bytes) { return with_prefix(link_for(bytes), "bit/s"); }),
               " (modelled, for ", 100 * options.utilisation, "% utilisation and steps of ",
               options.step_time.count(), " s)")},
-      {"Too large", concat(percent(profile.too_large), " of the floats, to show one update of ",
-                           options.learning_rate)},
+      {"Rounding",
+       concat(percent(profile.too_large), " of the floats are so large that one update of ",
+              options.learning_rate, " rounds away")},
   };
   if (!profile.step_sizes.empty()) {
     uint64_t moves = 0;
     for (const uint64_t count : profile.step_sizes) moves += count;
     lines.emplace_back("Step sizes", percent(ratio(profile.step_sizes[0], moves)) +
-                                         " go to the neighbouring value");
+                                         " of the changes go to the neighbouring value");
   }
   if (gradient_density)
-    lines.emplace_back("Gradients", percent(*gradient_density) + " are not zero");
+    lines.emplace_back("Gradients", percent(*gradient_density) + " of their elements are not zero");
   return lines;
 }
 

@@ -218,7 +218,7 @@ std::vector<Patch> RouteFinder::fetch(const std::optional<Digest>& held, const V
     chain.reserve(route.links.size());
     std::map<std::string, Patch> kept;
     for (const StoredLink& link : route.links)
-      chain.push_back(kept.insert(patches_.extract(link.object.key)).position->second);
+      chain.push_back(kept.emplace(link.object.key, patches_.at(link.object.key)).first->second);
     patches_ = std::move(kept);
     return chain;
   }

@@ -152,7 +152,6 @@ def foreign_failures(url, mesh):
                 check_stream(url, {"w": whole})
 
         # A real Ctrl-C, which comes while rank 1 is inside a collective.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         given, all_gather = weights(), dist.all_gather
 
         def interrupted(*arguments, **options):

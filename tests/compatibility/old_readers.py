@@ -1,0 +1,93 @@
+"""The release's own reader, `merge` and `prune`, on streams that this build writes.
+
+`make test-release` builds the release and runs this.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import weightpulse as wp
+from support.programs import ROOT, isolated
+from support.weights import Trainer, bits
+
+RELEASED = Path(os.environ["WEIGHTPULSE_RELEASE"], "bin/weightpulse")
+
+
+def released(*arguments, code=0):
+    result = subprocess.run([RELEASED, *map(str, arguments)], capture_output=True, text=True)
+    assert result.returncode == code, result.stderr
+    return result
+
+
+def expect_at(stream, step, digest, *keys):
+    folder = stream.with_name(f"worker-{stream.name}")
+    released("sync", stream, folder, "--step", step, *keys)
+    assert wp.digest(folder) == digest
+
+
+@pytest.mark.parametrize("codec", ["relative", "absolute"])
+@pytest.mark.parametrize("protected", [False, True])
+def test_it_reads_merges_prunes_and_continues_a_new_stream(tmp_path, codec, protected):
+    wp.keygen(tmp_path / "run")
+    keys = (
+        {"sign_key": tmp_path / "run.key", "secret": tmp_path / "run.secret"} if protected else {}
+    )
+    reading = ["--trust", tmp_path / "run.pub", "--secret", tmp_path / "run.secret"] * protected
+    writing = reading + ["--sign-key", tmp_path / "run.key"] * protected
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/config.json").write_text("{}")
+    stream, trainer, digests = tmp_path / "stream", Trainer(), []
+    retention = wp.Retention(versions=30, anchors=1, grace=0)
+    with wp.Publisher(
+        stream, codec=codec, files=tmp_path / "files", retention=retention, **keys
+    ) as publisher:
+        for step in range(60):
+            weights = trainer.step()
+            given = iter(weights.items()) if step % 3 else weights
+            digests.append(publisher.publish(given, step, anchor=step == 40).digest)
+    wp.merge(stream, spans=[4], **keys)
+    released("verify", stream, *reading)
+    for version in wp.inspect(stream, **keys).versions:
+        expect_at(stream, version.step, digests[version.step], *reading)
+    if protected:
+        assert "secret" in released("sync", stream, tmp_path / "other", code=11).stderr
+
+    released("merge", stream, "--span=2", "--anchor", *writing)
+    pruning = ["--keep-versions=5", "--keep-anchors=1", "--grace=0"]
+    released("prune", stream, *pruning, *writing)
+    assert 5 <= len(wp.verify(stream, **keys).versions) <= 20
+    safetensors.torch.save_file(trainer.step(), tmp_path / "next.safetensors")
+    released("publish", tmp_path / "next.safetensors", stream, "--step=60", *writing)
+    assert not wp.Publisher(stream, **keys).publish(trainer.step(), 61).is_anchor
+    # The folder that the release kept goes on by patches too.
+    assert not wp.sync(stream, tmp_path / "worker-stream", **keys).from_anchor
+    held = safetensors.torch.load_file(tmp_path / "worker-stream/model.safetensors")
+    assert bits(held) == bits(trainer.weights())
+    assert (tmp_path / "worker-stream/config.json").read_text() == "{}"
+    expect_at(stream, 61, wp.digest(trainer.weights()), *reading)
+
+
+def test_it_reads_and_prunes_what_several_ranks_wrote(tmp_path):
+    stream = tmp_path / "stream"
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    isolated(sys.executable, *launch, ROOT / "examples/fsdp_trainer.py", stream)
+    for version in wp.inspect(stream).versions[::6]:
+        expect_at(stream, version.step, version.digest)
+    wp.merge(stream, anchor=True)
+    released("prune", stream, "--keep-versions=1", "--keep-anchors=1", "--grace=0")
+    (newest,) = wp.verify(stream).versions
+    expect_at(stream, newest.step, newest.digest)
+
+
+def test_it_applies_a_new_patch(tmp_path):
+    old, new = {"w": torch.zeros(99)}, {"w": torch.arange(99.0)}
+    safetensors.torch.save_file(old, tmp_path / "old")
+    (tmp_path / "patch").write_bytes(bytes(wp.diff(old, new)))
+    released("apply", tmp_path / "old", tmp_path / "patch", "-o", tmp_path / "new")
+    assert bits(safetensors.torch.load_file(tmp_path / "new")) == bits(new)
