@@ -35,7 +35,7 @@ class Group {
   /// Whether an exception that is on its way out is news to the other ranks.
   enum class State : uint8_t { kWorking, kAllKnow };
 
-  std::vector<Bytes> gather(ByteView own, uint8_t error_kind);
+  [[gnu::visibility("hidden")]] std::vector<Bytes> gather(ByteView own, uint8_t error_kind);
 
   Ranks ranks_;
   State state_ = State::kWorking;

@@ -135,7 +135,7 @@ class ShardedPublisher:
             intake.add(shards.tensors, shards.offsets)
 
         # Ranks may yield different tensors, so they can meet to reshard only at the end.
-        put_off = {}
+        put_off: dict[str, Any] = {}
         for pair in pairs:
             ranges, others = split_by_placement(transformed(alone(pair), self._transform))
             add(ranges)

@@ -35,7 +35,7 @@ class Shards:
 
 def split_by_placement(weights: Weights) -> tuple[dict[str, Any], dict[str, DTensor]]:
     """Return the tensors of which this rank holds one range of bytes, and its other ones."""
-    held = {
+    held: dict[str, Any] = {
         name: t.detach() if isinstance(t, DTensor) else t
         for name, t in weights.items()
         if not isinstance(t, DTensor) or t.device_mesh.get_coordinate() is not None

@@ -17,8 +17,8 @@ class Subscriber::Impl {
         weights(std::move(given)),
         target(weights) {}
 
-  static std::optional<StreamUpdate> fetch(const std::shared_ptr<Impl>& self,
-                                           const Reader::Request& request);
+  [[gnu::visibility("hidden")]] static std::optional<StreamUpdate> fetch(
+      const std::shared_ptr<Impl>& self, const Reader::Request& request);
 
   Reader reader;
   const std::shared_ptr<Mirror> mirror;
@@ -29,7 +29,7 @@ class Subscriber::Impl {
 };
 
 /// The holder for tensors in memory, and the update that it prepares.
-struct StreamUpdate::State final : Holder {
+struct [[gnu::visibility("hidden")]] StreamUpdate::State final : Holder {
   State(std::shared_ptr<Subscriber::Impl> owner, bool thorough)
       : subscriber(std::move(owner)), is_thorough(thorough) {}
 
