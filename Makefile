@@ -20,7 +20,7 @@ INSTALL := CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-bu
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev
 SANITIZE_address := address,undefined,fuzzer-no-link
 SANITIZE_thread := thread
-SECONDS_EACH ?= 60
+SECONDS_EACH ?= 600
 
 PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8

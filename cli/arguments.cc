@@ -41,9 +41,10 @@ std::string read_token(const std::string& path) {
 void StoreArguments::attach(Command& command, const std::string& token_option) {
   command.optional("--timeout", timeout,
                    "Seconds that a request may go without progress, retries included");
-  command.optional(token_option, token_file,
-                   "A file with the bearer token for the URL (or set WEIGHTPULSE_TOKEN)");
-  command.optional("--ca-file", ca_file, "Certificates to trust for TLS, in place of the system's");
+  command.protection(token_option, token_file,
+                     "A file with the bearer token for the URL (or set WEIGHTPULSE_TOKEN)");
+  command.protection("--ca-file", ca_file,
+                     "Certificates to trust for TLS, in place of the system's");
 }
 
 std::shared_ptr<Store> StoreArguments::open() const {
@@ -53,13 +54,13 @@ std::shared_ptr<Store> StoreArguments::open() const {
 void StreamArguments::attach_reader(Command& command) {
   command.optional("--trust", trust,
                    "Read only records signed by a public key in this file; may repeat");
-  command.optional("--secret", secret, "The file with the stream's encryption secret");
-  command.optional("--stream-id", stream_id, "Refuse any stream but this one");
+  command.protection("--secret", secret, "The file with the stream's encryption secret");
+  command.protection("--stream-id", stream_id, "Refuse any stream but this one");
   attach(command);
 }
 
 void StreamArguments::attach_writer(Command& command) {
-  command.optional("--sign-key", sign_key, "Sign with the private key in this file");
+  command.protection("--sign-key", sign_key, "Sign with the private key in this file");
   attach_reader(command);
 }
 
@@ -72,17 +73,26 @@ StreamOptions StreamArguments::options(Console& console) const {
           console.execution()};
 }
 
+Retention RetentionArguments::retention(const Command& command) const {
+  return {versions, anchors, Seconds(grace),
+          command.has("--keep-versions") || command.has("--keep-anchors")};
+}
+
 void RetentionArguments::attach(Command& command) {
-  command.optional("--keep-versions", versions, "Keep at least this many of the newest versions");
+  command.optional(
+      "--keep-versions", versions,
+      "Keep at least this many of the newest versions (a stream remembers its publisher's choice)");
   command.optional("--keep-anchors", anchors,
                    "Keep at least this many anchors, and all since the oldest");
   command.optional("--grace", grace, "Seconds between withdrawing a version and deleting it");
 }
 
 bool is_stream(const std::string& target) {
+  const char* home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe)
   std::error_code ignored;
   return target.find("://") != std::string::npos ||
-         std::filesystem::is_directory(target + "/versions", ignored);
+         std::filesystem::is_directory(target + "/versions", ignored) ||
+         (target.starts_with("~/") && home != nullptr && is_stream(home + target.substr(1)));
 }
 
 PatchChain::PatchChain(const std::vector<std::string>& paths) {

@@ -49,7 +49,7 @@ struct RetentionArguments {
   double grace = Retention().grace.count();
 
   void attach(Command& command);
-  Retention retention() const { return {versions, anchors, Seconds(grace)}; }
+  Retention retention(const Command& command) const;
 };
 
 /// The one word in a file. A token is never an argument, where other users could see it.

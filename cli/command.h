@@ -31,8 +31,12 @@ class Command {
   void optional(const std::string& name, T& value, const std::string& help);
   template <typename T>
   void required(const std::string& name, T& value, const std::string& help);
+  /// An option that protects something. An empty value, as from an unset variable, is refused.
+  void protection(const std::string& name, std::string& value, const std::string& help);
   void flag(const std::string& name, bool& value, const std::string& help);
 
+  /// Whether the command line had this option.
+  bool has(const std::string& name) const;
   Console& console() const { return console_; }
   /// What to do once the options are parsed.
   std::function<void()> run;

@@ -12,7 +12,7 @@ namespace weightpulse::cli {
 namespace {
 
 std::string dump(const Json& data) {
-  return data.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return data.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
 }  // namespace
@@ -29,12 +29,6 @@ std::string human_bytes(uint64_t bytes) {
   std::string_view prefixes = "kMGTPE";
   for (; value >= 999.5; prefixes.remove_prefix(1)) value /= 1000;
   return fixed(value, value < 9.995 ? 2 : 1) + " " + prefixes.front() + "B";
-}
-
-std::string printable(std::string text) {
-  std::ranges::replace_if(
-      text, [](char c) { return static_cast<unsigned char>(c) < 0x20 || c == 0x7F; }, '?');
-  return text;
 }
 
 Execution Console::execution() {

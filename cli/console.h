@@ -1,5 +1,6 @@
 #pragma once
 
+#include <weightpulse/bytes.h>
 #include <weightpulse/execution.h>
 
 #include <mutex>
@@ -36,7 +37,5 @@ class Console {
 /// Such as "1.25 MB".
 std::string human_bytes(uint64_t bytes);
 std::string fixed(double value, int decimals);
-/// With control characters made harmless, for text that comes from a file.
-std::string printable(std::string text);
 
 }  // namespace weightpulse::cli

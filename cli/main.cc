@@ -62,6 +62,10 @@ void prepare_process() {
   }
 }
 
+std::string refuse_empty(const std::string& text) {
+  return text.empty() ? "the value is empty; is a variable unset?" : "";
+}
+
 template <typename T>
 constexpr bool kIsList = false;
 template <typename T>
@@ -83,6 +87,7 @@ CLI::Option* add(CLI::App& app, const std::string& name, T& value, const std::st
       return std::to_string(number);
     });
   }
+  if (std::is_floating_point_v<T>) option->check(refuse_empty);
   return option;
 }
 
@@ -133,6 +138,12 @@ template <typename T>
 void Command::required(const std::string& name, T& value, const std::string& help) {
   add(app_, name, value, help)->required();
 }
+
+void Command::protection(const std::string& name, std::string& value, const std::string& help) {
+  add(app_, name, value, help)->check(refuse_empty);
+}
+
+bool Command::has(const std::string& name) const { return app_.count(name) != 0; }
 
 void Command::flag(const std::string& name, bool& value, const std::string& help) {
   app_.add_flag(name, value, help);

@@ -11,9 +11,9 @@ void define_prune(Command& command) {
   retention.attach(command);
   command.flag("--dry-run", dry_run, "Say what would happen, and change nothing");
   given.attach_writer(command);
-  command.run = [&retention, &dry_run, &given, &console = command.console()] {
+  command.run = [&command, &retention, &dry_run, &given, &console = command.console()] {
     const Pruned pruned =
-        prune(given.open(), retention.retention(), given.options(console), dry_run);
+        prune(given.open(), retention.retention(command), given.options(console), dry_run);
     const std::string verb = dry_run ? " would be " : " are ";
     console.result({{"oldest", pruned.oldest}, {"removed", pruned.removed}, {"dry_run", dry_run}},
                    "versions from " + std::to_string(pruned.oldest) + " on" + verb + "offered; " +

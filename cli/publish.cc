@@ -26,14 +26,15 @@ void define_publish(Command& command) {
   given.retention.attach(command);
   command.flag("--keep-all", given.keep_all, "Never prune");
   command.flag("--single-writer", given.single_writer,
-               "Accept a store that ignores create-only writes");
+               "Promise that nobody else publishes, so that the store needs no create-only writes");
   given.stream.attach_writer(command);
-  command.run = [&given, &console = command.console()] {
+  command.run = [&command, &given, &console = command.console()] {
     const PublisherOptions options = {
         .codec = parse_codec(given.diff.codec),
         .cast = given.diff.cast.cast(),
         .files = given.files,
-        .retention = given.keep_all ? std::nullopt : std::optional(given.retention.retention()),
+        .retention =
+            given.keep_all ? std::nullopt : std::optional(given.retention.retention(command)),
         .single_writer = given.single_writer,
         .stream = given.stream.options(console),
     };

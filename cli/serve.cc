@@ -15,12 +15,14 @@ void define_serve(Command& command) {
                    "The stream; one that is not local is relayed through a cache");
   command.optional("--host", given.server.host, "The address to listen on; 0.0.0.0 for all");
   command.optional("--port", given.server.port, "The port; 0 takes a free one");
-  command.optional("--token-file", given.token_file,
-                   "Demand the bearer token in this file from clients");
+  command.protection("--token-file", given.token_file,
+                     "Demand the bearer token in this file from clients");
   command.optional("--connections", given.server.connections, "Clients served at once");
   command.optional("--cache-folder", given.cache_folder,
                    "Where a relay keeps its cache (default: TMPDIR or /var/tmp)");
   command.optional("--cache-gib", given.cache_gib, "The size of that cache");
+  command.flag("--keep-cache", given.server.keep_cache,
+               "Keep the cache in --cache-folder for the next relay of this URL");
   given.store.attach(command, "--upstream-token-file");
   command.run = [&given, &console = command.console()] {
     given.server.token = read_token(given.token_file);

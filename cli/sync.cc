@@ -7,6 +7,7 @@ namespace {
 struct Arguments {
   std::string folder;
   std::optional<int64_t> step;
+  uint64_t sequence = 0;
   bool follow = false;
   double max_age = 0;
   Hooks hooks;
@@ -32,25 +33,27 @@ void report(const Synced& synced, Console& console) {
                            (synced.repaired ? ", repaired" : "") + "; lag " + fixed(lag, 1) + " s");
 }
 
-void run(const Arguments& given, Console& console) {
-  if (given.follow && given.step)
-    throw InvalidArgument("--step names one version, so it cannot go with --follow");
+void run(const Arguments& given, bool has_sequence, Console& console) {
+  if (given.follow && (given.step || has_sequence))
+    throw InvalidArgument("--step or --sequence names one version, so it cannot go with --follow");
   if (!given.hooks.post_body.empty() && given.hooks.post_url.empty())
     throw InvalidArgument("--post-body needs --post");
   if (!(given.max_age >= 0)) throw InvalidArgument("--max-age cannot be negative");
   const SubscriberOptions options = {
       given.max_age > 0 ? std::optional(Seconds(given.max_age)) : std::nullopt,
       given.stream.options(console)};
+  const auto synced = [&](const Synced& result) { report(result, console); };
   if (given.follow) {
-    run_until_signal([&] {
-      follow(given.stream.open(), given.folder, options, given.hooks,
-             [&](const Synced& synced) { report(synced, console); });
-    });
+    run_until_signal(
+        [&] { follow(given.stream.open(), given.folder, options, given.hooks, synced); });
     return;
   }
-  const Synced synced = sync(given.stream.open(), given.folder, options, given.step);
-  report(synced, console);
-  run_hooks(given.hooks, given.folder, synced.version);
+  sync_folder(given.stream.open(), given.folder,
+              {.step = given.step,
+               .sequence = has_sequence ? std::optional(given.sequence) : std::nullopt,
+               .synced = synced,
+               .hooks = given.hooks,
+               .subscriber = options});
 }
 
 }  // namespace
@@ -61,16 +64,18 @@ void define_sync(Command& command) {
   command.required("DIR", given.folder, "The Hugging Face folder to create or update");
   command.optional("--step", given.step,
                    "Go to the newest version with this step, not to the newest of all");
+  command.optional("--sequence", given.sequence, "Go to the version with this number");
   command.flag("--follow", given.follow, "Keep the folder current until a signal");
   command.optional("--exec", given.hooks.command,
                    "After each version, run this with WEIGHTPULSE_DIR, _STEP, _SEQUENCE, _DIGEST");
   command.optional("--post", given.hooks.post_url, "After each version, POST JSON to this URL");
   command.optional("--post-body", given.hooks.post_body,
                    "That JSON, with {dir}, {step}, {sequence} and {digest} filled in");
-  command.optional("--max-age", given.max_age,
-                   "Refuse a newest version that is older than this many seconds");
+  command.optional(
+      "--max-age", given.max_age,
+      "Refuse a newest version that is older than this many seconds, or further ahead");
   given.stream.attach_reader(command);
-  command.run = [&given, &console = command.console()] { run(given, console); };
+  command.run = [&given, &command] { run(given, command.has("--sequence"), command.console()); };
 }
 
 }  // namespace weightpulse::cli

@@ -8,9 +8,13 @@ target_link_libraries(weightpulse_support PUBLIC weightpulse_layers GTest::gmock
 target_precompile_headers(weightpulse_support PUBLIC ${WEIGHTPULSE_COMMON_HEADERS} <gmock/gmock.h>)
 target_link_libraries(weightpulse_tests PRIVATE weightpulse_support GTest::gmock_main)
 
-add_library(weightpulse_inject MODULE cli/inject.cc)
-set_target_properties(weightpulse_inject PROPERTIES CXX_VISIBILITY_PRESET default)
-target_link_libraries(weightpulse_inject PRIVATE weightpulse_flags ${CMAKE_DL_LIBS})
+foreach(source cli/inject.cc stores/bucket_mount.cc)
+  cmake_path(GET source STEM name)
+  add_library(weightpulse_${name} MODULE ${source})
+  set_target_properties(weightpulse_${name} PROPERTIES CXX_VISIBILITY_PRESET default)
+  target_compile_options(weightpulse_${name} PRIVATE -U_FORTIFY_SOURCE)
+  target_link_libraries(weightpulse_${name} PRIVATE weightpulse_flags ${CMAKE_DL_LIBS})
+endforeach()
 
 # Elsewhere it is only compiled, which keeps it in step and in the linter's sight.
 if(WEIGHTPULSE_FUZZERS)

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -20,6 +21,9 @@ inline ByteView as_bytes(std::string_view text) {
 inline std::string_view as_text(ByteView bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
+
+/// `text` made safe for a terminal: controls, marks of direction and stray bytes are escaped.
+std::string printable(std::string_view text);
 
 /// Bytes that may be larger than memory. Any number of threads may read at once.
 class Blob {

@@ -71,8 +71,11 @@ class EngineSubscriber {
   explicit EngineSubscriber(std::shared_ptr<Store> store, EngineOptions options = {});
 
   /// Waits up to `timeout` for a version other than the one that is held. Empty if there is none;
-  /// but throws NotFound if a named version does not come.
+  /// but throws NotFound if a named version does not come. While the store is away, it acts as
+  /// Subscriber::fetch does, or with a `wanted` as Subscriber::fetch_current does.
   std::optional<EngineUpdate> fetch(Seconds timeout = Seconds(0), const Wanted& wanted = {});
+  /// As Subscriber::stop_download.
+  void stop_download();
   /// What was last committed.
   std::optional<Version> version() const;
 

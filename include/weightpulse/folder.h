@@ -24,7 +24,22 @@ struct Hooks {
 /// Throws IoError if a hook fails.
 void run_hooks(const Hooks& hooks, const std::filesystem::path& folder, const Version& version);
 
-/// Keeps a folder current, through any transient error, until interrupted.
+struct FolderOptions {
+  /// Either names a version other than the newest.
+  std::optional<int64_t> step = {};
+  std::optional<uint64_t> sequence = {};
+  /// Called once the folder holds the version, before the hooks.
+  std::function<void(const Synced&)> synced = {};
+  Hooks hooks = {};
+  SubscriberOptions subscriber = {};
+};
+
+/// As `sync` and then `run_hooks`, with the folder locked until the hooks have ended.
+Synced sync_folder(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
+                   const FolderOptions& options);
+
+/// Keeps a folder current, through any transient error, until interrupted. The folder stays locked
+/// through `synced` and the hooks.
 [[noreturn]] void follow(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
                          const SubscriberOptions& options, const Hooks& hooks = {},
                          const std::function<void(const Synced&)>& synced = {});

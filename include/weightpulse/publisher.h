@@ -16,9 +16,9 @@ struct PublisherOptions {
   std::optional<bool> background = {};
   /// When uploads fall behind, `publish` waits. Otherwise waiting steps become one patch.
   bool keep_every_step = false;
-  /// Empty keeps every version.
+  /// Empty keeps every version. The default keeps to what the stream remembers.
   std::optional<Retention> retention = Retention();
-  /// Promises that nobody else publishes, for a store that ignores create-only writes.
+  /// Promises that nobody else publishes, so that a store needs no create-only writes.
   bool single_writer = false;
   StreamOptions stream = {};
 };

@@ -11,10 +11,13 @@ struct ServerOptions {
   uint16_t port = 0;               ///< 0 takes a free one.
   std::string token = {};          ///< The bearer token that all but /health then needs.
   unsigned connections = 1024;     ///< Served at once; more get 503.
-  /// A relay's cache lies in a new folder under this one; by default TMPDIR or /var/tmp.
+  /// A relay's cache is one file in this folder; by default TMPDIR or /var/tmp.
   std::filesystem::path cache_folder = {};
   uint64_t cache_bytes = uint64_t{32} << 30;
   std::function<void(const std::string&)> warn = {};
+  /// Gives that file a name, so that the next relay of the same URL starts with it. That needs a
+  /// `cache_folder`.
+  bool keep_cache = false;
 };
 
 /// Serves one stream over HTTP, read-only, with long polling, /health and /metrics, for as long as

@@ -50,7 +50,7 @@ struct StreamInfo {
   std::vector<Link> links;
   uint64_t dense_bytes = 0;
   uint64_t join_bytes = 0;  ///< What a worker that holds nothing downloads.
-  bool is_signed = false;
+  bool is_signed = false;   ///< With a valid signature, by a trusted key if any were given.
   bool is_encrypted = false;
 };
 
@@ -83,6 +83,9 @@ struct Retention {
   uint64_t anchors = 2;
   /// A version is withdrawn at once, and deleted by a prune that comes at least this much later.
   Seconds grace{600};
+  /// A stream remembers the retention of its last publisher. Defaults give way to that, unless
+  /// this is set.
+  bool is_explicit = false;
 };
 
 struct Pruned {

@@ -17,9 +17,12 @@ struct Synced {
 };
 
 struct SubscriberOptions {
-  /// Throws TrustError when the newest version is older than this.
+  /// Throws TrustError when the newest version is older than this, or dated further ahead.
   std::optional<Seconds> max_age = {};
   StreamOptions stream = {};
+  /// A folder in which an unfinished download outlives the process. A synced folder or a host copy
+  /// is its own by default. Without one, it outlives only a failed call.
+  std::filesystem::path downloads = {};
 };
 
 /// A version that is downloaded and verified, but not yet written.
@@ -55,12 +58,20 @@ class Subscriber {
                              SubscriberOptions options = {});
 
   /// Waits up to `timeout` for a newer version and prepares it, while the weights stay in use.
-  /// Empty if there is none.
+  /// Empty if there is none. It waits for a download that is making progress, but not for a store
+  /// that is away: then it is empty too, and the download goes on for the next call.
   std::optional<StreamUpdate> fetch(Seconds timeout = Seconds(0));
 
   /// Prepares the newest version, or the newest one labelled `step`. It checks the real bytes even
-  /// if nothing is new. Throws NotFound if the stream is still empty after `timeout`.
+  /// if nothing is new. Throws NotFound if the stream is still empty after `timeout`, and
+  /// StoreError if the store is away for that long; a `timeout` of 0 leaves that to the store's
+  /// own.
   StreamUpdate fetch_current(Seconds timeout = Seconds(0), std::optional<int64_t> step = {});
+
+  /// The same for one version by its number.
+  StreamUpdate fetch_version(uint64_t sequence, Seconds timeout = Seconds(0));
+  /// Ends any download that `fetch` has left running, as the destructor does.
+  void stop_download();
 
   /// `fetch_current`, then `commit`.
   Synced sync(Seconds timeout = Seconds(0), std::optional<int64_t> step = {});

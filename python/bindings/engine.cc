@@ -33,6 +33,8 @@ void bind_engine(nb::module_& module) {
            [](EngineSubscriber& self, double timeout, const Wanted& wanted) {
              return released([&] { return self.fetch(Seconds(timeout), wanted); });
            })
+      .def("stop_download", &EngineSubscriber::stop_download,
+           nb::call_guard<nb::gil_scoped_release>())
       .def("version", [](const EngineSubscriber& self) { return to_dict(self.version()); });
 }
 

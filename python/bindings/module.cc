@@ -38,6 +38,19 @@ void translate_errors(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+/// Makes this process exit with 1 where it would have exited with 0. The C library's handlers run
+/// once Python's have, and it lets one of them exit again, going on with the rest.
+void fail_at_exit() {
+  static int failed_process = 0;
+  failed_process = ::getpid();
+  ::on_exit(
+      [](int status, void* /*unused*/) {
+        if (status == 0 && failed_process == ::getpid())
+          std::exit(1);  // NOLINT(concurrency-mt-unsafe)
+      },
+      nullptr);
+}
+
 }  // namespace
 
 void run_python(const std::function<void()>& body) {
@@ -78,6 +91,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_errors);
   module.def("version", &weightpulse::version);
   module.def("simd_target", &weightpulse::simd_target);
+  module.def("fail_at_exit", &fail_at_exit);
   bind_options(module);
   bind_patch(module);
   bind_store(module);

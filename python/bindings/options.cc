@@ -51,7 +51,9 @@ struct Spelling<std::function<Credentials()>> {
   using Type = std::function<std::tuple<std::string, std::string, std::optional<std::string>>()>;
   static std::function<Credentials()> parse(const Type& ask) {
     return [ask]() -> Credentials {
-      const auto [access_key, secret_key, token] = ask();
+      Type::result_type keys;
+      run_python([&] { keys = ask(); });
+      const auto& [access_key, secret_key, token] = keys;
       return {access_key, secret_key, token.value_or("")};
     };
   }
@@ -108,7 +110,8 @@ void bind_options(nb::module_& module) {
        Field("stream_id", &StreamOptions::stream_id), Field("warn", &StreamOptions::warn),
        Field("execution", &StreamOptions::execution));
   bind(module, "Retention", Field("versions", &Retention::versions),
-       Field("anchors", &Retention::anchors), Field("grace", &Retention::grace));
+       Field("anchors", &Retention::anchors), Field("grace", &Retention::grace),
+       Field("is_explicit", &Retention::is_explicit));
   bind(module, "PublisherOptions", Field("codec", &PublisherOptions::codec),
        Field("cast", &PublisherOptions::cast), Field("files", &PublisherOptions::files),
        Field("background", &PublisherOptions::background),
@@ -117,20 +120,25 @@ void bind_options(nb::module_& module) {
        Field("single_writer", &PublisherOptions::single_writer),
        Field("stream", &PublisherOptions::stream));
   bind(module, "SubscriberOptions", Field("max_age", &SubscriberOptions::max_age),
-       Field("stream", &SubscriberOptions::stream));
+       Field("stream", &SubscriberOptions::stream),
+       Field("downloads", &SubscriberOptions::downloads));
   bind(module, "EngineOptions", Field("host_copy", &EngineOptions::host_copy),
        Field("wants", &EngineOptions::wants), Field("subscriber", &EngineOptions::subscriber));
   bind(module, "Wanted", Field("sequence", &Wanted::sequence),
        Field("complete", &Wanted::complete));
   bind(module, "Hooks", Field("command", &Hooks::command), Field("post_url", &Hooks::post_url),
        Field("post_body", &Hooks::post_body));
+  bind(module, "FolderOptions", Field("step", &FolderOptions::step),
+       Field("sequence", &FolderOptions::sequence),
+       Field("subscriber", &FolderOptions::subscriber));
   bind(module, "MergeOptions", Field("spans", &MergeOptions::spans),
        Field("anchor", &MergeOptions::anchor), Field("stream", &MergeOptions::stream));
   bind(module, "ServerOptions", Field("host", &ServerOptions::host),
        Field("port", &ServerOptions::port), Field("token", &ServerOptions::token),
        Field("connections", &ServerOptions::connections),
        Field("cache_folder", &ServerOptions::cache_folder),
-       Field("cache_bytes", &ServerOptions::cache_bytes), Field("warn", &ServerOptions::warn));
+       Field("cache_bytes", &ServerOptions::cache_bytes), Field("warn", &ServerOptions::warn),
+       Field("keep_cache", &ServerOptions::keep_cache));
   bind(module, "ProfileOptions", Field("cast", &ProfileOptions::cast),
        Field("max_gap", &ProfileOptions::max_gap),
        Field("learning_rate", &ProfileOptions::learning_rate),

@@ -52,13 +52,10 @@ class PythonMirror final : public Mirror {
 };
 
 void bind_folders(nb::module_& module) {
-  module.def(
-      "sync",
-      [](const StoreHandle& handle, const Path& folder, const SubscriberOptions& options,
-         std::optional<int64_t> step) {
-        return to_dict(released([&] { return sync(handle.store, folder, options, step); }));
-      },
-      nb::arg("store"), nb::arg("folder"), nb::arg("options"), nb::arg("step").none());
+  module.def("sync",
+             [](const StoreHandle& handle, const Path& folder, const FolderOptions& options) {
+               return to_dict(released([&] { return sync_folder(handle.store, folder, options); }));
+             });
   module.def("follow",
              [](const StoreHandle& handle, const Path& folder, const SubscriberOptions& options,
                 const Hooks& hooks, const std::function<void(nb::dict)>& synced,
@@ -107,6 +104,11 @@ void bind_subscriber(nb::module_& module) {
             return released([&] { return self.fetch_current(Seconds(timeout), step); });
           },
           nb::arg("timeout"), nb::arg("step").none())
+      .def("fetch_version",
+           [](Subscriber& self, uint64_t sequence, double timeout) {
+             return released([&] { return self.fetch_version(sequence, Seconds(timeout)); });
+           })
+      .def("stop_download", &Subscriber::stop_download, nb::call_guard<nb::gil_scoped_release>())
       .def("version", [](const Subscriber& self) { return to_dict(self.version()); });
 }
 

@@ -4,6 +4,10 @@
 class Error(Exception):
     """The base of every error that weightpulse raises."""
 
+    def __str__(self) -> str:
+        # Tensor names come from outside, and messages go to terminals.
+        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in super().__str__())
+
 
 class InvalidArgument(Error, ValueError):
     """Fix the call."""

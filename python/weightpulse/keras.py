@@ -4,6 +4,7 @@ Variables are a model, a list, or a mapping from names. In the first two they ar
 since the names that Keras makes up depend on what else the program has built.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -117,6 +118,7 @@ class Subscriber:
         mirror = _Mirror(_named(variables), convert or (lambda _, array: array))
         settings = subscriber_options(options.pop("max_age", None), options)  # type: ignore[arg-type]
         self._native = _core.Subscriber.mirrored(native_store(url), mirror, settings)
+        weakref.finalize(self, self._native.stop_download)
 
     @property
     def version(self) -> Version | None:

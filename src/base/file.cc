@@ -1,7 +1,6 @@
 #include "base/file.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <weightpulse/error.h>
@@ -12,7 +11,6 @@
 #include <utility>
 
 #include "base/buffer.h"
-#include "base/clock.h"
 #include "base/crypto.h"
 #include "base/interrupt.h"
 #include "base/text.h"
@@ -44,6 +42,13 @@ void throw_errno(std::string_view action, const fs::path& path) {
                                      std::generic_category().message(code));
   if (code == ENOENT) throw NotFound(message);
   throw IoError(message);
+}
+
+fs::path expand_home(const fs::path& path) {
+  if (path.empty() || *path.begin() != "~" || is_present(path)) return path;
+  const std::optional<std::string> home = environment("HOME");
+  if (!home) throw InvalidArgument(concat(path, " starts with ~, but HOME is not set"));
+  return *home + path.native().substr(1);
 }
 
 fs::path temporary_folder() {
@@ -79,27 +84,22 @@ File File::open(const fs::path& path) {
   return std::move(*file);
 }
 
-File File::temporary() {
-  const fs::path folder = temporary_folder();
-  const fs::path name = hidden_name_in(folder);
+File File::open_private(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+  if (descriptor < 0) throw_errno("open", path);
+  return {descriptor, path};
+}
+
+File File::temporary(const fs::path& folder) {
+  const fs::path name = hidden_name_in(folder.empty() ? temporary_folder() : folder);
   const int descriptor = ::open(name.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
   if (descriptor < 0) {
-    throw IoError(concat("cannot create a temporary file in ", folder, ": ",
-                         std::generic_category().message(errno), "; set TMPDIR"));
+    throw IoError(concat("cannot create a temporary file in ", name.parent_path(), ": ",
+                         std::generic_category().message(errno),
+                         folder.empty() ? "; set TMPDIR" : ""));
   }
   ::unlink(name.c_str());
   return {descriptor, name};
-}
-
-File File::lock_folder(const fs::path& folder) {
-  const int descriptor = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) throw_errno("open the folder", folder);
-  File file(descriptor, folder);
-  // Any other failure means a file system without locks, where renames alone keep files whole.
-  while (::flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    pause_for(kInterruptPeriod);
-  }
-  return file;
 }
 
 File::File(File&& other) noexcept
@@ -111,8 +111,10 @@ File& File::operator=(File&& other) noexcept {
   return *this;
 }
 
-File::~File() {
-  if (descriptor_ >= 0) ::close(descriptor_);
+File::~File() { close_descriptor(); }
+
+void File::close_descriptor() {
+  if (descriptor_ >= 0) ::close(std::exchange(descriptor_, -1));
 }
 
 uint64_t File::size() const {
@@ -153,6 +155,11 @@ void File::write(const Blob& blob) const {
     blob.read(offset, filled);
     write(offset, filled);
   }
+}
+
+void File::discard(uint64_t offset, uint64_t size) const {
+  ::fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+              static_cast<off_t>(size));
 }
 
 struct PendingFile::Opened {
@@ -203,10 +210,16 @@ bool PendingFile::link_to(const fs::path& name) const {
     return true;
   }
   if (errno == EEXIST) return false;
+  if (errno == EPERM || errno == ENOSYS || errno == EOPNOTSUPP) {
+    throw IoError(concat("cannot create ", name,
+                         ": its file system has no hard links, which create-only writes need; for "
+                         "a stream with one publisher, set single_writer (--single-writer)"));
+  }
   throw_errno("create", name);
 }
 
-void PendingFile::replace() {
+void PendingFile::close() {
+  if (descriptor() < 0) return;
   struct stat old = {};
   if (::lstat(path().c_str(), &old) == 0 && S_ISREG(old.st_mode)) {
     ::fchmod(descriptor(), old.st_mode & 0777);
@@ -216,6 +229,11 @@ void PendingFile::replace() {
     const fs::path name = hidden_name_in(folder_of(path()));
     if (link_to(name)) temporary_name_ = name;
   }
+  close_descriptor();
+}
+
+void PendingFile::replace() {
+  close();
   if (::rename(temporary_name_.c_str(), path().c_str()) != 0) throw_errno("replace", path());
   temporary_name_.clear();
   sync_folder(folder_of(path()));

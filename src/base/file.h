@@ -19,10 +19,10 @@ class File : public Blob {
   /// Opens a regular file for reading, following links.
   static File open(const fs::path& path);
   static std::optional<File> open_if_exists(const fs::path& path);
-  /// An empty, nameless file in `temporary_folder()`, which vanishes when closed.
-  static File temporary();
-  /// Holds an exclusive lock on `folder` while open. Waits for any other holder.
-  static File lock_folder(const fs::path& folder);
+  /// Opens a file that only its owner may see for reading and writing, creating it if need be.
+  static File open_private(const fs::path& path);
+  /// An empty, nameless file in `folder` or `temporary_folder()`, which vanishes when closed.
+  static File temporary(const fs::path& folder = {});
 
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
@@ -34,10 +34,13 @@ class File : public Blob {
   void write(uint64_t offset, ByteView bytes) const;
   /// Writes all of `blob` from the start of the file.
   void write(const Blob& blob) const;
+  /// Gives the space of a range back, where the file system can.
+  void discard(uint64_t offset, uint64_t size) const;
 
  protected:
   File(int descriptor, fs::path path) : descriptor_(descriptor), path_(std::move(path)) {}
   int descriptor() const { return descriptor_; }
+  void close_descriptor();
 
  private:
   int descriptor_;
@@ -55,6 +58,8 @@ class PendingFile : public File {
 
   /// Starts writing a finished range to disk, so that little is left for the commit.
   void write_back(uint64_t offset, uint64_t size) const;
+  /// Ends the writing, under a hidden name. Only `replace` may follow.
+  void close();
   /// Takes the place and the permissions of any file there. Replaces a link, not its target.
   void replace();
   /// Returns false, and changes nothing, if the path exists.
@@ -86,6 +91,9 @@ class PendingFolder {
   fs::path staging_;
 };
 
+/// `path` with a leading ~ replaced by the home folder, as a shell would, unless it exists as it
+/// is.
+fs::path expand_home(const fs::path& path);
 /// TMPDIR, or /var/tmp.
 fs::path temporary_folder();
 /// Clears away what killed writers left. Nobody may be writing to the folder.

@@ -1,5 +1,8 @@
 #include "base/interrupt.h"
 
+#include <unistd.h>
+#include <weightpulse/error.h>
+
 #include <algorithm>
 #include <thread>
 #include <utility>
@@ -54,12 +57,23 @@ Clock::time_point deadline_after(Seconds wait) {
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(bounded);
 }
 
-std::unique_lock<std::timed_mutex> acquire(std::timed_mutex& mutex) {
-  std::unique_lock lock(mutex, std::defer_lock);
+void check_not_forked(int process) {
+  if (process == ::getpid()) return;
+  throw InvalidArgument(
+      "another thread was using this object when the process forked, so the child cannot; create "
+      "a new one in this process");
+}
+
+Mutex::Mutex() : process_(::getpid()) {}
+
+std::unique_lock<std::timed_mutex> Mutex::acquire() {
+  std::unique_lock lock(mutex_, std::defer_lock);
   // ThreadSanitizer understands timed locks on the system clock only.
   while (!lock.try_lock_until(std::chrono::system_clock::now() + kInterruptPeriod)) {
+    check_not_forked(process_);
     check_interrupt();
   }
+  process_ = ::getpid();
   return lock;
 }
 

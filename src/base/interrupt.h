@@ -2,6 +2,7 @@
 
 #include <weightpulse/execution.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 
@@ -26,7 +27,20 @@ bool wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& 
                 const std::function<bool()>& ready,
                 Clock::time_point deadline = Clock::time_point::max());
 
-/// Takes `mutex`, interruptibly.
-std::unique_lock<std::timed_mutex> acquire(std::timed_mutex& mutex);
+/// Throws InvalidArgument in a forked child of `process`, which has none of its other threads. For
+/// whoever is about to wait for one of those.
+void check_not_forked(int process);
+
+/// A mutex that may be held for long.
+class Mutex {
+ public:
+  Mutex();
+  /// Interruptible. Throws InvalidArgument if it was held when this process was forked.
+  std::unique_lock<std::timed_mutex> acquire();
+
+ private:
+  std::timed_mutex mutex_;
+  std::atomic<int> process_;
+};
 
 }  // namespace weightpulse

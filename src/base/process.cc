@@ -26,7 +26,7 @@ class Capture final : public File {
 };
 
 pid_t spawn(const std::string& command, const std::map<std::string, std::string>& variables,
-            int output) {
+            int output, int status) {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     if (!variables.contains(std::string(split(*entry, '=')[0]))) entries.emplace_back(*entry);
@@ -36,20 +36,24 @@ pid_t spawn(const std::string& command, const std::map<std::string, std::string>
   block.reserve(entries.size() + 1);
   for (std::string& entry : entries) block.push_back(entry.data());
   block.push_back(nullptr);
-  std::array<std::string, 3> words = {"sh", "-c", command};
-  const std::array<char*, 4> arguments = {words[0].data(), words[1].data(), words[2].data(),
-                                          nullptr};
+  // The shell writes the status down, since `waitpid` learns none where SIGCHLD is ignored.
+  std::array<std::string, 4> words = {"sh", "-c", R"((eval "shift; $1") 3>&-; echo $? >&3)",
+                                      command};
+  const std::array<char*, 6> arguments = {words[0].data(), words[1].data(), words[2].data(),
+                                          words[0].data(), words[3].data(), nullptr};
 
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, status, 3);
   // In its own process group, so that all that it starts can be ended with it.
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   sigset_t restored;
   sigemptyset(&restored);
   sigaddset(&restored, SIGPIPE);
+  sigaddset(&restored, SIGCHLD);
   posix_spawnattr_setsigdefault(&attributes, &restored);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGDEF);
   pid_t child = 0;
@@ -69,7 +73,9 @@ std::string run_shell(const std::string& command, const std::string& label,
                       Seconds timeout) {
   const auto deadline = deadline_after(timeout);
   const Capture output;
-  const pid_t child = spawn(command, variables, capture ? output.descriptor() : STDERR_FILENO);
+  const Capture written_status;
+  const pid_t child = spawn(command, variables, capture ? output.descriptor() : STDERR_FILENO,
+                            written_status.descriptor());
   int status = 0;
   try {
     while (::waitpid(child, &status, WNOHANG) == 0) {
@@ -83,8 +89,9 @@ std::string run_shell(const std::string& command, const std::string& label,
     throw;
   }
   if (WIFSIGNALED(status)) throw IoError(concat(label, " was ended by signal ", WTERMSIG(status)));
-  if (WEXITSTATUS(status) != 0)
-    throw IoError(concat(label, " exited with status ", WEXITSTATUS(status)));
+  const std::optional<uint64_t> code = parse_number(trim(as_text(written_status.read_all())));
+  if (!code) throw IoError(concat(label, " was ended by a signal"));
+  if (*code != 0) throw IoError(concat(label, " exited with status ", *code));
   return std::string(as_text(output.read_all()));
 }
 

@@ -62,4 +62,12 @@ void Slice::read(uint64_t offset, MutableByteView out) const {
   whole_->read(offset_ + offset, out);
 }
 
+std::shared_ptr<const Blob> slice_of(std::shared_ptr<const Blob> whole, uint64_t offset,
+                                     uint64_t length) {
+  if (!whole) return nullptr;
+  offset = std::min(offset, whole->size());
+  length = std::min(length, whole->size() - offset);
+  return std::make_shared<Slice>(std::move(whole), offset, length);
+}
+
 }  // namespace weightpulse

@@ -22,6 +22,8 @@ class Spool final : public Blob {
   Spool() = default;
   /// Holds `bytes` in memory, however many they are.
   explicit Spool(Bytes bytes) : memory_(std::move(bytes)), size_(memory_.size()) {}
+  /// Goes on after the first `size` bytes of `file`.
+  Spool(File file, uint64_t size) : file_(std::move(file)), size_(size) {}
 
   /// Grows by `count` unset bytes, which threads may then `write` at once.
   void grow(uint64_t count);
@@ -51,5 +53,9 @@ class Slice final : public Blob {
   uint64_t offset_;
   uint64_t size_;
 };
+
+/// Up to `length` bytes of `whole` from `offset`; null if that is.
+std::shared_ptr<const Blob> slice_of(std::shared_ptr<const Blob> whole, uint64_t offset,
+                                     uint64_t length);
 
 }  // namespace weightpulse

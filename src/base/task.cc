@@ -1,5 +1,6 @@
 #include "base/task.h"
 
+#include <unistd.h>
 #include <weightpulse/error.h>
 
 #include <utility>
@@ -8,7 +9,7 @@
 
 namespace weightpulse {
 
-Task::Task(std::function<void()> work) {
+Task::Task(std::function<void()> work) : process_(::getpid()) {
   SimulatedClock* simulated = SimulatedClock::current();
   std::function<void()> body = [this, simulated, work = std::move(work)]() mutable {
     SimulatedClock::current() = simulated;
@@ -31,16 +32,27 @@ Task::Task(std::function<void()> work) {
 }
 
 Task::~Task() {
+  stop();
+  if (process_ == ::getpid()) {
+    thread_.join();
+  } else {
+    // The thread is the parent's, so its handle can be neither joined nor detached.
+    new (&thread_) std::thread();
+  }
+}
+
+void Task::stop() {
+  if (process_ != ::getpid()) return;
   cancel();
   const InterruptScope uninterrupted({});
   std::unique_lock lock(mutex_);
   wait_until(changed_, lock, [&] { return has_ended_; });
-  thread_.join();
 }
 
 bool Task::wait(Seconds timeout) {
   std::unique_lock lock(mutex_);
-  if (timeout == Seconds(0)) return has_ended_;
+  if (has_ended_ || timeout == Seconds(0)) return has_ended_;
+  check_not_forked(process_);
   return wait_until(changed_, lock, [&] { return has_ended_; }, deadline_after(timeout));
 }
 

@@ -14,11 +14,12 @@ class Task {
   explicit Task(std::function<void()> work);
   Task(const Task&) = delete;
   Task& operator=(const Task&) = delete;
-  /// Cancels it, and waits until it has ended.
   ~Task();
 
+  /// Cancels it, and waits until it has ended, as the destructor does.
+  void stop();
   void cancel() { cancelled_ = true; }
-  /// Whether it ended within `timeout`.
+  /// Whether it ended within `timeout`. In a forked child, it throws rather than wait.
   bool wait(Seconds timeout);
   /// What it threw, if it has ended so.
   std::exception_ptr failure() const;
@@ -29,6 +30,7 @@ class Task {
   bool has_ended_ = false;
   std::exception_ptr failure_;
   std::atomic<bool> cancelled_ = false;
+  const int process_;
   std::thread thread_;
 };
 

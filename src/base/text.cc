@@ -11,20 +11,52 @@ namespace {
 
 constexpr std::string_view kHexDigits = "0123456789abcdef";
 
+/// Takes one UTF-8 character off `text`. Empty, having taken one byte, if there is none.
+std::optional<uint32_t> take_character(std::string_view& text) {
+  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
+  const ByteView bytes = as_bytes(text);
+  text.remove_prefix(1);
+  const auto length = static_cast<size_t>(std::countl_one(bytes[0]));
+  if (length == 0) return bytes[0];
+  if (length == 1 || length > 4 || bytes.size() < length) return std::nullopt;
+  uint32_t code = bytes[0] & (0x7FU >> length);
+  for (const uint8_t byte : bytes.subspan(1, length - 1)) {
+    if (byte >> 6 != 2) return std::nullopt;
+    code = code << 6 | (byte & 0x3FU);
+  }
+  if (code < kSmallest[length] || code > 0x10FFFF || code >> 11 == 0xD800 >> 11)
+    return std::nullopt;
+  text.remove_prefix(length - 1);
+  return code;
+}
+
+/// Controls, line separators, and whatever changes the direction of text.
+bool steers_a_terminal(uint32_t code) {
+  const auto in = [&](uint32_t first, uint32_t last) { return code >= first && code <= last; };
+  return in(0, 0x1F) || in(0x7F, 0x9F) || code == 0x61C || in(0x200E, 0x200F) ||
+         in(0x2028, 0x202E) || in(0x2066, 0x206F);
+}
+
 }  // namespace
 
-std::string quote(std::string_view text) {
-  const bool utf8 = is_utf8(text);
-  std::string out = "\"";
-  for (const uint8_t byte : as_bytes(text)) {
-    if (byte < 0x20 || byte == 0x7F || (byte > 0x7F && !utf8)) {
-      out += "\\x" + to_hex({&byte, 1});
+std::string printable(std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const std::string_view before = text;
+    const std::optional<uint32_t> code = take_character(text);
+    if (code && !steers_a_terminal(*code)) {
+      out += before.substr(0, before.size() - text.size());
+    } else if (code > 0x7FU) {
+      out +=
+          "\\u" + to_hex(std::array{static_cast<uint8_t>(*code >> 8), static_cast<uint8_t>(*code)});
     } else {
-      out += static_cast<char>(byte);
+      out += "\\x" + to_hex(as_bytes(before.substr(0, 1)));
     }
   }
-  return out + '"';
+  return out;
 }
+
+std::string quote(std::string_view text) { return '"' + printable(text) + '"'; }
 
 std::string to_hex(ByteView bytes) {
   std::string out;
@@ -91,21 +123,16 @@ bool is_nested_too_deeply(std::string_view json) {
 }
 
 bool is_utf8(std::string_view text) {
-  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
-  const ByteView bytes = as_bytes(text);
-  for (size_t i = 0; i < bytes.size();) {
-    const uint8_t lead = bytes[i++];
-    const auto length = static_cast<size_t>(std::countl_one(lead));
-    if (length == 0) continue;
-    if (length == 1 || length > 4 || bytes.size() - i < length - 1) return false;
-    uint32_t code = lead & (0x7FU >> length);
-    for (size_t k = 1; k < length; ++k, ++i) {
-      if (bytes[i] >> 6 != 2) return false;
-      code = code << 6 | (bytes[i] & 0x3FU);
-    }
-    if (code < kSmallest[length] || code > 0x10FFFF || code >> 11 == 0xD800 >> 11) return false;
+  while (!text.empty()) {
+    if (!take_character(text)) return false;
   }
   return true;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string out(text);
+  for (char& c : out) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return out;
 }
 
 std::string_view trim(std::string_view text) {

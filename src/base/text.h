@@ -17,7 +17,7 @@ std::string concat(const Parts&... parts) {
   return out.str();
 }
 
-/// `text` in quotes, with control characters escaped, for names that come from outside.
+/// `text` in quotes and `printable`, for names that come from outside.
 std::string quote(std::string_view text);
 
 std::string to_hex(ByteView bytes);
@@ -35,6 +35,7 @@ inline constexpr size_t kMaxNesting = 128;
 bool is_nested_too_deeply(std::string_view json);
 
 bool is_utf8(std::string_view text);
+std::string lower_case(std::string_view text);
 std::string_view trim(std::string_view text);
 /// `text` without a leading UTF-8 byte order mark.
 std::string_view skip_bom(std::string_view text);

@@ -42,7 +42,7 @@ Patch encode_checkpoint(const CheckpointFiles* before, const CheckpointFiles& af
 
 Checkpoint Checkpoint::open(const fs::path& path) {
   Checkpoint checkpoint;
-  checkpoint.files_ = std::make_shared<CheckpointFiles>(path);
+  checkpoint.files_ = std::make_shared<CheckpointFiles>(expand_home(path));
   return checkpoint;
 }
 
@@ -80,7 +80,7 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
     return folder.staging() / name;
   };
   write_like(files, result, path_of, execution);
-  write_side_files(side_files, folder.staging());
+  for (PendingFile& file : write_side_files(side_files, folder.staging())) file.replace();
   folder.commit();
   return patches.back().target();
 }
@@ -88,9 +88,7 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
 Digest apply(std::span<const Patch> patches, const fs::path& out, const Execution& execution) {
   refuse_overwriting(out, patches);
   const PatchedSource result(nullptr, patches);
-  PendingFile file(out);
-  write_safetensors(result, file, execution);
-  file.replace();
+  write_safetensors(result, out, execution).front().replace();
   return patches.back().target();
 }
 

@@ -244,7 +244,7 @@ SafetensorsHeader read_safetensors_header(const Blob& file, const std::string& l
   }
 }
 
-SafetensorsHeader make_safetensors_header(const Schema& tensors) {
+std::vector<SafetensorsHeader> make_safetensors_headers(const Schema& tensors) {
   std::vector<size_t> order = no_ties(tensors.size());
   std::ranges::stable_sort(order, std::greater(),
                            [&](size_t t) { return traits(tensors[t].dtype).bits; });
@@ -262,13 +262,20 @@ SafetensorsHeader make_safetensors_header(const Schema& tensors) {
   text += "}";
   text.resize(divide_up(text.size(), 8) * 8, ' ');
   if (text.size() > kMaxHeaderBytes) {
-    throw InvalidArgument(
-        concat(tensors.size(), " tensors are more than one safetensors file can list"));
+    if (tensors.size() == 1)
+      throw InvalidArgument("a tensor's name is longer than a safetensors file can hold");
+    const auto middle = tensors.begin() + std::ssize(tensors) / 2;
+    std::vector<SafetensorsHeader> headers = make_safetensors_headers({tensors.begin(), middle});
+    std::ranges::move(make_safetensors_headers({middle, tensors.end()}),
+                      std::back_inserter(headers));
+    return headers;
   }
   store<uint64_t>(header.raw.data(), text.size());
   header.raw.insert(header.raw.end(), text.begin(), text.end());
   for (uint64_t& offset : header.offsets) offset += header.raw.size();
-  return header;
+  std::vector<SafetensorsHeader> headers;
+  headers.push_back(std::move(header));
+  return headers;
 }
 
 }  // namespace weightpulse

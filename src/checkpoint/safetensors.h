@@ -16,7 +16,8 @@ struct SafetensorsHeader {
 /// Throws CorruptData, or UnsupportedFormat if it is recognisably another kind of file.
 SafetensorsHeader read_safetensors_header(const Blob& file, const std::string& label);
 
-/// Lays out a new file, with every tensor aligned to its elements.
-SafetensorsHeader make_safetensors_header(const Schema& tensors);
+/// Lays out new files, with every tensor aligned to its elements. That is one file, unless its
+/// header would pass the format's limit. Each takes the next of `tensors`.
+std::vector<SafetensorsHeader> make_safetensors_headers(const Schema& tensors);
 
 }  // namespace weightpulse

@@ -1,7 +1,9 @@
 #include "checkpoint/save.h"
 
 #include <map>
+#include <nlohmann/json.hpp>
 
+#include "base/text.h"
 #include "patch/encode.h"
 
 namespace weightpulse {
@@ -30,14 +32,32 @@ void write_tensors(const PatchedSource& source,
 
 }  // namespace
 
-void write_safetensors(const PatchedSource& source, const PendingFile& file,
-                       const Execution& execution) {
-  const SafetensorsHeader header = make_safetensors_header(source.schema());
-  file.write(0, header.raw);
+std::vector<PendingFile> write_safetensors(const PatchedSource& source, const fs::path& path,
+                                           const Execution& execution, std::string_view tag) {
+  const std::vector<SafetensorsHeader> headers = make_safetensors_headers(source.schema());
+  const bool is_sharded = headers.size() > 1;
+  if (is_sharded && tag.empty()) {
+    throw InvalidArgument(
+        concat(source.schema().size(), " tensors are more than one safetensors file can list"));
+  }
+  std::vector<PendingFile> files;
+  files.reserve(headers.size() + 1);
   std::multimap<size_t, Destination> destinations;
-  for (size_t t = 0; t < header.offsets.size(); ++t)
-    destinations.emplace(t, Destination{&file, header.offsets[t]});
+  nlohmann::json index = {{"metadata", nlohmann::json::object()}};
+  for (const SafetensorsHeader& header : headers) {
+    const std::string shard =
+        concat(path.stem().native(), "-", tag, "-", files.size() + 1, ".safetensors");
+    const PendingFile& file = files.emplace_back(is_sharded ? path.parent_path() / shard : path);
+    file.write(0, header.raw);
+    for (size_t t = 0; t < header.offsets.size(); ++t) {
+      destinations.emplace(destinations.size(), Destination{&file, header.offsets[t]});
+      if (is_sharded) index["weight_map"][header.tensors[t].name] = shard;
+    }
+  }
   write_tensors(source, destinations, execution);
+  if (is_sharded)
+    files.emplace_back(path.native() + ".index.json").write(0, as_bytes(index.dump()));
+  return files;
 }
 
 void write_like(const CheckpointFiles& model, const PatchedSource& source,

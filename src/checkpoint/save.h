@@ -5,9 +5,11 @@
 
 namespace weightpulse {
 
-/// Writes `source` into a pending safetensors file and proves it. The caller commits the file.
-void write_safetensors(const PatchedSource& source, const PendingFile& file,
-                       const Execution& execution);
+/// Writes `source` as the safetensors file `path`, and proves it. The caller commits the files, in
+/// order. If one header cannot list the tensors, they are shards beside `path`, named after
+/// `tag`, and then their index; with no `tag`, that throws InvalidArgument.
+std::vector<PendingFile> write_safetensors(const PatchedSource& source, const fs::path& path,
+                                           const Execution& execution, std::string_view tag = {});
 
 /// Writes `source` with the headers and shards of `model`, which must have the same tensors.
 /// `path_of` says where each shard goes. Proves the result before any file appears.

@@ -26,29 +26,35 @@ bool is_side_file(std::string_view name) {
                              [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
+std::vector<std::string> list_side_files(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const std::string_view prefix : {std::string_view(), kTemplateFolder}) {
+    for (const std::string& entry : list_folder(folder / prefix)) {
+      const std::string name = concat(prefix, entry);
+      if (is_side_file(name) && !is_folder(folder / name)) names.push_back(name);
+    }
+  }
+  return names;
+}
+
 SideFiles read_side_files(const fs::path& folder) {
   if (!is_folder(folder)) throw NotFound(concat(folder, " is not a folder"));
   SideFiles files;
   uint64_t total = 0;
-  for (const std::string_view prefix : {std::string_view(), kTemplateFolder}) {
-    for (const std::string& entry : list_folder(folder / prefix)) {
-      const std::string name = concat(prefix, entry);
-      if (!is_side_file(name) || is_folder(folder / name)) continue;
-      const File file = File::open(folder / name);
-      total += file.size();
-      if (total > kMaxSideBytes) {
-        throw InvalidArgument(
-            concat("with ", file.path(), ", the config and tokenizer files pass the limit of ",
-                   kMaxSideBytes >> 20, " MiB; move other data out of that folder"));
-      }
-      files[name] = file.read_all();
+  for (const std::string& name : list_side_files(folder)) {
+    const File file = File::open(folder / name);
+    total += file.size();
+    if (total > kMaxSideBytes) {
+      throw InvalidArgument(
+          concat("with ", file.path(), ", the config and tokenizer files pass the limit of ",
+                 kMaxSideBytes >> 20, " MiB; move other data out of that folder"));
     }
+    files[name] = file.read_all();
   }
   return files;
 }
 
-void write_side_files(const SideFiles& files, const fs::path& folder) {
-  // All are written before any appears, so a full disk changes nothing.
+std::vector<PendingFile> write_side_files(const SideFiles& files, const fs::path& folder) {
   std::vector<PendingFile> pending;
   for (const auto& [name, bytes] : files) {
     const fs::path path = folder / name;
@@ -56,8 +62,10 @@ void write_side_files(const SideFiles& files, const fs::path& folder) {
     if (old && old->size() == bytes.size() && old->read_all() == bytes) continue;
     create_folders(path.parent_path());
     pending.emplace_back(path).write(0, bytes);
+    // There may be more of them than a process can have open.
+    pending.back().close();
   }
-  for (PendingFile& file : pending) file.replace();
+  return pending;
 }
 
 }  // namespace weightpulse

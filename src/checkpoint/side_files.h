@@ -15,8 +15,10 @@ inline constexpr uint64_t kMaxSideBytes = 256 << 20;
 /// leaves out optimizer state, other copies of the weights, and keys.
 bool is_side_file(std::string_view name);
 
+std::vector<std::string> list_side_files(const fs::path& folder);
 SideFiles read_side_files(const fs::path& folder);
-/// Replaces each file that differs.
-void write_side_files(const SideFiles& files, const fs::path& folder);
+/// Writes each file that differs, for the caller to commit.
+[[nodiscard]] std::vector<PendingFile> write_side_files(const SideFiles& files,
+                                                        const fs::path& folder);
 
 }  // namespace weightpulse

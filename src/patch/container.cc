@@ -68,6 +68,16 @@ Container::Container(std::shared_ptr<const Blob> blob, std::string label)
   }
 }
 
+Container::Container(const Container& whole, std::shared_ptr<const Index> like)
+    : blob_(whole.blob_),
+      label_(whole.label_),
+      index_{.codec = whole.index_.codec,
+             .base = whole.index_.base,
+             .target = whole.index_.target,
+             .changed = whole.index_.changed,
+             .segments = whole.index_.segments,
+             .like = std::move(like)} {}
+
 ByteView Container::read(const Segment& segment, Buffer<uint8_t>& scratch) const {
   blob_->read(segment.stored_at, scratch.reset(segment.stored_size));
   if (check_of(scratch) != segment.check)
@@ -84,7 +94,8 @@ void Container::check_segments() const {
 }
 
 void Container::corrupt(size_t tensor, std::string_view why) const {
-  throw CorruptData(concat(label_, ", tensor ", quote(index_.schema[tensor].name), ": ", why));
+  throw CorruptData(
+      concat(label_, ", tensor ", quote(index_.outline().schema[tensor].name), ": ", why));
 }
 
 uint64_t encoded_size(const Index& index) {
@@ -97,6 +108,15 @@ uint64_t encoded_size(const Index& index) {
 
 Patch open_patch(std::shared_ptr<const Blob> blob, std::string label) {
   return Patch(std::make_shared<Container>(std::move(blob), std::move(label)));
+}
+
+Patch share_outline(const Patch& patch, const Patch& other) {
+  const Index& own = patch.container().index();
+  const Index& outline = other.container().index().outline();
+  if (own.schema != outline.schema || own.ties != outline.ties) return patch;
+  std::shared_ptr<const Index> like = other.container().index().like;
+  if (!like) like = {std::make_shared<Patch>(other), &outline};
+  return Patch(std::make_shared<Container>(patch.container(), std::move(like)));
 }
 
 void write_header(const Sink& sink) {

@@ -15,6 +15,8 @@ class Container {
   /// Reads and checks the index. `label` names the patch in errors, as in "patch 41->42".
   /// Throws CorruptData or UnsupportedFormat.
   Container(std::shared_ptr<const Blob> blob, std::string label);
+  /// `whole` for the middle of a chain; see Index::like.
+  Container(const Container& whole, std::shared_ptr<const Index> like);
   static bool has_signature(const Blob& blob);
 
   const Index& index() const { return index_; }
@@ -37,6 +39,9 @@ class Container {
 uint64_t encoded_size(const Index& index);
 
 Patch open_patch(std::shared_ptr<const Blob> blob, std::string label);
+
+/// `patch` for the middle of a chain, sharing the list of tensors of `other` if that is the same.
+Patch share_outline(const Patch& patch, const Patch& other);
 
 /// A patch is `write_header`, its segments, then `write_tail`.
 void write_header(const Sink& sink);

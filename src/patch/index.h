@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "codec/segment.h"
@@ -27,7 +28,12 @@ struct Index {
   Ties ties;
   std::vector<uint64_t> crcs;     ///< Of each tensor of the target.
   std::vector<Segment> segments;  ///< In order of tensor and offset.
+  /// In the middle of a chain, it may stand in for `schema` and `ties`. Those and `crcs` are then
+  /// empty, so that a long chain holds one list of tensors.
+  std::shared_ptr<const Index> like;
 
+  /// The index that holds the schema and the ties.
+  const Index& outline() const { return like ? *like : *this; }
   /// The segments that apply to `tensor`, or to one cell of it.
   std::span<const Segment> segments_of(size_t tensor) const;
   std::span<const Segment> segments_in(const Cell& cell) const;

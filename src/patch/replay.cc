@@ -30,7 +30,8 @@ Chain::Chain(std::span<const Patch> patches) {
                                   previous, " gives ", short_hex(last().target),
                                   "; check the order of the patches"));
       }
-      check_same_schema(last().schema, previous, next.index().schema, next.label());
+      check_same_schema(last().outline().schema, previous, next.index().outline().schema,
+                        next.label());
     }
     patches_.push_back(patch);
   }
@@ -49,7 +50,8 @@ Ties Chain::ties(const Source* base) const {
     check_same_schema(first().schema, label(), base->schema(), "these weights");
     ties = common_ties(ties, base->ties());
   }
-  for (const Patch& patch : patches_) ties = common_ties(ties, patch.container().index().ties);
+  for (const Patch& patch : patches_)
+    ties = common_ties(ties, patch.container().index().outline().ties);
   return ties;
 }
 
@@ -72,7 +74,7 @@ bool CellReplayer::collect_steps(const Cell& cell) {
 
 Remainders CellReplayer::decode(const Step& step, ByteView before, MutableByteView dense_out) {
   const Segment& segment = *step.segment;
-  const DType dtype = step.patch->index().schema[segment.range.tensor].dtype;
+  const DType dtype = step.patch->index().outline().schema[segment.range.tensor].dtype;
   const ByteView stored = step.patch->read(segment, stored_);
   try {
     if (segment.coding != Coding::kDense)

@@ -14,7 +14,7 @@ class Profiler::Impl {
   }
 
   void add(const Weights& weights, std::string label, std::optional<double> gradient_density) {
-    const auto lock = acquire(calls_);
+    const auto lock = calls_.acquire();
     const MemorySource given(weights);
     const CastSource source(given, options_.cast);
     if (tally_) {
@@ -25,7 +25,7 @@ class Profiler::Impl {
   }
 
   Profile profile() const {
-    const auto lock = acquire(calls_);
+    const auto lock = calls_.acquire();
     if (!tally_ || tally_->steps() < 2)
       throw InvalidArgument("a profile needs the weights of at least two steps");
     return tally_->finish();
@@ -88,7 +88,7 @@ class Profiler::Impl {
   }
 
   const ProfileOptions options_;
-  mutable std::timed_mutex calls_;
+  mutable Mutex calls_;
   std::unique_ptr<Snapshot> snapshot_;
   std::unique_ptr<Tally> tally_;
   std::deque<Past> past_;  ///< Newest first.

@@ -41,7 +41,7 @@ Profile profile(const std::shared_ptr<Store>& store, const ProfileOptions& optio
     }
     check_same_schema(series.schema, "the first version", index.schema, chains.back()->label());
     for (const Patch& patch : patches)
-      series.ties = common_ties(series.ties, patch.container().index().ties);
+      series.ties = common_ties(series.ties, patch.container().index().outline().ties);
   }
   series.reader = [&]() -> Series::Reader {
     auto replayers = std::make_shared<std::array<CellReplayer, 2>>(

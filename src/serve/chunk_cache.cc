@@ -1,12 +1,8 @@
 #include "serve/chunk_cache.h"
 
-#include <weightpulse/error.h>
-
-#include <fstream>
-
 #include "base/crypto.h"
+#include "base/spool.h"
 #include "base/text.h"
-#include "store/stores.h"
 #include "stream/format/key_names.h"
 
 namespace weightpulse {
@@ -16,104 +12,170 @@ using key_names::kChunkBytes;
 
 // Bounds the memory of the index, however small the objects are.
 constexpr size_t kMaxSmallEntries = 4096;
+// Bounds the threads that wait for an upstream that is away, and those that nobody waits for.
+constexpr size_t kMaxSpareFlights = 64;
+/// Of the catalog, and of a "not found".
+constexpr std::chrono::seconds kShortLifetime{1};
+
+bool may_change(const std::string& key) { return !key_names::number_of(key); }
+
+std::string file_name_for(const Store& upstream, const ServerOptions& options) {
+  if (!options.keep_cache) return "";
+  if (options.cache_folder.empty())
+    throw InvalidArgument("keep_cache (--keep-cache) needs a cache_folder (--cache-folder)");
+  return concat("weightpulse-", to_hex(sha256(as_bytes(upstream.name()))).substr(0, 16), ".cache");
+}
 
 }  // namespace
 
-ChunkCache::ChunkCache(Store& upstream, const fs::path& parent, uint64_t capacity, Metrics& metrics)
+ChunkCache::ChunkCache(MonitoredStore& upstream, const ServerOptions& options, Metrics& metrics)
     : upstream_(upstream),
-      folder_(fs::absolute(parent.empty() ? temporary_folder() : parent) /
-              ("weightpulse-relay-" + to_hex(random_bytes(8)))),
-      capacity_(capacity),
-      metrics_(metrics) {
-  create_folders(folder_);
-  fs::permissions(folder_, fs::perms::owner_all);
+      capacity_(options.cache_bytes),
+      metrics_(metrics),
+      file_(expand_home(options.cache_folder), file_name_for(upstream, options)) {
+  for (auto& [name, chunk] : file_.recover())
+    insert({name, std::move(chunk), Clock::time_point::min()});
 }
 
 ChunkCache::~ChunkCache() {
-  std::error_code ignored;
-  fs::remove_all(folder_, ignored);
+  for (Task& task : tasks_) task.cancel();
+  tasks_.clear();
+  file_.freeze();
 }
 
-void ChunkCache::evict(std::list<Entry>::iterator entry) {
-  std::error_code ignored;
-  fs::remove(entry->path, ignored);
-  metrics_.cache_bytes -= entry->size;
-  by_name_.erase(entry->name);
-  by_use_.erase(entry);
+const ChunkCache::Entry* ChunkCache::find(const Name& name) {
+  if (const auto found = changing_.find(name); found != changing_.end()) return &found->second;
+  const auto found = by_name_.find(name);
+  if (found == by_name_.end()) return nullptr;
+  by_use_.splice(by_use_.end(), by_use_, found->second);
+  return &*found->second;
 }
 
-void ChunkCache::keep(const Name& name, ByteView chunk, Clock::time_point fetched) {
-  const fs::path path = folder_ / concat(next_file_++);
-  std::ofstream file(path, std::ios::binary);
-  file << as_text(chunk);
-  file.close();
-  const std::scoped_lock lock(mutex_);
-  by_name_[name] = by_use_.insert(by_use_.end(), {name, path, chunk.size(), fetched});
-  metrics_.cache_bytes += chunk.size();
-  // On a full disk the relay still passes the chunk on, and makes room for the next.
-  if (!file) evict(std::prev(by_use_.end()));
-  if (!file && !by_use_.empty()) evict(by_use_.begin());
+void ChunkCache::evict(const Name& name) {
+  const auto found = by_name_.extract(name);
+  if (!found) return;
+  if (const Chunk& chunk = found.mapped()->chunk) metrics_.cache_bytes -= chunk->size();
+  by_use_.erase(found.mapped());
+}
+
+void ChunkCache::insert(Entry entry) {
+  const Name name = entry.name;
+  if (may_change(name.first)) {
+    changing_.insert_or_assign(name, std::move(entry));
+    return;
+  }
+  evict(name);
+  if (entry.chunk) metrics_.cache_bytes += entry.chunk->size();
+  by_name_[name] = by_use_.insert(by_use_.end(), std::move(entry));
   while (metrics_.cache_bytes > capacity_ ||
-         by_use_.size() > kMaxSmallEntries + capacity_ / kChunkBytes) {
-    evict(by_use_.begin());
+         by_use_.size() > kMaxSmallEntries + capacity_ / kChunkBytes)
+    evict(by_use_.front().name);
+}
+
+/// On a full disk the chunk is in memory, for those who are waiting, and room is made for the next.
+ChunkCache::Chunk ChunkCache::store_chunk(const Name& name, Bytes bytes) {
+  try {
+    return file_.add(name, bytes);
+  } catch (const IoError&) {
+    const std::scoped_lock lock(mutex_);
+    if (!by_use_.empty()) evict(by_use_.front().name);
+    return std::make_shared<Spool>(std::move(bytes));
   }
 }
 
-std::optional<Bytes> ChunkCache::get_in_chunk(const Name& name, const ReadOptions& range,
-                                              Clock::time_point not_before) {
-  std::unique_lock lock(mutex_);
-  wait_until(fetched_, lock, [&] { return !fetching_.contains(name); });
-  if (const auto found = by_name_.find(name); found != by_name_.end()) {
-    const auto entry = found->second;
-    // Opened under the lock, it stays readable if it is evicted.
-    if (const auto file =
-            entry->fetched >= not_before ? File::open_if_exists(entry->path) : std::nullopt) {
-      by_use_.splice(by_use_.end(), by_use_, entry);
-      lock.unlock();
+void ChunkCache::fly(const Name& name, bool past_caches, Flight& flight) {
+  Chunk chunk;
+  std::exception_ptr failure;
+  try {
+    std::optional<Bytes> bytes =
+        upstream_.get(name.first, {name.second * kChunkBytes, kChunkBytes, !past_caches});
+    if (bytes && name.first.starts_with(key_names::kObjects)) {
+      ++metrics_.upstream_reads;
+      metrics_.upstream_bytes += bytes->size();
+    }
+    if (bytes) chunk = store_chunk(name, std::move(*bytes));
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  const std::scoped_lock lock(mutex_);
+  const bool is_in_memory = dynamic_cast<const Spool*>(chunk.get()) != nullptr;
+  if (!failure && (!is_in_memory || may_change(name.first))) insert({name, chunk, flight.started});
+  flight.chunk = std::move(chunk);
+  flight.failure = std::move(failure);
+  flight.has_landed = true;
+  flight.landed.notify_all();
+  flights_.erase(name);
+}
+
+std::shared_ptr<ChunkCache::Flight> ChunkCache::start_flight(const Name& name, bool past_caches) {
+  if (const auto found = flights_.find(name); found != flights_.end()) return found->second;
+  tasks_.remove_if([](Task& task) { return task.wait(Seconds(0)); });
+  auto flight = std::make_shared<Flight>();
+  tasks_.emplace_back([=, this] { fly(name, past_caches, *flight); });
+  return flights_[name] = flight;
+}
+
+/// Workers that keep up need only the head and its patch. One that comes during an outage needs the
+/// record and the catalog too.
+void ChunkCache::prefetch_for(const std::string& key) {
+  if (!key.starts_with(key_names::kObjects) || flights_.size() > kMaxSpareFlights) return;
+  const Name record = {key_names::numbered(key_names::kVersions, *key_names::number_of(key)), 0};
+  if (const Entry* entry = find(record); entry == nullptr || !entry->chunk)
+    start_flight(record, false);
+  const Name catalog = {key_names::kCatalogHead, 0};
+  if (const Entry* entry = find(catalog);
+      entry == nullptr || entry->fetched < Clock::now() - kShortLifetime)
+    start_flight(catalog, true);
+}
+
+ChunkCache::Chunk ChunkCache::get(const std::string& key, uint64_t chunk,
+                                  Clock::time_point not_before) {
+  const Name name = {key, chunk};
+  const bool past_caches = not_before != Clock::time_point::min() || may_change(key);
+  const Clock::time_point recent = Clock::now() - kShortLifetime;
+  if (may_change(key)) not_before = recent;
+  std::shared_ptr<Flight> flight;
+  while (true) {
+    bool is_cut_off = is_away();
+    std::unique_lock lock(mutex_);
+    const Entry* entry = find(name);
+    if (flight && flight->has_landed) {
+      if (!flight->failure && flight->started >= not_before) return flight->chunk;
+      if (flight->failure && (entry == nullptr || !entry->chunk))
+        std::rethrow_exception(flight->failure);
+      is_cut_off = is_cut_off || flight->failure;
+    }
+    if (entry != nullptr &&
+        entry->fetched >= (entry->chunk ? not_before : std::max(not_before, recent))) {
       ++metrics_.cache_hits;
-      return read_range(*file, range);
+      return entry->chunk;
     }
-    evict(entry);
+    if (!is_cut_off || flights_.size() < kMaxSpareFlights) {
+      const bool is_first = entry == nullptr && chunk == 0 && !flights_.contains(name);
+      flight = start_flight(name, past_caches);
+      if (is_first) prefetch_for(key);
+    }
+    if (is_cut_off) {
+      if (entry != nullptr && (entry->chunk || may_change(key))) return entry->chunk;
+      throw Unavailable(upstream_.name() + " is away");
+    }
+    flight->landed.wait_for(lock, 2 * kInterruptPeriod, [&] { return flight->has_landed; });
+    lock.unlock();
+    check_interrupt();
   }
-  fetching_.insert(name);
-  lock.unlock();
-  const auto finish = [this](const Name* fetched) {
-    const std::scoped_lock again(mutex_);
-    fetching_.erase(*fetched);
-    fetched_.notify_all();
-  };
-  const std::unique_ptr<const Name, decltype(finish)> claim(&name, finish);
-
-  const auto started = Clock::now();
-  const std::optional<Bytes> chunk = upstream_.get(
-      name.first, {name.second * kChunkBytes, kChunkBytes, not_before == Clock::time_point::min()});
-  if (!chunk) return std::nullopt;
-  if (key_names::number_of(name.first)) {
-    ++metrics_.upstream_reads;
-    metrics_.upstream_bytes += chunk->size();
-  }
-  keep(name, *chunk, started);
-  return read_range(BlobView(*chunk), range);
 }
 
-std::optional<Bytes> ChunkCache::get(const std::string& key, uint64_t offset, uint64_t length,
-                                     Clock::time_point not_before) {
-  Bytes bytes;
-  while (bytes.size() < length) {
-    const uint64_t at = offset + bytes.size();
-    const ReadOptions range = {at % kChunkBytes,
-                               std::min(length - bytes.size(), kChunkBytes - at % kChunkBytes)};
-    std::optional<Bytes> part = get_in_chunk({key, at / kChunkBytes}, range, not_before);
-    if (!part) return std::nullopt;
-    const bool at_end = part->size() < range.length;
-    if (bytes.empty()) {
-      bytes = std::move(*part);
-    } else {
-      bytes.insert(bytes.end(), part->begin(), part->end());
-    }
-    if (at_end) break;
-  }
-  return bytes;
+void ChunkCache::keep_head(const std::optional<Bytes>& head) {
+  const Name name = {key_names::kHead, 0};
+  Chunk chunk = head ? store_chunk(name, *head) : nullptr;
+  const std::scoped_lock lock(mutex_);
+  insert({name, std::move(chunk), Clock::now()});
+}
+
+std::optional<Bytes> ChunkCache::kept_head() {
+  const std::scoped_lock lock(mutex_);
+  const Entry* entry = find({key_names::kHead, 0});
+  return entry != nullptr && entry->chunk ? std::optional(entry->chunk->read_all()) : std::nullopt;
 }
 
 }  // namespace weightpulse

@@ -3,6 +3,7 @@
 #include <civetweb.h>
 
 #include "base/text.h"
+#include "store/stores.h"
 
 namespace weightpulse {
 
@@ -38,7 +39,8 @@ bool Exchange::write(std::string_view bytes) {
 void Exchange::start(int status, const std::string& headers) {
   replied_ = true;
   write(concat("HTTP/1.1 ", status, " ", mg_get_response_code_text(connection_, status), "\r\n",
-               "X-Content-Type-Options: nosniff\r\n", headers, "\r\n"));
+               "X-Content-Type-Options: nosniff\r\n", is_last_ ? "Connection: close\r\n" : "",
+               headers, "\r\n"));
 }
 
 void Exchange::reply(int status, ByteView body, const std::string& headers) {
@@ -51,17 +53,38 @@ void Exchange::reply_text(int status, std::string_view text, const std::string& 
         headers + "Content-Type: text/plain; charset=utf-8\r\nCache-Control: no-store\r\n");
 }
 
-void Exchange::reply_chunked(const std::function<Bytes()>& next, const std::string& headers) {
+bool Exchange::write_in_pieces(const Blob& part) {
+  for (uint64_t offset = 0; offset < part.size(); offset += kPieceBytes) {
+    if (!write(as_text(read_range(part, {offset, kPieceBytes})))) return false;
+  }
+  return true;
+}
+
+void Exchange::reply_parts(int status, std::span<const std::shared_ptr<const Blob>> parts,
+                           const std::string& headers) {
+  uint64_t size = 0;
+  for (const auto& part : parts) size += part->size();
+  start(status, concat(headers, "Content-Length: ", size, "\r\n"));
+  if (method() != "HEAD" &&
+      !std::ranges::all_of(parts, [&](const auto& part) { return write_in_pieces(*part); }))
+    close_after();
+}
+
+void Exchange::reply_chunked(const std::function<std::shared_ptr<const Blob>()>& next,
+                             const std::string& headers) {
   start(200, headers + "Transfer-Encoding: chunked\r\n");
-  if (method() == "HEAD") return;
-  for (bool more = true; more;) {
-    const Bytes chunk = next();
-    more =
-        mg_send_chunk(connection_, reinterpret_cast<const char*>(chunk.data()), chunk.size()) > 0 &&
-        !chunk.empty();
+  for (bool more = method() != "HEAD"; more;) {
+    const std::shared_ptr<const Blob> part = next();
+    const bool is_sent =
+        write(concat(std::hex, part->size(), "\r\n")) && write_in_pieces(*part) && write("\r\n");
+    if (!is_sent) close_after();
+    more = is_sent && part->size() != 0;
   }
 }
 
-void Exchange::abandon() { mg_disable_connection_keep_alive(connection_); }
+void Exchange::close_after() {
+  is_last_ = true;
+  mg_disable_connection_keep_alive(connection_);
+}
 
 }  // namespace weightpulse

@@ -6,6 +6,9 @@ struct mg_connection;
 
 namespace weightpulse {
 
+/// How much of a reply is held in memory at a time.
+inline constexpr uint64_t kPieceBytes = 32 << 10;
+
 /// The one byte range of a Range header, if it has both ends and is at most `most` bytes. Any other
 /// may be answered with the whole object.
 std::optional<ReadOptions> parse_range(std::string_view text, uint64_t most);
@@ -23,18 +26,24 @@ class Exchange {
   /// `headers` are whole lines.
   void reply(int status, ByteView body, const std::string& headers = "");
   void reply_text(int status, std::string_view text, const std::string& headers = "");
-  /// Sends chunks until `next` gives an empty one.
-  void reply_chunked(const std::function<Bytes()>& next, const std::string& headers);
+  /// These two hold only a small piece at a time, however slowly the client reads.
+  void reply_parts(int status, std::span<const std::shared_ptr<const Blob>> parts,
+                   const std::string& headers);
+  /// Sends parts until `next` gives an empty one.
+  void reply_chunked(const std::function<std::shared_ptr<const Blob>()>& next,
+                     const std::string& headers);
   bool has_replied() const { return replied_; }
-  /// Ends the connection, so that a reply that was cut short cannot pass for a whole one.
-  void abandon();
+  /// Ends the connection after this reply. One that was cut short then cannot pass for whole.
+  void close_after();
 
  private:
   void start(int status, const std::string& headers);
   bool write(std::string_view bytes);
+  bool write_in_pieces(const Blob& part);
 
   mg_connection* connection_;
   bool replied_ = false;
+  bool is_last_ = false;
 };
 
 }  // namespace weightpulse

@@ -11,30 +11,32 @@
 #include "stream/format/key_names.h"
 
 namespace weightpulse {
+namespace {
 
-HeadWatcher::HeadWatcher(Store& store, Metrics& metrics,
-                         std::function<void(const std::string&)> warn)
-    : store_(store),
-      metrics_(metrics),
-      warn_(std::move(warn)),
-      thread_([this](const std::stop_token& stop) { watch(stop); }) {}
+HeadWatcher::Head head_of(std::optional<Bytes> bytes) {
+  std::string tag = bytes ? concat('"', to_hex(sha256(*bytes)), '"') : "";
+  return {std::move(bytes), std::move(tag)};
+}
+
+}  // namespace
+
+HeadWatcher::HeadWatcher(MonitoredStore& store, ChunkCache* cache, Metrics& metrics)
+    : store_(store), cache_(cache), metrics_(metrics), task_([this] { watch(); }) {}
 
 void HeadWatcher::stop() {
-  thread_.request_stop();
-  if (thread_.joinable()) thread_.join();
+  task_.stop();
   const std::scoped_lock lock(mutex_);
   stopped_ = true;
   changed_.notify_all();
 }
 
-void HeadWatcher::publish(std::optional<Bytes> bytes) {
+bool HeadWatcher::publish(std::optional<Bytes> bytes) {
   const std::scoped_lock lock(mutex_);
-  healthy_ = true;
-  if (head_ && head_->bytes == bytes) return;
+  if (head_ && head_->bytes == bytes) return false;
   if (bytes) ++metrics_.head_changes;
-  std::string tag = bytes ? concat('"', to_hex(sha256(*bytes)), '"') : "";
-  head_ = {std::move(bytes), std::move(tag)};
+  head_ = head_of(std::move(bytes));
   changed_.notify_all();
+  return true;
 }
 
 void HeadWatcher::read_local() {
@@ -42,39 +44,48 @@ void HeadWatcher::read_local() {
   publish(store_.get(key_names::kHead, {.length = key_names::kMaxRecordBytes}));
 }
 
-void HeadWatcher::watch(const std::stop_token& stop) {
-  const InterruptScope scope([&] {
-    if (stop.stop_requested()) throw Cancelled("the server is stopping");
-  });
-  Backoff backoff(Seconds(0.25), Seconds(5));
+void HeadWatcher::watch() {
+  Backoff backoff(Seconds(0.25), Seconds(2));
   std::optional<Bytes> known;
-  Seconds pause(0);
-  while (!stop.stop_requested()) {
+  Seconds wait(0);
+  while (true) {
+    check_interrupt();
     try {
-      pause_for(std::exchange(pause, Seconds(0)));
+      // A short wait shows soon that the upstream has frozen.
       known = store_.watch(key_names::kHead, key_names::kMaxRecordBytes, known,
-                           Seconds(healthy_ ? 20 : 0));
-      if (store_.is_local()) {
+                           std::exchange(wait, Seconds(2)));
+      has_answered_ = true;
+      if (cache_ == nullptr) {
         read_local();
-      } else {
-        publish(known);
+      } else if (publish(known)) {
+        cache_->keep_head(known);
       }
       backoff.reset();
     } catch (const std::exception& error) {
-      if (stop.stop_requested()) return;
-      healthy_ = false;
+      check_interrupt();
       ++metrics_.upstream_errors;
-      if (warn_) warn_(concat(error.what(), "; trying again"));
-      pause = backoff.next();
+      store_.note_failure(error.what());
+      store_.report_outage();
+      pause_for(backoff.next());
+      wait = Seconds(0);
     }
   }
+}
+
+bool HeadWatcher::is_store_up() {
+  return has_answered_ && store_.time_away() < MonitoredStore::kBriefOutage && !store_.refusal();
 }
 
 HeadWatcher::Head HeadWatcher::wait(const std::string& known, Seconds timeout) {
   // So that a version can be read the moment that its publisher returns.
   if (store_.is_local()) read_local();
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, std::chrono::seconds(5), [&] { return head_ || stopped_; });
+  const auto is_known = [&] { return head_ || stopped_; };
+  if (!changed_.wait_for(lock, MonitoredStore::kBriefOutage, is_known) && cache_ != nullptr) {
+    // The head of an earlier relay may be old, so it serves only if the upstream keeps us waiting.
+    if (std::optional<Bytes> kept = cache_->kept_head()) head_ = head_of(std::move(kept));
+  }
+  changed_.wait_for(lock, std::chrono::seconds(4), is_known);
   changed_.wait_until(lock, deadline_after(timeout),
                       [&] { return !head_ || head_->tag != known || stopped_; });
   if (!head_) throw StoreError(concat(store_.name(), " has not answered yet"));

@@ -1,12 +1,6 @@
 #pragma once
 
-#include <weightpulse/store.h>
-
-#include <condition_variable>
-#include <mutex>
-#include <thread>
-
-#include "serve/metrics.h"
+#include "serve/chunk_cache.h"
 
 namespace weightpulse {
 
@@ -18,7 +12,8 @@ class HeadWatcher {
     std::string tag;  ///< Its ETag; empty if there is no head.
   };
 
-  HeadWatcher(Store& store, Metrics& metrics, std::function<void(const std::string&)> warn);
+  /// `cache` is null for a local store.
+  HeadWatcher(MonitoredStore& store, ChunkCache* cache, Metrics& metrics);
   HeadWatcher(const HeadWatcher&) = delete;
   HeadWatcher& operator=(const HeadWatcher&) = delete;
   ~HeadWatcher() { stop(); }
@@ -26,25 +21,26 @@ class HeadWatcher {
   /// The head, once its tag is not `known` or `timeout` has passed. While the store is away, that
   /// is the last one seen; if it has never answered, this throws StoreError.
   Head wait(const std::string& known, Seconds timeout);
-  bool healthy() const { return healthy_; }
+  bool is_store_up();
   /// Also ends every wait.
   void stop();
 
  private:
-  void watch(const std::stop_token& stop);
-  void publish(std::optional<Bytes> bytes);
+  void watch();
+  /// Returns whether that was news.
+  bool publish(std::optional<Bytes> bytes);
   void read_local();
 
-  Store& store_;
+  MonitoredStore& store_;
+  ChunkCache* cache_;
   Metrics& metrics_;
-  std::function<void(const std::string&)> warn_;
-  std::atomic<bool> healthy_ = false;
+  std::atomic<bool> has_answered_ = false;
   std::mutex reading_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::optional<Head> head_;
   bool stopped_ = false;
-  std::jthread thread_;
+  Task task_;
 };
 
 }  // namespace weightpulse

@@ -4,7 +4,7 @@
 
 namespace weightpulse {
 
-std::string Metrics::render() const {
+std::string Metrics::render(bool upstream_up) const {
   std::string text;
   const auto add = [&](std::string_view name, uint64_t value, std::string_view help) {
     text += concat("# HELP weightpulse_", name, " ", help, "\n# TYPE weightpulse_", name,
@@ -17,7 +17,8 @@ std::string Metrics::render() const {
   add("sent_bytes_total", sent_bytes, "Bytes of the stream sent.");
   add("waiting_subscribers", waiting, "Long polls now open.");
   add("head_changes_total", head_changes, "New heads seen.");
-  add("upstream_reads_total", upstream_reads, "Immutable chunks fetched from upstream.");
+  add("upstream_up", upstream_up ? 1 : 0, "Whether the store is answering.");
+  add("upstream_reads_total", upstream_reads, "Chunks of objects fetched from upstream.");
   add("upstream_bytes_total", upstream_bytes, "Bytes in those chunks.");
   add("upstream_errors_total", upstream_errors, "Reads of the store that failed.");
   add("cache_hits_total", cache_hits, "Chunks served from the cache.");

@@ -19,7 +19,7 @@ struct Metrics {
   std::atomic<uint64_t> cache_bytes = 0;
 
   /// In Prometheus's text format.
-  std::string render() const;
+  std::string render(bool upstream_up) const;
 };
 
 }  // namespace weightpulse

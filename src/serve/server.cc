@@ -7,9 +7,11 @@
 #include "base/clock.h"
 #include "base/crypto.h"
 #include "base/text.h"
+#include "serve/admission.h"
 #include "serve/chunk_cache.h"
 #include "serve/exchange.h"
 #include "serve/head_watcher.h"
+#include "serve/local_reader.h"
 #include "store/stores.h"
 #include "stream/format/key_names.h"
 
@@ -19,9 +21,9 @@ namespace {
 using key_names::kChunkBytes;
 
 constexpr uint64_t kMaxWaitSeconds = 60;
-constexpr std::chrono::seconds kCatalogLifetime{1};
-// These threads tell connections past the limit so, which would otherwise wait in silence.
-constexpr unsigned kRefusingThreads = 8;
+// These answer /health, and tell connections past the limit so, which would otherwise wait in
+// silence.
+constexpr unsigned kSpareThreads = 16;
 
 /// A connection keeps one thread from start to end.
 thread_local bool is_admitted = false;
@@ -31,9 +33,14 @@ thread_local bool is_admitted = false;
 class Server::Impl {
  public:
   Impl(std::shared_ptr<Store> store, const ServerOptions& options)
-      : store_(std::move(store)), options_(options), watcher_(*store_, metrics_, options.warn) {
-    if (!store_->is_local())
-      cache_.emplace(*store_, options.cache_folder, options.cache_bytes, metrics_);
+      : options_(options),
+        store_(std::move(store), options.warn),
+        failures_(options.warn),
+        local_(store_),
+        cache_(store_.is_local() ? nullptr
+                                 : std::make_unique<ChunkCache>(store_, options, metrics_)),
+        watcher_(store_, cache_.get(), metrics_),
+        admission_(options.connections) {
     listen();
   }
   Impl(const Impl&) = delete;
@@ -56,7 +63,7 @@ class Server::Impl {
     }
     if (host.find(':') != std::string::npos) host = concat("[", host, "]");
     const std::string address = concat(host, ":", options_.port);
-    const std::string threads = concat(uint64_t{options_.connections} + kRefusingThreads);
+    const std::string threads = concat(uint64_t{options_.connections} + kSpareThreads);
     // Each connection has a thread, so an idle one is closed soon.
     std::array settings = {"listening_ports",
                            address.c_str(),
@@ -82,7 +89,7 @@ class Server::Impl {
     };
     callbacks.connection_close = [](const mg_connection* connection) {
       if (std::exchange(is_admitted, false))
-        --static_cast<Impl*>(mg_get_user_data(mg_get_context(connection)))->admitted_;
+        static_cast<Impl*>(mg_get_user_data(mg_get_context(connection)))->admission_.release();
     };
     context_ = mg_start(&callbacks, this, settings.data());
     if (context_ == nullptr) {
@@ -101,47 +108,54 @@ class Server::Impl {
       });
       ++metrics_.requests;
       route(exchange);
+    } catch (const Unavailable&) {
+      if (exchange.has_replied()) {
+        exchange.close_after();
+      } else {
+        exchange.reply_text(404, "not in the cache, and the store is not answering\n",
+                            concat(kAwayHeader, ": 1\r\n"));
+      }
     } catch (const std::exception& error) {
       ++metrics_.upstream_errors;
-      if (options_.warn && !stopping_) options_.warn(error.what());
+      if (!stopping_) failures_.report(error.what(), error.what());
+      exchange.close_after();
       // The cause may name paths and buckets, which are not the client's business.
       if (!exchange.has_replied())
         exchange.reply_text(502, "the store behind this server failed\n");
-      exchange.abandon();
     }
-  }
-
-  bool admit() {
-    if (!is_admitted) {
-      is_admitted = ++admitted_ <= options_.connections;
-      if (!is_admitted) --admitted_;
-    }
-    return is_admitted;
   }
 
   void route(Exchange& exchange) {
     const std::string_view path = exchange.path();
     const std::string key(path.substr(path.empty() ? 0 : 1));
-    if (!admit()) {
+    // Being full is not being unhealthy, so these need no place.
+    const bool is_probe = key == "health" || key == "metrics";
+    if (!is_admitted && !is_probe) is_admitted = admission_.admit();
+    // A worker has one long poll. Its other connections must not sit idle while others wait.
+    if (!is_admitted || (key != key_names::kHead && admission_.is_crowded()))
+      exchange.close_after();
+
+    if (!is_admitted && !is_probe) {
       ++metrics_.refused;
       exchange.reply_text(
           503, concat("this server is at its limit of ", options_.connections, " connections\n"),
-          "Retry-After: 1\r\nConnection: close\r\n");
-      exchange.abandon();
+          "Retry-After: 1\r\n");
     } else if (exchange.method() != "GET" && exchange.method() != "HEAD") {
-      exchange.reply_text(405, "this server is read-only\n",
-                          "Allow: GET, HEAD\r\nConnection: close\r\n");
-      exchange.abandon();
+      exchange.close_after();
+      exchange.reply_text(405, "this server is read-only\n", "Allow: GET, HEAD\r\n");
     } else if (key == "health") {
-      const bool healthy = watcher_.healthy();
-      exchange.reply_text(healthy ? 200 : 503, healthy ? "ok\n" : "the store is not answering\n");
+      const bool is_up = watcher_.is_store_up();
+      exchange.reply_text(is_up ? 200 : 503,
+                          is_up    ? "ok\n"
+                          : cache_ ? "the upstream store is not answering; serving from the cache\n"
+                                   : "the store is not answering\n");
     } else if (!options_.token.empty() &&
                !same_secret(exchange.header("Authorization"), "Bearer " + options_.token)) {
       ++metrics_.refused;
       exchange.reply_text(401, "this server needs a bearer token\n",
                           "WWW-Authenticate: Bearer\r\n");
     } else if (key == "metrics") {
-      exchange.reply_text(200, metrics_.render());
+      exchange.reply_text(200, metrics_.render(watcher_.is_store_up()));
     } else if (key == key_names::kHead) {
       serve_head(exchange);
     } else if (key == key_names::kCatalogHead || key_names::number_of(key)) {
@@ -175,59 +189,62 @@ class Server::Impl {
   }
 
   void serve_object(Exchange& exchange, const std::string& key) {
-    const bool immutable = key != key_names::kCatalogHead;
     // A subscriber that got bad bytes asks again with no-cache.
-    Clock::time_point not_before = Clock::time_point::min();
-    if (exchange.header("Cache-Control") == "no-cache") not_before = Clock::now();
-    if (!immutable) not_before = Clock::now() - kCatalogLifetime;
-    const auto read = [&](uint64_t offset, uint64_t length) {
-      std::optional<Bytes> bytes = cache_ ? cache_->get(key, offset, length, not_before)
-                                          : store_->get(key, {offset, length});
-      if (bytes) metrics_.sent_bytes += bytes->size();
-      return bytes;
-    };
+    const Clock::time_point not_before =
+        exchange.header("Cache-Control") == "no-cache" ? Clock::now() : Clock::time_point::min();
     const std::optional<ReadOptions> range = parse_range(exchange.header("Range"), 2 * kChunkBytes);
-    std::optional<Bytes> bytes = range ? read(range->offset, range->length) : read(0, kChunkBytes);
+    const uint64_t start = range ? range->offset : 0;
+    uint64_t at = start;
+    uint64_t end = range ? start + range->length : UINT64_MAX;
+    // Up to the end of a chunk. A part that falls short of that is the last.
+    const auto next_part = [&] {
+      const uint64_t length = std::min(end - at, kChunkBytes - at % kChunkBytes);
+      auto part = cache_ ? slice_of(cache_->get(key, at / kChunkBytes, not_before),
+                                    at % kChunkBytes, length)
+                         : local_.open(key, {at, length});
+      if (!part && at != start)
+        throw NotFound(concat(quote(key), " was deleted while it was being served"));
+      if (!part) return part;
+      at += part->size();
+      if (part->size() < length) end = at;
+      metrics_.sent_bytes += part->size();
+      return part;
+    };
+
+    std::vector<std::shared_ptr<const Blob>> parts = {next_part()};
     const std::string headers =
         concat("Content-Type: application/octet-stream\r\nAccept-Ranges: bytes\r\n",
-               immutable ? "" : "Cache-Control: no-cache\r\n");
-    if (!bytes) {
+               key == key_names::kCatalogHead ? "Cache-Control: no-cache\r\n" : "");
+    if (!parts.front()) {
       exchange.reply_text(404, "not found\n");
-    } else if (range && bytes->empty()) {
+    } else if (range && at == start) {
       exchange.reply(416, {});
     } else if (range) {
-      exchange.reply(206, *bytes,
-                     concat(headers, "Content-Range: bytes ", range->offset, "-",
-                            range->offset + bytes->size() - 1, "/*\r\n"));
-    } else if (bytes->size() < kChunkBytes) {
-      exchange.reply(200, *bytes, headers);
+      while (at != end) parts.push_back(next_part());
+      exchange.reply_parts(206, parts,
+                           concat(headers, "Content-Range: bytes ", start, "-", at - 1, "/*\r\n"));
+    } else if (at == end) {
+      exchange.reply_parts(200, parts, headers);
     } else {
-      uint64_t sent = 0;
-      exchange.reply_chunked(
-          [&] {
-            if (sent != 0) bytes = read(sent, kChunkBytes);
-            if (!bytes)
-              throw NotFound(concat(quote(key), " was deleted while it was being served"));
-            sent += bytes->size();
-            return std::move(*bytes);
-          },
-          headers);
+      exchange.reply_chunked([&] { return parts.front() ? std::move(parts.front()) : next_part(); },
+                             headers);
     }
   }
 
-  std::shared_ptr<Store> store_;
   ServerOptions options_;
+  MonitoredStore store_;
   Metrics metrics_;
+  TroubleLog failures_;
+  LocalReader local_;
+  std::unique_ptr<ChunkCache> cache_;
   HeadWatcher watcher_;
-  std::optional<ChunkCache> cache_;
-  std::atomic<unsigned> admitted_ = 0;
+  Admission admission_;
   std::atomic<bool> stopping_ = false;
   mg_context* context_ = nullptr;
   std::string url_;
 };
 
 Server::Server(std::shared_ptr<Store> store, const ServerOptions& options) {
-  if (!store) throw InvalidArgument("the store is null");
   if (options.connections == 0) throw InvalidArgument("a server needs at least one connection");
   impl_ = std::make_unique<Impl>(std::move(store), options);
 }

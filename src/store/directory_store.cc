@@ -1,4 +1,9 @@
+#include <linux/magic.h>
+#include <sys/vfs.h>
 #include <weightpulse/error.h>
+
+#include <algorithm>
+#include <array>
 
 #include "base/file.h"
 #include "base/text.h"
@@ -6,6 +11,18 @@
 
 namespace weightpulse {
 namespace {
+
+/// Whether asking about `folder` costs no request over a network.
+bool is_on_own_disk(fs::path folder) {
+  constexpr uint32_t kZfs = 0x2FC12FC1;
+  constexpr std::array<uint32_t, 8> kLocal = {
+      BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, F2FS_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC,
+      RAMFS_MAGIC,       TMPFS_MAGIC,      XFS_SUPER_MAGIC,  kZfs};
+  struct statfs system = {};
+  while (::statfs(folder.c_str(), &system) != 0 && folder.has_relative_path())
+    folder = folder.parent_path();
+  return std::ranges::count(kLocal, static_cast<uint32_t>(system.f_type)) != 0;
+}
 
 class DirectoryStore final : public Store {
  public:
@@ -39,6 +56,12 @@ class DirectoryStore final : public Store {
         keys.push_back(concat(folder, "/", name));
     }
     return keys;
+  }
+
+  std::optional<Bytes> watch(const std::string& key, uint64_t limit,
+                             const std::optional<Bytes>& known, Seconds timeout) override {
+    const bool is_cheap = timeout <= Seconds(0) || is_on_own_disk(folder_);
+    return poll_key(*this, key, limit, known, timeout, Seconds(is_cheap ? 0.01 : 0.5));
   }
 
   std::string name() const override { return name_; }

@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "store/http/url.h"
+#include "store/monitor.h"
 #include "store/stores.h"
 
 namespace weightpulse {
@@ -20,6 +23,26 @@ std::shared_ptr<Store> named_memory_store(std::string_view name) {
   std::shared_ptr<Store>& store = stores[std::string(name)];
   if (!store) store = memory_store();
   return store;
+}
+
+/// A stream in a folder by such a name would be published where no worker looks.
+void refuse_mistyped_url(const fs::path& path) {
+  if (is_present(path / kHeadKey)) return;
+  for (const fs::path& part : path) {
+    const std::string name = lower_case(part.native());
+    if (std::set<std::string>{"az:", "file:", "gs:", "http:", "https:", "memory:", "s3:"}.contains(
+            name)) {
+      throw InvalidArgument(concat(path, " looks like a URL that has lost a slash of its \"", name,
+                                   "//\", as in a pathlib.Path; pass it as a string"));
+    }
+  }
+  const std::string first = *path.begin();
+  const std::string_view host = split(first, ':').front();
+  const bool has_port = host != first && parse_number(split(first, ':').back()) >= 80U;
+  if (has_port && (host == "localhost" || std::ranges::count(host, '.') >= 2)) {
+    throw InvalidArgument(concat(
+        path, " looks like a server's address; put http:// before it, or ./ if it is a folder"));
+  }
 }
 
 }  // namespace
@@ -40,15 +63,27 @@ Bytes read_range(const Blob& object, const ReadOptions& options) {
   return bytes;
 }
 
-std::optional<Bytes> Store::watch(const std::string& key, uint64_t limit,
-                                  const std::optional<Bytes>& known, Seconds timeout) {
-  const Seconds period(is_local() ? 0.01 : 0.5);
+bool is_full(const Error& error) {
+  const std::string message = lower_case(error.what());
+  return std::ranges::any_of(
+      std::array{"no space left", "quota", "answered 507"},
+      [&](const char* words) { return message.find(words) != std::string::npos; });
+}
+
+std::optional<Bytes> poll_key(Store& store, const std::string& key, uint64_t limit,
+                              const std::optional<Bytes>& known, Seconds timeout, Seconds period) {
   const auto deadline = deadline_after(timeout);
   while (true) {
-    std::optional<Bytes> bytes = get(key, {.length = limit});
+    std::optional<Bytes> bytes = store.get(key, {.length = limit});
     if (bytes != known || Clock::now() >= deadline) return bytes;
+    note_answer();
     pause_for(std::min<Seconds>(period, deadline - Clock::now()));
   }
+}
+
+std::optional<Bytes> Store::watch(const std::string& key, uint64_t limit,
+                                  const std::optional<Bytes>& known, Seconds timeout) {
+  return poll_key(*this, key, limit, known, timeout, Seconds(is_local() ? 0.01 : 0.5));
 }
 
 std::shared_ptr<Store> open_store(std::string_view url, const StoreOptions& options) {
@@ -56,7 +91,10 @@ std::shared_ptr<Store> open_store(std::string_view url, const StoreOptions& opti
   if (!(options.timeout > Seconds(0)))
     throw InvalidArgument("the store's timeout must be above zero");
   const size_t colon = url.find("://");
-  if (colon == std::string_view::npos) return directory_store(url);
+  if (colon == std::string_view::npos) {
+    refuse_mistyped_url(url);
+    return directory_store(expand_home(url));
+  }
   const std::string scheme = lower_case(url.substr(0, colon));
   std::string_view rest = url.substr(colon + 3);
   if (scheme == "s3") return s3_store(rest, options);

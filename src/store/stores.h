@@ -1,8 +1,34 @@
 #pragma once
 
+#include <weightpulse/error.h>
 #include <weightpulse/store.h>
 
 namespace weightpulse {
+
+/// A read got 403. Some hosts answer so for a key that is merely missing.
+struct Forbidden : StoreError {
+  using StoreError::StoreError;
+};
+
+/// A relay lacks a key, and cannot reach its upstream. Another route may serve meanwhile.
+struct Unavailable : NotFound {
+  explicit Unavailable(const std::string& message, Seconds store_timeout = Seconds(0))
+      : NotFound(message), timeout(store_timeout) {}
+  Seconds timeout;  ///< How long it is worth asking again.
+};
+/// With a 404, this header means Unavailable.
+inline constexpr const char* kAwayHeader = "weightpulse-upstream-away";
+
+/// The one key that whoever may read a store can always read.
+inline constexpr const char* kHeadKey = "head";
+
+/// Whether a write failed for lack of space. Disks, buckets and Python's stores share no code for
+/// that, so it goes by their words.
+bool is_full(const Error& error);
+
+/// Store::watch, by reading every `period`.
+std::optional<Bytes> poll_key(Store& store, const std::string& key, uint64_t limit,
+                              const std::optional<Bytes>& known, Seconds timeout, Seconds period);
 
 std::shared_ptr<Store> directory_store(const std::filesystem::path& folder);
 std::shared_ptr<Store> http_store(std::string_view url, const StoreOptions& options);

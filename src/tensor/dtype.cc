@@ -67,8 +67,15 @@ std::string_view to_string(DType dtype) { return traits(dtype).name; }
 std::string_view framework_name(DType dtype) { return traits(dtype).framework_name; }
 
 DType parse_dtype(std::string_view name) {
-  if (const auto dtype = find_dtype(name)) return *dtype;
   if (const auto dtype = find_by(&DTypeTraits::framework_name, name)) return *dtype;
+  // As people type it: in either case, perhaps after a module such as "torch.".
+  std::string typed = lower_case(trim(name.substr(name.rfind('.') + 1)));
+  if (typed.starts_with("fp")) typed.erase(1, 1);
+  if (typed == "half") return DType::kF16;
+  const auto* row = std::ranges::find_if(kDTypes, [&](const DTypeTraits& each) {
+    return typed == lower_case(each.name) || typed == each.framework_name;
+  });
+  if (row != kDTypes.end()) return static_cast<DType>(row - kDTypes.begin());
   throw InvalidArgument(
       concat("unknown dtype ", quote(name),
              "; weights need a dtype of the safetensors format, such as bfloat16"));

@@ -79,6 +79,8 @@ def test_a_sync_leaves_the_old_weights_or_the_new_also_if_its_recovery_fails(kin
     shutil.copytree(steps[0][1], folder)
     for number, code in each_fault(kind, folder, "sync", stream, folder):
         assert wp.digest(folder) in (digests[:2] if code else digests[1:2])
+        if json.loads((folder / "config.json").read_text())["step"] == 1:
+            assert wp.digest(folder) == digests[1]
         run_with_fault(kind, number // 2 + 1, ["sync", stream, folder])
         assert wp.digest(folder) in digests[:2]
         wp.sync(stream, folder)

@@ -82,6 +82,9 @@ std::multimap<std::string, Bytes> fuzz_seeds() {
   const auto add_text = [&](const char* target, std::string_view text) {
     seeds.emplace(target, after({}, as_bytes(text)));
   };
+  add_text("leftovers", concat("objects/000000000001-", std::string(64, 'a'), "\x03",
+                               std::string(7, '\0'), "\1abc"));
+  add_text("leftovers", "1 head 0 3 " + std::string(250, ' '));
   uint8_t number = 0;
   for (const Patch& patch : fuzz_patches()) {
     seeds.emplace("container", patch.blob().read_all());
@@ -103,7 +106,7 @@ std::multimap<std::string, Bytes> fuzz_seeds() {
                               std::string(192, 'b'), "\n"));
 
   const Schema schema = {{"a", DType::kBF16, {2, 2}}, {"b", DType::kF4, {8}}};
-  seeds.emplace("safetensors", after(make_safetensors_header(schema).raw, Bytes(12)));
+  seeds.emplace("safetensors", after(make_safetensors_headers(schema).front().raw, Bytes(12)));
   seeds.emplace("attachment",
                 encode_attachment(FolderFiles{.side_files = {{"config.json", Bytes(9)}}}));
   seeds.emplace("splice", Bytes{1, 100, 2, 50, 1, 20});

@@ -11,9 +11,11 @@
 #include "kernels/crc.h"
 #include "patch/collector.h"
 #include "serve/exchange.h"
+#include "serve/slot_file.h"
 #include "store/http/url.h"
 #include "store/s3/ini.h"
 #include "stream/format/attachments.h"
+#include "stream/format/download_area.h"
 #include "stream/format/envelope.h"
 #include "stream/format/key_names.h"
 #include "stream/format/splice.h"
@@ -158,13 +160,23 @@ void run_shards(ByteView input) {
       std::array{Bytes(first.begin(), first.end()), Bytes(in.rest().begin(), in.rest().end())});
 }
 
+/// The files that an earlier worker or relay may have left.
+void run_leftovers(ByteView input) {
+  write_quickly(scratch() / ".weightpulse.download", input);
+  for (const auto& [key, bytes] : DownloadArea(scratch() / "").progress())
+    require(bytes <= input.size());
+  write_quickly(scratch() / "cache", input);
+  SlotFile file(scratch() / "", "cache");
+  for (const auto& [name, chunk] : file.recover()) chunk->read_all();
+}
+
 /// The small parsers, which all take a line or a file of text.
 void run_text(ByteView input) {
   const std::string_view text = as_text(input);
   require(percent_decode(percent_encode(text)) == text);
   error_of([&] { percent_decode(text); });
   public_part(text);
-  quote(text);
+  require(is_utf8(printable(text)) && printable(text).find('\x1b') == std::string::npos);
   key_names::number_of(text);
   require(!natural_less(text, text));
   natural_less(text.substr(0, text.size() / 2), text.substr(text.size() / 2));
@@ -181,13 +193,18 @@ void run_text(ByteView input) {
 }  // namespace
 
 const std::vector<FuzzTarget>& fuzz_targets() {
-  static const std::vector<FuzzTarget> targets = {
-      {"attachment", run_attachment}, {"container", run_container},
-      {"envelope", run_envelope},     {"index", run_index},
-      {"record", run_record},         {"safetensors", run_safetensors},
-      {"segment", run_segment},       {"shards", run_shards},
-      {"splice", run_splice},         {"text", run_text},
-      {"weight_map", run_weight_map}};
+  static const std::vector<FuzzTarget> targets = {{"attachment", run_attachment},
+                                                  {"container", run_container},
+                                                  {"envelope", run_envelope},
+                                                  {"index", run_index},
+                                                  {"leftovers", run_leftovers},
+                                                  {"record", run_record},
+                                                  {"safetensors", run_safetensors},
+                                                  {"segment", run_segment},
+                                                  {"shards", run_shards},
+                                                  {"splice", run_splice},
+                                                  {"text", run_text},
+                                                  {"weight_map", run_weight_map}};
   return targets;
 }
 

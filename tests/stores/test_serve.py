@@ -1,6 +1,4 @@
-import http.client
 import json
-import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -9,22 +7,8 @@ import pytest
 
 import weightpulse as wp
 from support.programs import CLI, cli, running, wait_for
+from support.streams import ask, metric
 from support.weights import Trainer, bits, blank
-
-
-def ask(url, path, method="GET", **headers):
-    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=30)
-    connection.request(method, path, headers=headers)
-    response = connection.getresponse()
-    return response.status, response.read()
-
-
-def metric(server, name):
-    return int(
-        re.search(
-            rf"^weightpulse_{name} (\d+)", ask(server.url, "/metrics")[1].decode(), re.MULTILINE
-        )[1]
-    )
 
 
 def test_serves_only_the_stream_and_only_with_the_token(tmp_path):
@@ -79,15 +63,15 @@ def test_200_subscribers_behind_chained_relays_cost_one_download_per_object(tmp_
         subscribers = [wp.Subscriber(site.url, held) for held in helds]
         for step in range(4):
             waiting = [pool.submit(lambda s: s.fetch(timeout=120).commit(), s) for s in subscribers]
-            wait_for(lambda: metric(site, "waiting_subscribers") == len(helds))
+            wait_for(lambda: metric(site.url, "waiting_subscribers") == len(helds))
             publisher.publish(trainer.step(), step=step)
             for future in waiting:
                 future.result()
             assert all(bits(held) == bits(trainer.weights()) for held in helds)
         objects = list((stream / "objects").iterdir())
         for relay in (region, site):
-            assert metric(relay, "upstream_reads_total") == len(objects)
-            assert metric(relay, "upstream_bytes_total") == sum(
+            assert metric(relay.url, "upstream_reads_total") == len(objects)
+            assert metric(relay.url, "upstream_bytes_total") == sum(
                 path.stat().st_size for path in objects
             )
     assert list(tmp_path.iterdir()) == [stream]
@@ -113,7 +97,7 @@ def test_a_relay_drops_a_bad_copy_bounds_its_cache_and_outlives_its_upstream(tmp
             for step in range(1, 12):
                 publisher.publish(trainer.step(), step=step)
                 wait_for(lambda step=step: subscriber.sync().version.step == step)
-                assert 0 < metric(relay, "cache_bytes") <= len(good) + 2000
+                assert 0 < metric(relay.url, "cache_bytes") <= len(good) + 2000
             origin.close()
             wait_for(lambda: ask(relay.url, "/health")[0] == 503)
             assert subscriber.sync().version.step == 11

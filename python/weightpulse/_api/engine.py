@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -99,6 +100,8 @@ class EngineSubscriber:
         rename: Gives the engine's name for a tensor, or None if this rank does not want it. With no
             host copy, only wanted tensors are downloaded.
         framework: Gives tensors as "torch" or "numpy" ones.
+        downloads: A folder in which an unfinished download outlives the process; by default, the
+            host copy.
     """
 
     def __init__(
@@ -109,6 +112,7 @@ class EngineSubscriber:
         rename: Rename | None = None,
         framework: Framework = "torch",
         max_age: float | None = None,
+        downloads: StrPath | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
         if framework not in {"torch", "numpy"}:
@@ -118,9 +122,10 @@ class EngineSubscriber:
         settings = _core.EngineOptions(
             host_copy=host_copy,
             wants=(lambda name: rename(name) is not None) if rename else None,
-            subscriber=subscriber_options(max_age, options),
+            subscriber=subscriber_options(max_age, options, downloads),
         )
         self._native = _core.EngineSubscriber(native_store(url), settings)
+        weakref.finalize(self, self._native.stop_download)
 
     @property
     def version(self) -> Version | None:
@@ -133,7 +138,8 @@ class EngineSubscriber:
         """Wait up to `timeout` for another version, and download it.
 
         Ranks that serve together should name one `sequence`; NotFound is raised if it does not
-        come. `complete` asks for every tensor whole, even if nothing is new.
+        come. `complete` asks for every tensor whole, even if nothing is new. With either, a
+        store that is away past `timeout` raises StoreError; otherwise that gives None.
         """
         native = self._native.fetch(timeout, _core.Wanted(sequence=sequence, complete=complete))
         return EngineUpdate(native, self._rename, self._framework) if native else None

@@ -23,12 +23,17 @@ def sync(
     folder: StrPath,
     *,
     step: int | None = None,
+    sequence: int | None = None,
     max_age: float | None = None,
     **options: Unpack[StreamOptions],
 ) -> Synced:
-    """Bring a Hugging Face folder to the newest version, or to the newest one labelled `step`."""
-    settings = subscriber_options(max_age, options)
-    return synced_of(_core.sync(native_store(url), folder, settings, step))
+    """Bring a Hugging Face folder to the newest version, or to an earlier one.
+
+    `step` names the newest version with that label, and `sequence` a version by its number.
+    """
+    subscriber = subscriber_options(max_age, options)
+    settings = _core.FolderOptions(step=step, sequence=sequence, subscriber=subscriber)
+    return synced_of(_core.sync(native_store(url), folder, settings))
 
 
 def follow(
@@ -46,7 +51,7 @@ def follow(
     """Keep a folder current, through any transient error, until `stop` is set.
 
     After each version it calls `after_sync`, runs `command` and posts to `post_url`, as
-    `weightpulse sync --follow` does.
+    `weightpulse sync --follow` does. The folder stays locked until they have ended.
     """
 
     def report(fields: dict[str, Any]) -> None:

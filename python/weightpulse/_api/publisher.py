@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 import weakref
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from weightpulse import _core
@@ -17,6 +18,7 @@ from weightpulse._api.stream import (
     Retention,
     StreamOptions,
     Version,
+    native_retention,
     stream_options,
     version_of,
 )
@@ -58,7 +60,7 @@ def publisher_options(
         files=files,
         background=background,
         keep_every_step=keep_every_step,
-        retention=_core.Retention(**asdict(retention)) if retention else None,
+        retention=native_retention(retention) if retention else None,
         single_writer=single_writer,
         stream=stream_options(options),
     )
@@ -70,6 +72,16 @@ def _finish(native: _core.Publisher, process: int) -> None:
             native.flush()
     finally:
         native.close()
+
+
+@contextlib.contextmanager
+def failing_the_exit() -> Iterator[None]:
+    """Python only prints what a finaliser raises, so the exit status has to tell."""
+    try:
+        yield
+    except BaseException:
+        _core.fail_at_exit()
+        raise
 
 
 class Publisher:
@@ -86,8 +98,10 @@ class Publisher:
         background: Uploads behind the trainer's back. By default, unless the store is local.
         keep_every_step: Makes `publish` wait when uploads fall behind. Otherwise waiting steps
             become one patch.
-        retention: What to keep when pruning; None keeps everything.
-        single_writer: Accepts a store that ignores create-only writes.
+        retention: What to keep when pruning; None keeps everything. By default, what the stream
+            remembers.
+        single_writer: Promises that nobody else publishes, so that the store needs no
+            create-only writes.
     """
 
     def __init__(
@@ -119,7 +133,9 @@ class Publisher:
         )
         self._native = _core.Publisher(native_store(url), settings)
         self._feeder = Feeder(cast, transform, diff_on_device)
-        self._finish = weakref.finalize(self, _finish, self._native, os.getpid())
+        self._finish = weakref.finalize(
+            self, failing_the_exit()(_finish), self._native, os.getpid()
+        )
 
     def publish(self, weights: Weights | Pairs, step: int, *, anchor: bool = False) -> Published:
         """Publish a step, returning once the weights may be changed again.
@@ -140,8 +156,13 @@ class Publisher:
         return version_of(self._native.flush())
 
     def close(self) -> None:
-        """Flush, and free the snapshot. Also done when the publisher is dropped, or at exit."""
-        self._finish()
+        """Flush, and free the snapshot.
+
+        Also done when the publisher is dropped, or at exit. If it fails then, the process exits
+        with status 1.
+        """
+        if pending := self._finish.detach():
+            _finish(*pending[2])
 
     def __enter__(self) -> Self:
         return self

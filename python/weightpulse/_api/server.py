@@ -18,6 +18,7 @@ class Server:
     """Serves a stream over HTTP at `self.url` until closed, as `weightpulse serve` does.
 
     In front of a store that is not local, it is a caching relay. Port 0 takes a free one.
+    `keep_cache` leaves the cache in `cache_folder`, for the next relay of the same URL.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Server:
         connections: int = 1024,
         cache_folder: StrPath = "",
         cache_bytes: int = 32 << 30,
+        keep_cache: bool = False,
     ) -> None:
         settings = _core.ServerOptions(
             host=host,
@@ -38,6 +40,7 @@ class Server:
             connections=connections,
             cache_folder=cache_folder,
             cache_bytes=cache_bytes,
+            keep_cache=keep_cache,
             warn=logger.warning,
         )
         native = _core.Server(native_store(url), settings)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from weightpulse import _core
 from weightpulse._api.patch import StrPath
-from weightpulse._errors import InvalidArgument
+from weightpulse._errors import InvalidArgument, StoreError
 
 _CHUNK_BYTES = 8 << 20
 
@@ -63,13 +64,25 @@ class BuiltInStore:
         return f"<Store {self.native.name()}>"
 
 
+def _keys_of(session: Any) -> tuple[str, str, str | None]:
+    """The session refreshes them when they are about to expire."""
+    try:
+        found = session.get_credentials()
+        keys = found and found.get_frozen_credentials()
+    except Exception as error:
+        raise StoreError(f"the AWS session could not get credentials: {error}") from error
+    if not keys:
+        raise StoreError("the AWS session has no credentials")
+    return keys.access_key, keys.secret_key, keys.token
+
+
 def open_store(
     url: StrPath,
     *,
     timeout: float = 120,
     token: str = "",
     ca_file: StrPath = "",
-    credentials: Callable[[], tuple[str, str, str | None]] | None = None,
+    credentials: Callable[[], tuple[str, str, str | None]] | Any | None = None,
 ) -> Store:
     """Open a path, file://, s3://, http(s):// or memory:// URL with settings of your own.
 
@@ -77,8 +90,12 @@ def open_store(
         timeout: Seconds that a request may go without progress, retries included.
         token: The bearer token for an HTTP server; by default, WEIGHTPULSE_TOKEN.
         ca_file: Certificates to trust in place of the system's.
-        credentials: Returns an S3 access key, secret key and session token, before each request.
+        credentials: For S3, a botocore or boto3 session, which brings roles, web identity and SSO.
+            Or a function that returns an access key, secret key and session token, which is called
+            before each request.
     """
+    if hasattr(credentials, "get_credentials"):
+        credentials = functools.partial(_keys_of, credentials)
     options = _core.StoreOptions(
         timeout=timeout, token=token, ca_file=ca_file, credentials=credentials
     )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from weightpulse import _core
 from weightpulse._api.patch import StrPath
 from weightpulse._api.store import Location, native_store
-from weightpulse._errors import Cancelled
+from weightpulse._errors import Cancelled, InvalidArgument
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -35,7 +35,12 @@ def stream_options(given: StreamOptions) -> _core.StreamOptions:
     # A misspelt `secret` must not quietly publish in the clear.
     if unknown := given.keys() - StreamOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    for name, value in given.items():
+        if isinstance(value, (str, bytes)) and not value:
+            raise InvalidArgument(f"{name} is empty, as from an unset variable; pass None for none")
     trust = given.get("trust")
+    if trust is not None and not trust:
+        logger.warning("trust lists no keys, so it checks no signatures")
     return _core.StreamOptions(
         sign_key=given.get("sign_key"),
         trust=[trust] if isinstance(trust, (str, os.PathLike)) else list(trust or ()),
@@ -97,6 +102,7 @@ class Retention:
     """Keep at least the newest `versions`, and all since the `anchors`-th newest anchor.
 
     Older versions are withdrawn at once, and deleted by a prune at least `grace` seconds later.
+    A stream remembers its last publisher's, which holds wherever none is passed.
     """
 
     versions: int = 100
@@ -105,6 +111,10 @@ class Retention:
 
 
 DEFAULT_RETENTION = Retention()
+
+
+def native_retention(retention: Retention) -> _core.Retention:
+    return _core.Retention(**asdict(retention), is_explicit=retention is not DEFAULT_RETENTION)
 
 
 @dataclass(frozen=True)
@@ -174,5 +184,5 @@ def prune(
     **options: Unpack[StreamOptions],
 ) -> Pruned:
     """Withdraw old versions, and delete those whose grace period has passed."""
-    kept = _core.Retention(**asdict(retention))
+    kept = native_retention(retention)
     return Pruned(**_core.prune(native_store(url), kept, stream_options(options), dry_run))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from weightpulse import _core
+from weightpulse._api.patch import StrPath
 from weightpulse._api.store import Location, native_store
 from weightpulse._api.stream import StreamOptions, Version, stream_options, version_of
+from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.borrowed import Transform, Weights
 from weightpulse._tensors.target import Target
 
@@ -27,8 +30,12 @@ class Synced:
     repaired: bool
 
 
-def subscriber_options(max_age: float | None, options: StreamOptions) -> _core.SubscriberOptions:
-    return _core.SubscriberOptions(max_age=max_age, stream=stream_options(options))
+def subscriber_options(
+    max_age: float | None, options: StreamOptions, downloads: StrPath | None = None
+) -> _core.SubscriberOptions:
+    return _core.SubscriberOptions(
+        max_age=max_age, stream=stream_options(options), downloads=downloads
+    )
 
 
 def synced_of(fields: dict[str, Any]) -> Synced:
@@ -80,6 +87,7 @@ class Subscriber:
         max_age: Raises TrustError when the newest version is older than this many seconds.
         after_commit: Called once after each new version or repair, to reset caches, for example.
             If it raises, the next `sync` calls it again.
+        downloads: A folder in which an unfinished download outlives the process.
     """
 
     def __init__(
@@ -90,16 +98,18 @@ class Subscriber:
         transform: Transform | None = None,
         max_age: float | None = None,
         after_commit: Callable[[StreamUpdate], object] | None = None,
+        downloads: StrPath | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
         self._weights = Target(weights, transform)
         self._hook = after_commit
         self._owes_hook = False
-        store, settings = native_store(url), subscriber_options(max_age, options)
+        store, settings = native_store(url), subscriber_options(max_age, options, downloads)
         if self._weights.has_mirror:
             self._native = _core.Subscriber.mirrored(store, self._weights, settings)
         else:
             self._native = _core.Subscriber(store, self._weights.tensors, settings)
+        weakref.finalize(self, self._native.stop_download)
 
     @property
     def version(self) -> Version | None:
@@ -107,19 +117,30 @@ class Subscriber:
         return version_of(self._native.version())
 
     def fetch(self, timeout: float = 0) -> StreamUpdate | None:
-        """Wait up to `timeout` for a newer version and prepare it. The weights stay in use."""
+        """Wait up to `timeout` for a newer version and prepare it. The weights stay in use.
+
+        It waits for a download that is making progress, but not for a store that is away. Then it
+        warns and returns None, and the download goes on for the next call.
+        """
         self._weights.check_in_place()
         native = self._native.fetch(timeout)
         return StreamUpdate(native, self._weights, self._after_commit) if native else None
 
-    def sync(self, timeout: float = 0, *, step: int | None = None) -> Synced:
-        """Bring the weights to the newest version, or to the newest one labelled `step`.
+    def sync(
+        self, timeout: float = 0, *, step: int | None = None, sequence: int | None = None
+    ) -> Synced:
+        """Bring the weights to the newest version, to the newest labelled `step`, or to `sequence`.
 
         Checks the real bytes even if nothing is new. Raises NotFound if the stream is still empty
-        after `timeout` seconds.
+        after `timeout` seconds, and StoreError if the store is away for that long.
         """
         self._weights.check_in_place()
-        native = self._native.fetch_current(timeout, step)
+        if sequence is None:
+            native = self._native.fetch_current(timeout, step)
+        elif step is None and sequence >= 0:
+            native = self._native.fetch_version(sequence, timeout)
+        else:
+            raise InvalidArgument("name a step, or a sequence number from 1 up, but not both")
         is_news = self._owes_hook or synced_of(native.info()).version != self.version
         update = StreamUpdate(native, self._weights, self._after_commit if is_news else None)
         update.commit()

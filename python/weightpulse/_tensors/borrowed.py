@@ -12,21 +12,31 @@ Description = tuple[str, str, tuple[int, ...], int, int]
 
 
 class Addresses:
-    """Remembers where torch tensors are, since torch may give them other memory, or free it."""
+    """Remembers where tensors are, since their memory may be moved, shrunk or freed."""
 
     def __init__(self) -> None:
-        self._watched: list[tuple[str, Any, int]] = []
+        self._watched: list[tuple[str, Any, int, int]] = []
 
     def watch(self, name: str, tensor: Any) -> None:
-        if tensor.numel():
-            self._watched.append((name, tensor, tensor.data_ptr()))
+        if tensor.nbytes:
+            self._watched.append((name, tensor, *_extent(tensor)))
 
     def check(self) -> None:
-        for name, tensor, address in self._watched:
-            if tensor.data_ptr() != address or tensor.untyped_storage().nbytes() == 0:
+        for name, tensor, address, size in self._watched:
+            now, left = _extent(tensor)
+            if now != address or left < size:
                 raise InvalidArgument(
-                    f'tensor "{name}" has moved in memory; attach the weights again'
+                    f'tensor "{name}" has moved in memory, or shrunk; attach the weights again'
                 )
+
+
+def _extent(tensor: Any) -> tuple[int, int]:
+    """An address that moves when the memory does, and the size of that memory."""
+    if is_torch(tensor):
+        return tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    while isinstance(tensor.base, sys.modules["numpy"].ndarray):
+        tensor = tensor.base
+    return tensor.ctypes.data, tensor.nbytes
 
 
 class Borrowed:
@@ -96,6 +106,8 @@ class Borrowed:
                 array = array.byteswap().view(array.dtype.newbyteorder())
         elif self._writable and not flags.writeable:
             raise InvalidArgument("is read-only")
+        elif self._writable:
+            self.addresses.watch(name, array)
         self._owners.append(array)
         return name, array.dtype.name, array.shape, array.ctypes.data, array.nbytes
 
@@ -134,6 +146,11 @@ def check_has_memory(tensor: Any) -> None:
         raise InvalidArgument(
             "has no memory of its own; for a DTensor, use weightpulse.torch.ShardedPublisher"
         )
+    if tensor.numel():
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        end = (tensor.storage_offset() + last + 1) * tensor.element_size()
+        if end > tensor.untyped_storage().nbytes():
+            raise InvalidArgument("is larger than its storage, which has been shrunk")
 
 
 def is_on_device(tensor: Any) -> bool:

@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from weightpulse import _core
 from weightpulse._api.patch import Codec, StrPath, cast_of
-from weightpulse._api.publisher import Published, publisher_options
+from weightpulse._api.publisher import Published, failing_the_exit, publisher_options
 from weightpulse._api.store import Location, native_store
 from weightpulse._api.stream import (
     DEFAULT_RETENTION,
     Retention,
+    StreamInfo,
     StreamOptions,
     Version,
+    inspect,
     logger,
     version_of,
 )
-from weightpulse._errors import InvalidArgument
+from weightpulse._errors import InvalidArgument, StoreError
 from weightpulse._tensors.borrowed import Transform, Weights, transformed
 from weightpulse._tensors.feeder import Pairs, alone, pairs_of
 from weightpulse.torch._group import Group
@@ -31,19 +36,35 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
+def _abandon(
+    native: _core.ShardedPublisher,
+    unflushed: list[Published],
+    describe: Callable[[], StreamInfo] | None,
+    process: int,
+) -> None:
+    """Flushing takes every rank, so a publisher that was not closed can only report a loss."""
+    if os.getpid() != process:
+        return
+    logger.warning("a ShardedPublisher was not closed, so its last step may not arrive")
+    native.close()
+    if describe and unflushed:
+        with failing_the_exit():
+            last, newest = unflushed[0], describe().versions[-1]
+            if (newest.step, newest.digest) != (last.step, last.digest):
+                raise StoreError(f"step {last.step} was not uploaded; call close() on every rank")
+
+
 class ShardedPublisher:
     """A Publisher whose every method all the ranks of `group` call, with the same options.
 
     Each rank snapshots, compares and uploads only its own shards, and replicas are sent once.
     Readers cannot tell how the weights were sharded. A fault on one rank is raised on all.
-    Call `close`, or the last step may not arrive.
+    Call `close`, or the last step may not arrive; rank 0 then exits with status 1.
 
     Args:
         keep_every_step: Makes `publish` wait for the upload of the step before. Otherwise it goes
             on, and steps that pile up become one patch.
     """
-
-    _is_open = False
 
     def __init__(
         self,
@@ -74,7 +95,11 @@ class ShardedPublisher:
             )
 
         self._native = self._group.together(start)
-        self._is_open = True
+        self._unflushed: list[Published] = []
+        check = functools.partial(inspect, url, **options) if self._group.rank == 0 else None
+        self._abandon = weakref.finalize(
+            self, _abandon, self._native, self._unflushed, check, os.getpid()
+        )
 
     def publish(self, weights: Weights | Pairs, step: int, *, anchor: bool = False) -> Published:
         """Publish a step. Of a plain tensor or a replica, the lowest rank's copy counts.
@@ -100,33 +125,31 @@ class ShardedPublisher:
             )
 
         try:
-            return Published(**self._group.together(publish))
+            self._unflushed[:] = [Published(**self._group.together(publish))]
         finally:
             collections.deque(pairs, 0)
+        return self._unflushed[0]
 
     def flush(self) -> Version | None:
         """Wait for every rank's uploads, and return the newest version."""
+        self._unflushed.clear()
         return version_of(self._group.together(self._native.flush))
 
     def close(self) -> None:
         """Flush, and free the snapshot."""
-        was_open, self._is_open = self._is_open, False
         try:
-            if was_open:
+            if self._abandon.detach():
                 self.flush()
         finally:
             self._native.close()
-
-    def __del__(self) -> None:
-        if self._is_open:
-            logger.warning("a ShardedPublisher was not closed, so its last step may not arrive")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # After an error, the other ranks may not be coming to flush.
-        self._is_open = self._is_open and kind is None
+        if kind is not None:
+            self._abandon.detach()
         self.close()
 
     def _fill(self, intake: _core.ShardIntake, pairs: Pairs) -> None:

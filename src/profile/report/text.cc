@@ -91,7 +91,7 @@ std::string to_json(const Profile& profile) {
       {"tensors", json_of(profile.tensors, figures)},
       {"steps", steps},
       {"pairs", pairs}};
-  return out.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return out.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
 }  // namespace weightpulse

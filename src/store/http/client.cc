@@ -7,9 +7,11 @@
 
 #include "base/backoff.h"
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "store/http/transfer.h"
 #include "store/http/url.h"
+#include "store/monitor.h"
 
 namespace weightpulse {
 namespace {
@@ -28,7 +30,7 @@ bool is_success(const HttpResponse& response) { return response.status / 100 == 
 HttpClient::HttpClient(const StoreOptions& options)
     : timeout_(options.timeout),
       ca_file_(options.ca_file.empty() ? environment("SSL_CERT_FILE").value_or("")
-                                       : options.ca_file.native()),
+                                       : expand_home(options.ca_file).native()),
       process_(::getpid()) {}
 
 HttpClient::~HttpClient() { forget_parent(); }
@@ -69,6 +71,7 @@ HttpResponse HttpClient::send(HttpRequest request, const Policy& policy) {
     HttpResponse response;
     response.retried = tries > 1;
     std::unique_ptr<Connection> connection = borrow();
+    if (request.wait > Seconds(0)) expect_silence(request.wait);
     Outcome outcome = connection->perform(
         request, headers, {ca_file_, policy.follow_redirects, stall}, patience, content, response);
     if (outcome.kind == Outcome::kAnswered) {
@@ -80,6 +83,7 @@ HttpResponse HttpClient::send(HttpRequest request, const Policy& policy) {
       if (policy.once || (!why && !will_pass(response.status))) return response;
       outcome.why = why.value_or(concat("the server answered ", response.status));
     }
+    if (!policy.once && outcome.kind != Outcome::kHopeless) note_retry(outcome.why);
     if (policy.once || outcome.kind == Outcome::kHopeless || patience.left() < kShortestTry) {
       throw StoreError(concat(request.method, " ", public_part(request.url), " failed",
                               tries > 1 ? concat(" ", tries, " times") : "", ": ", outcome.why));

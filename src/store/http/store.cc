@@ -7,13 +7,14 @@
 #include "base/text.h"
 #include "store/http/client.h"
 #include "store/http/url.h"
+#include "store/monitor.h"
 #include "store/stores.h"
 
 namespace weightpulse {
 namespace {
 
-// Short enough for proxies that drop idle connections after half a minute.
-constexpr Seconds kMaxPoll{20};
+// A server that has frozen looks like one with no news for this long.
+constexpr Seconds kMaxPoll{4};
 constexpr Seconds kPollPeriod{0.5};
 
 /// Reads from any static web server. One that honours `Prefer: wait` is long-polled.
@@ -21,6 +22,7 @@ class HttpStore final : public Store {
  public:
   HttpStore(std::string_view url, const StoreOptions& options)
       : client_(options),
+        timeout_(options.timeout),
         base_(url.substr(0, url.find('?'))),
         query_(url.substr(base_.size())),
         token_(options.token.empty() ? environment("WEIGHTPULSE_TOKEN").value_or("")
@@ -51,6 +53,7 @@ class HttpStore final : public Store {
           return bytes;
       }
       if (Clock::now() >= deadline) return known;
+      note_answer();
       pause_for(
           std::min<Seconds>(started + (can_wait ? kPollPeriod / 10 : kPollPeriod) - Clock::now(),
                             deadline - Clock::now()));
@@ -85,13 +88,20 @@ class HttpStore final : public Store {
 
   std::optional<Bytes> content_of(const std::string& key, HttpResponse response) const {
     if (is_success(response)) return std::move(response.body);
+    const std::string request = concat("GET ", name(), "/", key, ": ");
+    if (response.status == 404 && response.headers.contains(kAwayHeader))
+      throw Unavailable(request + "the relay lacks it, and its upstream is away", timeout_);
     if (response.status == 404 || response.status == 410) return std::nullopt;
     const bool denied = response.status == 401 || response.status == 403;
-    throw StoreError(concat("GET ", name(), "/", key, ": the server answered ", response.status,
-                            denied ? "; check the token (--token-file or WEIGHTPULSE_TOKEN)" : ""));
+    const std::string message =
+        concat(request, "the server answered ", response.status,
+               denied ? "; check the token (--token-file or WEIGHTPULSE_TOKEN)" : "");
+    if (response.status == 403) throw Forbidden(message);
+    throw StoreError(message);
   }
 
   HttpClient client_;
+  Seconds timeout_;
   std::string base_;
   std::string query_;
   std::string token_;

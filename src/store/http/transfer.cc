@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "store/http/url.h"
+#include "store/monitor.h"
 
 namespace weightpulse {
 namespace {
@@ -72,6 +72,7 @@ class Receiver {
       has_enough_ = kept.size() != data.size();
       return !has_enough_;
     }
+    note_progress();
     if (!to_skip_) {
       const std::optional<uint64_t> start = body_start();
       if (!start || *start > asked_) {
@@ -140,6 +141,7 @@ Outcome HttpClient::Connection::drive(Seconds stall, Patience& patience, uint64_
     curl_easy_getinfo(easy_, CURLINFO_SIZE_UPLOAD_T, &up);
     if (std::exchange(moved, down + up) != down + up) silent_until = deadline_after(stall);
     patience.reached(held + moved);
+    if (patience.is_new_upload(up)) note_progress();
     if (Clock::now() > silent_until) return {Outcome::kStalled, "the server went silent"};
     if (patience.left() <= Seconds(0))
       return {Outcome::kStalled, "the server was silent or too slow"};

@@ -2,6 +2,8 @@
 
 #include <curl/curl.h>
 
+#include <utility>
+
 #include "store/http/client.h"
 
 namespace weightpulse {
@@ -19,12 +21,17 @@ class Patience {
     mark_ = bytes;
     deadline_ = std::max(deadline_, deadline_after(timeout_));
   }
+  /// Whether an upload has got further than in any earlier try.
+  bool is_new_upload(uint64_t bytes) {
+    return std::exchange(sent_, std::max(sent_, bytes)) < bytes;
+  }
   Seconds left() const { return deadline_ - Clock::now(); }
 
  private:
   Seconds timeout_;
   Clock::time_point deadline_;
   uint64_t mark_ = 0;
+  uint64_t sent_ = 0;
 };
 
 /// How one try ended.

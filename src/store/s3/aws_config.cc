@@ -77,8 +77,14 @@ AwsConfig::AwsConfig(const StoreOptions& options)
     throw InvalidArgument(concat("the S3 endpoint ", quote(public_part(endpoint_)),
                                  " must start with http:// or https://"));
   }
+  addressing_ = lower_case(first_of({"AWS_S3_ADDRESSING_STYLE"}, profile["s3.addressing_style"]));
+  if (addressing_.empty()) addressing_ = "auto";
+  if (addressing_ != "auto" && addressing_ != "path" && addressing_ != "virtual") {
+    throw InvalidArgument(
+        concat("the S3 addressing style ", quote(addressing_), " must be auto, path or virtual"));
+  }
   ca_file_ = options.ca_file.empty() ? first_of({"AWS_CA_BUNDLE"}, profile["ca_bundle"])
-                                     : options.ca_file.native();
+                                     : expand_home(options.ca_file).native();
 }
 
 void AwsConfig::refresh() {
@@ -120,13 +126,13 @@ void AwsConfig::refresh() {
 
 std::optional<Credentials> AwsConfig::credentials() {
   if (callback_) return callback_();
-  const auto lock = acquire(mutex_);
+  const auto lock = mutex_.acquire();
   if (Clock::now() >= good_until_) refresh();
   return credentials_;
 }
 
 void AwsConfig::expire() {
-  const auto lock = acquire(mutex_);
+  const auto lock = mutex_.acquire();
   good_until_ = {};
 }
 

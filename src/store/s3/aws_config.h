@@ -17,6 +17,8 @@ class AwsConfig {
   const std::string& region() const { return region_; }
   /// Empty for AWS itself.
   const std::string& endpoint() const { return endpoint_; }
+  /// "auto", "path" or "virtual".
+  const std::string& addressing() const { return addressing_; }
   const std::string& ca_file() const { return ca_file_; }
 
   /// Empty if there are none, in which case requests go unsigned. Files are read again every
@@ -34,8 +36,9 @@ class AwsConfig {
   Seconds timeout_;
   std::string region_;
   std::string endpoint_;
+  std::string addressing_;
   std::string ca_file_;
-  std::timed_mutex mutex_;
+  Mutex mutex_;
   std::optional<Credentials> credentials_;
   Clock::time_point good_until_;
 };

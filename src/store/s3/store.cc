@@ -50,16 +50,17 @@ class S3Store final : public Store {
     for (const std::string_view part : split(location.substr(bucket.size()), '/')) {
       if (!part.empty()) prefix_ += concat(part, "/");
     }
-    const std::string host = concat("s3.", config_.region(), ".amazonaws.com",
-                                    config_.region().starts_with("cn-") ? ".cn" : "");
-    if (!config_.endpoint().empty()) {
-      bucket_url_ = concat(config_.endpoint(), "/", bucket);
-    } else if (bucket.find('.') != std::string::npos) {
-      // AWS's certificate does not cover a dotted name.
-      bucket_url_ = concat("https://", host, "/", bucket);
-    } else {
-      bucket_url_ = concat("https://", bucket, ".", host);
+    std::string endpoint = config_.endpoint();
+    // AWS's certificate does not cover a dotted name.
+    const bool suits_host = endpoint.empty() && bucket.find('.') == std::string::npos;
+    if (endpoint.empty()) {
+      endpoint = concat("https://s3.", config_.region(), ".amazonaws.com",
+                        config_.region().starts_with("cn-") ? ".cn" : "");
     }
+    const bool in_host =
+        config_.addressing() == "auto" ? suits_host : config_.addressing() == "virtual";
+    bucket_url_ = in_host ? endpoint.insert(endpoint.find("://") + 3, bucket + ".")
+                          : concat(endpoint, "/", bucket);
   }
 
   std::optional<Bytes> get(const std::string& key, const ReadOptions& options) override {
@@ -68,7 +69,11 @@ class S3Store final : public Store {
     return expect_success("read", key, std::move(response)).body;
   }
 
-  void put(const std::string& key, const Blob& bytes) override { write(key, bytes, {}); }
+  void put(const std::string& key, const Blob& bytes) override {
+    // The keys at the top are the ones that change. A CDN would otherwise keep them for a day.
+    write(key, bytes,
+          key.find('/') == std::string::npos ? Headers{{"cache-control", "no-cache"}} : Headers());
+  }
 
   bool create(const std::string& key, const Blob& bytes) override {
     return write(key, bytes, {{"if-none-match", "*"}});
@@ -162,6 +167,9 @@ class S3Store final : public Store {
                      ? "; check the credentials, which need s3:ListBucket too"
                      : "; no AWS credentials were found, so set AWS_ACCESS_KEY_ID or AWS_PROFILE";
     }
+    const std::string code = error_code(response);
+    if (action == "read" && response.status == 403 && (code == "AccessDenied" || code.empty()))
+      throw Forbidden(message);
     throw StoreError(message);
   }
 
@@ -188,6 +196,12 @@ class S3Store final : public Store {
       return true;
     }
     if (response.status == 412) return false;
+    if (response.status == 501 && condition.contains("if-none-match")) {
+      throw StoreError(
+          concat(name_,
+                 " answered 501 to a create-only write (If-None-Match), so it has none; "
+                 "for a stream with one publisher, set single_writer (--single-writer)"));
+    }
     expect_success("write", key, std::move(response));
     return true;
   }

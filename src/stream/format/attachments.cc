@@ -2,6 +2,8 @@
 
 #include "base/compress.h"
 #include "base/text.h"
+#include "stream/format/download.h"
+#include "stream/format/key_names.h"
 #include "stream/format/objects.h"
 
 namespace weightpulse {
@@ -11,17 +13,25 @@ constexpr uint64_t kMaxAttachmentBytes = kMaxSideBytes + (16 << 20);
 
 std::string content_hash(ByteView content) { return to_hex(sha256(content)).substr(0, 32); }
 
-Buffer<uint8_t> read_attachment(const StreamContext& context, const Attachment& attachment) {
-  if (attachment.object.size > kMaxAttachmentBytes)
-    throw CorruptData(concat(quote(attachment.object.key), " is too large"));
-  const Downloaded result = download(context, {&attachment.object, 1}).front();
-  if (result.fault) std::rethrow_exception(result.fault);
-  const Bytes packed = result.blob->read_all();
-  WireReader in(packed);
-  return read_packed(in, kMaxAttachmentBytes);
+bool is_intact(const StreamContext& context, const ObjectRef& object, bool thorough) {
+  try {
+    return thorough ? download(context, object) != nullptr : is_stored(context.store(), object);
+  } catch (const Error& error) {
+    if (!is_bad_data(error)) throw;
+    return false;
+  }
 }
 
 }  // namespace
+
+Buffer<uint8_t> read_attachment(const StreamContext& context, const Attachment& attachment) {
+  if (attachment.object.size > kMaxAttachmentBytes)
+    throw CorruptData(concat(quote(attachment.object.key), " is too large"));
+  const Bytes packed = context.background().run(
+      [&context, object = attachment.object] { return download(context, object)->read_all(); });
+  WireReader in(packed);
+  return read_packed(in, kMaxAttachmentBytes);
+}
 
 Bytes encode_attachment(const Schema& schema) {
   Buffer<uint8_t> bytes;
@@ -42,15 +52,28 @@ Bytes encode_attachment(const FolderFiles& files) {
 }
 
 Attachment attach(const StreamContext& context, ByteView content,
-                  const std::optional<Attachment>& previous, uint64_t sequence) {
+                  const std::optional<Attachment>& previous, uint64_t sequence, bool thorough) {
   const std::string hash = content_hash(content);
-  if (previous && previous->content == hash) return *previous;
+  const bool is_same = previous && previous->content == hash;
+  if (is_same && is_intact(context, previous->object, thorough)) return *previous;
   Buffer<uint8_t> packed;
   write_packed(content, packed);
-  Upload upload(context.keyring());
-  upload.append(packed);
-  upload.finish();
-  return {upload.send(context.store(), sequence), hash};
+  const auto upload_with = [&](const Bytes& salt) {
+    Upload upload(context.keyring(), salt);
+    upload.append(packed);
+    upload.finish();
+    return upload;
+  };
+  if (is_same) {
+    const ObjectRef& lost = previous->object;
+    context.warn(context.label(lost.key) + " is missing or damaged; storing it again");
+    // Under its old key it mends the earlier versions too. Another zstd may give other bytes, and
+    // those must not be stored with the old salt.
+    const uint64_t number = *key_names::number_of(lost.key);
+    if (const Upload again = upload_with(lost.salt); again.ref(number).key == lost.key)
+      return {again.send(context.store(), number), hash};
+  }
+  return {upload_with({}).send(context.store(), sequence), hash};
 }
 
 Schema read_schema(const StreamContext& context, const Record& record) {

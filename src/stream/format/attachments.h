@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/buffer.h"
 #include "checkpoint/files.h"
 #include "checkpoint/side_files.h"
 #include "stream/format/context.h"
@@ -16,9 +17,13 @@ struct FolderFiles {
 Bytes encode_attachment(const Schema& schema);
 Bytes encode_attachment(const FolderFiles& files);
 
-/// Stores `content` for version `sequence`, unless `previous` already holds it.
+/// Stores `content` for version `sequence`, unless `previous` already holds it. If the store has
+/// lost that, it is stored again. Only a `thorough` call reads it all, and so notices damage.
 Attachment attach(const StreamContext& context, ByteView content,
-                  const std::optional<Attachment>& previous, uint64_t sequence);
+                  const std::optional<Attachment>& previous, uint64_t sequence,
+                  bool thorough = false);
+/// The content that was attached.
+Buffer<uint8_t> read_attachment(const StreamContext& context, const Attachment& attachment);
 
 Schema read_schema(const StreamContext& context, const Record& record);
 /// Refuses any name that would not have been sent, so nothing can land outside the folder.

@@ -2,6 +2,8 @@
 
 #include <weightpulse/error.h>
 
+#include "store/monitor.h"
+#include "stream/format/background.h"
 #include "stream/format/keyring.h"
 
 namespace weightpulse {
@@ -15,19 +17,25 @@ class StreamContext {
  public:
   StreamContext(std::shared_ptr<Store> store, StreamOptions options);
 
-  Store& store() const { return *store_; }
+  MonitoredStore& store() const { return store_; }
+  Background& background() const { return background_; }
   const Keyring& keyring() const { return keyring_; }
   const Execution& execution() const { return options_.execution; }
   /// The only stream to accept, unless it is empty.
   const std::string& required_id() const { return options_.stream_id; }
   void warn(const std::string& message) const;
+  const Warn& logger() const { return options_.warn; }
+  /// Warns, once, of a bad key that is being worked around.
+  void warn_once(const Error& fault, std::string_view remedy) const;
   /// Names a key of the store in a message.
   std::string label(const std::string& key) const;
 
  private:
-  std::shared_ptr<Store> store_;
   StreamOptions options_;
+  mutable MonitoredStore store_;
   Keyring keyring_;
+  mutable TroubleLog faults_;
+  mutable Background background_;
 };
 
 }  // namespace weightpulse

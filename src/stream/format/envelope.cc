@@ -54,16 +54,15 @@ Unsealed unseal(ByteView sealed, const Keyring& keyring, const std::string& labe
   }
   if (lines.size() != 5) throw CorruptData(concat(label, " does not have four lines"));
   try {
-    if (keyring.checks_signatures()) {
-      keyring.check(sealed.first(lines[0].size() + lines[1].size() + 2),
-                    from_hex(lines[2]).value_or(Bytes()));
-    }
+    const ByteView message = sealed.first(lines[0].size() + lines[1].size() + 2);
+    const Bytes signature = from_hex(lines[2]).value_or(Bytes());
+    if (keyring.checks_signatures()) keyring.check(message, signature);
     if (lines[0] == kEncrypted && !keyring.encrypts())
       throw TrustError("it is encrypted, so it needs the stream's secret");
     if (lines[0] == kClear && keyring.encrypts())
       throw TrustError("a secret was given, but it is not encrypted");
     return {keyring.encrypts() ? decrypt_body(lines[1], keyring) : std::string(lines[1]),
-            lines[2] != kUnsigned};
+            keyring.checks_signatures() || Keyring::is_valid(message, signature)};
   } catch (const TrustError& error) {
     throw TrustError(concat(label, " is refused: ", error.what()));
   }

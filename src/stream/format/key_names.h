@@ -19,6 +19,8 @@ inline constexpr const char* kObjects = "objects";
 /// Objects are hashed, encrypted, fetched and cached in chunks of this size.
 inline constexpr uint64_t kChunkBytes = 4 << 20;
 inline constexpr uint64_t kMaxRecordBytes = kChunkBytes;
+/// Older catalogs are deleted. A writer that has just read one then still finds the next one taken.
+inline constexpr uint64_t kKeptGenerations = 16;
 /// Ends the key of the list of an object's chunk hashes.
 inline constexpr std::string_view kChunkList = ".chunks";
 

@@ -25,7 +25,7 @@ constexpr uint64_t kMaxKeyFileBytes = 1 << 20;
 /// Every Ed25519 key in a PEM file that `read` accepts.
 std::vector<Key> read_keys(const fs::path& path, decltype(&PEM_read_bio_PUBKEY) read,
                            std::string_view wanted) {
-  const Bytes bytes = read_file(path, kMaxKeyFileBytes);
+  const Bytes bytes = read_file(expand_home(path), kMaxKeyFileBytes);
   const std::string_view text = skip_bom(as_text(bytes));
   const Bio bio(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free);
   // Without this, OpenSSL would ask the terminal for a passphrase.
@@ -75,8 +75,8 @@ Keyring::Keyring(const StreamOptions& options) {
         std::back_inserter(trusted_));
   }
   if (!options.secret.empty()) {
-    secret_ = from_hex(trim(skip_bom(as_text(read_file(options.secret, kMaxKeyFileBytes)))))
-                  .value_or(Bytes());
+    const Bytes file = read_file(expand_home(options.secret), kMaxKeyFileBytes);
+    secret_ = from_hex(lower_case(trim(skip_bom(as_text(file))))).value_or(Bytes());
     if (secret_.size() != kSecretBytes) {
       throw InvalidArgument(concat(
           options.secret, " is not a secret, such as PREFIX.secret from `weightpulse keygen`"));
@@ -105,15 +105,22 @@ void Keyring::check(ByteView message, ByteView signature) const {
   if (key == trusted_.end())
     throw TrustError(
         concat("it is signed by the key ", to_hex(signer.first(8)), ", which is not trusted"));
+  if (!is_valid(message, signature)) throw TrustError("its signature is wrong");
+}
+
+bool Keyring::is_valid(ByteView message, ByteView signature) {
+  if (signature.size() != kPublicBytes + kSignatureBytes) return false;
+  const Key key(
+      EVP_PKEY_new_raw_public_key(EVP_PKEY_ED25519, nullptr, signature.data(), kPublicBytes),
+      EVP_PKEY_free);
   const Context context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
-  check_openssl(
-      context && EVP_DigestVerifyInit(context.get(), nullptr, nullptr, nullptr, key->get()) == 1,
-      "verify");
-  if (EVP_DigestVerify(context.get(), &signature[kPublicBytes], kSignatureBytes, message.data(),
-                       message.size()) != 1) {
-    ERR_clear_error();
-    throw TrustError("its signature is wrong");
-  }
+  check_openssl(key && context &&
+                    EVP_DigestVerifyInit(context.get(), nullptr, nullptr, nullptr, key.get()) == 1,
+                "verify");
+  const bool holds = EVP_DigestVerify(context.get(), &signature[kPublicBytes], kSignatureBytes,
+                                      message.data(), message.size()) == 1;
+  ERR_clear_error();
+  return holds;
 }
 
 Sha256 Keyring::derive(std::string_view purpose, ByteView salt) const {
@@ -121,7 +128,7 @@ Sha256 Keyring::derive(std::string_view purpose, ByteView salt) const {
 }
 
 void keygen(const fs::path& prefix) {
-  if (!prefix.has_filename())
+  if (!prefix.has_filename() || prefix == "~")
     throw InvalidArgument(concat(prefix, " is a folder; add a name for the keys"));
   const Key key(EVP_PKEY_Q_keygen(nullptr, nullptr, "ED25519"), EVP_PKEY_free);
   check_openssl(key != nullptr, "make a key");
@@ -140,10 +147,10 @@ void keygen(const fs::path& prefix) {
   const auto refuse = [](const fs::path& path) {
     throw InvalidArgument(concat(path, " already exists, and keys are never overwritten"));
   };
-  create_folders(prefix.parent_path());
+  create_folders(expand_home(prefix).parent_path());
   std::vector<PendingFile> files;
   for (const Output& output : outputs) {
-    const fs::path path = prefix.native() + output.ending;
+    const fs::path path = expand_home(prefix).native() + output.ending;
     if (is_present(path)) refuse(path);
     files.emplace_back(path, output.permissions).write(0, as_bytes(output.text));
   }

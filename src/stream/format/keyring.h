@@ -22,6 +22,8 @@ class Keyring {
   Bytes sign(ByteView message) const;
   /// Throws TrustError unless `signature` is a trusted key's, over `message`.
   void check(ByteView message, ByteView signature) const;
+  /// Whether `signature` is over `message`, by the key that it names.
+  static bool is_valid(ByteView message, ByteView signature);
   /// The cipher key for one record or object.
   Sha256 derive(std::string_view purpose, ByteView salt) const;
 

@@ -12,10 +12,6 @@ namespace {
 
 using nlohmann::json;
 
-// Far beyond any model, and small enough that sums of sizes cannot overflow.
-constexpr uint64_t kMaxObjectBytes = uint64_t{1} << 42;
-constexpr uint64_t kMaxPatchBytes = uint64_t{1} << 44;
-
 void require(bool holds, const char* otherwise) {
   if (!holds) throw CorruptData(otherwise);
 }
@@ -70,7 +66,7 @@ StoredLink read_link(const json& in) {
     link.base = read_digest(in.at("base"));
   }
   for (const json& part : in.value("parts", json::array())) link.parts.push_back(read_object(part));
-  require(link.bytes() <= kMaxPatchBytes, "a patch's size is out of range");
+  require(link.bytes() <= kMaxObjectBytes, "a patch's size is out of range");
   require(link.from < link.to, "a patch runs backwards");
   return link;
 }
@@ -82,6 +78,22 @@ json write_attachment(const Attachment& attachment) {
 }
 
 Attachment read_attachment(const json& in) { return {read_object(in), in.at("content")}; }
+
+json write_retention(const Retention& retention) {
+  constexpr double kForever = 1e15;
+  json out = {{"anchors", retention.anchors},
+              {"grace", std::min(retention.grace.count(), kForever)}};
+  if (retention.versions != kKeepAll) out["versions"] = retention.versions;
+  return out;
+}
+
+Retention read_retention(const json& in) {
+  const Retention retention = {read_count(in.value("versions", json(kKeepAll))),
+                               read_count(in.at("anchors")), Seconds(in.at("grace").get<double>())};
+  require(retention.versions != 0 && retention.anchors != 0 && retention.grace >= Seconds(0),
+          "its retention keeps nothing");
+  return retention;
+}
 
 template <typename Read>
 auto parse_as(std::string_view kind, std::string_view text, const std::string& label, Read read) {
@@ -98,6 +110,11 @@ auto parse_as(std::string_view kind, std::string_view text, const std::string& l
 }
 
 }  // namespace
+
+std::vector<std::string> ObjectRef::keys() const {
+  if (size <= key_names::kChunkBytes) return {key};
+  return {key, concat(key, key_names::kChunkList)};
+}
 
 std::vector<ObjectRef> StoredLink::objects() const {
   std::vector<ObjectRef> all = {object};
@@ -124,6 +141,9 @@ std::string to_json(const Record& record) {
               {"dense_bytes", record.dense_bytes},
               {"join_bytes", record.join_bytes}};
   if (record.files) out["files"] = write_attachment(*record.files);
+  if (const json retention = write_retention(record.retention); retention != write_retention({}))
+    out["retention"] = retention;
+  if (record.single_writer) out["single_writer"] = true;
   return out.dump();
 }
 
@@ -143,6 +163,8 @@ Record parse_record(std::string_view text, const std::string& label) {
     if (in.contains("files")) record.files = read_attachment(in.at("files"));
     record.dense_bytes = read_count(in.at("dense_bytes"));
     record.join_bytes = read_count(in.at("join_bytes"));
+    if (in.contains("retention")) record.retention = read_retention(in.at("retention"));
+    record.single_writer = in.value("single_writer", false);
     return record;
   });
 }
@@ -156,6 +178,7 @@ std::string to_json(const Catalog& catalog) {
   for (const StoredLink& link : catalog.links) out["shortcuts"].push_back(write_link(link));
   for (const auto& [oldest, time] : catalog.withdrawals)
     out["withdrawals"].push_back({{"oldest", oldest}, {"time", time}});
+  if (catalog.thinned != 0) out["thinned"] = catalog.thinned;
   return out.dump();
 }
 
@@ -168,6 +191,7 @@ Catalog parse_catalog(std::string_view text, const std::string& label) {
       require(oldest > catalog.oldest(), "its withdrawals are out of order");
       catalog.withdrawals.push_back({oldest, entry.at("time")});
     }
+    if (in.contains("thinned")) catalog.thinned = read_count(in.at("thinned"));
     return catalog;
   });
 }

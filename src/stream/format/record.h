@@ -5,11 +5,17 @@
 
 namespace weightpulse {
 
+/// Far beyond any model, and small enough that sums of sizes cannot overflow.
+inline constexpr uint64_t kMaxObjectBytes = uint64_t{1} << 45;
+
 /// An immutable object. Its key holds its hash, so whoever has this can check what arrives.
 struct ObjectRef {
   std::string key;
   uint64_t size = 0;  ///< As stored.
   Bytes salt = {};    ///< Of its cipher key, if it is encrypted.
+
+  /// Its own, and that of any list of its chunks.
+  std::vector<std::string> keys() const;
 };
 
 /// A patch or anchor, and the versions that it joins.
@@ -36,6 +42,9 @@ struct Attachment {
   std::string content;  ///< The start of the SHA-256 of its plain bytes.
 };
 
+/// As `Retention::versions`, this keeps every one.
+inline constexpr uint64_t kKeepAll = UINT64_MAX;
+
 /// The commit of one version.
 struct Record {
   std::string stream;
@@ -49,6 +58,8 @@ struct Record {
   uint64_t dense_bytes = 0;
   /// About what a new worker downloads to get here. The publisher times anchors by it.
   uint64_t join_bytes = 0;
+  Retention retention = {};    ///< The publisher's, which later writers keep to.
+  bool single_writer = false;  ///< The store may have no create-only writes.
 
   // These describe the stored record, and are not in it.
   std::string hash;
@@ -67,6 +78,8 @@ struct Catalog {
   uint64_t generation = 0;
   std::vector<StoredLink> links = {};        ///< Anchors and merged patches.
   std::vector<Withdrawal> withdrawals = {};  ///< In rising order.
+  /// Merged patches that end at or before this version were dropped to make room.
+  uint64_t thinned = 0;
 
   uint64_t oldest() const { return withdrawals.empty() ? 1 : withdrawals.back().oldest; }
 };

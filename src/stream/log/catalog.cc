@@ -30,17 +30,59 @@ Catalog numbered_catalog(const StreamContext& context, const std::string& stream
   return found;
 }
 
+/// Drops, from the older half of the links, the merged patches and every second anchor. Versions
+/// stay reachable, since the first anchor stays. Returns false if nothing could go.
+bool thin(Catalog& catalog) {
+  std::vector<StoredLink>& links = catalog.links;
+  std::ranges::stable_sort(links, {}, &StoredLink::to);
+  std::vector<StoredLink> kept;
+  for (size_t i = 0, anchors = 0; i < links.size(); ++i) {
+    if (i >= links.size() / 2 || (links[i].from == 0 && anchors++ % 2 == 0)) {
+      kept.push_back(links[i]);
+    } else if (links[i].from != 0) {
+      catalog.thinned = std::max(catalog.thinned, links[i].to);
+    }
+  }
+  links.swap(kept);
+  return links.size() < kept.size();
+}
+
+Bytes seal_within_limit(const StreamContext& context, Catalog& catalog) {
+  while (true) {
+    Bytes sealed = seal(to_json(catalog), context.keyring());
+    if (sealed.size() <= key_names::kMaxRecordBytes || !thin(catalog)) return sealed;
+  }
+}
+
+/// Deletes old generations. Returns false if `own` is one: its writer was so slow that its number
+/// had been freed, and nobody has seen its change.
+bool remove_old_generations(const StreamContext& context, uint64_t own) {
+  const std::vector<std::string> keys = context.store().list(key_names::kCatalogs);
+  uint64_t newest = own;
+  for (const std::string& key : keys)
+    newest = std::max(newest, key_names::number_of(key).value_or(0));
+  for (const std::string& key : keys) {
+    if (key_names::number_of(key).value_or(newest) + key_names::kKeptGenerations <= newest)
+      context.store().remove(key);
+  }
+  return own + key_names::kKeptGenerations > newest;
+}
+
 }  // namespace
+
+Catalog read_catalog_strictly(const StreamContext& context, const std::string& stream) {
+  const std::optional<Bytes> sealed = get_sealed(context, key_names::kCatalogHead);
+  return sealed ? open_catalog(context, *sealed, key_names::kCatalogHead, stream) : Catalog{stream};
+}
 
 Catalog read_catalog(const StreamContext& context, const std::string& stream) {
   try {
-    if (const auto sealed = get_sealed(context, key_names::kCatalogHead))
-      return open_catalog(context, *sealed, key_names::kCatalogHead, stream);
+    return read_catalog_strictly(context, stream);
   } catch (const Error& error) {
     if (!is_bad_data(error)) throw;
-    context.warn(concat(error.what(), "; going on without it"));
+    context.warn_once(error, "going on without it");
+    return {stream};
   }
-  return {stream};
 }
 
 bool look_past(const StreamContext& context, Catalog& known) {
@@ -55,13 +97,13 @@ bool look_past(const StreamContext& context, Catalog& known) {
 
 Catalog newest_catalog(const StreamContext& context, const std::string& stream) {
   const uint64_t generation = highest_listed(context, key_names::kCatalogs);
-  if (generation == 0) return {stream};
+  // The copy stands in for a generation that is lost or damaged.
+  Catalog copy = read_catalog(context, stream);
+  if (generation == 0 || copy.generation > generation) return copy;
   try {
     return numbered_catalog(context, stream, generation);
   } catch (const Error& error) {
-    if (!is_bad_data(error)) throw;
-    Catalog copy = read_catalog(context, stream);
-    if (copy.generation != generation) throw;
+    if (!is_bad_data(error) || copy.generation != generation) throw;
     return copy;
   }
 }
@@ -74,13 +116,10 @@ Catalog change_catalog(const StreamContext& context, const Record& head,
     Catalog changed = newest_catalog(context, head.stream);
     if (change(changed)) {
       ++changed.generation;
-      const Bytes sealed = seal(to_json(changed), context.keyring());
-      if (sealed.size() > key_names::kMaxRecordBytes) {
-        throw InvalidArgument(
-            concat("the catalog of ", context.store().name(), " is full; prune the stream"));
-      }
-      if (!context.store().create(numbered(key_names::kCatalogs, changed.generation),
-                                  BlobView(sealed)))
+      const Bytes sealed = seal_within_limit(context, changed);
+      if (!create_sealed(context, numbered(key_names::kCatalogs, changed.generation), sealed,
+                         head.single_writer) ||
+          !remove_old_generations(context, changed.generation))
         continue;
     }
     // Another writer may move the copy meanwhile, so it is checked again after each write.

@@ -6,7 +6,9 @@ namespace weightpulse {
 
 // The catalog is a second create-only log, so that upkeep never contends with the publisher.
 
-/// The catalog as readers see it, which may lag. A bad one counts as empty, with a warning.
+/// The catalog as readers see it, which may lag. Throws CorruptData or TrustError.
+Catalog read_catalog_strictly(const StreamContext& context, const std::string& stream);
+/// The same, but a bad one counts as empty, with a warning.
 Catalog read_catalog(const StreamContext& context, const std::string& stream);
 /// Moves on to any later generations, without listing, and returns whether there were any. A slow
 /// writer may overwrite the copy with an older one, and die before it repairs that.
@@ -14,7 +16,7 @@ bool look_past(const StreamContext& context, Catalog& known);
 /// The catalog that was really committed last.
 Catalog newest_catalog(const StreamContext& context, const std::string& stream);
 /// Commits what `change` makes of the newest catalog, again if somebody else got there first.
-/// `change` returns whether it changed anything.
+/// `change` returns whether it changed anything. A full catalog is thinned, and old ones deleted.
 Catalog change_catalog(const StreamContext& context, const Record& head,
                        const std::function<bool(Catalog&)>& change);
 /// Lists a stored merged patch or anchor.

@@ -41,6 +41,8 @@ std::optional<Bytes> get_sealed(const StreamContext& context, const std::string&
 }
 
 void throw_empty(const StreamContext& context) {
+  if (const std::optional<std::string> refusal = context.store().refusal())
+    throw StoreError(*refusal);
   throw NotFound(concat("nothing has been published to ", context.store().name(),
                         "; check the URL, or wait for the trainer"));
 }
@@ -105,17 +107,26 @@ std::optional<Record> find_newest(const StreamContext& context) {
   return newest;
 }
 
-Record commit_record(const StreamContext& context, const Record& record, Bytes& sealed,
-                     bool single_writer) {
+bool create_sealed(const StreamContext& context, const std::string& key, ByteView sealed,
+                   bool single_writer) {
+  if (sealed.size() > key_names::kMaxRecordBytes) {
+    throw InvalidArgument(concat(context.label(key), " would pass the limit of ",
+                                 key_names::kMaxRecordBytes >> 20, " MiB"));
+  }
+  if (!single_writer) return context.store().create(key, BlobView(sealed));
+  if (get_sealed(context, key)) return false;
+  context.store().put(key, BlobView(sealed));
+  return true;
+}
+
+Record commit_record(const StreamContext& context, const Record& record, Bytes& sealed) {
   const uint64_t sequence = record.version.sequence;
   const std::string key = numbered(key_names::kVersions, sequence);
   sealed = seal(to_json(record), context.keyring());
   std::optional<Bytes> stored;
   try {
-    // Where creates overwrite, looking first still catches all but a true race.
-    if (single_writer) stored = get_sealed(context, key);
-    if (!stored)
-      stored = context.store().create(key, BlobView(sealed)) ? sealed : get_sealed(context, key);
+    stored = create_sealed(context, key, sealed, record.single_writer) ? sealed
+                                                                       : get_sealed(context, key);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kStoreError && error.kind() != ErrorKind::kIoError) throw;
     try {

@@ -18,8 +18,11 @@ Record read_record(const StreamContext& context, const std::string& stream, uint
 
 /// Makes `record` the commit of its version, or returns the record that got there first.
 /// Throws StoreError if it is unknown whether that happened. Does not move the head.
-Record commit_record(const StreamContext& context, const Record& record, Bytes& sealed,
-                     bool single_writer);
+Record commit_record(const StreamContext& context, const Record& record, Bytes& sealed);
+/// Writes a key of either log, and returns false if it exists. With `single_writer` it only looks
+/// first, which catches all but a true race.
+bool create_sealed(const StreamContext& context, const std::string& key, ByteView sealed,
+                   bool single_writer);
 
 /// Throws TrustError if what we write would break a signed stream for its readers.
 void check_can_write(const StreamContext& context, const Record& head);

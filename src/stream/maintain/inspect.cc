@@ -1,7 +1,7 @@
 #include <weightpulse/stream.h>
 
 #include "stream/format/attachments.h"
-#include "stream/format/objects.h"
+#include "stream/format/download.h"
 #include "stream/read/rebuilt.h"
 
 namespace weightpulse {
@@ -35,17 +35,13 @@ StreamInfo inspect(const std::shared_ptr<Store>& store, const StreamOptions& opt
 }
 
 StreamInfo verify(const std::shared_ptr<Store>& store, const StreamOptions& options) {
-  // What others would work around is a finding here.
-  StreamOptions strict = options;
-  strict.warn = [](const std::string& message) {
-    throw CorruptData(message.substr(0, message.rfind(';')));
-  };
-  const StreamContext context(store, strict);
+  const StreamContext context(store, options);
   const Record head = read_head(context);
   if (read_record(context, head.stream, head.version.sequence).hash != head.hash) {
     throw CorruptData("the head of " + store->name() + " differs from the record that it copies");
   }
-  RouteFinder routes(context, head);
+  // What others would work around is a finding here.
+  RouteFinder routes(context, head, read_catalog_strictly(context, head.stream));
   const History& history = routes.read_all();
   routes.throw_any_fault();
 
@@ -58,11 +54,9 @@ StreamInfo verify(const std::shared_ptr<Store>& store, const StreamOptions& opti
     objects[record->tensors.object.key] = record->tensors.object;
     if (record->files) objects[record->files->object.key] = record->files->object;
   }
-  for (const auto& [key, object] : objects) {
-    if (const auto fault = download(context, {&object, 1}).front().fault)
-      std::rethrow_exception(fault);
-  }
+  for (const auto& [key, object] : objects) download(context, object);
   const Rebuilt newest(routes, head.version);
+  routes.throw_any_fault();
   check_rebuilt(scan(newest.source(), options.execution, "verifying"), head.version);
   return describe(context, head, routes);
 }

@@ -26,7 +26,9 @@ std::vector<Link> plan_merge(const History& history, std::span<const uint64_t> s
     const uint64_t skipped = (history.catalog.oldest() - 1 + span - 1) / span;
     for (uint64_t from = 1 + skipped * span; from + span <= newest; from += span) {
       const bool broken = restarts.upper_bound(from) != restarts.upper_bound(from + span);
-      if (!broken && !present.contains({from, from + span})) links.push_back({from, from + span});
+      if (!broken && from + span > history.catalog.thinned &&
+          !present.contains({from, from + span}))
+        links.push_back({from, from + span});
     }
   }
   return links;
@@ -97,8 +99,9 @@ void merge_forever(const std::shared_ptr<Store>& store, const MergeOptions& opti
   const uint64_t span =
       options.spans.empty() ? 1 : std::max<uint64_t>(1, std::ranges::min(options.spans));
   uint64_t after = 0;
-  repeat_forever(context, [&] {
-    const std::optional<Record> head = tracker.wait(after, HeadTracker::kRound);
+  tracker.warn_while_empty();
+  repeat_forever(context, [&](Seconds wait) {
+    const std::optional<Record> head = tracker.wait(after, wait);
     if (!head) return;
     merger.run(*head, options.anchor && after == 0, added ? added : [](const Link&) {});
     after = ((head->version.sequence - 1) / span + 1) * span;

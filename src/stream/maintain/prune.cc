@@ -2,21 +2,34 @@
 
 #include "base/clock.h"
 #include "base/parallel.h"
+#include "base/text.h"
 #include "stream/format/key_names.h"
 #include "stream/format/objects.h"
 #include "stream/read/route_finder.h"
 
 namespace weightpulse {
+namespace {
+
+std::vector<std::string> records_before(std::vector<std::string> keys, uint64_t sequence) {
+  std::erase_if(keys, [&](const std::string& key) {
+    return !key.starts_with(key_names::kVersions) ||
+           key_names::number_of(key).value_or(sequence) >= sequence;
+  });
+  return keys;
+}
+
+}  // namespace
 
 Pruned prune_stream(const StreamContext& context, const Record& head, const Retention& retention,
                     bool dry_run) {
-  check_retention(retention);
   Store& store = context.store();
   std::vector<std::string> keys;
   for (const char* folder : {key_names::kObjects, key_names::kVersions, key_names::kCatalogs}) {
     std::ranges::move(store.list(folder), std::back_inserter(keys));
   }
-  RouteFinder routes(context, head, newest_catalog(context, head.stream));
+  std::set<std::string> left(keys.begin(), keys.end());
+  const Catalog newest = newest_catalog(context, head.stream);
+  RouteFinder routes(context, head, newest);
   History history = routes.read_all();
   // An anchor that has gone missing must not be counted on.
   for (const StoredLink& link : history.links()) {
@@ -27,31 +40,64 @@ Pruned prune_stream(const StreamContext& context, const Record& head, const Rete
   const uint64_t oldest = plan_oldest(history, retention, head.version.sequence);
   const double now = wall_time();
   const auto change = [&](Catalog& catalog) { return withdraw(catalog, oldest, retention, now); };
-  Catalog catalog = history.catalog;
+  Pruned pruned;
+  const auto remove = [&](const std::vector<std::string>& doomed) {
+    std::vector<std::string> present;
+    std::ranges::copy_if(doomed, std::back_inserter(present),
+                         [&](const std::string& key) { return left.erase(key) != 0; });
+    std::ranges::copy(present, std::back_inserter(pruned.removed));
+    if (dry_run) return;
+    parallel_for(present.size(), store.is_local() ? 1 : 8,
+                 [&](size_t i, unsigned /*worker*/) { store.remove(present[i]); });
+  };
+  const auto remove_expired = [&](const Catalog& catalog) {
+    std::optional<Record> floor;
+    try {
+      floor = read_record(context, head.stream, plan_floor(catalog, retention, now));
+    } catch (const NotFound&) {
+      return;  // A prune with a shorter grace period has already gone further.
+    }
+    remove(plan_removals(keys, *floor, catalog.generation));
+  };
+
+  // A withdrawal has to be written, so on a full disk something must go first: what has expired
+  // anyway, or else the records that are being withdrawn.
+  Catalog catalog = newest;
+  const auto withdraw_unless_full = [&] {
+    try {
+      catalog = change_catalog(context, head, change);
+      return true;
+    } catch (const Error& error) {
+      if (!is_full(error)) throw;
+      return false;
+    }
+  };
   if (dry_run) {
     change(catalog);
-  } else {
-    catalog = change_catalog(context, head, change);
+  } else if (!withdraw_unless_full()) {
+    remove_expired(catalog);
+    if (!withdraw_unless_full()) {
+      remove(records_before(keys, oldest));
+      catalog = change_catalog(context, head, change);
+    }
   }
-
-  Pruned pruned = {catalog.oldest()};
-  try {
-    const Record floor = read_record(context, head.stream, plan_floor(catalog, retention, now));
-    pruned.removed = plan_removals(keys, floor, catalog.generation);
-  } catch (const NotFound&) {
-    // A prune with a shorter grace period has already gone further.
-    return pruned;
-  }
-  if (dry_run) return pruned;
-  parallel_for(pruned.removed.size(), store.is_local() ? 1 : 8,
-               [&](size_t i, unsigned /*worker*/) { store.remove(pruned.removed[i]); });
+  pruned.oldest = catalog.oldest();
+  remove_expired(catalog);
   return pruned;
 }
 
 Pruned prune(const std::shared_ptr<Store>& store, const Retention& retention,
              const StreamOptions& options, bool dry_run) {
+  check_retention(retention);
   const StreamContext context(store, options);
-  return prune_stream(context, read_head(context), retention, dry_run);
+  const Record head = read_head(context);
+  const Retention kept = resolve_retention(retention, head.retention);
+  if (kept.versions == kKeepAll) {
+    context.warn(concat(store->name(),
+                        " is set to keep every version; to prune it all the same, "
+                        "give a retention (--keep-versions)"));
+  }
+  return prune_stream(context, head, kept, dry_run);
 }
 
 }  // namespace weightpulse

@@ -13,6 +13,14 @@ void check_retention(const Retention& retention) {
   }
 }
 
+Retention resolve_retention(const Retention& given, const Retention& remembered) {
+  const Retention usual;
+  if (given.is_explicit || given.versions != usual.versions || given.anchors != usual.anchors)
+    return given;
+  return {remembered.versions, remembered.anchors,
+          given.grace != usual.grace ? given.grace : remembered.grace};
+}
+
 uint64_t plan_oldest(const History& history, const Retention& retention, uint64_t newest) {
   std::set<uint64_t, std::greater<>> anchors;
   for (const StoredLink& link : history.links()) {
@@ -47,8 +55,6 @@ bool withdraw(Catalog& catalog, uint64_t oldest, const Retention& retention, dou
 
 std::vector<std::string> plan_removals(const std::vector<std::string>& keys, const Record& floor,
                                        uint64_t generation) {
-  // A writer that has just read a generation must still find the next one taken.
-  constexpr uint64_t kKeptGenerations = 16;
   std::vector<std::string> removals;
   for (const std::string& key : keys) {
     const std::optional<uint64_t> number = key_names::number_of(key);
@@ -56,7 +62,7 @@ std::vector<std::string> plan_removals(const std::vector<std::string>& keys, con
     if (!number || key.starts_with(floor.tensors.object.key) ||
         (floor.files && key.starts_with(floor.files->object.key)))
       continue;
-    if (key.starts_with(key_names::kCatalogs) ? *number + kKeptGenerations <= generation
+    if (key.starts_with(key_names::kCatalogs) ? *number + key_names::kKeptGenerations <= generation
                                               : *number < floor.version.sequence) {
       removals.push_back(key);
     }

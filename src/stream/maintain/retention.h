@@ -7,6 +7,9 @@ namespace weightpulse {
 /// Throws InvalidArgument for one that would keep nothing.
 void check_retention(const Retention& retention);
 
+/// `given`, as far as it says anything, and otherwise what the stream remembers.
+Retention resolve_retention(const Retention& given, const Retention& remembered);
+
 /// The first version to keep offering. `history` must hold the records from its oldest on.
 uint64_t plan_oldest(const History& history, const Retention& retention, uint64_t newest);
 

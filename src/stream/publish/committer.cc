@@ -4,9 +4,9 @@
 #include "base/text.h"
 #include "store/stores.h"
 #include "stream/format/key_names.h"
+#include "stream/log/commit_log.h"
 #include "stream/maintain/anchor_policy.h"
 #include "stream/maintain/retention.h"
-#include "stream/read/route_finder.h"
 
 namespace weightpulse {
 namespace {
@@ -20,12 +20,16 @@ Committer::Committer(const StreamContext& context, const PublisherOptions& optio
     : context_(context),
       codec_(options.codec),
       single_writer_(options.single_writer),
-      id_(to_hex(random_bytes(8))) {
+      id_(to_hex(random_bytes(8))),
+      audit_(context) {
   check_cast_target(options.cast.dtype);
   if (options.retention) check_retention(*options.retention);
-  if (!options.files.empty()) set_files({.side_files = read_side_files(options.files)});
+  if (!options.files.empty())
+    set_files({.side_files = read_side_files(expand_home(options.files))});
   head_ = find_newest(context_);
   if (head_) check_can_write(context_, *head_);
+  retention_ = resolve_retention(options.retention.value_or(Retention{kKeepAll}),
+                                 head_ ? head_->retention : Retention());
   if (!head_ && !options.stream.stream_id.empty()) throw_empty(context_);
   if (!single_writer_ && !refuses_second_create(context_.store())) {
     throw StoreError(
@@ -50,6 +54,7 @@ void Committer::refresh() {
   }
   if (newest && newest->writer != id_ && (!head_ || newest->hash != head_->hash))
     throw_beaten(*newest);
+  if (newest && (!head_ || newest->hash != head_->hash)) audit_.note_commit(*newest);
   head_ = newest;
 }
 
@@ -74,13 +79,29 @@ uint64_t Committer::join_bytes(const Record& record) {
   upkeep_due_ = upkeep_due_ || (head_ && record.link.from == 0);
   if (!head_ || record.link.from == 0) return own;
   const uint64_t estimate = head_->join_bytes + own;
-  if (!join_in_doubt_.exchange(false) && !publisher_anchor_due(record, estimate)) return estimate;
-  upkeep_due_ = true;
+  const bool is_due = join_in_doubt_.exchange(false) || publisher_anchor_due(record, estimate);
+  if (!is_due && !audit_.is_in_doubt()) return estimate;
+  const std::optional<uint64_t> cost = audit_.measure(record);
+  if (!cost) {
+    context_.warn_once(NotFound(concat("new workers have no route to the versions of ",
+                                       context_.store().name(), ", since something on it is lost")),
+                       "storing an anchor");
+  }
+  upkeep_due_ = upkeep_due_ || is_due || publisher_anchor_due(record, cost.value_or(kUnreachable));
+  return cost.value_or(kUnreachable);
+}
+
+/// Holding the stream's side files lets this publisher store them again.
+void Committer::inherit_files() {
+  if (files_ || !head_ || !head_->files) return;
   try {
-    return RouteFinder(context_, *head_).plan(std::nullopt, head_->version).cost() + own;
+    const Buffer<uint8_t> content = read_attachment(context_, *head_->files);
+    files_.emplace(content.begin(), content.end());
   } catch (const Error& error) {
     if (!is_bad_data(error)) throw;
-    return kUnreachable;
+    context_.warn_once(
+        error,
+        "going on without the config and tokenizer files; pass `files` (--files) to restore them");
   }
 }
 
@@ -98,35 +119,54 @@ const Record& Committer::commit(const Draft& draft) {
   record.link = draft.send(context_.store(), sequence - 1, sequence, sequence);
   // An anchor shares nothing with earlier versions, so publishing one repairs any damage.
   const Record* shared = draft.base ? &*head_ : nullptr;
+  const bool thorough = checks_attachments_whole_;
   record.tensors =
       attach(context_, draft.tensors,
-             shared != nullptr ? std::optional(shared->tensors) : std::nullopt, sequence);
-  record.files = head_ ? head_->files : std::nullopt;
-  if (files_)
-    record.files =
-        attach(context_, *files_, shared != nullptr ? shared->files : std::nullopt, sequence);
+             shared != nullptr ? std::optional(shared->tensors) : std::nullopt, sequence, thorough);
+  const bool has_own_files = files_.has_value();
+  inherit_files();
+  if (files_) {
+    record.files = attach(context_, *files_, shared != nullptr ? shared->files : std::nullopt,
+                          sequence, thorough && has_own_files);
+  }
+  checks_attachments_whole_ = false;
+  record.retention = retention_;
+  record.single_writer = single_writer_;
   record.dense_bytes = draft.summary.dense_bytes;
+  record.version = {sequence, draft.summary.digest, draft.summary.step};
   record.join_bytes = join_bytes(record);
-  record.version = {sequence, draft.summary.digest, draft.summary.step, wall_time()};
+  record.version.time = wall_time();
 
   Bytes sealed;
-  Record stored = commit_record(context_, record, sealed, single_writer_);
+  Record stored = commit_record(context_, record, sealed);
   if (stored.writer != id_) throw_beaten(stored);
   if (stored.hash != to_hex(sha256(sealed))) {
     throw StoreError("an earlier commit that seemed to fail has landed after all; publish again");
   }
+  audit_.note_commit(stored);
+  ++commits_since_upkeep_;
   context_.store().put(key_names::kHead, BlobView(sealed));
   return head_.emplace(std::move(stored));
 }
 
 Committer::Due Committer::due() const {
-  if (!upkeep_due_ || !head_) return Due::kNothing;
+  const unsigned failures = std::min(upkeep_failures_.load(), 7U);
+  const bool is_resting = failures > 1 && commits_since_upkeep_ < uint64_t{1} << (failures - 1);
+  if (!upkeep_due_ || !head_ || is_resting) return Due::kNothing;
   return publisher_anchor_due(*head_, head_->join_bytes) ? Due::kAnchor : Due::kPrune;
 }
 
 void Committer::note_upkeep_started(const Draft* anchor) {
   upkeep_due_ = false;
-  if (anchor != nullptr) head_->join_bytes = anchor->summary.bytes;
+  commits_since_upkeep_ = 0;
+  if (anchor == nullptr) return;
+  head_->join_bytes = anchor->summary.bytes;
+  checks_attachments_whole_ = true;
+}
+
+void Committer::note_upkeep_ended(bool succeeded) {
+  upkeep_failures_ = succeeded ? 0 : upkeep_failures_ + 1;
+  if (!succeeded) doubt_join_cost();
 }
 
 }  // namespace weightpulse

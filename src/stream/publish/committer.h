@@ -6,6 +6,7 @@
 
 #include "stream/format/attachments.h"
 #include "stream/format/draft.h"
+#include "stream/publish/join_audit.h"
 
 namespace weightpulse {
 
@@ -39,19 +40,27 @@ class Committer {
   /// Makes the next commit work out the real cost of joining, in case an anchor never landed. Any
   /// thread may call this.
   void doubt_join_cost() { join_in_doubt_ = true; }
+  /// Upkeep that keeps failing is tried ever more seldom. Any thread may call this.
+  void note_upkeep_ended(bool succeeded);
 
  private:
   void check_unchanged();
   [[noreturn]] void throw_beaten(const Record& rival) const;
   uint64_t join_bytes(const Record& record);
+  void inherit_files();
 
   const StreamContext& context_;
   Codec codec_;
   bool single_writer_;
+  Retention retention_;
   std::string id_;
+  JoinAudit audit_;
   std::optional<Record> head_;
   std::optional<Bytes> files_;
+  bool checks_attachments_whole_ = true;
   bool upkeep_due_ = false;
+  std::atomic<unsigned> upkeep_failures_ = 0;
+  uint64_t commits_since_upkeep_ = 0;
   std::atomic<bool> join_in_doubt_ = false;
 };
 

@@ -18,7 +18,7 @@ bool Upkeep::is_idle(Seconds timeout) const {
 }
 
 void Upkeep::report(Committer* committer, std::string_view cause) const {
-  if (committer != nullptr) committer->doubt_join_cost();
+  if (committer != nullptr) committer->note_upkeep_ended(false);
   context_.warn(concat("an anchor or prune failed, and will be tried again: ", cause));
 }
 
@@ -32,7 +32,9 @@ void Upkeep::start(Committer* committer, const std::shared_ptr<Job>& anchor) {
       const uint64_t sequence = head->version.sequence;
       if (anchor)
         add_link(context_, *head, anchor->draft().send(context_.store(), 0, sequence, sequence));
-      if (retention_) prune_stream(context_, *head, *retention_, false);
+      if (head->retention.versions != kKeepAll)
+        prune_stream(context_, *head, head->retention, false);
+      if (anchor) committer->note_upkeep_ended(true);
     } catch (const Cancelled&) {
       throw;
     } catch (const Error& error) {
@@ -51,7 +53,7 @@ void Upkeep::start(Committer* committer, const std::shared_ptr<Job>& anchor) {
     try {
       work();
     } catch (...) {
-      if (committer != nullptr) committer->doubt_join_cost();
+      if (committer != nullptr) committer->note_upkeep_ended(false);
       const std::scoped_lock lock(mutex_);
       unreported_ = std::current_exception();
     }

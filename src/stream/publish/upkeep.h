@@ -11,8 +11,8 @@ namespace weightpulse {
 /// Threads may share it.
 class Upkeep {
  public:
-  Upkeep(const StreamContext& context, const std::optional<Retention>& retention, bool background)
-      : context_(context), retention_(retention), background_(background) {}
+  Upkeep(const StreamContext& context, bool background)
+      : context_(context), background_(background) {}
 
   /// Whether nothing is running, by the end of `timeout`.
   bool is_idle(Seconds timeout = Seconds(0)) const;
@@ -28,7 +28,6 @@ class Upkeep {
   std::shared_ptr<Task> task() const;
 
   const StreamContext& context_;
-  const std::optional<Retention> retention_;
   const bool background_;
   mutable std::mutex mutex_;
   std::exception_ptr unreported_;

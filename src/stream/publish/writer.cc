@@ -1,5 +1,6 @@
 #include "stream/publish/writer.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "group/collectives.h"
 #include "stream/format/key_names.h"
@@ -19,7 +20,8 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
     : options_(std::move(options)),
       backlog_(backlog),
       group_(std::move(group)),
-      baseline_(std::move(baseline)) {
+      baseline_(std::move(baseline)),
+      backlog_log_(options_.stream.warn) {
   if (!group_) throw InvalidArgument("the group is null");
   group_->together([&] {
     context_.emplace(std::move(store), options_.stream);
@@ -36,7 +38,7 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
     });
     // Several ranks upload on threads even in the foreground, to stay in touch meanwhile.
     const bool on_threads = background_ || size_ > 1;
-    upkeep_.emplace(*context_, options_.retention, on_threads);
+    upkeep_.emplace(*context_, on_threads);
     queue_.emplace(UploadQueue::Actions{
                        .read_head =
                            [this] {
@@ -60,7 +62,7 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
 void Writer::call(const std::function<void()>& work) {
   if (in_forked_child())
     throw InvalidArgument("a Publisher cannot be used after a fork; create one in this process");
-  const auto lock = acquire(calls_);
+  const auto lock = calls_.acquire();
   group_->together(work);
 }
 
@@ -105,7 +107,10 @@ Published Writer::publish_in_turn(const std::function<void(StepIntake&)>& fill, 
 }
 
 std::optional<Version> Writer::flush() {
-  call([&] { await(Goal::kNoWork); });
+  call([&] {
+    await(Goal::kNoWork);
+    note_caught_up();
+  });
   const Version newest = queue_->status().committed;
   return newest.sequence != 0 ? std::optional(newest) : std::nullopt;
 }
@@ -128,6 +133,7 @@ bool Writer::is_routine(int64_t step, bool anchor, bool fits_plan) {
 
 /// A step that is not `routine` may replace the baseline, so it waits for all uploads.
 Published Writer::submit(bool routine, const std::function<std::shared_ptr<Job>()>& draft) {
+  watch_backlog();
   UploadQueue::Hold hold = await(!routine || backlog_ == Backlog::kNone ? Goal::kNoUploads
                                  : backlog_ == Backlog::kOneStep        ? Goal::kNoneWaiting
                                                                         : Goal::kReplaceable);
@@ -144,6 +150,32 @@ Published Writer::submit(bool routine, const std::function<std::shared_ptr<Job>(
   queue_->push(std::move(job), std::move(hold));
   if (!background_) await(Goal::kNoWork);
   return published;
+}
+
+void Writer::note_caught_up() {
+  if (backlog_log_.has_trouble())
+    backlog_log_.clear(concat("uploads to ", context_->store().name(), " have caught up"));
+}
+
+/// A step that comes during an upload starts an alarm, since the trainer may not call again soon.
+void Writer::watch_backlog() {
+  constexpr Seconds kSlowUpload{2};
+  const UploadQueue::Status before = queue_->status();
+  if (before.state == UploadQueue::State::kIdle) note_caught_up();
+  if (!committer_ || !options_.stream.warn || !before.is_busy() ||
+      (backlog_alarm_ && !backlog_alarm_->wait(Seconds(0))))
+    return;
+  backlog_alarm_.emplace([this, before, kSlowUpload] {
+    pause_for(kSlowUpload);
+    const UploadQueue::Status now = queue_->status();
+    if (!now.is_busy() || now.committed.sequence != before.committed.sequence ||
+        context_->store().report_outage())
+      return;
+    backlog_log_.report(concat("uploads to ", context_->store().name(), " are piling up: ",
+                               backlog_ == Backlog::kCoalesce ? "waiting steps become one patch"
+                                                              : "the trainer waits for them",
+                               ", and workers are behind"));
+  });
 }
 
 std::vector<Writer::RankStatus> Writer::exchange_status() {
@@ -296,6 +328,7 @@ void Writer::upload(Job& job) {
   if (!committer_) return;
   queue_->confirm(committer_->commit(job.draft()).version);
   job.edits() = {};
+  if (backlog_ == Backlog::kCoalesce && !queue_->status().has_waiting) note_caught_up();
   const Committer::Due due = upkeep_->is_idle() ? committer_->due() : Committer::Due::kNothing;
   anchor_due_ = due == Committer::Due::kAnchor && size_ > 1;
   if (due == Committer::Due::kPrune) upkeep_->start(committer(), nullptr);

@@ -49,6 +49,8 @@ class Writer {
   bool is_routine(int64_t step, bool anchor, bool fits_plan);
   Published submit(bool routine, const std::function<std::shared_ptr<Job>()>& draft);
 
+  void watch_backlog();
+  void note_caught_up();
   UploadQueue::Hold await(Goal goal);
   std::vector<RankStatus> exchange_status();
   [[noreturn]] void recover();
@@ -69,15 +71,17 @@ class Writer {
   const std::shared_ptr<Group> group_;
   size_t size_ = 0;
   bool background_ = false;
-  std::timed_mutex calls_;
+  Mutex calls_;
   std::optional<StreamContext> context_;
   std::optional<Committer> committer_;  ///< The uploader's while the queue is busy.
   std::unique_ptr<Baseline> baseline_;
   State state_ = State::kLost;
   Version base_;
   std::atomic<bool> anchor_due_ = false;  ///< And left to the next call, which can reach all ranks.
+  TroubleLog backlog_log_;
   std::optional<Upkeep> upkeep_;
   std::optional<UploadQueue> queue_;
+  std::optional<Task> backlog_alarm_;
 };
 
 }  // namespace weightpulse

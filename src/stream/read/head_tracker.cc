@@ -9,6 +9,11 @@
 
 namespace weightpulse {
 
+HeadTracker::HeadTracker(const StreamContext& context, std::optional<Seconds> max_age)
+    : context_(context), max_age_(max_age) {
+  if (max_age_ && !(max_age_->count() >= 0)) throw InvalidArgument("max_age must be 0 s or more");
+}
+
 void HeadTracker::remember(const std::string& stream, uint64_t sequence) {
   if (stream_.empty()) stream_ = stream;
   if (stream != stream_ || sequence <= highest_) return;
@@ -17,12 +22,13 @@ void HeadTracker::remember(const std::string& stream, uint64_t sequence) {
   sealed_.reset();
 }
 
-void HeadTracker::check_age(const Record& record) const {
-  const double age = wall_time() - record.version.time;
-  if (max_age_ && age > max_age_->count()) {
+void HeadTracker::check_age(const Version& version) const {
+  const double age = wall_time() - version.time;
+  if (max_age_ && std::abs(age) > max_age_->count()) {
     throw TrustError(concat("the newest version of ", context_.store().name(), " is ",
-                            std::round(age * 10) / 10, " s old, and the limit is ",
-                            max_age_->count(), " s"));
+                            std::round(std::abs(age) * 10) / 10,
+                            age > 0 ? " s old" : " s in the future, so a clock is wrong",
+                            ", and the limit is ", max_age_->count(), " s"));
   }
 }
 
@@ -41,6 +47,12 @@ void HeadTracker::take(std::optional<Bytes> sealed) {
                ", not ", quote(stream_), "); ", remedy_);
     if (context_.keyring().checks_signatures()) throw TrustError(message);
     throw Conflict(message);
+  }
+  if (emptiness_ && record) {
+    emptiness_->clear(context_.store().name() + " now holds a stream");
+  } else if (emptiness_ && !sealed_ && !context_.store().refusal()) {
+    emptiness_->report(concat("nothing has been published to ", context_.store().name(),
+                              "; waiting, but check the URL"));
   }
   const bool is_new = sealed != sealed_;
   sealed_ = std::move(sealed);
@@ -61,7 +73,7 @@ std::optional<Record> HeadTracker::wait(uint64_t after, Seconds timeout) {
   do {
     if (max_age_) left = std::min(left, *max_age_);
     take(context_.store().watch(key_names::kHead, key_names::kMaxRecordBytes, sealed_, left));
-    if (newest_) check_age(*newest_);
+    if (newest_) check_age(newest_->version);
     if (newest_ && newest_->version.sequence > after) return newest_;
     left = deadline - Clock::now();
   } while (left > Seconds(0));
@@ -70,6 +82,7 @@ std::optional<Record> HeadTracker::wait(uint64_t after, Seconds timeout) {
 
 Record HeadTracker::current(Seconds timeout) {
   std::optional<Record> record = wait(0, timeout);
+  if (context_.store().refusal()) throw_empty(context_);
   if (offered_ < highest_ && (!record || context_.keyring().checks_signatures()))
     throw TrustError(describe_rollback());
   if (!record) throw_empty(context_);

@@ -9,16 +9,16 @@ namespace weightpulse {
 /// Follows the head for one reader. It never goes backwards, and never to another stream.
 class HeadTracker {
  public:
-  /// How long one round of an endless loop waits for news.
-  static constexpr Seconds kRound{20};
-
-  HeadTracker(const StreamContext& context, std::optional<Seconds> max_age)
-      : context_(context), max_age_(max_age) {}
+  HeadTracker(const StreamContext& context, std::optional<Seconds> max_age);
 
   /// Takes in what another process saw, unless that was another stream than the one followed here.
   void remember(const std::string& stream, uint64_t sequence);
   /// Tells the user how to accept another stream.
   void set_remedy(std::string remedy) { remedy_ = std::move(remedy); }
+  /// For an endless loop, which would otherwise wait on a mistyped URL in silence.
+  void warn_while_empty() { emptiness_.emplace(context_.logger()); }
+  /// Throws TrustError if `version` is too old to be the newest, or dated too far ahead.
+  void check_age(const Version& version) const;
   uint64_t highest() const { return highest_; }
 
   /// The newest record, as soon as it is later than `after`; empty once `timeout` has passed.
@@ -32,12 +32,12 @@ class HeadTracker {
 
  private:
   void take(std::optional<Bytes> sealed);
-  void check_age(const Record& record) const;
   std::string describe_rollback() const;
 
   const StreamContext& context_;
   std::optional<Seconds> max_age_;
   std::string remedy_ = "start a new subscriber to follow it";
+  std::optional<TroubleLog> emptiness_;
   std::string stream_;
   uint64_t highest_ = 0;
   uint64_t offered_ = 0;

@@ -25,7 +25,7 @@ class Holder {
   virtual std::optional<Note> lock() { return std::nullopt; }
   /// Gets ready for `wanted`, whose tensors it checks. `committed` is the Reader's version.
   virtual void attach(const Record& wanted, const std::optional<Version>& committed) = 0;
-  /// The segments to download, if not all.
+  /// The segments to download, if not all. The result may outlive the holder.
   virtual RouteFinder::Needs needs() const { return {}; }
 
   /// The real digest; empty if there are no usable weights. Skipped while the version is trusted.

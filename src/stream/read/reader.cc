@@ -1,5 +1,7 @@
 #include "stream/read/reader.h"
 
+#include <unistd.h>
+
 #include "base/backoff.h"
 #include "base/clock.h"
 #include "base/text.h"
@@ -10,6 +12,13 @@ namespace {
 /// Ends an attempt whose weights have changed under it, or are about to.
 struct Overtaken : std::exception {};
 
+/// How long the store may be away before a fetch that is past its timeout gives up on it. A caller
+/// that names no timeout is less likely to call again at once.
+Seconds patience_of(const Reader::Request& request) {
+  if (request.is_poll()) return Seconds(request.timeout > Seconds(0) ? 0.5 : 1.5);
+  return request.timeout > Seconds(0) ? std::max(request.timeout, Seconds(0.5)) : Seconds::max();
+}
+
 }  // namespace
 
 /// Has the weights to itself.
@@ -17,10 +26,12 @@ class Reader::Using {
  public:
   Using(Reader& reader, Use use) : reader_(reader) {
     std::unique_lock lock(reader.mutex_);
+    if (reader.use_ != Use::kNone) check_not_forked(reader.using_process_);
     wait_until(reader.changed_, lock, [&] {
       return reader.use_ == Use::kNone && (use == Use::kWriting || reader.waiting_commits_ == 0);
     });
     reader.use_ = use;
+    reader.using_process_ = ::getpid();
   }
   Using(const Using&) = delete;
   Using& operator=(const Using&) = delete;
@@ -38,7 +49,7 @@ class Reader::Using {
 /// since preparing proves that anyway, and measures them only if it must.
 class Reader::Attempt {
  public:
-  Attempt(Reader& reader, Holder& holder, RouteFinder& routes,
+  Attempt(Reader& reader, Holder& holder, const Routes& routes,
           const std::optional<Holder::Note>& note, uint64_t epoch)
       : reader_(reader), holder_(holder), routes_(routes), note_(note), epoch_(epoch) {}
 
@@ -80,15 +91,19 @@ class Reader::Attempt {
   }
 
   Synced go_from(const std::optional<Digest>& held, const Version& wanted, bool repaired) {
-    const std::vector<Patch> patches = routes_.fetch(held, wanted, holder_.needs());
+    const std::vector<Patch> patches = reader_.context_.background().run(
+        [routes = routes_, held, wanted, needs = holder_.needs()] {
+          return routes->fetch(held, wanted, needs);
+        });
     if (!patches.empty()) read_weights([&] { holder_.prepare(patches); });
     const bool from_anchor = !patches.empty() && !patches.front().base();
-    return {wanted, routes_.downloaded(), patches.size() - (from_anchor ? 1 : 0), from_anchor,
+    return {wanted, routes_->downloaded(), patches.size() - (from_anchor ? 1 : 0), from_anchor,
             repaired};
   }
 
   Synced catch_up(const Version& wanted, const std::optional<Version>& believed) {
     if (!believed) return go_from(measure(believed), wanted, false);
+    routes_->expect_start(believed->sequence);
     std::string cause;
     if (believed->digest != wanted.digest) {
       try {
@@ -123,13 +138,19 @@ class Reader::Attempt {
 
   Reader& reader_;
   Holder& holder_;
-  RouteFinder& routes_;
+  const Routes& routes_;
   const std::optional<Holder::Note>& note_;
   uint64_t epoch_;
 };
 
-Reader::Reader(std::shared_ptr<Store> store, SubscriberOptions options)
-    : context_(std::move(store), std::move(options.stream)), tracker_(context_, options.max_age) {}
+Reader::Reader(std::shared_ptr<Store> store, SubscriberOptions options, const fs::path& folder)
+    : context_(std::move(store), std::move(options.stream)),
+      tracker_(context_, options.max_age),
+      // What a local store holds is as quick to read again as a copy would be.
+      downloads_(context_.store().is_local()
+                     ? fs::path()
+                     : expand_home(options.downloads.empty() ? folder : options.downloads)),
+      relay_outages_(context_.logger()) {}
 
 void Reader::keep_to(const Holder::Note& note, std::string remedy) {
   tracker_.set_remedy(std::move(remedy));
@@ -137,20 +158,36 @@ void Reader::keep_to(const Holder::Note& note, std::string remedy) {
 }
 
 void Reader::attach(Holder& holder) {
-  const auto lock = acquire(fetching_);
-  if (const std::optional<Record> head = tracker_.wait(0, Seconds(0)))
-    reach(*head, {},
-          [&](RouteFinder& /*routes*/, const Record& wanted) { holder.attach(wanted, version()); });
+  const auto lock = fetching_.acquire();
+  if (const std::optional<Record> head = wait_for_head(0, Seconds(0)))
+    reach(*head, {.kind = Request::kCurrent}, [&](const Routes& /*routes*/, const Record& wanted) {
+      holder.attach(wanted, version());
+    });
+}
+
+std::optional<Record> Reader::wait_for_head(uint64_t after, Seconds timeout) {
+  const auto leave = [](Reader* reader) { reader->is_awaiting_news_ = false; };
+  const std::unique_ptr<Reader, decltype(leave)> waiting(this, leave);
+  is_awaiting_news_ = timeout > Seconds(0);
+  return context_.background().run([=, this] { return tracker_.wait(after, timeout); });
+}
+
+Record Reader::current_head(Seconds timeout) {
+  return context_.background().run([=, this] { return tracker_.current(timeout); });
 }
 
 std::optional<Record> Reader::await_head(const Request& request) {
-  if (request.kind == Request::kCurrent) return tracker_.current(request.timeout);
+  if (request.sequence == 0U) throw InvalidArgument("sequence numbers start at 1");
+  if (request.sequence && request.step)
+    throw InvalidArgument("name a step or a sequence number, not both");
+  if (request.kind == Request::kCurrent && !request.sequence) return current_head(request.timeout);
   const uint64_t own =
       request.kind == Request::kNews ? settled().first.value_or(Version()).sequence : 0;
-  if (!request.sequence) return tracker_.wait(own, request.timeout);
-  if (request.sequence == 0U) throw InvalidArgument("sequence numbers start at 1");
+  if (!request.sequence) return wait_for_head(own, request.timeout);
   // The head is read even for the committed version, since the stream may have been replaced.
-  std::optional<Record> head = tracker_.wait(*request.sequence - 1, request.timeout);
+  std::optional<Record> head = wait_for_head(*request.sequence - 1, request.timeout);
+  if (!head && request.kind == Request::kCurrent) current_head(Seconds(0));
+  if (!head && context_.store().refusal()) throw_empty(context_);
   if (!head)
     throw NotFound(
         concat(context_.store().name(), " does not offer version ", *request.sequence, " yet"));
@@ -158,17 +195,43 @@ std::optional<Record> Reader::await_head(const Request& request) {
 }
 
 std::optional<Reader::Ticket> Reader::fetch(Holder& holder, const Request& request) {
-  const auto lock = acquire(fetching_);
+  const auto deadline = deadline_after(request.timeout);
+  const Seconds patience = patience_of(request);
+  const bool may_give_up = !context_.store().is_local() && patience != Seconds::max();
+  std::unique_lock<std::timed_mutex> lock;
+  try {
+    const InterruptScope scope([&, outer = interrupt_check()] {
+      if (outer) outer();
+      const bool is_away = may_give_up && context_.store().time_away() >= patience;
+      // Whatever is new goes to the thread that is waiting for it.
+      const bool is_second = !lock && request.is_poll() && is_awaiting_news_;
+      if ((is_away || is_second) && Clock::now() >= deadline) throw GaveUp();
+    });
+    lock = fetching_.acquire();
+    context_.background().finish();
+    context_.background().turn(may_give_up);
+    Request rest = request;
+    if (request.timeout > Seconds(0))
+      rest.timeout = std::max<Seconds>(deadline - Clock::now(), Seconds(0.001));
+    return fetch_locked(holder, rest);
+  } catch (const GaveUp&) {
+    if (!request.is_poll()) throw StoreError(context_.store().describe_outage());
+    if (const std::optional<Version> held = version()) tracker_.check_age(*held);
+    return std::nullopt;
+  }
+}
+
+std::optional<Reader::Ticket> Reader::fetch_locked(Holder& holder, const Request& request) {
   std::optional<Record> head = await_head(request);
   if (!head) return std::nullopt;
   const std::optional<Holder::Note> note = holder.lock();
   if (note && note->stream == head->stream && note->highest > head->version.sequence) {
     // Either another process has gone further since we looked, or the store has gone back.
     tracker_.remember(note->stream, note->highest);
-    head = tracker_.current(Seconds(0));
+    head = current_head(Seconds(0));
   }
   std::optional<Ticket> ticket;
-  reach(*head, request, [&](RouteFinder& routes, const Record& wanted) {
+  reach(*head, request, [&](const Routes& routes, const Record& wanted) {
     while (!ticket) {
       auto [committed, epoch] = settled();
       if (request.kind == Request::kAfresh) committed.reset();
@@ -179,28 +242,42 @@ std::optional<Reader::Ticket> Reader::fetch(Holder& holder, const Request& reque
       }
     }
   });
+  downloads_.clear();
   return ticket;
 }
 
-/// A missing object was pruned under us or is not visible yet.
+/// A missing object was pruned under us or is not visible yet, or a relay cannot get it for now.
 void Reader::reach(Record head, const Request& request,
-                   const std::function<void(RouteFinder&, const Record&)>& attempt) {
+                   const std::function<void(const Routes&, const Record&)>& attempt) {
   constexpr int kMaxTries = 7;
+  const auto started = Clock::now();
   Backoff backoff(Seconds(context_.store().is_local() ? 0.01 : 0.1), Seconds(2));
   for (int tries = 1;; ++tries) {
-    RouteFinder routes(context_, head);
+    const auto routes = std::make_shared<RouteFinder>(context_, head);
+    routes->keep_in(downloads_);
     std::optional<Record> wanted;
-    if (request.step) wanted = routes.find_step(*request.step);
+    Seconds pause = backoff.next();
     try {
-      if (request.sequence && request.sequence != head.version.sequence)
-        wanted = routes.record(*request.sequence);
+      if (request.step) {
+        wanted = context_.background().run([=] { return routes->find_step(*request.step); });
+      } else if (request.sequence && request.sequence != head.version.sequence) {
+        wanted = context_.background().run([=] { return routes->record(*request.sequence); });
+      }
       attempt(routes, wanted.value_or(head));
+      relay_outages_.clear(context_.store().name() + " has what was missing again");
       return;
+    } catch (const Unavailable& error) {
+      relay_outages_.report(concat(error.what(), "; trying again"));
+      const Seconds waited = Clock::now() - started;
+      if (request.is_poll() && waited >= request.timeout) throw GaveUp();
+      if (request.is_poll()) pause = std::min(pause, request.timeout - waited);
+      if (!request.is_poll() && waited >= std::min(error.timeout, patience_of(request)))
+        throw StoreError(error.what());
     } catch (const NotFound&) {
-      if (tries == kMaxTries) throw;
+      if (tries >= kMaxTries || (request.step && !wanted)) throw;
     }
-    pause_for(backoff.next());
-    head = tracker_.wait(0, Seconds(0)).value_or(head);
+    pause_for(pause);
+    head = wait_for_head(0, Seconds(0)).value_or(head);
   }
 }
 
@@ -230,6 +307,7 @@ void Reader::commit(Ticket& ticket, const std::function<void()>& write) {
 
 std::pair<std::optional<Version>, uint64_t> Reader::settled() {
   std::unique_lock lock(mutex_);
+  if (use_ != Use::kNone) check_not_forked(using_process_);
   wait_until(changed_, lock, [&] { return use_ != Use::kWriting && waiting_commits_ == 0; });
   return {version_, epoch_};
 }

@@ -21,6 +21,9 @@ class Reader {
     /// Either names a version other than the newest.
     std::optional<int64_t> step = {};
     std::optional<uint64_t> sequence = {};
+
+    /// Whether "nothing new" is a fair answer while the store is away.
+    bool is_poll() const { return kind == kNews && !sequence; }
   };
   /// Entitles what a holder has prepared to be committed, until another commit comes first.
   struct Ticket {
@@ -28,17 +31,24 @@ class Reader {
     uint64_t epoch = 0;  ///< 0 is never current.
   };
 
-  Reader(std::shared_ptr<Store> store, SubscriberOptions options);
+  /// Downloads are kept in `folder`, unless the options name another.
+  Reader(std::shared_ptr<Store> store, SubscriberOptions options, const fs::path& folder = {});
+  Reader(const Reader&) = delete;
+  Reader& operator=(const Reader&) = delete;
+  ~Reader() { stop_download(); }
 
   const StreamContext& context() const { return context_; }
   /// Keeps to the stream of `note`, and never goes below what it has seen. `remedy` tells the user
   /// how to accept another stream.
   void keep_to(const Holder::Note& note, std::string remedy);
+  void warn_while_empty() { tracker_.warn_while_empty(); }
   /// Only attaches `holder` to the newest version, if there is one.
   void attach(Holder& holder);
 
   /// Has `holder` prepare a version, by the cheapest route from the bytes that it holds.
+  /// Past its timeout, it does not wait for a store that is away.
   std::optional<Ticket> fetch(Holder& holder, const Request& request);
+  void stop_download() { context_.background().stop(); }
   /// Calls any `write`, and holds no version until that returns. Throws Conflict first if the
   /// ticket is stale. A fetch that is reading the weights gives way, and starts again.
   void commit(Ticket& ticket, const std::function<void()>& write);
@@ -49,22 +59,30 @@ class Reader {
   enum class Use : uint8_t { kNone, kReading, kWriting };
   class Using;
   class Attempt;
+  using Routes = std::shared_ptr<RouteFinder>;
 
   /// The version and the epoch, once no commit is under way.
   std::pair<std::optional<Version>, uint64_t> settled();
+  std::optional<Ticket> fetch_locked(Holder& holder, const Request& request);
+  std::optional<Record> wait_for_head(uint64_t after, Seconds timeout);
+  Record current_head(Seconds timeout);
   std::optional<Record> await_head(const Request& request);
   /// Calls `attempt` with the record to reach, again for a few seconds if an object is missing.
   void reach(Record head, const Request& request,
-             const std::function<void(RouteFinder&, const Record&)>& attempt);
+             const std::function<void(const Routes&, const Record&)>& attempt);
 
   const StreamContext context_;
-  std::timed_mutex fetching_;  ///< Guards the tracker and the count of repairs.
+  Mutex fetching_;  ///< Guards the next four.
   HeadTracker tracker_;
+  DownloadArea downloads_;
+  TroubleLog relay_outages_;
   int repairs_in_a_row_ = 0;
+  std::atomic<bool> is_awaiting_news_ = false;
 
   mutable std::mutex mutex_;  ///< Guards the rest.
   std::condition_variable changed_;
   Use use_ = Use::kNone;
+  int using_process_ = 0;
   std::atomic<int> waiting_commits_ = 0;
   std::optional<Version> version_;
   uint64_t epoch_ = 1;  ///< Counts what has been done to the weights.

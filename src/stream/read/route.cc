@@ -15,6 +15,16 @@ std::vector<StoredLink> History::links() const {
   return all;
 }
 
+uint64_t History::cost(const StoredLink& link) const {
+  uint64_t left = link.cost();
+  if (at_hand.empty()) return left;
+  for (const ObjectRef& object : link.objects()) {
+    if (const auto found = at_hand.find(object.key); found != at_hand.end())
+      left -= std::min(found->second, object.size);
+  }
+  return left;
+}
+
 uint64_t Route::cost() const {
   uint64_t total = 0;
   for (const StoredLink& link : links) total += link.cost();
@@ -45,7 +55,7 @@ Route plan_sync(const History& history, const std::optional<Digest>& held, const
     }
     for (auto [in, end] = into.equal_range(sequence); in != end; ++in) {
       if (in->second->target == digest)
-        frontier.emplace(nearest.key() + in->second->cost(), in->second);
+        frontier.emplace(nearest.key() + history.cost(*in->second), in->second);
     }
   }
   return {};

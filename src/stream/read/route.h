@@ -14,7 +14,11 @@ struct History {
   std::map<uint64_t, std::optional<Record>> records = {};
   /// The keys of objects that turned out to be missing or damaged.
   std::set<std::string> unusable = {};
+  /// The bytes of each object that an earlier try has downloaded, by key.
+  std::map<std::string, uint64_t> at_hand = {};
 
+  /// What taking `link` still costs.
+  uint64_t cost(const StoredLink& link) const;
   /// Every known patch and anchor that leads to an offered version.
   std::vector<StoredLink> links() const;
 };

@@ -1,9 +1,10 @@
 #include "stream/read/route_finder.h"
 
+#include "base/clock.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "patch/container.h"
-#include "stream/format/objects.h"
+#include "stream/format/download.h"
 #include "stream/format/splice.h"
 
 namespace weightpulse {
@@ -71,8 +72,9 @@ void RouteFinder::load_catalog() {
   has_catalog_ = true;
 }
 
-void RouteFinder::note_fault(const std::exception_ptr& fault) {
-  if (!fault_) fault_ = fault;
+void RouteFinder::expect_start(uint64_t sequence) {
+  if (!context_.store().is_local() && sequence + 1 < newest_ && newest_ - sequence <= kMaxBatch)
+    batch_ = newest_ - sequence - 1;
 }
 
 void RouteFinder::throw_any_fault() const {
@@ -87,6 +89,7 @@ void RouteFinder::read_records(uint64_t last, uint64_t count) {
   }
   std::vector<std::optional<Record>> records(wanted.size());
   std::vector<std::exception_ptr> faults(wanted.size());
+  std::vector<uint64_t> missing(wanted.size());
   parallel_for(wanted.size(), context_.store().is_local() ? 1 : kConnections,
                [&](size_t i, unsigned /*worker*/) {
                  try {
@@ -94,6 +97,7 @@ void RouteFinder::read_records(uint64_t last, uint64_t count) {
                  } catch (const Error& error) {
                    if (!is_bad_data(error)) throw;
                    faults[i] = std::current_exception();
+                   if (error.kind() == ErrorKind::kNotFound) missing[i] = wanted[i];
                  }
                });
   for (size_t i = 0; i < wanted.size(); ++i) {
@@ -107,9 +111,27 @@ void RouteFinder::read_records(uint64_t last, uint64_t count) {
                             " is not the one that its successor names")));
       record.reset();
     }
-    note_fault(faults[i]);
+    if (!fault_) {
+      fault_ = faults[i];
+      missing_record_ = missing[i];
+    }
     history_.records[wanted[i]] = std::move(record);
   }
+}
+
+/// On a full disk, prune deletes the records before an anchor, and only then has room to say so.
+void RouteFinder::note_pruned_start() {
+  const uint64_t start = missing_record_ + 1;
+  const auto is_earlier = [&](const auto& entry) { return entry.first < start && entry.second; };
+  const auto is_its_anchor = [&](const StoredLink& link) {
+    return link.from == 0 && link.to == start;
+  };
+  if (missing_record_ == 0 || std::ranges::any_of(history_.records, is_earlier) ||
+      std::ranges::none_of(history_.links(), is_its_anchor))
+    return;
+  history_.catalog.withdrawals.push_back({start, wall_time()});
+  fault_ = nullptr;
+  missing_record_ = 0;
 }
 
 const History& RouteFinder::read_all() {
@@ -121,10 +143,13 @@ const History& RouteFinder::read_all() {
     if (!history_.records.contains(sequence)) read_records(sequence, kMaxBatch);
     gap = history_.records[sequence] ? 0 : gap + 1;
   }
+  note_pruned_start();
   return history_;
 }
 
 const Record& RouteFinder::record(uint64_t sequence) {
+  if (sequence > newest_)
+    throw NotFound(concat(context_.store().name(), " does not offer version ", sequence, " yet"));
   load_catalog();
   read_records(sequence, 1);
   const auto found = history_.records.find(sequence);
@@ -174,15 +199,25 @@ Route RouteFinder::plan(const std::optional<Digest>& held, const Version& wanted
 }
 
 void RouteFinder::download_missing(const Route& route, const Needs& needs) {
+  const auto is_end = [&](const StoredLink& link) {
+    return &link == &route.links.front() || &link == &route.links.back();
+  };
   std::vector<const StoredLink*> links;
   std::vector<ObjectRef> objects;
   for (const StoredLink& link : route.links) {
-    if (patches_.contains(link.object.key)) continue;
+    const auto held = patches_.find(link.object.key);
+    if (held != patches_.end() && !(is_end(link) && held->second.container().index().like))
+      continue;
     links.push_back(&link);
     std::ranges::move(link.objects(), std::back_inserter(objects));
   }
+  DownloadArea temporary;
+  DownloadArea& area = area_ != nullptr ? *area_ : temporary;
+  area.make_room(route.links, 2 * history_.records[newest_]->dense_bytes);
   const std::vector<Downloaded> results =
-      needs ? download_lazily(context_, objects, downloaded_) : download(context_, objects);
+      needs ? download_lazily(context_, objects, area, downloaded_)
+            : download(context_, objects, area);
+  std::optional<Patch> previous;
   for (size_t i = 0, first = 0; i < links.size(); first += 1 + links[i++]->parts.size()) {
     const StoredLink& link = *links[i];
     try {
@@ -194,21 +229,24 @@ void RouteFinder::download_missing(const Route& route, const Needs& needs) {
       } else {
         *downloaded_ += link.bytes();
       }
-      patches_.emplace(link.object.key, std::move(patch));
+      previous = previous && !is_end(link) ? share_outline(patch, *previous) : patch;
+      patches_.insert_or_assign(link.object.key, *previous);
     } catch (const Error& error) {
       if (!is_bad_data(error)) throw;
       if (history_.unusable.empty()) {
-        context_.warn(concat(error.what(), "; looking for another route"));
+        context_.warn_once(error, "looking for another route");
         // A bad object on the route says more than a bad record beside it.
         fault_ = std::current_exception();
+        missing_record_ = 0;
       }
-      history_.unusable.insert(link.object.key);
+      avoid(link);
     }
   }
 }
 
 std::vector<Patch> RouteFinder::fetch(const std::optional<Digest>& held, const Version& wanted,
                                       const Needs& needs) {
+  if (area_ != nullptr) history_.at_hand = area_->progress();
   while (true) {
     const Route route = plan(held, wanted);
     const size_t unusable = history_.unusable.size();

@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "stream/format/download_area.h"
 #include "stream/log/catalog.h"
 #include "stream/read/route.h"
 #include "tensor/schema.h"
@@ -20,6 +21,14 @@ class RouteFinder {
   RouteFinder(const StreamContext& context, const Record& head,
               std::optional<Catalog> catalog = {});
 
+  /// Downloads into `area`, and prefers routes of which that holds much. It must outlive this.
+  void keep_in(DownloadArea& area) { area_ = &area; }
+  /// A hint that lets the records after version `sequence` be read in one round.
+  void expect_start(uint64_t sequence);
+  /// Leaves a link out of later routes.
+  void avoid(const StoredLink& link) { history_.unusable.insert(link.object.key); }
+  const History& history() const { return history_; }
+
   /// Every retained record, as far as they can be read.
   const History& read_all();
   /// The first fault that was worked around, if any, is thrown.
@@ -35,7 +44,7 @@ class RouteFinder {
   /// The patches of the cheapest route, going round any object that is missing or damaged.
   /// Empty if `held` is already what is wanted.
   /// With `needs`, only the segments that it accepts are downloaded now, and the patches may be
-  /// used only while the context lives.
+  /// used only while the context lives. Those in the middle serve only as part of the Chain.
   std::vector<Patch> fetch(const std::optional<Digest>& held, const Version& wanted,
                            const Needs& needs = {});
   uint64_t downloaded() const { return *downloaded_; }
@@ -47,7 +56,7 @@ class RouteFinder {
   void load_catalog();
   /// Reads up to `count` records that are still unknown, from `last` down.
   void read_records(uint64_t last, uint64_t count);
-  void note_fault(const std::exception_ptr& fault);
+  void note_pruned_start();
   void download_missing(const Route& route, const Needs& needs);
 
   const StreamContext& context_;
@@ -55,8 +64,10 @@ class RouteFinder {
   History history_;
   bool has_catalog_;
   uint64_t batch_;
+  DownloadArea* area_ = nullptr;
   std::shared_ptr<std::atomic<uint64_t>> downloaded_ = std::make_shared<std::atomic<uint64_t>>(0);
   std::exception_ptr fault_;
+  uint64_t missing_record_ = 0;           ///< The one that `fault_` is about, if any.
   std::map<std::string, Patch> patches_;  ///< Of the last route, by key.
 };
 

@@ -11,7 +11,8 @@ namespace weightpulse {
 class EngineSubscriber::Impl {
  public:
   Impl(std::shared_ptr<Store> store, EngineOptions options)
-      : wants(std::move(options.wants)), reader(std::move(store), std::move(options.subscriber)) {
+      : wants(std::move(options.wants)),
+        reader(std::move(store), std::move(options.subscriber), options.host_copy) {
     if (!options.host_copy.empty()) host_copy.emplace(reader.context(), options.host_copy);
   }
 
@@ -57,6 +58,8 @@ std::optional<EngineUpdate> EngineSubscriber::fetch(Seconds timeout, const Wante
   state.ticket = *ticket;
   return update;
 }
+
+void EngineSubscriber::stop_download() { impl_->reader.stop_download(); }
 
 std::optional<Version> EngineSubscriber::version() const { return impl_->reader.version(); }
 

@@ -21,8 +21,8 @@ class DirectHolder final : public Holder {
   }
 
   RouteFinder::Needs needs() const override {
-    return [this](const std::string& name, const Cell& /*range*/) {
-      return !load_.wants || load_.wants(name);
+    return [wants = load_.wants](const std::string& name, const Cell& /*range*/) {
+      return !wants || wants(name);
     };
   }
 

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "checkpoint/save.h"
+#include "stream/subscribe/model_files.h"
 
 namespace weightpulse {
 namespace {
@@ -13,35 +14,21 @@ using nlohmann::json;
 constexpr std::string_view kNoteName = ".weightpulse.json";
 
 void write_note(const fs::path& folder, const Record& record, uint64_t highest,
-                const SideFiles& files) {
-  json out = {{"stream", record.stream},
-              {"highest", highest},
-              {"sequence", record.version.sequence},
-              {"digest", record.version.digest.hex()},
-              {"step", record.version.step},
-              {"time", record.version.time},
-              {"files", json::array()}};
-  for (const auto& [name, bytes] : files) out["files"].push_back(name);
+                const std::vector<std::string>& files) {
+  const json out = {{"stream", record.stream},
+                    {"highest", highest},
+                    {"sequence", record.version.sequence},
+                    {"digest", record.version.digest.hex()},
+                    {"step", record.version.step},
+                    {"time", record.version.time},
+                    {"files", files}};
   replace_file(folder / kNoteName, as_bytes(out.dump(2) + "\n"));
-}
-
-/// Removes the shards that the single file `name` has replaced, which some engines would prefer.
-void remove_shards(const fs::path& folder, const std::string& name) {
-  const fs::path index = folder / (name + ".index.json");
-  if (!is_present(index) || !is_present(folder / name)) return;
-  try {
-    for (const auto& [tensor, shard] : read_weight_map(index)) {
-      if (shard != name && shard.ends_with(".safetensors")) remove_file(folder / shard);
-    }
-  } catch (const CorruptData&) {  // NOLINT(bugprone-empty-catch): a damaged index still has to go.
-  }
-  remove_file(index);
 }
 
 }  // namespace
 
-SyncedFolder::SyncedFolder(const StreamContext& context, fs::path path)
-    : context_(context), path_(std::move(path)) {
+SyncedFolder::SyncedFolder(const StreamContext& context, const fs::path& path)
+    : context_(context), path_(expand_home(path)) {
   if (path_.empty()) throw InvalidArgument("the path of the folder is empty");
   if (is_present(path_) && !is_folder(path_))
     throw InvalidArgument(concat(path_, " is a file; name a folder"));
@@ -72,15 +59,16 @@ const FolderFiles& SyncedFolder::files(const Record& record) {
 }
 
 FolderHolder::~FolderHolder() {
-  weights_.reset();
+  weights_.clear();
   std::error_code unless_empty;
   if (is_new_) fs::remove(folder_.path(), unless_empty);
 }
 
 std::optional<Holder::Note> FolderHolder::lock() {
+  if (lock_) return note_;
   is_new_ = !is_folder(folder_.path());
   create_folders(folder_.path());
-  lock_ = File::lock_folder(folder_.path());
+  lock_ = PathLock::take(folder_.path());
   remove_pending_files(folder_.path());
   note_ = folder_.note();
   return note_;
@@ -97,7 +85,7 @@ std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() const {
 
 void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*committed*/) {
   wanted_ = wanted;
-  weights_.reset();
+  weights_.clear();
   old_ = open_weights();
 }
 
@@ -108,22 +96,43 @@ std::optional<Digest> FolderHolder::measure() {
 void FolderHolder::prepare(const std::vector<Patch>& patches) {
   if (patches.front().base() && (!old_ || old_->schema() != patches.front().tensors()))
     throw BaseMismatch("they are missing, unreadable or have other tensors");
-  weights_.reset();
-  PendingFile file(folder_.path() / folder_.files(wanted_).weights_name);
-  write_safetensors(PatchedSource(old_.get(), patches), file, folder_.context().execution());
-  weights_.emplace(std::move(file));
+  weights_.clear();
+  const PatchedSource source(old_.get(), patches);
+  weights_ = write_safetensors(source, folder_.path() / folder_.files(wanted_).weights_name,
+                               folder_.context().execution(), short_hex(wanted_.version.digest));
+  if (!note_.version) new_tensors_ = source.schema();
 }
 
 void FolderHolder::finish(const Synced& /*synced*/, uint64_t highest) {
   const fs::path& path = folder_.path();
   const FolderFiles& files = folder_.files(wanted_);
-  write_side_files(files.side_files, path);
-  if (weights_) weights_->replace();
-  remove_shards(path, files.weights_name);
-  for (const std::string& name : note_.side_files) {
-    if (is_side_file(name) && !files.side_files.contains(name)) remove_file(path / name);
+  if (!note_.version && !weights_.empty())
+    move_aside_unrelated(folder_.context(), path, files.weights_name, new_tensors_);
+  // All is written before anything appears, so a full disk changes nothing. The weights then come
+  // first, so that a crash never leaves a new config beside old ones.
+  std::vector<PendingFile> side_files = write_side_files(files.side_files, path);
+  const std::vector<fs::path> old_files = weight_files_of(path, files.weights_name);
+  std::set<fs::path> current;
+  for (PendingFile& file : weights_) {
+    file.replace();
+    current.insert(file.path());
   }
-  write_note(path, wanted_, highest, files.side_files);
+  // Some engines would prefer shards that a single file has replaced.
+  if (weights_.empty() && is_present(path / files.weights_name))
+    current = {path / files.weights_name};
+  for (const fs::path& file : old_files) {
+    if (!current.empty() && !current.contains(file)) remove_file(file);
+  }
+  for (PendingFile& file : side_files) file.replace();
+
+  // A version that has no side files at all leaves the earlier ones.
+  std::vector<std::string> names = wanted_.files ? std::vector<std::string>() : note_.side_files;
+  for (const auto& [name, bytes] : files.side_files) names.push_back(name);
+  for (const std::string& name : note_.side_files) {
+    if (wanted_.files && is_side_file(name) && !files.side_files.contains(name))
+      remove_file(path / name);
+  }
+  write_note(path, wanted_, highest, names);
 }
 
 }  // namespace weightpulse

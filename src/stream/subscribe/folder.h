@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/path_lock.h"
 #include "stream/format/attachments.h"
 #include "stream/read/holder.h"
 
@@ -15,7 +16,7 @@ class SyncedFolder {
   };
 
   /// `context` must outlive it.
-  SyncedFolder(const StreamContext& context, fs::path path);
+  SyncedFolder(const StreamContext& context, const fs::path& path);
   const StreamContext& context() const { return context_; }
   const fs::path& path() const { return path_; }
   fs::path note_path() const;
@@ -55,8 +56,9 @@ class FolderHolder : public Holder {
 
  private:
   bool is_new_ = false;
-  std::optional<File> lock_;
-  std::optional<PendingFile> weights_;
+  std::unique_ptr<PathLock> lock_;
+  std::vector<PendingFile> weights_;
+  Schema new_tensors_;  ///< Set only if the folder has no note.
 };
 
 }  // namespace weightpulse

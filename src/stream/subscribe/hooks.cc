@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/file.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "store/http/client.h"
@@ -50,7 +51,9 @@ void post(const Hooks& hooks, const std::string& folder, const Version& version)
     throw IoError(error.what());
   }
   const json result = json::parse(reply.body, nullptr, false);
-  if (!is_success(reply) || (result.contains("success") && result["success"] == false)) {
+  const std::array<json, 5> refusals = {false, 0, nullptr, "false", "False"};
+  if (!is_success(reply) ||
+      (result.contains("success") && std::ranges::count(refusals, result["success"]) != 0)) {
     throw IoError(concat("POST ", public_part(hooks.post_url), " answered ", reply.status, " ",
                          quote(as_text(reply.body).substr(0, 200))));
   }
@@ -59,7 +62,7 @@ void post(const Hooks& hooks, const std::string& folder, const Version& version)
 }  // namespace
 
 void run_hooks(const Hooks& hooks, const std::filesystem::path& folder, const Version& version) {
-  const std::string path = std::filesystem::absolute(folder).lexically_normal();
+  const std::string path = std::filesystem::absolute(expand_home(folder)).lexically_normal();
   if (!hooks.command.empty()) {
     run_shell(hooks.command, "the command",
               {{"WEIGHTPULSE_DIR", path},

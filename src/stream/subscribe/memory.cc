@@ -117,6 +117,12 @@ StreamUpdate Subscriber::fetch_current(Seconds timeout, std::optional<int64_t> s
   return *Impl::fetch(impl_, {Reader::Request::kCurrent, timeout, step});
 }
 
+StreamUpdate Subscriber::fetch_version(uint64_t sequence, Seconds timeout) {
+  return *Impl::fetch(impl_, {Reader::Request::kCurrent, timeout, {}, sequence});
+}
+
+void Subscriber::stop_download() { impl_->reader.stop_download(); }
+
 Synced Subscriber::sync(Seconds timeout, std::optional<int64_t> step) {
   const StreamUpdate update = fetch_current(timeout, step);
   update.commit();

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <list>
+
+#include "base/interrupt.h"
+#include "base/trouble_log.h"
+#include "store/stores.h"
+
+namespace weightpulse {
+
+// A store tells any monitor on its thread what happens within one call.
+
+/// Bytes have moved.
+void note_progress();
+/// A request was answered, though the call goes on.
+void note_answer();
+/// A try has failed, and another will follow.
+void note_retry(const std::string& cause);
+/// The server may rightly say nothing for this long.
+void expect_silence(Seconds wait);
+
+/// Passes calls to another store, and knows whether that is answering. It logs an outage once, and
+/// its end. It also tells a 403 that means "missing" from one that means "keep out".
+class MonitoredStore final : public Store {
+ public:
+  /// A shorter outage is not logged.
+  static constexpr Seconds kBriefOutage{1};
+
+  MonitoredStore(std::shared_ptr<Store> inner, const Warn& warn);
+
+  std::optional<Bytes> get(const std::string& key, const ReadOptions& options) override;
+  void put(const std::string& key, const Blob& bytes) override;
+  bool create(const std::string& key, const Blob& bytes) override;
+  void remove(const std::string& key) override;
+  std::vector<std::string> list(const std::string& folder) override;
+  /// For the head. Until one has been read, a 403 counts as none yet, with a warning.
+  std::optional<Bytes> watch(const std::string& key, uint64_t limit,
+                             const std::optional<Bytes>& known, Seconds timeout) override;
+  std::string name() const override { return inner_->name(); }
+  bool is_local() const override { return inner_->is_local(); }
+
+  /// For how long it has been failing or silent; zero if it answers. Logs that in time.
+  Seconds time_away();
+  /// For a caller that will try again by itself.
+  void note_failure(const std::string& cause);
+  /// Logs any outage now, however brief, and returns whether there is one.
+  bool report_outage();
+  /// What is wrong, while it is away.
+  std::string describe_outage() const;
+  /// The 403 that `watch` is waiting out, if any.
+  std::optional<std::string> refusal() const;
+
+  class Call;
+
+ private:
+  template <typename Body>
+  auto monitored(std::optional<uint64_t> bytes_to_read, Body body);
+
+  const std::shared_ptr<Store> inner_;
+  TroubleLog outages_;
+  TroubleLog refusals_;
+  std::atomic<bool> has_read_head_ = false;
+
+  mutable std::mutex mutex_;            ///< Guards the rest.
+  std::list<Clock::time_point> reads_;  ///< Until when each that is under way may stay silent.
+  Clock::time_point progressed_;
+  Seconds last_duration_{0};
+  std::optional<Clock::time_point> failing_since_;
+  std::string cause_;
+  std::optional<std::string> refusal_;
+};
+
+}  // namespace weightpulse

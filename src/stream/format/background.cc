@@ -1,0 +1,44 @@
+#include "stream/format/background.h"
+
+#include <utility>
+
+namespace weightpulse {
+
+std::shared_ptr<Task> Background::replace_left(std::shared_ptr<Task> task) {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(left_, std::move(task));
+}
+
+void Background::run_task(std::function<void()> step) {
+  const auto task = std::make_shared<Task>(std::move(step));
+  try {
+    task->wait(Seconds::max());
+  } catch (const GaveUp&) {
+    replace_left(task);
+    throw;
+  } catch (...) {
+    task->cancel();
+    replace_left(task);
+    throw;
+  }
+  if (const std::exception_ptr failure = task->failure()) std::rethrow_exception(failure);
+}
+
+void Background::finish() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Task> task = left_;
+  lock.unlock();
+  if (!task) return;
+  task->wait(Seconds::max());
+  replace_left(nullptr);
+}
+
+void Background::stop() {
+  std::unique_lock lock(mutex_);
+  // Another thread may be in `finish`, and the next must not start before this one has ended.
+  const std::shared_ptr<Task> task = left_;
+  lock.unlock();
+  if (task) task->stop();
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "base/task.h"
+
+namespace weightpulse {
+
+/// Thrown by an InterruptScope to stop waiting for a store, without ending what is being read.
+struct GaveUp : std::exception {};
+
+/// Runs one reader's downloads on a thread of their own, so that their caller can give up on a
+/// store that is away while they go on.
+class Background {
+ public:
+  /// While it is off, steps run on the caller's thread.
+  void turn(bool on) { is_on_ = on; }
+
+  /// Returns what `step` does. If the wait is interrupted, `step` is left behind, so it must own
+  /// what it uses. It is then cancelled, unless the caller merely GaveUp.
+  template <typename Step>
+  std::invoke_result_t<Step> run(Step step) {
+    if (!is_on_) return step();
+    const auto result = std::make_shared<std::optional<std::invoke_result_t<Step>>>();
+    run_task([result, step = std::move(step)] { result->emplace(step()); });
+    return std::move(**result);
+  }
+
+  /// Waits for a step that was left behind. What came of it is ignored.
+  void finish();
+  /// Ends such a step.
+  void stop();
+
+ private:
+  void run_task(std::function<void()> step);
+  std::shared_ptr<Task> replace_left(std::shared_ptr<Task> task);
+
+  bool is_on_ = false;
+  std::mutex mutex_;
+  std::shared_ptr<Task> left_;
+};
+
+}  // namespace weightpulse

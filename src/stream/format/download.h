@@ -1,0 +1,30 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+
+#include "stream/format/context.h"
+#include "stream/format/download_area.h"
+
+namespace weightpulse {
+
+/// An object's plain bytes, or why the store's copy is of no use.
+struct Downloaded {
+  std::shared_ptr<const Blob> blob;
+  std::exception_ptr fault;
+};
+
+/// Fetches the chunks of `objects` that `area` lacks, over several connections, and checks each. A
+/// missing or damaged object does not stop the others; a failing store throws.
+std::vector<Downloaded> download(const StreamContext& context, std::span<const ObjectRef> objects,
+                                 DownloadArea& area);
+/// One object. Throws its fault.
+std::shared_ptr<const Blob> download(const StreamContext& context, const ObjectRef& object);
+
+/// A chunk is fetched only when it is first read, and faults are thrown then. `fetched` counts the
+/// bytes. `context` must outlive the results.
+std::vector<Downloaded> download_lazily(const StreamContext& context,
+                                        std::span<const ObjectRef> objects, DownloadArea& area,
+                                        const std::shared_ptr<std::atomic<uint64_t>>& fetched);
+
+}  // namespace weightpulse

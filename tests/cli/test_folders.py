@@ -1,0 +1,165 @@
+"""A sync destroys nothing, and locks and memory stay sound around hooks and forks."""
+
+import json
+import multiprocessing
+import os
+import shutil
+import subprocess
+import threading
+import time
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import weightpulse as wp
+from support.programs import CLI, cli, running, wait_for
+from support.streams import Run
+
+FORK = multiprocessing.get_context("fork")
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+@pytest.mark.parametrize("layout", ["file", "shards", "links"])
+def test_an_unrelated_model_is_moved_aside(layout, steps, tmp_path):
+    run, folder = Run(tmp_path / "stream").publish(), tmp_path / "model"
+    if layout == "shards":
+        shutil.copytree(steps[0][1], folder)
+    else:
+        folder.mkdir()
+        (folder / "config.json").write_text('{"step": 0}')
+        if layout == "file":
+            shutil.copy(steps[0][0], folder / "model.safetensors")
+        else:
+            (folder / "model.safetensors").symlink_to(f"../{steps[0][0].name}")
+    (folder / "replaced-model").mkdir()
+    assert "replaced-model-2" in cli("sync", tmp_path / "stream", folder).stderr
+    assert wp.digest(folder) == run.digests[0]
+    assert wp.digest(folder / "replaced-model-2") == wp.digest(steps[0][0])
+    assert (folder / "replaced-model-2/config.json").read_text() == '{"step": 0}'
+    assert not (folder / "config.json").exists()
+
+
+def test_a_related_model_or_one_of_ours_is_replaced(tmp_path):
+    run, folder = Run(tmp_path / "stream").publish(), tmp_path / "model"
+    folder.mkdir()
+    safetensors.numpy.save_file({"w": np.ones(3), "x": np.ones(3)}, folder / "model.safetensors")
+    assert cli("sync", tmp_path / "stream", folder).stderr == ""
+    run.publisher.publish({"other": np.ones(3)}, 1, anchor=True)
+    assert cli("sync", tmp_path / "stream", folder).stderr == ""
+    assert sorted(os.listdir(folder)) == [".weightpulse.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize("follows", [False, True])
+def test_the_folder_stays_locked_through_its_hooks(follows, tmp_path):
+    run, folder = Run(tmp_path / "stream").publish(), tmp_path / "model"
+    sync = [CLI, "sync", tmp_path / "stream", folder]
+    hook = f"touch {tmp_path}/started; until [ -e {tmp_path}/go ]; do sleep 0.05; done"
+    with running(*sync, "--exec", hook, *["--follow"] * follows, stdout=subprocess.DEVNULL):
+        wait_for((tmp_path / "started").exists)
+        run.publish()
+        with running(*sync, stdout=subprocess.DEVNULL) as second:
+            time.sleep(1)
+            assert (second.poll(), wp.digest(folder)) == (None, run.digests[0])
+            (tmp_path / "go").touch()
+            assert second.wait(60) == 0
+    assert wp.digest(folder) == run.digests[1]
+
+
+def test_a_hook_may_sync_its_own_folder_and_a_fork_inherits_no_lock(tmp_path):
+    stream, folder, stop = tmp_path / "stream", tmp_path / "model", threading.Event()
+    run, child = Run(stream).publish(), FORK.Process(target=time.sleep, args=(200,))
+
+    def hook(_):
+        wp.sync(stream, folder)
+        child.start()
+        stop.set()
+
+    wp.follow(stream, folder, after_sync=hook, stop=stop)
+    try:
+        run.publish()
+        cli("sync", stream, folder)
+    finally:
+        child.kill()
+    assert wp.digest(folder) == run.digests[1]
+
+
+def outcome_in_a_child(work):
+    results = FORK.SimpleQueue()
+
+    def call():
+        try:
+            results.put(repr(work()))
+        except wp.Error as error:
+            results.put(str(error))
+
+    child = FORK.Process(target=call)
+    child.start()
+    child.join(30)
+    child.kill()
+    return None if results.empty() else results.get()
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_subscriber_works_after_a_fork_or_says_why_not(is_remote, tmp_path):
+    run = Run(tmp_path).publish()
+    with wp.Server(tmp_path, connections=16) as server:
+        subscriber = wp.Subscriber(server.url if is_remote else tmp_path, run.blank())
+        assert run.digests[0] in outcome_in_a_child(subscriber.sync)
+        subscriber.sync()
+        poller = threading.Thread(target=subscriber.fetch, args=(100,))
+        poller.start()
+        time.sleep(0.3)
+        assert "forked" in outcome_in_a_child(lambda: subscriber.fetch(0.1))
+        run.publish()
+        poller.join()
+
+
+def test_a_fork_during_a_commit_is_named(tmp_path):
+    Run(tmp_path, codec="absolute").publish()
+    subscriber, outcomes = wp.EngineSubscriber(tmp_path, framework="numpy"), []
+    subscriber.fetch().commit(lambda: outcomes.append(outcome_in_a_child(subscriber.fetch)))
+    assert "forked" in outcomes[0]
+
+
+def test_a_storage_that_shrank_is_never_written(tmp_path):
+    wp.Publisher(tmp_path).publish({"w": torch.ones(1000)}, 0)
+    tensor = torch.zeros(1000)
+    update = wp.Subscriber(tmp_path, {"w": tensor}).fetch()
+    # The same address, with a storage that is 16 bytes short.
+    whole = tensor.numpy()
+    tensor.data = torch.from_numpy(whole[:-4])
+    with pytest.raises(wp.InvalidArgument, match="shrunk"):
+        update.commit()
+    assert not whole.any()
+
+    short = torch.zeros(1000)
+    short.untyped_storage().resize_(16)
+    with pytest.raises(wp.InvalidArgument, match="larger than its storage"):
+        wp.Subscriber(tmp_path, {"w": short})
+
+    array = np.zeros(1000, np.float32)
+    update = wp.Subscriber(tmp_path, {"w": array[:]}).fetch()
+    array.resize(996, refcheck=False)
+    with pytest.raises(wp.InvalidArgument, match="shrunk"):
+        update.commit()
+
+
+@pytest.mark.slow
+def test_weights_that_one_header_cannot_list_become_shards(tmp_path):
+    stream, folder = tmp_path / "stream", tmp_path / "model"
+    weights = {str(i) + "n" * 34_000_000: np.zeros(4) for i in range(3)}
+    with wp.Publisher(stream) as publisher:
+        for step in range(2):
+            next(iter(weights.values()))[step] = 1
+            publisher.publish(weights, step)
+            assert wp.sync(stream, folder).patches == step
+    shards = set(
+        json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values()
+    )
+    assert {path.name for path in folder.glob("*.safetensors")} == shards
+    loaded = {}
+    for shard in shards:
+        loaded.update(safetensors.numpy.load_file(folder / shard))
+    assert wp.digest(loaded) == wp.digest(weights)
