@@ -1,13 +1,15 @@
-"""What a stream costs over 500 steps, and how a relay copes with 200 workers. All synthetic."""
+"""What a stream costs over 500 steps, and how a relay copes with many workers. All synthetic."""
 
+import contextlib
 import json
 import re
+import resource
 import statistics
 import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from measure import Row, machine, memcmp, print_table, resident
 
 STEPS = 500
 WORKERS = 200
+CROWD = 1000
 
 
 class Metered:
@@ -50,6 +53,31 @@ class Metered:
 
     def list(self, folder: str) -> Sequence[str]:
         return self.inner.list(folder)
+
+
+class Distant(Metered):
+    """A directory store that takes 100 ms to answer."""
+
+    def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
+        time.sleep(0.1)
+        return super().get(key, offset, length)
+
+
+@contextlib.contextmanager
+def relaying(upstream: str) -> Iterator[tuple[int, str]]:
+    """Yield the process id and the URL of a relay."""
+    command = [str(CLI), "serve", upstream, "--port=0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as relay:
+        try:
+            assert relay.stdout
+            yield relay.pid, json.loads(relay.stdout.readline())["url"]
+        finally:
+            relay.terminate()
+
+
+def metric(url: str, name: str) -> int:
+    with urllib.request.urlopen(f"{url}/metrics") as reply:
+        return int(re.findall(rf"\nweightpulse_{name} (\d+)", reply.read().decode())[0])
 
 
 def traffic(folder: Path, *, with_merge: bool) -> Row:
@@ -100,45 +128,67 @@ def fan_out(folder: Path, versions: int = 120) -> list[Row]:
     with (
         weightpulse.Publisher(folder, dtype="bfloat16") as publisher,
         weightpulse.Server(folder) as origin,
-        subprocess.Popen(
-            [str(CLI), "serve", origin.url, "--port=0", "--json"], stdout=subprocess.PIPE
-        ) as relay,
+        relaying(origin.url) as (relay, url),
         ThreadPoolExecutor(WORKERS) as pool,
     ):
-        try:
-            assert relay.stdout
-            url = json.loads(relay.stdout.readline())["url"]
-
-            def metric(name: str) -> int:
-                with urllib.request.urlopen(f"{url}/metrics") as reply:
-                    return int(re.findall(rf"\nweightpulse_{name} (\d+)", reply.read().decode())[0])
-
-            subscribers = [weightpulse.Subscriber(url, held) for held in helds]
-            for step in range(versions):
-                waiting = [pool.submit(follow, subscriber) for subscriber in subscribers]
-                while metric("waiting_subscribers") < WORKERS:
-                    time.sleep(0.01)
-                master = inputs.updated(master, rng)
-                publisher.publish({"w": master}, step)
-                waits.append(max(future.result() for future in waiting))
-                if (step + 1) % (versions // 3) == 0:
-                    rows.append(
-                        {
-                            "versions": step + 1,
-                            "objects": len(list((folder / "objects").iterdir())),
-                            "upstream downloads": metric("upstream_reads_total"),
-                            "relay MB": resident(process=relay.pid) / 1e6,
-                            "commit to last worker, median ms": 1000 * statistics.median(waits),
-                        }
-                    )
-        finally:
-            relay.terminate()
+        subscribers = [weightpulse.Subscriber(url, held) for held in helds]
+        for step in range(versions):
+            waiting = [pool.submit(follow, subscriber) for subscriber in subscribers]
+            while metric(url, "waiting_subscribers") < WORKERS:
+                time.sleep(0.01)
+            master = inputs.updated(master, rng)
+            publisher.publish({"w": master}, step)
+            waits.append(max(future.result() for future in waiting))
+            if (step + 1) % (versions // 3) == 0:
+                rows.append(
+                    {
+                        "versions": step + 1,
+                        "objects": len(list((folder / "objects").iterdir())),
+                        "upstream downloads": metric(url, "upstream_reads_total"),
+                        "relay MB": resident(process=relay) / 1e6,
+                        "commit to last worker, median ms": 1000 * statistics.median(waits),
+                    }
+                )
     if not all(memcmp(held, {"w": bf16(master)}) for held in helds):
         raise AssertionError("a worker does not hold the trainer's weights")
     return rows
 
 
+def catch_up(folder: Path, *, with_catalog: bool) -> Row:
+    rng = np.random.default_rng(0)
+    master = inputs.master_weights(1 << 15, rng)
+    helds = [{"w": bf16(np.zeros_like(master))} for _ in range(CROWD)]
+    with (
+        weightpulse.Publisher(folder, dtype="bfloat16") as publisher,
+        weightpulse.Server(Distant(folder)) as origin,
+        relaying(origin.url) as (_, url),
+        ThreadPoolExecutor(CROWD) as pool,
+    ):
+        publisher.publish({"w": master}, 0)
+        if with_catalog:
+            master = inputs.updated(master, rng)
+            publisher.publish({"w": master}, 0)
+            weightpulse.merge(folder, anchor=True)
+        subscribers = [weightpulse.Subscriber(url, held) for held in helds]
+        list(pool.map(lambda subscriber: subscriber.sync(60), subscribers))
+        for step in range(1, 7):
+            master = inputs.updated(master, rng)
+            publisher.publish({"w": master}, step)
+        watcher = weightpulse.open_store(url)
+        while watcher.get("head") != (folder / "head").read_bytes():
+            time.sleep(0.01)
+        refused, started = metric(url, "refused_total"), time.perf_counter()
+        list(pool.map(lambda subscriber: subscriber.sync(60), subscribers))
+        seconds = time.perf_counter() - started
+        refused = metric(url, "refused_total") - refused
+    if not all(memcmp(held, {"w": bf16(master)}) for held in helds):
+        raise AssertionError("a worker does not hold the trainer's weights")
+    return {"catalog": with_catalog, "all current, s": seconds, "refused requests": refused}
+
+
 def main() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     print(machine())
     with tempfile.TemporaryDirectory() as name:
         rows = [traffic(Path(name, str(merging)), with_merge=merging) for merging in (False, True)]
@@ -146,6 +196,8 @@ def main() -> None:
         print_table(
             f"{WORKERS} workers of a 0.5 MB model behind one relay", fan_out(Path(name, "relayed"))
         )
+        rows = [catch_up(Path(name, f"crowd{has}"), with_catalog=has) for has in (False, True)]
+        print_table(f"{CROWD} workers, six versions behind, over a 100 ms upstream", rows)
 
 
 if __name__ == "__main__":

@@ -32,8 +32,8 @@ class MonitoredStore::Call {
     const std::scoped_lock lock(store_.mutex_);
     const Seconds usual =
         kUsualSilence + Seconds(static_cast<double>(*bytes_to_read) / kSlowBytesPerSecond);
-    read_ = store_.reads_.insert(store_.reads_.end(),
-                                 deadline_after(std::max(usual, 2 * store_.last_duration_)));
+    read_ = store_.reads_.insert(
+        store_.reads_.end(), {asked_, deadline_after(std::max(usual, 2 * store_.last_duration_))});
   }
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
@@ -48,14 +48,14 @@ class MonitoredStore::Call {
   void expect_silence(Seconds wait) {
     const std::scoped_lock lock(store_.mutex_);
     asked_ = deadline_after(wait);
-    if (read_) **read_ = asked_ + kUsualSilence;
+    if (read_) (*read_)->due = asked_ + kUsualSilence;
   }
 
   void note_progress() {
     const std::scoped_lock lock(store_.mutex_);
     store_.failing_since_.reset();
     store_.progressed_ = asked_ = Clock::now();
-    if (read_) **read_ = asked_ + kUsualSilence;
+    if (read_) (*read_)->due = asked_ + kUsualSilence;
   }
 
   void note_answer() {
@@ -64,7 +64,7 @@ class MonitoredStore::Call {
     {
       const std::scoped_lock lock(store_.mutex_);
       store_.last_duration_ = duration;
-      if (read_) **read_ = deadline_after(std::max<Seconds>(kUsualSilence, 2 * duration));
+      if (read_) (*read_)->due = deadline_after(std::max<Seconds>(kUsualSilence, 2 * duration));
     }
     if (store_.outages_.has_trouble()) store_.outages_.clear(store_.name() + " is answering again");
   }
@@ -74,7 +74,7 @@ class MonitoredStore::Call {
   Call* outer_;
   InterruptScope scope_;
   Clock::time_point asked_ = Clock::now();
-  std::optional<std::list<Clock::time_point>::iterator> read_;
+  std::optional<std::list<Read>::iterator> read_;
 };
 
 void note_progress() {
@@ -167,8 +167,16 @@ Seconds MonitoredStore::time_away() {
   std::unique_lock lock(mutex_);
   const auto now = Clock::now();
   Clock::time_point since = failing_since_.value_or(now);
-  if (!reads_.empty() && progressed_ + kUsualSilence < since)
-    since = std::min(since, std::max(std::ranges::max(reads_), progressed_ + kUsualSilence));
+  if (!reads_.empty() && progressed_ + kUsualSilence < since) {
+    // Reads that begin once another is overdue must not put off the verdict.
+    const Clock::time_point first =
+        std::max(std::ranges::min(reads_, {}, &Read::due).due, progressed_ + kUsualSilence);
+    Clock::time_point last = first;
+    for (const Read& read : reads_) {
+      if (read.started < first) last = std::max(last, read.due);
+    }
+    since = std::min(since, last);
+  }
   lock.unlock();
   if (now - since >= kBriefOutage && !outages_.has_trouble())
     outages_.report(describe_outage() + "; trying again");

@@ -53,6 +53,11 @@ class MonitoredStore final : public Store {
   class Call;
 
  private:
+  struct Read {
+    Clock::time_point started;
+    Clock::time_point due;  ///< Until then, it may stay silent.
+  };
+
   template <typename Body>
   auto monitored(std::optional<uint64_t> bytes_to_read, Body body);
 
@@ -61,8 +66,8 @@ class MonitoredStore final : public Store {
   TroubleLog refusals_;
   std::atomic<bool> has_read_head_ = false;
 
-  mutable std::mutex mutex_;            ///< Guards the rest.
-  std::list<Clock::time_point> reads_;  ///< Until when each that is under way may stay silent.
+  mutable std::mutex mutex_;  ///< Guards the rest.
+  std::list<Read> reads_;
   Clock::time_point progressed_;
   Seconds last_duration_{0};
   std::optional<Clock::time_point> failing_since_;

@@ -153,6 +153,7 @@ def test_old_catalogs_go_even_if_every_version_stays(tmp_path):
 def test_a_full_catalog_is_thinned(tmp_path):
     run = Run(tmp_path, retention=None).publish(30)
     wp.merge(tmp_path, spans=[4])
+    run.publish()
     catalog = body_of(tmp_path / "catalog")
     merged = next(link for link in catalog["shortcuts"] if "from" in link)
     catalog["generation"] += 1

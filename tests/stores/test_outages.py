@@ -41,7 +41,7 @@ def test_a_serving_loop_goes_on_while_the_server_is_away(how, kind, tmp_path, ca
 
 
 def test_a_download_goes_on_behind_a_fetch_that_gave_up(tmp_path):
-    run, far, is_up = Run(tmp_path, size=100_000).publish(20), Remote(tmp_path), threading.Event()
+    run, far, is_up = Run(tmp_path, size=300_000).publish(20), Remote(tmp_path), threading.Event()
     subscriber = wp.Subscriber(far, held := run.blank())
     far.before = lambda _, key: key.startswith("objects") and is_up.wait(60)
     try:
