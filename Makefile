@@ -34,11 +34,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
-# Each target installs only its own file of requirements/. Most modules of the frameworks are never
-# imported, so none is compiled in advance.
+# Each target installs only its own file of requirements/.
 .PRECIOUS: .venv/has-%
 .venv/has-%: $(wildcard requirements/*.txt) | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --requirement requirements/$*.txt
+	$(BIN)/pip install --quiet --requirement requirements/$*.txt
 	@touch $@
 
 setup: .venv/has-build
