@@ -26,7 +26,7 @@ PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp check lint lint-quick format \
-	dist study bench bench-release bench-scale bench-streams fuzz test-checks test-dist test-neon \
+	dist study bench bench-modules bench-release bench-scale bench-streams fuzz test-checks test-dist test-neon \
 	test-network test-release test-sanitizers test-simulation test-vllm clean
 
 $(BIN)/pip:
@@ -113,6 +113,9 @@ bench: setup .venv/has-bench
 bench-scale: setup .venv/has-bench
 	@scripts/install-packages $(BENCH_PACKAGES)
 	$(BIN)/python benchmarks/scale.py $(ARGS)
+
+bench-modules: setup .venv/has-bench
+	$(BIN)/python benchmarks/modules.py
 
 bench-streams: setup .venv/has-bench
 	$(BIN)/python benchmarks/streams.py $(ARGS)

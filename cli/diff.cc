@@ -15,10 +15,10 @@ void define_diff(Command& command) {
   given.diff.attach(command);
   command.run = [&given, &console = command.console()] {
     const Checkpoint before = Checkpoint::open(given.before);
-    report_written(
-        console,
-        diff(before, Checkpoint::open(given.after), given.out, given.diff.options(console)),
-        given.out);
+    report_written(console,
+                   diff(before, given.diff.cast.open(given.after, console), given.out,
+                        given.diff.options(console)),
+                   given.out);
   };
 }
 

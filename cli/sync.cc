@@ -9,6 +9,7 @@ struct Arguments {
   std::optional<int64_t> step;
   uint64_t sequence = 0;
   bool follow = false;
+  bool as_published = false;
   double max_age = 0;
   Hooks hooks;
   StreamArguments stream;
@@ -39,21 +40,19 @@ void run(const Arguments& given, bool has_sequence, Console& console) {
   if (!given.hooks.post_body.empty() && given.hooks.post_url.empty())
     throw InvalidArgument("--post-body needs --post");
   if (!(given.max_age >= 0)) throw InvalidArgument("--max-age cannot be negative");
-  const SubscriberOptions options = {
-      given.max_age > 0 ? std::optional(Seconds(given.max_age)) : std::nullopt,
-      given.stream.options(console)};
-  const auto synced = [&](const Synced& result) { report(result, console); };
+  const FolderOptions options = {
+      .step = given.step,
+      .sequence = has_sequence ? std::optional(given.sequence) : std::nullopt,
+      .synced = [&](const Synced& result) { report(result, console); },
+      .hooks = given.hooks,
+      .subscriber = {given.max_age > 0 ? std::optional(Seconds(given.max_age)) : std::nullopt,
+                     given.stream.options(console)},
+      .as_published = given.as_published};
   if (given.follow) {
-    run_until_signal(
-        [&] { follow(given.stream.open(), given.folder, options, given.hooks, synced); });
-    return;
+    run_until_signal([&] { follow_folder(given.stream.open(), given.folder, options); });
+  } else {
+    sync_folder(given.stream.open(), given.folder, options);
   }
-  sync_folder(given.stream.open(), given.folder,
-              {.step = given.step,
-               .sequence = has_sequence ? std::optional(given.sequence) : std::nullopt,
-               .synced = synced,
-               .hooks = given.hooks,
-               .subscriber = options});
 }
 
 }  // namespace
@@ -66,6 +65,8 @@ void define_sync(Command& command) {
                    "Go to the newest version with this step, not to the newest of all");
   command.optional("--sequence", given.sequence, "Go to the version with this number");
   command.flag("--follow", given.follow, "Keep the folder current until a signal");
+  command.flag("--as-published", given.as_published,
+               "Give back a published checkpoint's own shards and index, byte for byte");
   command.optional("--exec", given.hooks.command,
                    "After each version, run this with WEIGHTPULSE_DIR, _STEP, _SEQUENCE, _DIGEST");
   command.optional("--post", given.hooks.post_url, "After each version, POST JSON to this URL");

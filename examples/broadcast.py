@@ -21,7 +21,7 @@ for step in range(20):
         (model(batch) - batch).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-    sent = broadcaster.broadcast(model.state_dict())
+    sent = broadcaster.broadcast(model)
     if is_trainer:
         print(f"step {step}: {sent.bytes} bytes, and an anchor for ranks {sent.repaired}")
 dist.destroy_process_group()

@@ -26,7 +26,7 @@ with weightpulse.torch.ShardedPublisher(sys.argv[1], dtype="bfloat16") as publis
         (model(batch) - batch).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        published = publisher.publish(model.state_dict(), step=step)
+        published = publisher.publish(model, step=step)
         if dist.get_rank() == 0:
             print(f"step {step}: {published.bytes} bytes in place of {published.dense_bytes}")
 dist.destroy_process_group()

@@ -55,7 +55,7 @@ CHECKS = [
     ("stream/publish/committer.cc", "sequence != draft.summary.sequence", "Guards*"),
     ("stream/publish/intake.cc", "crc != joined.encoded.new_crcs[r]", "InTurn*"),
     ("stream/publish/shard_plan.cc", "end != held.info.bytes()", "Shards*"),
-    ("stream/maintain/retention.cc", "key.starts_with(floor.tensors.object.key)", "Simul*"),
+    ("stream/maintain/retention.cc", "key.starts_with(object.key)", "Simul*"),
     ("stream/publish/snapshot_baseline.cc", "is_straddled(chain, part)", "*ResumesByPatches*"),
 ]
 

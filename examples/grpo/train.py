@@ -84,9 +84,8 @@ def train(arguments: argparse.Namespace, scratch: str) -> None:
     model.eval()  # No dropout, so the trainer scores the policy that the workers sampled.
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, weight_decay=0, fused=True)
 
-    # With these in the stream, `weightpulse sync` gives a folder that `from_pretrained` loads.
+    # The config travels with the model. With this, a synced folder has the tokenizer too.
     files = f"{scratch}/files"
-    transformers.AutoConfig.from_pretrained(name, dtype=torch.bfloat16).save_pretrained(files)
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained(files)
     url = arguments.stream or f"{scratch}/stream"
 
@@ -96,7 +95,7 @@ def train(arguments: argparse.Namespace, scratch: str) -> None:
     sent = dense = 0
     with weightpulse.Publisher(url, dtype="bfloat16", files=files) as publisher:
         for step in range(arguments.steps + 1):
-            published = publisher.publish(model.state_dict(), step=step)
+            published = publisher.publish(model, step=step)
             publisher.flush()  # Rollouts here are strictly on-policy, so they wait for the upload.
             if not published.is_anchor:
                 sent, dense = sent + published.bytes, dense + published.dense_bytes

@@ -40,7 +40,7 @@ def work(model_name: str, url: str, seed: int, threads: int, trainer: Connection
     # Random weights: only the config is loaded.
     config = AutoConfig.from_pretrained(model_name)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    subscriber = weightpulse.Subscriber(url, model.state_dict(), threads=threads)
+    subscriber = weightpulse.Subscriber(url, model, threads=threads)
 
     problems: list[Problem] | None
     while (problems := trainer.recv()) is not None:

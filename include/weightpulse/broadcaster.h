@@ -28,7 +28,9 @@ class Broadcaster {
   ~Broadcaster();
 
   /// For each step, the source calls `send` and every other rank `receive`.
-  Broadcast send(const Weights& weights, const DiffOptions& options = {});
+  /// `views` are as in ModelDescription.
+  Broadcast send(const Weights& weights, const DiffOptions& options = {},
+                 const std::string& views = {});
   Broadcast receive(Mirror& weights, const Execution& execution = {});
 
  private:

@@ -12,6 +12,7 @@ class CheckpointFiles;
 #pragma GCC visibility push(default)
 
 /// Weights on disk: a safetensors file, or a Hugging Face folder with or without shards.
+/// Tensors in a subfolder that the folder's manifest names are called "SUBFOLDER/NAME".
 /// Files are read a piece at a time and never written, so they may exceed memory.
 /// Cheap to copy, and safe to share between threads.
 class Checkpoint {
@@ -42,7 +43,8 @@ Patch anchor(const Checkpoint& checkpoint, const std::filesystem::path& out,
              const DiffOptions& options = {});
 
 /// Writes what `patches` make of `base`: a file for a file, and for a folder a new folder with
-/// the same shards, config and tokenizer files. Returns the digest, proved from the written bytes.
+/// the same shards, subfolders, config and tokenizer files. Returns the digest, proved from the
+/// written bytes.
 Digest apply(const Checkpoint& base, std::span<const Patch> patches,
              const std::filesystem::path& out, const Execution& execution = {});
 

@@ -7,7 +7,8 @@ namespace weightpulse {
 #pragma GCC visibility push(default)
 
 /// Brings a Hugging Face folder to the newest version, or to the newest one labelled `step`.
-/// The weights become one safetensors file, which replaces the old one in a single rename.
+/// The weights become one safetensors file, or one in each subfolder. If it is interrupted, the
+/// folder is the old one, the new one, or fails to load.
 Synced sync(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
             const SubscriberOptions& options = {}, std::optional<int64_t> step = {});
 
@@ -32,6 +33,8 @@ struct FolderOptions {
   std::function<void(const Synced&)> synced = {};
   Hooks hooks = {};
   SubscriberOptions subscriber = {};
+  /// Gives back the files of a checkpoint that was published, byte for byte, shards and all.
+  bool as_published = false;
 };
 
 /// As `sync` and then `run_hooks`, with the folder locked until the hooks have ended.
@@ -43,6 +46,9 @@ Synced sync_folder(const std::shared_ptr<Store>& store, const std::filesystem::p
 [[noreturn]] void follow(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
                          const SubscriberOptions& options, const Hooks& hooks = {},
                          const std::function<void(const Synced&)>& synced = {});
+/// The same with every option but `step` and `sequence`.
+[[noreturn]] void follow_folder(const std::shared_ptr<Store>& store,
+                                const std::filesystem::path& folder, const FolderOptions& options);
 
 #pragma GCC visibility pop
 

@@ -3,6 +3,8 @@
 #include <weightpulse/checkpoint.h>
 #include <weightpulse/stream.h>
 
+#include <map>
+
 namespace weightpulse {
 
 #pragma GCC visibility push(default)
@@ -21,6 +23,17 @@ struct PublisherOptions {
   /// Promises that nobody else publishes, so that a store needs no create-only writes.
   bool single_writer = false;
   StreamOptions stream = {};
+};
+
+/// What a model in memory says of itself, beside its tensors.
+struct ModelDescription {
+  /// Config files by name. They go over `PublisherOptions::files`, or over the stream's own.
+  std::map<std::string, Bytes> files = {};
+  /// Takes the place of `Cast::keep`.
+  std::optional<std::vector<std::string>> keep = {};
+  /// Where the tensors lie within the model's own, as JSON that docs/format.md describes. It is
+  /// passed to each subscriber's Mirror.
+  std::string views = {};
 };
 
 struct Published {
@@ -71,6 +84,11 @@ class Publisher {
   /// The same for weights that are never all at hand: `fill` passes them in. If it throws, nothing
   /// is published. A first step, an anchor and a step after a failure go through a temporary file.
   Published publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor = false);
+
+  /// Holds for the steps that follow.
+  void describe(ModelDescription model);
+  /// The stream's tensors when this publisher started; none if it was empty.
+  const std::vector<TensorInfo>& found_tensors() const;
 
   /// Waits for every upload, and returns the newest version.
   std::optional<Version> flush();

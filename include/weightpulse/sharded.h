@@ -49,6 +49,9 @@ class ShardedPublisher {
   Published publish_in_turn(const std::function<void(ShardIntake&)>& fill, int64_t step,
                             bool anchor = false);
   std::optional<Version> flush();
+  /// As in Publisher. Neither involves other ranks.
+  void describe(ModelDescription model);
+  const std::vector<TensorInfo>& found_tensors() const;
 
  private:
   class Impl;

@@ -53,9 +53,9 @@ class Subscriber {
   /// Throws SchemaMismatch at once if the stream has other tensors.
   Subscriber(std::shared_ptr<Store> store, MutableWeights weights, SubscriberOptions options = {});
   /// For weights that it cannot address. `fetch` goes by their host copy, and `fetch_current` reads
-  /// them back first.
+  /// them back first. Any `weights` that are known to be among them are checked at once.
   static Subscriber mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mirror> mirror,
-                             SubscriberOptions options = {});
+                             SubscriberOptions options = {}, MutableWeights weights = {});
 
   /// Waits up to `timeout` for a newer version and prepares it, while the weights stay in use.
   /// Empty if there is none. It waits for a download that is making progress, but not for a store

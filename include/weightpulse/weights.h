@@ -82,6 +82,10 @@ struct Cast {
   std::vector<std::string> keep = {};  ///< Names or glob patterns of tensors that stay F32.
 
   bool keeps(const std::string& name) const;
+  /// Those of `tensors` that this would round, though by their names they scale quantised ones.
+  std::vector<std::string> rounded_scales(const std::vector<TensorInfo>& tensors) const;
+  /// A warning that names them; empty if there are none.
+  std::string scale_warning(const std::vector<TensorInfo>& tensors) const;
 };
 
 #pragma GCC visibility pop

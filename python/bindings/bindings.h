@@ -86,7 +86,7 @@ struct StoreHandle {
   std::shared_ptr<Store> store;
 };
 
-/// `object` has the three methods of a Mirror.
+/// `object` has the methods of a Mirror.
 std::shared_ptr<Mirror> mirror_of(nb::object object);
 
 /// Builds a dict from names and values in turn.

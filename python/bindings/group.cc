@@ -71,9 +71,10 @@ void bind_group(nb::module_& module) {
              new (self) Broadcaster(std::move(group), source, transfer_of(std::move(transfer)));
            })
       .def("send",
-           [](Broadcaster& self, const Tensors& weights, const DiffOptions& options) {
-             return broadcast_dict(
-                 released([&] { return self.send(read_only(weights_of(weights)), options); }));
+           [](Broadcaster& self, const Tensors& weights, const DiffOptions& options,
+              const std::string& views) {
+             return broadcast_dict(released(
+                 [&] { return self.send(read_only(weights_of(weights)), options, views); }));
            })
       .def("receive", [](Broadcaster& self, nb::object object, const Execution& execution) {
         const std::shared_ptr<Mirror> mirror = mirror_of(std::move(object));

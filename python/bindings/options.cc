@@ -99,6 +99,7 @@ void bind_options(nb::module_& module) {
   bind(module, "Execution", Field("threads", &Execution::threads));
   bind(module, "Cast", Field("dtype", &Cast::dtype), Field("keep", &Cast::keep))
       .def_prop_ro("dtype", [](const Cast& self) { return framework_name(self.dtype); })
+      .def_ro("keep", &Cast::keep)
       .def("keeps", &Cast::keeps);
   bind(module, "DiffOptions", Field("codec", &DiffOptions::codec),
        Field("cast", &DiffOptions::cast), Field("execution", &DiffOptions::execution));
@@ -129,8 +130,9 @@ void bind_options(nb::module_& module) {
   bind(module, "Hooks", Field("command", &Hooks::command), Field("post_url", &Hooks::post_url),
        Field("post_body", &Hooks::post_body));
   bind(module, "FolderOptions", Field("step", &FolderOptions::step),
-       Field("sequence", &FolderOptions::sequence),
-       Field("subscriber", &FolderOptions::subscriber));
+       Field("sequence", &FolderOptions::sequence), Field("hooks", &FolderOptions::hooks),
+       Field("subscriber", &FolderOptions::subscriber),
+       Field("as_published", &FolderOptions::as_published));
   bind(module, "MergeOptions", Field("spans", &MergeOptions::spans),
        Field("anchor", &MergeOptions::anchor), Field("stream", &MergeOptions::stream));
   bind(module, "ServerOptions", Field("host", &ServerOptions::host),

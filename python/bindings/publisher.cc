@@ -45,6 +45,26 @@ nb::class_<Closable<T>> bind_writer(nb::module_& module, const char* name) {
              const auto publisher = self.get();
              return to_dict(released([&] { return publisher->flush(); }));
            })
+      .def(
+          "describe",
+          [](const Closable<T>& self, const nb::dict& files,
+             const std::optional<std::vector<std::string>>& keep, const std::string& views) {
+            const auto publisher = self.get();
+            ModelDescription model = {{}, keep, views};
+            for (const auto& [path, content] : files) {
+              const ByteView bytes = view_of(nb::cast<nb::bytes>(content));
+              model.files[nb::cast<std::string>(path)].assign(bytes.begin(), bytes.end());
+            }
+            run_released([&] { publisher->describe(std::move(model)); });
+          },
+          nb::arg("files"), nb::arg("keep").none(), nb::arg("views"))
+      .def("found_tensors",
+           [](const Closable<T>& self) {
+             std::vector<nb::dict> listed;
+             for (const TensorInfo& tensor : self.get()->found_tensors())
+               listed.push_back(to_dict(tensor));
+             return listed;
+           })
       .def("close", &Closable<T>::close);
 }
 

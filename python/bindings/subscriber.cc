@@ -21,14 +21,21 @@ class PythonMirror final : public Mirror {
     object_.reset();
   }
 
-  MutableWeights attach(const std::vector<TensorInfo>& tensors) override {
+  MutableWeights attach(const std::vector<TensorInfo>& tensors, const std::string& views) override {
     Tensors copy;
     run_python([&] {
       nb::list listed;
       for (const TensorInfo& tensor : tensors) listed.append(to_dict(tensor));
-      copy = nb::cast<Tensors>(object_.attr("attach")(listed));
+      copy =
+          nb::cast<Tensors>(object_.attr("attach")(listed, nb::bytes(views.data(), views.size())));
     });
     return weights_of(copy);
+  }
+
+  bool has_moved() override {
+    bool moved = false;
+    run_python([&] { moved = nb::cast<bool>(object_.attr("has_moved")()); });
+    return moved;
   }
 
   std::vector<std::string> read_back() override {
@@ -42,8 +49,10 @@ class PythonMirror final : public Mirror {
     std::function<void()> write;
     run_python([&] {
       const nb::object copy = nb::cast(update, nb::rv_policy::copy);
-      write = nb::cast<std::function<void()>>(object_.attr("stage")(names, copy, from_anchor));
+      const nb::object staged = object_.attr("stage")(names, copy, from_anchor);
+      if (!staged.is_none()) write = nb::cast<std::function<void()>>(staged);
     });
+    if (!write) return {};
     return [write] { run_python(write); };
   }
 
@@ -57,14 +66,13 @@ void bind_folders(nb::module_& module) {
                return to_dict(released([&] { return sync_folder(handle.store, folder, options); }));
              });
   module.def("follow",
-             [](const StoreHandle& handle, const Path& folder, const SubscriberOptions& options,
-                const Hooks& hooks, const std::function<void(nb::dict)>& synced,
-                const std::function<bool()>& stop) {
-               const auto report = [&](const Synced& result) {
+             [](const StoreHandle& handle, const Path& folder, FolderOptions options,
+                const std::function<void(nb::dict)>& synced, const std::function<bool()>& stop) {
+               options.synced = [&](const Synced& result) {
                  const nb::gil_scoped_acquire acquire;
                  synced(to_dict(result));
                };
-               run_released([&] { follow(handle.store, folder, options, hooks, report); }, stop);
+               run_released([&] { follow_folder(handle.store, folder, options); }, stop);
              });
 }
 
@@ -82,18 +90,15 @@ void bind_subscriber(nb::module_& module) {
       .def("changed_tensors", &StreamUpdate::changed_tensors);
 
   nb::class_<Subscriber>(module, "Subscriber")
-      .def("__init__",
-           [](Subscriber* self, const StoreHandle& handle, const Tensors& weights,
-              const SubscriberOptions& options) {
-             new (self) Subscriber(
-                 released([&] { return Subscriber(handle.store, weights_of(weights), options); }));
-           })
-      .def_static(
-          "mirrored",
-          [](const StoreHandle& handle, nb::object object, const SubscriberOptions& options) {
-            const std::shared_ptr<Mirror> mirror = mirror_of(std::move(object));
-            return released([&] { return Subscriber::mirrored(handle.store, mirror, options); });
-          })
+      .def_static("mirrored",
+                  [](const StoreHandle& handle, nb::object object, const SubscriberOptions& options,
+                     const Tensors& weights) {
+                    const std::shared_ptr<Mirror> mirror = mirror_of(std::move(object));
+                    return released([&] {
+                      return Subscriber::mirrored(handle.store, mirror, options,
+                                                  weights_of(weights));
+                    });
+                  })
       .def("fetch",
            [](Subscriber& self, double timeout) {
              return released([&] { return self.fetch(Seconds(timeout)); });

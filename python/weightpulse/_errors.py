@@ -1,5 +1,9 @@
 """The errors, grouped by what the caller does next."""
 
+import logging
+
+logger = logging.getLogger("weightpulse")
+
 
 class Error(Exception):
     """The base of every error that weightpulse raises."""

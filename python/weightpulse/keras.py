@@ -4,6 +4,8 @@ Variables are a model, a list, or a mapping from names. In the first two they ar
 since the names that Keras makes up depend on what else the program has built.
 """
 
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -75,7 +77,19 @@ class PublishCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._publish()
 
     def on_train_end(self, logs: object = None) -> None:
-        # Early stopping and weight averaging both change the weights after the last batch.
+        # Early stopping and weight averaging change the weights now, perhaps later in the list.
+        # Keras shows a callback that list only as its caller.
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        callers = (frame.f_locals.get("self") for frame in frames)
+        running = next((c for c in callers if isinstance(c, keras.callbacks.CallbackList)), None)
+        if running is None:
+            self._end()
+        elif not any(
+            getattr(each, "on_train_end", None) == self._end for each in running.callbacks
+        ):
+            running.callbacks.append(keras.callbacks.LambdaCallback(on_train_end=self._end))
+
+    def _end(self, logs: object = None) -> None:
         self._publish()
         self._publisher.flush()
 
@@ -117,7 +131,7 @@ class Subscriber:
     ) -> None:
         mirror = _Mirror(_named(variables), convert or (lambda _, array: array))
         settings = subscriber_options(options.pop("max_age", None), options)  # type: ignore[arg-type]
-        self._native = _core.Subscriber.mirrored(native_store(url), mirror, settings)
+        self._native = _core.Subscriber.mirrored(native_store(url), mirror, settings, [])
         weakref.finalize(self, self._native.stop_download)
 
     @property
@@ -148,7 +162,7 @@ class _Mirror:
         self._convert = convert
         self._copy: dict[str, Any] = {}
 
-    def attach(self, tensors: list[dict[str, Any]]) -> list[Description]:
+    def attach(self, tensors: list[dict[str, Any]], _views: bytes) -> list[Description]:
         copy = {
             each["name"]: np.zeros(each["shape"], numpy_dtype(each["dtype"])) for each in tensors
         }
@@ -164,6 +178,9 @@ class _Mirror:
         described = Borrowed(copy, writable=True).tensors
         self._copy = copy
         return described
+
+    def has_moved(self) -> bool:
+        return False
 
     def read_back(self) -> list[str]:
         return [

@@ -1,6 +1,5 @@
 """A callback for the Trainer of transformers, and for those of TRL that build on it."""
 
-import copy
 import tempfile
 from typing import Any
 
@@ -10,7 +9,10 @@ from transformers import TrainerCallback
 from weightpulse import _core
 from weightpulse._api.publisher import Published, Publisher
 from weightpulse._api.store import Location
-from weightpulse._errors import InvalidArgument
+from weightpulse._errors import InvalidArgument, logger
+from weightpulse._modules import adapters, pretrained
+from weightpulse._modules.live import Live, unwrapped
+from weightpulse._modules.trace import Untraceable
 from weightpulse._tensors.borrowed import dtype_name
 from weightpulse.torch import ShardedPublisher
 from weightpulse.torch._group import Group
@@ -19,10 +21,11 @@ __all__ = ["PublishCallback"]
 
 
 class PublishCallback(TrainerCallback):  # type: ignore[misc]
-    """Publishes the model's state dict when training starts, every `every` steps, and at the end.
+    """Publishes the model when training starts, every `every` steps, and at the end.
 
     The config and tokenizer travel with it. Under FSDP2 each rank sends its own share.
     `options` go to the publisher, and `published` tells what the last step came to.
+    For a PEFT model, pass `peft`. Without it the state dict is sent, which no folder can hold.
     """
 
     def __init__(self, url: Location, *, every: int = 1, **options: Any) -> None:
@@ -40,16 +43,22 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
             raise InvalidArgument(
                 "ZeRO-3 hides the weights from a callback; use FSDP2, or weightpulse.trl"
             )
-        self._files = tempfile.TemporaryDirectory()
-        processor, dtype = parts.get("processing_class"), self._options.get("dtype")
-        Group(None).together(lambda: _save_side_files(model, processor, dtype, self._files.name))
-        options = {"files": self._files.name, **self._options}
-        if Group(None).size == 1:
-            self._publisher = Publisher(self._url, **options)
-        else:
-            options.pop("diff_on_device", None)  # Ranks compare on the host.
-            self._publisher = ShardedPublisher(self._url, **options)
-        self._publish(model, state.global_step)
+        is_wrapped = adapters.has_adapter(unwrapped(model)) and not self._options.get("peft")
+        if is_wrapped:
+            logger.warning(
+                "only a PeftModel can take this stream, and no folder; "
+                'pass peft="merged" or peft="adapter" to the callback'
+            )
+        self._start(model, parts.get("processing_class"), Live() if is_wrapped else None)
+        try:
+            self._publish(model, state.global_step)
+        except Untraceable as error:
+            if self._options.get("peft"):
+                raise
+            logger.warning("sending the state dict, which a folder may not load from: %s", error)
+            self._close()
+            self._start(model, parts.get("processing_class"), Live())
+            self._publish(model, state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if state.global_step % self._every == 0:
@@ -59,6 +68,30 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         # The best checkpoint may have been loaded since the last step.
         if args.load_best_model_at_end or state.global_step % self._every != 0:
             self._publish(parts["model"], state.global_step)
+        self._close()
+
+    def _start(self, model: Any, processor: Any, live: Live | None) -> None:
+        """With `live`, it sends the state dict in place of the model."""
+        self._live, self._files = live, tempfile.TemporaryDirectory()
+
+        def save_side_files() -> None:
+            if live:
+                dtype, base = self._options.get("dtype"), adapters.base_of(unwrapped(model))
+                is_cast = dtype is not None and getattr(base, "dtype", None) == torch.float32
+                wire = getattr(torch, _core.framework_dtype(dtype_name(dtype))) if is_cast else None
+                pretrained.save_configs(base, self._files.name, wire)
+            if hasattr(processor, "save_pretrained"):
+                processor.save_pretrained(self._files.name)
+
+        Group(None).together(save_side_files)
+        options = {"files": self._files.name, **self._options}
+        if Group(None).size == 1:
+            self._publisher = Publisher(self._url, **options)
+        else:
+            options.pop("diff_on_device", None)  # Ranks compare on the host.
+            self._publisher = ShardedPublisher(self._url, **options)
+
+    def _close(self) -> None:
         publisher, self._publisher = self._publisher, None
         if publisher:
             publisher.close()
@@ -66,16 +99,5 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 
     def _publish(self, model: torch.nn.Module, step: int) -> None:
         if self._publisher:
-            weights = {name.replace("_orig_mod.", ""): t for name, t in model.state_dict().items()}
+            weights = self._live.look(model)[0] if self._live else model
             self.published = self._publisher.publish(weights, step)
-
-
-def _save_side_files(model: Any, processor: Any, dtype: object, folder: str) -> None:
-    config = copy.deepcopy(getattr(model, "config", None))
-    if config is not None and hasattr(config, "save_pretrained"):
-        config.architectures = config.architectures or [type(model).__name__.removeprefix("FSDP")]
-        if dtype is not None and model.dtype == torch.float32:
-            config.dtype = _core.framework_dtype(dtype_name(dtype))
-    for part in (config, getattr(model, "generation_config", None), processor):
-        if part is not None and hasattr(part, "save_pretrained"):
-            part.save_pretrained(folder)

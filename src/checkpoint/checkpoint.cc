@@ -17,10 +17,10 @@ void refuse_same_file(const fs::path& out, const fs::path& input) {
 
 void refuse_overwriting(const fs::path& out, const CheckpointFiles& input) {
   refuse_same_file(out, input.path());
-  if (input.index_name()) refuse_same_file(out, input.path() / *input.index_name());
-  if (input.is_folder() && is_side_file(out.filename().native()))
-    refuse_same_file(out, input.path() / out.filename());
-  for (const auto& shard : input.weight_files()) refuse_same_file(out, shard.file.path());
+  if (!input.is_folder()) return;
+  for (const std::string& name : input.plan().names()) refuse_same_file(out, input.path() / name);
+  for (const std::string& name : list_side_files(input.path(), input.subfolders()))
+    refuse_same_file(out, input.path() / name);
 }
 
 void refuse_overwriting(const fs::path& out, std::span<const Patch> patches) {
@@ -32,10 +32,35 @@ void refuse_overwriting(const fs::path& out, std::span<const Patch> patches) {
 
 Patch encode_checkpoint(const CheckpointFiles* before, const CheckpointFiles& after,
                         const fs::path& out, const DiffOptions& options) {
+  if (before != nullptr) before->check_whole();
+  after.check_whole();
   if (before != nullptr) refuse_overwriting(out, *before);
   refuse_overwriting(out, after);
   write_patch_file(before, CastSource(after, options.cast), options.codec, out, options.execution);
   return Patch::open(out);
+}
+
+/// The files that `patches` start from, which may leave out the subfolders of `base`.
+std::unique_ptr<CheckpointFiles> narrowed(const CheckpointFiles& base,
+                                          std::span<const Patch> patches) {
+  if (!base.has_subfolders() || patches.empty()) return nullptr;
+  const Schema& wanted = patches.back().tensors();
+  if (auto top = base.top_only();
+      top && top->schema() == wanted && (base.schema() != wanted || !base.is_whole()))
+    return top;
+  base.check_whole();
+  return nullptr;
+}
+
+void check_still_tied(const CheckpointFiles& base, const Patch& last) {
+  const Index& index = last.container().index();
+  for (const auto& [name, kept] : base.omitted()) {
+    if (index.crcs[*find_tensor(index.schema, name)] ==
+        index.crcs[*find_tensor(index.schema, kept)])
+      continue;
+    throw SchemaMismatch(concat(base.path(), " ties tensor ", quote(name), " to ", quote(kept),
+                                ", but the patch gives them different contents"));
+  }
 }
 
 }  // namespace
@@ -49,6 +74,7 @@ Checkpoint Checkpoint::open(const fs::path& path) {
 const std::vector<TensorInfo>& Checkpoint::tensors() const { return files_->schema(); }
 
 Digest digest(const Checkpoint& checkpoint, const Execution& execution, const Cast& cast) {
+  checkpoint.files().check_whole();
   return scan(CastSource(checkpoint.files(), cast), execution);
 }
 
@@ -63,23 +89,27 @@ Patch anchor(const Checkpoint& checkpoint, const fs::path& out, const DiffOption
 
 Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::path& out,
              const Execution& execution) {
-  const CheckpointFiles& files = base.files();
-  refuse_overwriting(out, files);
+  refuse_overwriting(out, base.files());
   refuse_overwriting(out, patches);
+  const auto top = narrowed(base.files(), patches);
+  const CheckpointFiles& files = top ? *top : base.files();
   const PatchedSource result(&files, patches);
+  check_same_schema(result.schema(), "the patch", files.schema(), "these weights");
+  check_still_tied(files, patches.back());
+  const Prove prove = prover(result, execution);
   if (!files.is_folder()) {
-    write_like(files, result, [&](const std::string& /*name*/) { return out; }, execution);
+    write_files(result, prove, files.plan(), [&](const std::string& /*name*/) { return out; })
+        .front()
+        .replace();
     return patches.back().target();
   }
-  SideFiles side_files = read_side_files(files.path());
-  if (const auto& index = files.index_name())
-    side_files[*index] = File::open(files.path() / *index).read_all();
+  const SideFiles side_files = read_side_files(files.path(), files.subfolders());
   PendingFolder folder(out);
   const auto path_of = [&](const std::string& name) {
     create_folders((folder.staging() / name).parent_path());
     return folder.staging() / name;
   };
-  write_like(files, result, path_of, execution);
+  for (PendingFile& file : write_files(result, prove, files.plan(), path_of)) file.replace();
   for (PendingFile& file : write_side_files(side_files, folder.staging())) file.replace();
   folder.commit();
   return patches.back().target();
@@ -88,12 +118,21 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
 Digest apply(std::span<const Patch> patches, const fs::path& out, const Execution& execution) {
   refuse_overwriting(out, patches);
   const PatchedSource result(nullptr, patches);
-  write_safetensors(result, out, execution).front().replace();
+  const FilePlan plan = plan_single_files(result.schema(), {});
+  if (plan.files.size() > 1) {
+    throw InvalidArgument(
+        concat(result.schema().size(), " tensors are more than one safetensors file can list"));
+  }
+  write_files(result, prover(result, execution), plan,
+              [&](const std::string& /*name*/) { return out; })
+      .front()
+      .replace();
   return patches.back().target();
 }
 
 Digest verify(const Checkpoint& base, std::span<const Patch> patches, const Execution& execution) {
-  return PatchedSource(&base.files(), patches).prove(execution, "verifying");
+  const auto top = narrowed(base.files(), patches);
+  return PatchedSource(top ? top.get() : &base.files(), patches).prove(execution, "verifying");
 }
 
 Digest verify(std::span<const Patch> patches, const Execution& execution) {

@@ -11,13 +11,7 @@ namespace {
 
 using nlohmann::json;
 
-constexpr uint64_t kMaxIndexBytes = 256 << 20;
 constexpr std::string_view kIndexEnding = ".safetensors.index.json";
-
-bool stays_inside(const fs::path& name) {
-  return !name.empty() && name.is_relative() && name.native().find('\0') == std::string::npos &&
-         std::ranges::find(name, "..") == name.end();
-}
 
 bool is_training_state(std::string_view name) {
   return name.starts_with("optimizer") || name.starts_with("scheduler") ||
@@ -31,57 +25,132 @@ bool is_other_weights(const fs::path& name) {
          std::ranges::count(kEndings, name.extension().native()) != 0;
 }
 
+/// The file or index that a loader would take from `folder`. Empty if it holds no weights.
+std::string choose_weights(const fs::path& folder) {
+  std::vector<std::string> indexes;
+  std::vector<std::string> singles;
+  std::string other;
+  for (const std::string& name : list_folder(folder)) {
+    if (name.starts_with('.') || is_training_state(name)) continue;
+    if (name.ends_with(kIndexEnding)) indexes.push_back(name);
+    if (name.ends_with(".safetensors")) singles.push_back(name);
+    if (is_other_weights(name)) other = name;
+  }
+  // The usual names win, in the order in which their loaders try them.
+  for (const std::string usual : {kWeightsName, kDiffusionWeightsName}) {
+    if (std::ranges::count(singles, usual) != 0) return usual;
+    if (std::ranges::count(indexes, usual + ".index.json") != 0) return usual + ".index.json";
+  }
+  const std::vector<std::string>& candidates = indexes.empty() ? singles : indexes;
+  if (candidates.empty() && !other.empty()) {
+    // Its reader can tell what the file is.
+    read_safetensors_header(File::open(folder / other), concat(folder / other));
+    throw UnsupportedFormat(concat(folder, " holds ", quote(other),
+                                   "; give it the ending .safetensors, or name that file"));
+  }
+  if (candidates.empty()) return "";
+  if (candidates.size() > 1) {
+    throw InvalidArgument(concat(folder, " holds both ", quote(candidates[0]), " and ",
+                                 quote(candidates[1]), " but no model", kIndexEnding,
+                                 "; add that index, or name one file"));
+  }
+  if (indexes.empty() && singles[0].find("-of-0") != std::string::npos &&
+      singles[0].find("-of-00001.") == std::string::npos) {
+    throw NotFound(concat(folder, " holds the shard ", quote(singles[0]),
+                          " but not the others or their index"));
+  }
+  return candidates[0];
+}
+
 }  // namespace
 
-std::map<std::string, std::string> read_weight_map(const fs::path& index) {
-  const auto refuse = [&](std::string_view why) { throw CorruptData(concat(index, " ", why)); };
-  std::map<std::string, std::string> shards;
-  std::string section;
-  std::string tensor;
-  bool found = false;
-  // Returning false drops each value at once, so no tree is built and repeated names are seen.
-  const auto collect = [&](int depth, json::parse_event_t event, json& value) {
-    if (event == json::parse_event_t::key)
-      (depth == 1 ? section : tensor) = value.get<std::string>();
-    if (section != "weight_map" || depth == 0) return depth == 0;
-    if (event == json::parse_event_t::key) return true;
-    if (depth == 1 && event == json::parse_event_t::object_start) found = true;
-    if (depth != 2) return true;
-    if (!value.is_string() || !stays_inside(value.get<std::string>())) {
-      refuse(concat("does not put tensor ", quote(tensor), " in a file within its folder"));
-    }
-    if (!shards.emplace(tensor, value.get<std::string>()).second)
-      refuse(concat("lists tensor ", quote(tensor), " twice"));
-    if (shards.size() > kMaxTensors)
-      refuse(concat("passes the limit of ", kMaxTensors, " tensors"));
-    return false;
-  };
-  const Bytes text = read_file(index, kMaxIndexBytes);
-  if (is_nested_too_deeply(as_text(text)))
-    refuse(concat("is nested too deeply: the limit is ", kMaxNesting, " levels"));
-  try {
-    std::ignore = json::parse(text, collect);
-  } catch (const json::parse_error& error) {
-    refuse(concat("is not valid JSON in UTF-8, near byte ", error.byte));
-  } catch (const json::out_of_range&) {
-    refuse("holds a number that is out of range");
+std::string subfolder_of(const std::string& name) { return name.substr(0, name.rfind('/') + 1); }
+
+std::vector<std::string> list_other_weights(const fs::path& folder, const std::string& subfolder,
+                                            const std::vector<std::string>& in_use) {
+  std::vector<std::string> others;
+  for (const std::string& name : list_folder(folder / subfolder)) {
+    const bool is_for_loader =
+        name.ends_with(".safetensors") || name.ends_with(kIndexEnding) ||
+        (is_other_weights(name) &&
+         (name.find("model") != std::string::npos || name.starts_with("consolidated")));
+    if (is_for_loader && !name.starts_with('.') && !is_training_state(name) &&
+        std::ranges::count(in_use, subfolder + name) == 0)
+      others.push_back(subfolder + name);
   }
-  if (!found) refuse("has no \"weight_map\"");
-  return shards;
+  return others;
+}
+
+std::vector<std::string> FilePlan::names() const {
+  std::vector<std::string> all;
+  all.reserve(files.size() + indexes.size());
+  for (const WeightFile& file : files) all.push_back(file.name);
+  for (const auto& [name, bytes] : indexes) all.push_back(name);
+  return all;
+}
+
+Metadata FilePlan::metadata(const std::string& subfolder) const {
+  Metadata all;
+  for (const WeightFile& file : files) {
+    if (file.subfolder == subfolder)
+      all.insert(file.header.metadata.begin(), file.header.metadata.end());
+  }
+  all.erase(kOmittedKey);
+  return all;
 }
 
 CheckpointFiles::CheckpointFiles(const fs::path& path)
     : path_(path), is_folder_(weightpulse::is_folder(path)) {
   if (is_folder_) {
-    open_folder();
+    try {
+      add_model("");
+    } catch (const InvalidArgument&) {
+      // Beside a pipeline often lie several copies of it, each as one file.
+      if (!is_present(path / kPipelineConfigName)) throw;
+    }
+    const size_t top_tensors = held_.size();
+    try {
+      subfolders_ = list_subfolders(path);
+      for (const std::string& subfolder : subfolders_) add_model(subfolder);
+    } catch (const Error&) {
+      // A patch or stream of the folder's own weights can do without the rest.
+      if (top_tensors == 0) throw;
+      fault_ = std::current_exception();
+    }
+    if (files_.empty()) throw NotFound(concat(path_, " holds no safetensors file"));
   } else if (path.native().ends_with(kIndexEnding)) {
     throw InvalidArgument(concat(path, " is an index of shards; name its folder instead"));
   } else {
-    add_shard(path, path.filename());
-    take_all_tensors();
+    add_single(path, path.filename(), "");
   }
-  check_limits(schema_);
-  ties_ = no_ties(schema_.size());
+  add_noted_ties();
+}
+
+CheckpointFiles::CheckpointFiles(const fs::path& folder,
+                                 const std::vector<std::string>& weights_names)
+    : path_(folder), is_folder_(true) {
+  for (const std::string& name : weights_names) {
+    if (is_present(folder / name)) {
+      add_single(folder / name, name, subfolder_of(name));
+    } else if (is_present(folder / (name + ".index.json"))) {
+      follow_index(name + ".index.json", subfolder_of(name));
+    } else {
+      add_model(subfolder_of(name));
+    }
+  }
+  if (files_.empty()) throw NotFound(concat(path_, " holds no safetensors file"));
+  add_noted_ties();
+}
+
+void CheckpointFiles::check_whole() const {
+  if (fault_) std::rethrow_exception(fault_);
+}
+
+std::unique_ptr<CheckpointFiles> CheckpointFiles::top_only() const {
+  const std::string& name = plan_.weights_names.front();
+  if (!subfolder_of(name).empty()) return nullptr;
+  return is_folder_ ? std::make_unique<CheckpointFiles>(path_, std::vector{name})
+                    : std::make_unique<CheckpointFiles>(path_);
 }
 
 std::unique_ptr<Source::Reader> CheckpointFiles::reader() const {
@@ -90,88 +159,127 @@ std::unique_ptr<Source::Reader> CheckpointFiles::reader() const {
 }
 
 void CheckpointFiles::read(size_t tensor, uint64_t offset, MutableByteView out) const {
-  const Place& place = places_[tensor];
-  weight_files_[place.shard].file.read(place.offset + offset, out);
+  files_[held_[tensor].file].read(held_[tensor].offset + offset, out);
 }
 
-void CheckpointFiles::add_shard(const fs::path& path, const std::string& name) {
+void CheckpointFiles::add_file(const fs::path& path, const std::string& name,
+                               const std::string& subfolder) {
   File file = File::open(path);
-  SafetensorsHeader header = read_safetensors_header(file, concat(path));
-  weight_files_.push_back({name, std::move(file), std::move(header)});
+  plan_.files.push_back({name, subfolder, read_safetensors_header(file, concat(path))});
+  files_.push_back(std::move(file));
 }
 
-void CheckpointFiles::take_all_tensors() {
-  schema_ = weight_files_[0].header.tensors;
-  for (const uint64_t offset : weight_files_[0].header.offsets) places_.push_back({0, offset});
+void CheckpointFiles::add_single(const fs::path& path, const std::string& name,
+                                 const std::string& subfolder) {
+  add_file(path, name, subfolder);
+  plan_.weights_names.push_back(name);
+  const SafetensorsHeader& header = plan_.files.back().header;
+  for (size_t t = 0; t < header.tensors.size(); ++t) {
+    held_.push_back({header.tensors[t], files_.size() - 1, header.offsets[t]});
+    held_.back().tensor.name.insert(0, subfolder);
+  }
 }
 
-void CheckpointFiles::follow_index(const std::string& name) {
-  index_name_ = name;
+void CheckpointFiles::follow_index(const std::string& name, const std::string& subfolder) {
+  const std::map<std::string, std::string> shards = read_weight_map(path_ / name);
+  plan_.weights_names.push_back(name.substr(0, name.rfind(".index.json")));
+  plan_.indexes[name] = read_file(path_ / name, kMaxIndexBytes);
   std::map<std::string, size_t> opened;
-  for (const auto& [tensor, shard_name] : read_weight_map(path_ / name)) {
-    const auto [shard, is_new] = opened.try_emplace(shard_name, weight_files_.size());
-    if (is_new) add_shard(path_ / shard_name, shard_name);
-    const SafetensorsHeader& header = weight_files_[shard->second].header;
-    const auto found = std::ranges::lower_bound(header.tensors, tensor, {}, &TensorInfo::name);
-    if (found == header.tensors.end() || found->name != tensor) {
+  for (const auto& [tensor, shard_name] : shards) {
+    const auto [shard, is_new] = opened.try_emplace(shard_name, files_.size());
+    if (is_new) add_file(path_ / subfolder / shard_name, subfolder + shard_name, subfolder);
+    const SafetensorsHeader& header = plan_.files[shard->second].header;
+    const std::optional<size_t> t = find_tensor(header.tensors, tensor);
+    if (!t) {
       throw CorruptData(concat(path_ / name, " puts tensor ", quote(tensor), " in ",
                                quote(shard_name), ", which does not hold it"));
     }
-    schema_.push_back(*found);
-    places_.push_back({shard->second, header.offsets[found - header.tensors.begin()]});
+    held_.push_back({header.tensors[*t], shard->second, header.offsets[*t]});
+    held_.back().tensor.name.insert(0, subfolder);
   }
   // Loaders read whole shards, so leaving out an unlisted tensor would lose part of the model.
-  for (const WeightFile& shard : weight_files_) {
-    for (const TensorInfo& tensor : shard.header.tensors) {
-      if (std::ranges::binary_search(schema_, tensor.name, {}, &TensorInfo::name)) continue;
-      throw CorruptData(concat(shard.file.path(), " holds tensor ", quote(tensor.name), ", which ",
-                               quote(name), " does not list"));
+  for (const auto& [shard_name, shard] : opened) {
+    for (const TensorInfo& tensor : plan_.files[shard].header.tensors) {
+      if (shards.contains(tensor.name)) continue;
+      throw CorruptData(concat(files_[shard].path(), " holds tensor ", quote(tensor.name),
+                               ", which ", quote(name), " does not list"));
     }
   }
 }
 
-void CheckpointFiles::open_folder() {
-  std::vector<std::string> indexes;
-  std::vector<std::string> singles;
-  std::string other;
-  for (const std::string& name : list_folder(path_)) {
-    if (name.starts_with('.') || is_training_state(name)) continue;
-    if (name.ends_with(kIndexEnding)) indexes.push_back(name);
-    if (name.ends_with(".safetensors")) singles.push_back(name);
-    if (is_other_weights(name)) other = name;
+void CheckpointFiles::add_model(const std::string& subfolder) {
+  const std::string name = choose_weights(subfolder.empty() ? path_ : path_ / subfolder);
+  if (name.ends_with(kIndexEnding)) {
+    follow_index(subfolder + name, subfolder);
+  } else if (!name.empty()) {
+    add_single(path_ / subfolder / name, subfolder + name, subfolder);
   }
-  // The usual names win, in the order in which transformers tries them.
-  const std::string usual_index = concat("model", kIndexEnding);
-  if (std::ranges::count(singles, kWeightsName) != 0) {
-    singles = {std::string(kWeightsName)};
-    indexes.clear();
-  } else if (std::ranges::count(indexes, usual_index) != 0) {
-    indexes = {usual_index};
+}
+
+void CheckpointFiles::add_noted_ties() {
+  Omitted noted;
+  for (const FilePlan::WeightFile& file : plan_.files) {
+    const auto found = file.header.metadata.find(kOmittedKey);
+    if (found == file.header.metadata.end() || is_nested_too_deeply(found->second)) continue;
+    const json ties = json::parse(found->second, nullptr, false);
+    for (const auto& tie : ties.items()) {
+      if (ties.is_object() && tie.value().is_string())
+        noted[file.subfolder + tie.key()] = file.subfolder + tie.value().get<std::string>();
+    }
   }
-  const std::vector<std::string>& candidates = indexes.empty() ? singles : indexes;
-  if (candidates.empty() && !other.empty()) {
-    // Its reader can tell what the file is.
-    read_safetensors_header(File::open(path_ / other), concat(path_ / other));
-    throw UnsupportedFormat(concat(path_, " holds ", quote(other),
-                                   "; give it the ending .safetensors, or name that file"));
+  settle(noted);
+}
+
+void CheckpointFiles::settle(const Omitted& more) {
+  const auto name_of = [](const Held& held) -> auto& { return held.tensor.name; };
+  if (!std::ranges::is_sorted(held_, {}, name_of)) std::ranges::sort(held_, {}, name_of);
+  std::vector<Held> twins;
+  for (const auto& [name, kept] : more) {
+    const auto found = std::ranges::equal_range(held_, kept, {}, name_of);
+    if (found.empty() || std::ranges::binary_search(held_, name, {}, name_of)) continue;
+    check_name(name);
+    twins.emplace_back(found.front()).tensor.name = name;
+    omitted_[name] = kept;
   }
-  if (candidates.empty()) throw NotFound(concat(path_, " holds no safetensors file"));
-  if (candidates.size() > 1) {
-    throw InvalidArgument(concat(path_, " holds both ", quote(candidates[0]), " and ",
-                                 quote(candidates[1]), " but no ", usual_index,
-                                 "; add that index, or name one file"));
+  const auto first_twin = held_.insert(held_.end(), twins.begin(), twins.end());
+  std::ranges::inplace_merge(held_, first_twin, {}, name_of);
+  if (const auto twice = std::ranges::adjacent_find(held_, {}, name_of); twice != held_.end())
+    throw CorruptData(concat(path_, " holds tensor ", quote(name_of(*twice)), " twice"));
+
+  schema_.clear();
+  for (const Held& held : held_) schema_.push_back(held.tensor);
+  check_limits(schema_);
+  std::vector<size_t> kept = no_ties(schema_.size());
+  for (const auto& [name, twin] : omitted_) {
+    const size_t t = *find_tensor(schema_, name);
+    kept[t] = find_tensor(schema_, twin).value_or(t);
   }
-  if (!indexes.empty()) {
-    follow_index(indexes[0]);
-    return;
+  ties_ = omitted_.empty() ? kept : common_ties(kept, kept);
+}
+
+bool CheckpointFiles::fit(const Schema& wanted,
+                          const std::function<bool(const std::string&)>& may_hide,
+                          const std::function<bool(const std::string&, bool)>& may_tie) {
+  std::multimap<std::string, std::string> by_shape;
+  for (const TensorInfo& tensor : wanted) {
+    if (find_tensor(schema_, tensor.name) && !omitted_.contains(tensor.name))
+      by_shape.emplace(describe(tensor), tensor.name);
   }
-  if (singles[0].find("-of-0") != std::string::npos &&
-      singles[0].find("-of-00001.") == std::string::npos) {
-    throw NotFound(concat(path_, " holds the shard ", quote(singles[0]),
-                          " but not the others or their index"));
+  Omitted more;
+  for (const TensorInfo& tensor : wanted) {
+    const auto [first, last] = by_shape.equal_range(describe(tensor));
+    if (first != last && !find_tensor(schema_, tensor.name) &&
+        may_tie(tensor.name, std::next(first) == last))
+      more[tensor.name] = first->second;
   }
-  add_shard(path_ / singles[0], singles[0]);
-  take_all_tensors();
+  const auto is_hidden = [&](const std::string& name) {
+    return !find_tensor(wanted, name) && may_hide(name);
+  };
+  const size_t hidden =
+      std::erase_if(held_, [&](const Held& held) { return is_hidden(held.tensor.name); });
+  std::erase_if(omitted_, [&](const auto& tie) { return is_hidden(tie.first); });
+  settle(more);
+  return hidden != 0 || !more.empty();
 }
 
 }  // namespace weightpulse

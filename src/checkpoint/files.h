@@ -2,52 +2,94 @@
 
 #include <map>
 
+#include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/weight_map.h"
 #include "tensor/source.h"
 
 namespace weightpulse {
 
-inline constexpr std::string_view kWeightsName = "model.safetensors";
+/// For each tensor that the files leave out, the one that it is tied to.
+using Omitted = std::map<std::string, std::string>;
+/// The key under which a header's metadata lists those, as JSON.
+inline constexpr const char* kOmittedKey = "weightpulse.ties";
+
+/// How weights lie in files. Every name is a path within the folder.
+struct FilePlan {
+  struct WeightFile {
+    std::string name;
+    std::string subfolder;  ///< Empty, or ending in a slash. It comes before each tensor's name.
+    SafetensorsHeader header;
+  };
+
+  /// For the folder and each subfolder, the file that a loader looks for first.
+  std::vector<std::string> weights_names;
+  std::vector<WeightFile> files;
+  SideFiles indexes;
+
+  /// Of the files, and then of the indexes.
+  std::vector<std::string> names() const;
+  /// That of the files of one subfolder together, without the omitted tensors.
+  Metadata metadata(const std::string& subfolder) const;
+};
 
 /// The open safetensors files of a checkpoint, as one Source.
 class CheckpointFiles final : public Source {
  public:
-  struct WeightFile {
-    std::string name;  ///< Within the folder.
-    File file;
-    SafetensorsHeader header;
-  };
-  struct Place {
-    size_t shard;
-    uint64_t offset;
-  };
-
+  /// A file, or a folder with the subfolders that its manifest names.
   explicit CheckpointFiles(const fs::path& path);
+  /// Only these models of a folder, each under its name or whatever else a loader would take.
+  CheckpointFiles(const fs::path& folder, const std::vector<std::string>& weights_names);
   std::unique_ptr<Reader> reader() const override;
   void read(size_t tensor, uint64_t offset, MutableByteView out) const;
 
   const fs::path& path() const { return path_; }
   bool is_folder() const { return is_folder_; }
-  /// The file that maps tensors to shards, if there is one.
-  const std::optional<std::string>& index_name() const { return index_name_; }
-  const std::vector<WeightFile>& weight_files() const { return weight_files_; }
-  /// Where each tensor of the schema lies.
-  const std::vector<Place>& places() const { return places_; }
+  const FilePlan& plan() const { return plan_; }
+  const Omitted& omitted() const { return omitted_; }
+  const std::vector<std::string>& subfolders() const { return subfolders_; }
+  bool has_subfolders() const { return fault_ || !subfolders_.empty(); }
+  bool is_whole() const { return !fault_; }
+  /// Throws whatever kept a subfolder from being read.
+  void check_whole() const;
+  /// The folder's own weights, without any subfolder's. Null if it has none.
+  std::unique_ptr<CheckpointFiles> top_only() const;
+
+  /// Takes on the names of `wanted` as far as it can: it hides the tensors that `may_hide`, and
+  /// ties a missing one that it `may_tie` to another of its shape. Returns whether anything
+  /// changed.
+  bool fit(const Schema& wanted, const std::function<bool(const std::string&)>& may_hide,
+           const std::function<bool(const std::string&, bool is_only_match)>& may_tie);
 
  private:
-  void add_shard(const fs::path& path, const std::string& name);
-  void take_all_tensors();
-  void follow_index(const std::string& name);
-  void open_folder();
+  struct Held {
+    TensorInfo tensor;
+    size_t file;
+    uint64_t offset;
+  };
+
+  void add_file(const fs::path& path, const std::string& name, const std::string& subfolder);
+  void add_single(const fs::path& path, const std::string& name, const std::string& subfolder);
+  void follow_index(const std::string& name, const std::string& subfolder);
+  void add_model(const std::string& subfolder);
+  void add_noted_ties();
+  /// Works out the schema from `held_`, and from `more` that are tied to those.
+  void settle(const Omitted& more);
 
   fs::path path_;
   bool is_folder_;
-  std::optional<std::string> index_name_;
-  std::vector<WeightFile> weight_files_;
-  std::vector<Place> places_;
+  FilePlan plan_;
+  std::vector<File> files_;
+  std::vector<Held> held_;
+  Omitted omitted_;
+  std::vector<std::string> subfolders_;
+  std::exception_ptr fault_;
 };
 
-/// The names of the shards that an index file lists, for each tensor.
-std::map<std::string, std::string> read_weight_map(const fs::path& index);
+/// What comes before the file's own name: nothing, or a path that ends in a slash.
+std::string subfolder_of(const std::string& name);
+/// The files with weights in `subfolder` that a loader might take, other than those `in_use`.
+std::vector<std::string> list_other_weights(const fs::path& folder, const std::string& subfolder,
+                                            const std::vector<std::string>& in_use);
 
 }  // namespace weightpulse

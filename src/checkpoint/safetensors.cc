@@ -33,6 +33,7 @@ struct Entry {
 class HeaderParser final : public json::json_sax_t {
  public:
   std::vector<Entry> entries;
+  Metadata metadata;
 
   bool null() override { return (depth_ == 1 && in_metadata_) || in_dtype() || other_value(); }
   bool boolean(bool /*value*/) override { return other_value(); }
@@ -52,7 +53,10 @@ class HeaderParser final : public json::json_sax_t {
     return true;
   }
   bool string(std::string& value) override {
-    if (depth_ == 2 && in_metadata_) return true;
+    if (depth_ == 2 && in_metadata_) {
+      metadata[metadata_key_] = std::move(value);
+      return true;
+    }
     if (depth_ == 2 && in_list_) take_field(kDType);
     if (depth_ != 2 || field_ != kDType) return other_value();
     entries.back().dtype = value;
@@ -79,7 +83,9 @@ class HeaderParser final : public json::json_sax_t {
       if (!entries.empty() && entries.back().fields != kAllFields)
         refuse_incomplete(entries.back());
       if (!in_metadata_) entries.emplace_back().tensor.name = name;
-    } else if (depth_ == 2 && !in_metadata_) {
+    } else if (in_metadata_) {
+      metadata_key_ = name;
+    } else if (depth_ == 2) {
       take_field(field_named(name));
     } else if (in_dtype()) {
       if (!entries.back().dtype.empty()) refuse("has two dtypes");
@@ -136,6 +142,7 @@ class HeaderParser final : public json::json_sax_t {
 
   size_t depth_ = 0;
   bool in_metadata_ = false;
+  std::string metadata_key_;
   bool in_list_ = false;
   Field field_ = kUnknown;
 };
@@ -196,6 +203,7 @@ SafetensorsHeader parse(const Blob& file, ByteView start, const std::string& lab
   if (skip_bom(text) != text || text.find('\0') != std::string_view::npos)
     throw CorruptData("its header is not valid JSON");
   json::sax_parse(text, &parser);
+  header.metadata = std::move(parser.metadata);
 
   std::vector<Entry>& entries = parser.entries;
   for (Entry& entry : entries) check_entry(entry, label);
@@ -244,13 +252,15 @@ SafetensorsHeader read_safetensors_header(const Blob& file, const std::string& l
   }
 }
 
-std::vector<SafetensorsHeader> make_safetensors_headers(const Schema& tensors) {
+std::vector<SafetensorsHeader> make_safetensors_headers(const Schema& tensors,
+                                                        const Metadata& metadata) {
   std::vector<size_t> order = no_ties(tensors.size());
   std::ranges::stable_sort(order, std::greater(),
                            [&](size_t t) { return traits(tensors[t].dtype).bits; });
-  SafetensorsHeader header = {Bytes(8), tensors, std::vector<uint64_t>(tensors.size())};
+  SafetensorsHeader header = {Bytes(8), tensors, std::vector<uint64_t>(tensors.size()), metadata};
   // transformers refuses a file whose metadata names no framework.
-  std::string text = R"({"__metadata__":{"format":"pt"})";
+  header.metadata.try_emplace("format", "pt");
+  std::string text = R"({"__metadata__":)" + json(header.metadata).dump();
   uint64_t end = 0;
   for (const size_t t : order) {
     header.offsets[t] = std::exchange(end, end + tensors[t].bytes());
@@ -265,8 +275,9 @@ std::vector<SafetensorsHeader> make_safetensors_headers(const Schema& tensors) {
     if (tensors.size() == 1)
       throw InvalidArgument("a tensor's name is longer than a safetensors file can hold");
     const auto middle = tensors.begin() + std::ssize(tensors) / 2;
-    std::vector<SafetensorsHeader> headers = make_safetensors_headers({tensors.begin(), middle});
-    std::ranges::move(make_safetensors_headers({middle, tensors.end()}),
+    std::vector<SafetensorsHeader> headers =
+        make_safetensors_headers({tensors.begin(), middle}, metadata);
+    std::ranges::move(make_safetensors_headers({middle, tensors.end()}, metadata),
                       std::back_inserter(headers));
     return headers;
   }

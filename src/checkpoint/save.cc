@@ -1,7 +1,9 @@
 #include "checkpoint/save.h"
 
+#include <iomanip>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "base/text.h"
 #include "patch/encode.h"
@@ -9,78 +11,108 @@
 namespace weightpulse {
 namespace {
 
-struct Destination {
-  const PendingFile* file;
-  uint64_t offset;
-};
+using nlohmann::json;
 
-/// Sends each tensor to all of its destinations. Files have no ties, so tied tensors are repeated.
-void write_tensors(const PatchedSource& source,
-                   const std::multimap<size_t, Destination>& destinations,
-                   const Execution& execution) {
-  std::multimap<size_t, Destination> by_first;
-  for (const auto& [tensor, destination] : destinations)
-    by_first.emplace(source.ties()[tensor], destination);
-  source.prove(execution, "writing", [&](const Cell& cell, ByteView bytes) {
-    for (auto [to, end] = by_first.equal_range(cell.tensor); to != end; ++to) {
+void plan_model(FilePlan& plan, const std::string& name, const Schema& tensors,
+                const Metadata& metadata) {
+  const std::string subfolder = subfolder_of(name);
+  std::vector<SafetensorsHeader> headers = make_safetensors_headers(tensors, metadata);
+  plan.weights_names.push_back(name);
+  if (headers.size() == 1) {
+    plan.files.push_back({name, subfolder, std::move(headers.front())});
+    return;
+  }
+  json index = {{"metadata", json::object()}};
+  for (size_t i = 0; i < headers.size(); ++i) {
+    const std::string shard =
+        concat(fs::path(name).stem().native(), std::setfill('0'), "-", std::setw(5), i + 1, "-of-",
+               std::setw(5), headers.size(), ".safetensors");
+    for (const TensorInfo& tensor : headers[i].tensors) index["weight_map"][tensor.name] = shard;
+    plan.files.push_back({subfolder + shard, subfolder, std::move(headers[i])});
+  }
+  const std::string text = index.dump();
+  plan.indexes[name + ".index.json"].assign(text.begin(), text.end());
+}
+
+}  // namespace
+
+FilePlan plan_single_files(const Schema& schema, const std::vector<std::string>& weights_names,
+                           const Omitted& omitted, const FilePlan* published) {
+  struct Model {
+    std::string name;
+    Schema tensors = {};
+    Omitted omitted = {};
+  };
+  // Of subfolders within each other, the inner one comes first.
+  std::map<std::string, Model, std::greater<>> models;
+  for (const std::string& name : weights_names) models.insert({subfolder_of(name), {name}});
+  models.insert({"", {kWeightsName}});
+  for (const TensorInfo& tensor : schema) {
+    auto& [subfolder, model] = *std::ranges::find_if(
+        models, [&](const auto& each) { return tensor.name.starts_with(each.first); });
+    const std::string name = tensor.name.substr(subfolder.size());
+    const auto tie = omitted.find(tensor.name);
+    if (tie != omitted.end() && subfolder.empty()) {
+      model.omitted.insert(*tie);
+    } else {
+      model.tensors.push_back({name, tensor.dtype, tensor.shape});
+    }
+  }
+  FilePlan plan;
+  for (const auto& [subfolder, model] : models | std::views::reverse) {
+    if (model.tensors.empty() && !(subfolder.empty() && schema.empty())) continue;
+    Metadata metadata = published != nullptr ? published->metadata(subfolder) : Metadata();
+    if (!model.omitted.empty()) metadata[kOmittedKey] = json(model.omitted).dump();
+    plan_model(plan, model.name, model.tensors, metadata);
+  }
+  return plan;
+}
+
+FilePlan plan_cast(FilePlan plan, const Schema& wire) {
+  for (FilePlan::WeightFile& file : plan.files) {
+    Schema tensors = file.header.tensors;
+    for (TensorInfo& tensor : tensors)
+      tensor.dtype = wire[*find_tensor(wire, file.subfolder + tensor.name)].dtype;
+    if (tensors != file.header.tensors)
+      file.header = make_safetensors_headers(tensors, file.header.metadata).front();
+  }
+  return plan;
+}
+
+Prove prover(const PatchedSource& source, const Execution& execution) {
+  return [&](const auto& visit) { source.prove(execution, "writing", visit); };
+}
+
+std::vector<PendingFile> write_files(const Source& source, const Prove& prove, const FilePlan& plan,
+                                     const std::function<fs::path(const std::string&)>& path_of) {
+  struct Destination {
+    const PendingFile* file;
+    uint64_t offset;
+  };
+  std::vector<PendingFile> files;
+  files.reserve(plan.files.size() + plan.indexes.size());
+  // Tied tensors are read once, and a tensor may stand in two shards.
+  std::multimap<size_t, Destination> destinations;
+  for (const auto& [name, subfolder, header] : plan.files) {
+    const PendingFile& file = files.emplace_back(path_of(name));
+    file.write(0, header.raw);
+    for (size_t i = 0; i < header.tensors.size(); ++i) {
+      TensorInfo tensor = header.tensors[i];
+      tensor.name.insert(0, subfolder);
+      const std::optional<size_t> t = find_tensor(source.schema(), tensor.name);
+      check_same_schema(t ? Schema{source.schema()[*t]} : Schema(), "the model", {tensor}, name);
+      destinations.emplace(source.ties()[*t], Destination{&file, header.offsets[i]});
+    }
+  }
+  prove([&](const Cell& cell, ByteView bytes) {
+    for (auto [to, end] = destinations.equal_range(cell.tensor); to != end; ++to) {
       const uint64_t offset = to->second.offset + cell.offset;
       to->second.file->write(offset, bytes);
       if (bytes.size() >= kCellBytes / 4) to->second.file->write_back(offset, bytes.size());
     }
   });
-}
-
-}  // namespace
-
-std::vector<PendingFile> write_safetensors(const PatchedSource& source, const fs::path& path,
-                                           const Execution& execution, std::string_view tag) {
-  const std::vector<SafetensorsHeader> headers = make_safetensors_headers(source.schema());
-  const bool is_sharded = headers.size() > 1;
-  if (is_sharded && tag.empty()) {
-    throw InvalidArgument(
-        concat(source.schema().size(), " tensors are more than one safetensors file can list"));
-  }
-  std::vector<PendingFile> files;
-  files.reserve(headers.size() + 1);
-  std::multimap<size_t, Destination> destinations;
-  nlohmann::json index = {{"metadata", nlohmann::json::object()}};
-  for (const SafetensorsHeader& header : headers) {
-    const std::string shard =
-        concat(path.stem().native(), "-", tag, "-", files.size() + 1, ".safetensors");
-    const PendingFile& file = files.emplace_back(is_sharded ? path.parent_path() / shard : path);
-    file.write(0, header.raw);
-    for (size_t t = 0; t < header.offsets.size(); ++t) {
-      destinations.emplace(destinations.size(), Destination{&file, header.offsets[t]});
-      if (is_sharded) index["weight_map"][header.tensors[t].name] = shard;
-    }
-  }
-  write_tensors(source, destinations, execution);
-  if (is_sharded)
-    files.emplace_back(path.native() + ".index.json").write(0, as_bytes(index.dump()));
+  for (const auto& [name, bytes] : plan.indexes) files.emplace_back(path_of(name)).write(0, bytes);
   return files;
-}
-
-void write_like(const CheckpointFiles& model, const PatchedSource& source,
-                const std::function<fs::path(const std::string&)>& path_of,
-                const Execution& execution) {
-  const Schema& schema = source.schema();
-  check_same_schema(schema, "the patch", model.schema(), "these weights");
-  std::vector<PendingFile> files;
-  files.reserve(model.weight_files().size());
-  std::multimap<size_t, Destination> destinations;
-  for (const CheckpointFiles::WeightFile& shard : model.weight_files()) {
-    const PendingFile& file = files.emplace_back(path_of(shard.name));
-    file.write(0, shard.header.raw);
-    // A second copy of a tensor in another shard is brought up to date too.
-    for (size_t i = 0; i < shard.header.tensors.size(); ++i) {
-      const TensorInfo& tensor = shard.header.tensors[i];
-      const auto found = std::ranges::lower_bound(schema, tensor.name, {}, &TensorInfo::name);
-      check_same_schema({*found}, "the index", {tensor}, shard.name);
-      destinations.emplace(found - schema.begin(), Destination{&file, shard.header.offsets[i]});
-    }
-  }
-  write_tensors(source, destinations, execution);
-  for (PendingFile& file : files) file.replace();
 }
 
 void write_patch_file(const Source* before, const Source& after, Codec codec, const fs::path& path,

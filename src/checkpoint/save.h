@@ -5,17 +5,20 @@
 
 namespace weightpulse {
 
-/// Writes `source` as the safetensors file `path`, and proves it. The caller commits the files, in
-/// order. If one header cannot list the tensors, they are shards beside `path`, named after
-/// `tag`, and then their index; with no `tag`, that throws InvalidArgument.
-std::vector<PendingFile> write_safetensors(const PatchedSource& source, const fs::path& path,
-                                           const Execution& execution, std::string_view tag = {});
+/// One file for each of `weights_names` that has tensors, with the metadata of any `published`
+/// files. Where one header cannot list the tensors, they become shards with an index.
+FilePlan plan_single_files(const Schema& schema, const std::vector<std::string>& weights_names,
+                           const Omitted& omitted = {}, const FilePlan* published = nullptr);
+/// `plan` with the dtypes that its tensors have in `wire`.
+FilePlan plan_cast(FilePlan plan, const Schema& wire);
 
-/// Writes `source` with the headers and shards of `model`, which must have the same tensors.
-/// `path_of` says where each shard goes. Proves the result before any file appears.
-void write_like(const CheckpointFiles& model, const PatchedSource& source,
-                const std::function<fs::path(const std::string& shard_name)>& path_of,
-                const Execution& execution);
+/// Shows every cell of a source to its argument, and throws unless they have the right digest.
+using Prove = std::function<void(const std::function<void(const Cell&, ByteView)>& visit)>;
+Prove prover(const PatchedSource& source, const Execution& execution);
+
+/// Writes `source` as `plan` says, and proves it. The caller commits the files, in order.
+std::vector<PendingFile> write_files(const Source& source, const Prove& prove, const FilePlan& plan,
+                                     const std::function<fs::path(const std::string&)>& path_of);
 
 /// As `write_patch`, to a file that appears whole or not at all.
 void write_patch_file(const Source* before, const Source& after, Codec codec, const fs::path& path,

@@ -14,34 +14,43 @@ constexpr std::string_view kTemplateFolder = "additional_chat_templates/";
 
 }  // namespace
 
+bool is_plain_path(std::string_view name) {
+  return is_utf8(name) && name.find('\0') == std::string_view::npos &&
+         std::ranges::none_of(split(name, '/'), [](std::string_view part) {
+           return part.empty() || part.starts_with('.');
+         });
+}
+
 bool is_side_file(std::string_view name) {
   constexpr std::array<std::string_view, 10> kEndings = {
       ".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".spm", ".vocab", ".codes", ".bpe"};
-  if (name.starts_with(kTemplateFolder)) name.remove_prefix(kTemplateFolder.size());
-  if (name.starts_with('.') ||
-      name.find_first_of(std::string_view("/\0", 2)) != std::string_view::npos)
+  if (!is_plain_path(name) || name.ends_with(".index.json") || name == "trainer_state.json" ||
+      name == kViewsName)
     return false;
-  if (name.ends_with(".index.json") || name == "trainer_state.json" || !is_utf8(name)) return false;
   return std::ranges::any_of(kEndings,
                              [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
-std::vector<std::string> list_side_files(const fs::path& folder) {
+std::vector<std::string> list_side_files(const fs::path& folder,
+                                         std::vector<std::string> subfolders) {
   std::vector<std::string> names;
-  for (const std::string_view prefix : {std::string_view(), kTemplateFolder}) {
-    for (const std::string& entry : list_folder(folder / prefix)) {
-      const std::string name = concat(prefix, entry);
-      if (is_side_file(name) && !is_folder(folder / name)) names.push_back(name);
+  subfolders.emplace_back();
+  for (const std::string& subfolder : subfolders) {
+    for (const std::string& prefix : {subfolder, concat(subfolder, kTemplateFolder)}) {
+      for (const std::string& entry : list_folder(folder / prefix)) {
+        const std::string name = prefix + entry;
+        if (is_side_file(name) && !is_folder(folder / name)) names.push_back(name);
+      }
     }
   }
   return names;
 }
 
-SideFiles read_side_files(const fs::path& folder) {
+SideFiles read_side_files(const fs::path& folder, const std::vector<std::string>& subfolders) {
   if (!is_folder(folder)) throw NotFound(concat(folder, " is not a folder"));
   SideFiles files;
   uint64_t total = 0;
-  for (const std::string& name : list_side_files(folder)) {
+  for (const std::string& name : list_side_files(folder, subfolders)) {
     const File file = File::open(folder / name);
     total += file.size();
     if (total > kMaxSideBytes) {

@@ -11,12 +11,19 @@ using SideFiles = std::map<std::string, Bytes>;
 
 inline constexpr uint64_t kMaxSideBytes = 256 << 20;
 
+/// Travels among the side files, but belongs in no folder.
+inline constexpr const char* kViewsName = "weightpulse_views.json";
+
+/// Whether a relative path stays within its folder, and leads through nothing hidden.
+bool is_plain_path(std::string_view name);
 /// Whether a file with this relative path travels with the weights. Going by a list of endings
 /// leaves out optimizer state, other copies of the weights, and keys.
 bool is_side_file(std::string_view name);
 
-std::vector<std::string> list_side_files(const fs::path& folder);
-SideFiles read_side_files(const fs::path& folder);
+/// Those of `folder`, and of its `subfolders`, which end in a slash.
+std::vector<std::string> list_side_files(const fs::path& folder,
+                                         std::vector<std::string> subfolders);
+SideFiles read_side_files(const fs::path& folder, const std::vector<std::string>& subfolders);
 /// Writes each file that differs, for the caller to commit.
 [[nodiscard]] std::vector<PendingFile> write_side_files(const SideFiles& files,
                                                         const fs::path& folder);

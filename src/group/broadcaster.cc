@@ -1,5 +1,6 @@
 #include <weightpulse/broadcaster.h>
 
+#include "base/crypto.h"
 #include "group/collectives.h"
 #include "patch/mirrored.h"
 #include "patch/snapshot.h"
@@ -13,10 +14,11 @@ class Broadcaster::Impl {
     if (!group_ || !transfer_) throw InvalidArgument("a broadcaster needs a group and a transfer");
   }
 
-  Broadcast send(const Weights& weights, const DiffOptions& options) {
+  Broadcast send(const Weights& weights, const DiffOptions& options, const std::string& views) {
     Broadcast done;
     group_->together([&] {
       check_role(true);
+      share_views(views);
       const MemorySource given(weights);
       const CastSource fresh(given, options.cast);
       // A new snapshot gives an empty patch, which ranks that loaded the same model pass.
@@ -49,8 +51,9 @@ class Broadcaster::Impl {
     Broadcast done;
     group_->together([&] {
       check_role(false);
+      const std::string views = share_views("");
       const Patch patch = Patch::from_bytes(deliver({}, {}));
-      const MutableWeights weights = mirror.attach(patch.tensors());
+      const MutableWeights weights = mirror.attach(patch.tensors(), views);
       const std::vector<std::string> differing = mirror.read_back();
       std::optional<Update> update;
       bool is_lost = false;
@@ -69,7 +72,7 @@ class Broadcaster::Impl {
       const auto write = mirror.stage(names_to_write(update, differing), update, is_lost);
       group_->exchange();
       if (update) update->commit();
-      write();
+      if (write) write();
     });
     return done;
   }
@@ -78,6 +81,16 @@ class Broadcaster::Impl {
   void check_role(bool sends) const {
     if (sends != (group_->rank() == source_))
       throw InvalidArgument("the source rank must call send, and every other rank receive");
+  }
+
+  /// They travel only when they change.
+  std::string share_views(const std::string& own) {
+    const bool is_source = group_->rank() == source_;
+    const std::vector<Sha256> hashes =
+        exchange_values(*group_, sha256(as_bytes(is_source ? own : views_)));
+    if (std::ranges::count(hashes, hashes.front()) != std::ssize(hashes))
+      views_ = as_text(deliver({own.begin(), own.end()}, {}));
+    return views_;
   }
 
   /// Takes the source's `bytes` to the `receivers`, or with none to all.
@@ -108,6 +121,7 @@ class Broadcaster::Impl {
   std::shared_ptr<Group> group_;
   unsigned source_;
   Transfer transfer_;
+  std::string views_;
   std::unique_ptr<Snapshot> snapshot_;
 };
 
@@ -117,8 +131,9 @@ Broadcaster::Broadcaster(Broadcaster&&) noexcept = default;
 Broadcaster& Broadcaster::operator=(Broadcaster&&) noexcept = default;
 Broadcaster::~Broadcaster() = default;
 
-Broadcast Broadcaster::send(const Weights& weights, const DiffOptions& options) {
-  return impl_->send(weights, options);
+Broadcast Broadcaster::send(const Weights& weights, const DiffOptions& options,
+                            const std::string& views) {
+  return impl_->send(weights, options, views);
 }
 
 Broadcast Broadcaster::receive(Mirror& weights, const Execution& execution) {

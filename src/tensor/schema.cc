@@ -170,6 +170,8 @@ void check_same_schema(const Schema& expected, std::string_view expected_label,
   list_some(message, "missing", missing);
   list_some(message, "extra", extra);
   list_some(message, "different", different);
+  if (!missing.empty() && !extra.empty())
+    message += "; if only the names differ, pass the model itself at both ends, or a transform";
   throw SchemaMismatch(message);
 }
 

@@ -3,13 +3,16 @@
 #include <fnmatch.h>
 #include <weightpulse/error.h>
 
+#include <cstring>
+
 #include "base/text.h"
 
 namespace weightpulse {
 
 bool Cast::keeps(const std::string& name) const {
   return std::ranges::any_of(keep, [&](const std::string& pattern) {
-    return name == pattern || ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+    return name == pattern || (std::strpbrk(pattern.c_str(), "*?[\\") != nullptr &&
+                               ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0);
   });
 }
 

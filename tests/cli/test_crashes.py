@@ -11,6 +11,7 @@ import subprocess
 import pytest
 
 import weightpulse as wp
+from support.folders import contents, save
 from support.programs import CLI, ROOT, cli, isolated, running
 
 INJECT = ROOT / "build/release/tests/libweightpulse_inject.so"
@@ -79,8 +80,9 @@ def test_a_sync_leaves_the_old_weights_or_the_new_also_if_its_recovery_fails(kin
     shutil.copytree(steps[0][1], folder)
     for number, code in each_fault(kind, folder, "sync", stream, folder):
         assert wp.digest(folder) in (digests[:2] if code else digests[1:2])
-        if json.loads((folder / "config.json").read_text())["step"] == 1:
-            assert wp.digest(folder) == digests[1]
+        if (folder / "config.json").exists():
+            step = json.loads((folder / "config.json").read_text())["step"]
+            assert wp.digest(folder) == digests[step]
         run_with_fault(kind, number // 2 + 1, ["sync", stream, folder])
         assert wp.digest(folder) in digests[:2]
         wp.sync(stream, folder)
@@ -91,6 +93,24 @@ def test_a_sync_leaves_the_old_weights_or_the_new_also_if_its_recovery_fails(kin
             "model.safetensors",
             "optimizer.pt",
         ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "options"),
+    [("kill", "embedder", []), ("kill", "sharded", ["--as-published"]), ("EIO", "pipeline", [])],
+)
+def test_an_update_of_several_files_leaves_no_mixture_that_loads(kind, model, options, tmp_path):
+    stream, saved = tmp_path / "stream", [save(tmp_path / str(n), model, n) for n in range(2)]
+    for step in range(2):
+        wp.publish(saved[step], stream, step)
+    cli("sync", stream, tmp_path / "new", *options)
+    wholes = [contents(saved[0]), contents(tmp_path / "new")]
+    gate = "model_index.json" if model == "pipeline" else "config.json"
+    folder = shutil.copytree(saved[0], tmp_path / "worker")
+    for _ in each_fault(kind, folder, "sync", stream, folder, *options):
+        assert contents(folder) in wholes or not (folder / gate).exists()
+        wp.sync(stream, folder, as_published=bool(options))
+        assert contents(folder) == wholes[1]
 
 
 @every_kind

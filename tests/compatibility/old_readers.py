@@ -13,6 +13,8 @@ import safetensors.torch
 import torch
 
 import weightpulse as wp
+from support.folders import save
+from support.models import build, held, load, nudge
 from support.programs import ROOT, isolated
 from support.weights import Trainer, bits
 
@@ -67,8 +69,8 @@ def test_it_reads_merges_prunes_and_continues_a_new_stream(tmp_path, codec, prot
     assert not wp.Publisher(stream, **keys).publish(trainer.step(), 61).is_anchor
     # The folder that the release kept goes on by patches too.
     assert not wp.sync(stream, tmp_path / "worker-stream", **keys).from_anchor
-    held = safetensors.torch.load_file(tmp_path / "worker-stream/model.safetensors")
-    assert bits(held) == bits(trainer.weights())
+    kept = safetensors.torch.load_file(tmp_path / "worker-stream/model.safetensors")
+    assert bits(kept) == bits(trainer.weights())
     assert (tmp_path / "worker-stream/config.json").read_text() == "{}"
     expect_at(stream, 61, wp.digest(trainer.weights()), *reading)
 
@@ -91,3 +93,28 @@ def test_it_applies_a_new_patch(tmp_path):
     (tmp_path / "patch").write_bytes(bytes(wp.diff(old, new)))
     released("apply", tmp_path / "old", tmp_path / "patch", "-o", tmp_path / "new")
     assert bits(safetensors.torch.load_file(tmp_path / "new")) == bits(new)
+
+
+def test_it_reads_the_stream_of_a_module_and_its_prune_loses_no_weights(tmp_path):
+    trainer, worker, stream = build("moe"), build("moe"), tmp_path / "stream"
+    with wp.Publisher(stream) as publisher:
+        for step in range(3):
+            publisher.publish(nudge(trainer), step)
+    wp.merge(stream, anchor=True)
+    released("prune", stream, "--keep-versions=1", "--keep-anchors=1", "--grace=0")
+    released("sync", stream, tmp_path / "folder")
+    wp.Subscriber(stream, worker.state_dict()).sync()
+    assert held(worker) == held(load("moe", tmp_path / "folder")) == held(trainer)
+
+
+def test_it_reads_shards_and_refuses_subfolders(tmp_path):
+    for kind, code in [("sharded", 0), ("embedder", 6), ("pipeline", 6)]:
+        wp.publish(save(tmp_path / kind, kind, 0), tmp_path / f"{kind}-stream", 0)
+        result = released("sync", tmp_path / f"{kind}-stream", tmp_path / f"{kind}-out", code=code)
+        assert ("forbidden name" in result.stderr) == bool(code)
+
+    # A stream that it began goes on as it was.
+    released("publish", tmp_path / "embedder", tmp_path / "old", "--step=0")
+    published = wp.publish(save(tmp_path / "next", "embedder", 1), tmp_path / "old", 1)
+    assert not published.is_anchor
+    expect_at(tmp_path / "old", 1, published.digest)

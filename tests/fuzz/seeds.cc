@@ -1,6 +1,6 @@
 #include "base/compress.h"
 #include "base/text.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/save.h"
 #include "fuzz/targets.h"
 #include "patch/container.h"
 #include "stream/format/attachments.h"
@@ -109,6 +109,7 @@ std::multimap<std::string, Bytes> fuzz_seeds() {
   seeds.emplace("safetensors", after(make_safetensors_headers(schema).front().raw, Bytes(12)));
   seeds.emplace("attachment",
                 encode_attachment(FolderFiles{.side_files = {{"config.json", Bytes(9)}}}));
+  seeds.emplace("attachment", *encode_attachment(plan_single_files(schema, {})));
   seeds.emplace("splice", Bytes{1, 100, 2, 50, 1, 20});
   const Bytes half(4);
   seeds.emplace("shards",

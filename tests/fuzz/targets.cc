@@ -105,7 +105,14 @@ void run_safetensors(ByteView input) {
     require(header.offsets[t] + header.tensors[t].bytes() <= input.size());
 }
 
+/// A folder's JSON files.
 void run_weight_map(ByteView input) {
+  for (const char* name : {"modules.json", kPipelineConfigName}) {
+    write_quickly(scratch() / name, input);
+    error_of([&] { list_subfolders(scratch() / ""); });
+    remove_file(scratch() / name);
+  }
+  ties_head({{kConfigName, {input.begin(), input.end()}}});
   write_quickly(scratch() / "index", input);
   for (const auto& [tensor, shard] : read_weight_map(scratch() / "index"))
     require(!shard.starts_with('/') && !shard.starts_with("../"));
@@ -139,10 +146,16 @@ void run_envelope(ByteView input) {
 void run_attachment(ByteView input) {
   const StreamContext context(memory_store(), {});
   Record record;
-  record.files = record.tensors = attach(context, input, std::nullopt, 1);
+  record.headers = record.files = record.tensors = attach(context, input, std::nullopt, 1);
   error_of([&] { read_schema(context, record); });
-  for (const auto& [name, bytes] : read_folder_files(context, record).side_files)
-    require(!name.starts_with('/') && !name.starts_with('.'));
+  const auto check_name = [](const std::string& name) {
+    require(!name.starts_with('/') && !name.starts_with('.') &&
+            name.find("/.") == std::string::npos);
+  };
+  error_of([&] { std::ranges::for_each(read_file_plan(context, record).names(), check_name); });
+  const FolderFiles files = read_folder_files(context, record);
+  std::ranges::for_each(files.weights_names, check_name);
+  for (const auto& [name, bytes] : files.side_files) check_name(name);
 }
 
 void run_splice(ByteView input) {

@@ -35,6 +35,7 @@ def test_the_demo_keeps_both_workers_identical_and_its_stream_loads(tmp_path):
     cli("sync", stream, folder, "--step", 1)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     assert model.dtype == torch.bfloat16
+    assert (folder / "model.safetensors").stat().st_size < 2.01 * model.num_parameters()
     assert transformers.AutoTokenizer.from_pretrained(folder).encode("4 + 4")
     assert not wp.Subscriber(stream, model.state_dict()).sync().from_anchor
     assert cli_json("sync", stream, folder)["patches"] == 1

@@ -131,7 +131,7 @@ def test_odd_layouts_are_read_as_plain_copies_and_never_patched(layout):
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
-        (torch.nn.Linear(2, 2), "state_dict"),
+        (torch.nn.ReLU(), "state_dict"),
         ({"w": [1.0]}, '"w" is a list'),
         ({3: torch.ones(1)}, "must be strings"),
         ({"\ud800": torch.ones(1)}, "Unicode"),

@@ -138,7 +138,8 @@ TEST_F(Trust, SideFilesCannotLeaveTheFolder) {
   const StreamContext context(store, {});
   Record head = read_head(context);
   for (const char* name :
-       {"../escape.json", "/tmp/escape.json", ".weightpulse.json", "model.safetensors"}) {
+       {"../escape.json", "/tmp/escape.json", ".weightpulse.json", "model.safetensors",
+        "a/../../b.json", "a//b.json", "../model.safetensors", "a/.git/config.json"}) {
     head.files = attach(context, encode_attachment(FolderFiles{.side_files = {{name, {}}}}), {}, 1);
     EXPECT_ERROR(read_folder_files(context, head), "CorruptData.*forbidden name");
   }

@@ -24,15 +24,19 @@ def sync(
     *,
     step: int | None = None,
     sequence: int | None = None,
+    as_published: bool = False,
     max_age: float | None = None,
     **options: Unpack[StreamOptions],
 ) -> Synced:
     """Bring a Hugging Face folder to the newest version, or to an earlier one.
 
     `step` names the newest version with that label, and `sequence` a version by its number.
+    `as_published` gives back a published checkpoint's own shards and index, byte for byte.
     """
     subscriber = subscriber_options(max_age, options)
-    settings = _core.FolderOptions(step=step, sequence=sequence, subscriber=subscriber)
+    settings = _core.FolderOptions(
+        step=step, sequence=sequence, subscriber=subscriber, as_published=as_published
+    )
     return synced_of(_core.sync(native_store(url), folder, settings))
 
 
@@ -45,6 +49,7 @@ def follow(
     post_url: str = "",
     post_body: str = "",
     stop: threading.Event | None = None,
+    as_published: bool = False,
     max_age: float | None = None,
     **options: Unpack[StreamOptions],
 ) -> None:
@@ -58,9 +63,12 @@ def follow(
         if after_sync:
             after_sync(synced_of(fields))
 
-    settings = subscriber_options(max_age, options)
-    hooks = _core.Hooks(command=command, post_url=post_url, post_body=post_body)
+    settings = _core.FolderOptions(
+        hooks=_core.Hooks(command=command, post_url=post_url, post_body=post_body),
+        subscriber=subscriber_options(max_age, options),
+        as_published=as_published,
+    )
     with contextlib.suppress(Cancelled):
         _core.follow(
-            native_store(url), folder, settings, hooks, report, (stop or threading.Event()).is_set
+            native_store(url), folder, settings, report, (stop or threading.Event()).is_set
         )

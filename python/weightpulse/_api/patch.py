@@ -8,7 +8,8 @@ from typing import Literal
 
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument
-from weightpulse._tensors.borrowed import Borrowed, Weights, dtype_name
+from weightpulse._tensors.borrowed import Borrowed, Model, Weights, dtype_name, is_module
+from weightpulse._tensors.outlet import Outlet, warn_of_scales
 from weightpulse._tensors.target import Target
 
 Codec = Literal["relative", "absolute"]
@@ -94,7 +95,8 @@ class Update:
         """
         self._weights.check_in_place()
         self._native.commit()
-        self._pass_on()
+        if self._pass_on:
+            self._pass_on()
 
 
 def diff(
@@ -112,11 +114,9 @@ def diff(
     those whose names match a glob in `keep`.
     """
     before, after = Borrowed(old, writable=False), Borrowed(new, writable=False)
-    return Patch(
-        _core.diff(
-            before.tensors, after.tensors, diff_options(codec, cast_of(dtype, keep), threads)
-        )
-    )
+    cast = cast_of(dtype, keep)
+    warn_of_scales(cast, after.tensors)
+    return Patch(_core.diff(before.tensors, after.tensors, diff_options(codec, cast, threads)))
 
 
 def anchor(
@@ -127,10 +127,9 @@ def anchor(
     keep: str | Iterable[str] = (),
 ) -> Patch:
     """Return all of `weights`, compressed, as a patch that needs no base."""
-    borrowed = Borrowed(weights, writable=False)
-    return Patch(
-        _core.anchor(borrowed.tensors, diff_options("relative", cast_of(dtype, keep), threads))
-    )
+    borrowed, cast = Borrowed(weights, writable=False), cast_of(dtype, keep)
+    warn_of_scales(cast, borrowed.tensors)
+    return Patch(_core.anchor(borrowed.tensors, diff_options("relative", cast, threads)))
 
 
 def prepare(patch: Patch | Sequence[Patch], weights: Weights, threads: int | None = None) -> Update:
@@ -156,15 +155,15 @@ def apply(patch: Patch | Sequence[Patch], weights: Weights, threads: int | None 
 
 
 def digest(
-    weights: Weights | StrPath,
+    weights: Model | StrPath,
     threads: int | None = None,
     *,
     dtype: object = None,
     keep: str | Iterable[str] = (),
 ) -> str:
-    """Return the identity of weights, or of the checkpoint at a path, after any cast."""
-    options = _core.Execution(threads=threads), cast_of(dtype, keep)
+    """Return the identity of weights, a module or a checkpoint, as they would be published."""
+    execution, outlet = _core.Execution(threads=threads), Outlet(cast_of(dtype, keep))
     if isinstance(weights, (str, os.PathLike)):
-        return _core.digest_checkpoint(weights, *options)
-    borrowed = Borrowed(weights, writable=False)
-    return _core.digest(borrowed.tensors, *options)
+        return _core.digest_checkpoint(weights, execution, outlet.cast)
+    borrowed = Borrowed(outlet.whole(weights) if is_module(weights) else weights, writable=False)
+    return _core.digest(borrowed.tensors, execution, outlet.cast)

@@ -10,7 +10,8 @@ from weightpulse import _core
 from weightpulse._api.patch import StrPath, cast_of
 from weightpulse._api.store import Location, native_store
 from weightpulse._api.stream import StreamOptions, stream_options
-from weightpulse._tensors.borrowed import Borrowed, Weights
+from weightpulse._tensors.borrowed import Borrowed, Model
+from weightpulse._tensors.outlet import Outlet
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -55,14 +56,20 @@ class Profiler:
         utilisation: float = 0.9,
         threads: int | None = None,
     ) -> None:
-        self._native = _core.Profiler(
-            _options(cast_of(dtype, keep), max_gap, learning_rate, step_time, utilisation, threads)
+        self._outlet = Outlet(cast_of(dtype, keep))
+        self._start = lambda cast: _core.Profiler(
+            _options(cast, max_gap, learning_rate, step_time, utilisation, threads)
         )
+        self._native = self._start(self._outlet.cast)
+        self._is_empty = True
 
-    def add(self, weights: Weights, step: int, *, gradient_density: float | None = None) -> None:
-        """Take the weights of the next step."""
-        borrowed = Borrowed(weights, writable=False)
+    def add(self, weights: Model, step: int, *, gradient_density: float | None = None) -> None:
+        """Take the weights of the next step: a mapping, or a module as it would be published."""
+        borrowed = Borrowed(self._outlet.whole(weights), writable=False)
+        if self._is_empty:
+            self._native = self._start(self._outlet.cast)  # A module may keep more in float32.
         self._native.add(borrowed.tensors, f"step {step}", gradient_density)
+        self._is_empty = False
 
     def profile(self) -> Profile:
         """Report on the steps so far."""

@@ -6,7 +6,7 @@ import contextlib
 import operator
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -22,8 +22,9 @@ from weightpulse._api.stream import (
     stream_options,
     version_of,
 )
-from weightpulse._tensors.borrowed import Borrowed, Transform, Weights
-from weightpulse._tensors.feeder import Feeder, Pairs
+from weightpulse._tensors.borrowed import Model, Transform
+from weightpulse._tensors.feeder import Feeder
+from weightpulse._tensors.outlet import Outlet, Pairs, Peft, check_peft
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -92,9 +93,11 @@ class Publisher:
     Args:
         dtype: Rounds float32 tensors to "bfloat16" or "float16"; other dtypes pass unchanged.
         keep: Names or globs of tensors that stay float32.
-        transform: Given a name and a tensor, returns the names and tensors to publish for it.
+        peft: For a model with a PEFT adapter: "merged", the default, or "adapter" alone.
+        transform: Given a name and a tensor of the state dict, returns those to publish for it.
         diff_on_device: Keeps a second snapshot on the GPU, and moves only the changes off it.
-        files: A folder whose config and tokenizer files travel with the stream.
+        files: A folder whose tokenizer and config files travel with the stream. A model's own
+            config does so anyway.
         background: Uploads behind the trainer's back. By default, unless the store is local.
         keep_every_step: Makes `publish` wait when uploads fall behind. Otherwise waiting steps
             become one patch.
@@ -111,6 +114,7 @@ class Publisher:
         dtype: object = None,
         keep: str | Iterable[str] = (),
         codec: Codec = "relative",
+        peft: Peft | None = None,
         transform: Transform | None = None,
         diff_on_device: bool = False,
         files: StrPath | None = None,
@@ -120,6 +124,7 @@ class Publisher:
         single_writer: bool = False,
         **options: Unpack[StreamOptions],
     ) -> None:
+        check_peft(peft)
         cast = cast_of(dtype, keep)
         settings = publisher_options(
             codec,
@@ -132,24 +137,22 @@ class Publisher:
             keep_every_step=keep_every_step,
         )
         self._native = _core.Publisher(native_store(url), settings)
-        self._feeder = Feeder(cast, transform, diff_on_device)
+        outlet = Outlet(cast, transform, peft, self._native, files)
+        self._feeder = Feeder(self._native, outlet, diff_on_device)
         self._finish = weakref.finalize(
             self, failing_the_exit()(_finish), self._native, os.getpid()
         )
 
-    def publish(self, weights: Weights | Pairs, step: int, *, anchor: bool = False) -> Published:
+    def publish(self, weights: Model | Pairs, step: int, *, anchor: bool = False) -> Published:
         """Publish a step, returning once the weights may be changed again.
 
-        `weights` may be an iterator of names and tensors. It is always read to its end, and each
-        tensor may be freed or reused as soon as the next is asked for.
+        `weights` is a torch module, which travels as `save_pretrained` would write it, or a mapping
+        from names to tensors. It may also be an iterator of those. That is always read to its end,
+        and each tensor may be freed or reused as soon as the next is asked for.
         `anchor` sends all the weights, which is also how a stream changes its set of tensors.
         A background upload that failed is raised here or by `flush`; the next call carries on.
         """
-        step = operator.index(step)
-        if not isinstance(weights, Mapping) or self._feeder.is_needed(weights):
-            return Published(**self._feeder.publish(self._native, weights, step, anchor))
-        borrowed = Borrowed(weights, writable=False)
-        return Published(**self._native.publish(borrowed.tensors, step, anchor))
+        return Published(**self._feeder.publish(weights, operator.index(step), anchor))
 
     def flush(self) -> Version | None:
         """Wait for every upload, and return the newest version."""

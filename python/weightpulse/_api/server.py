@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from weightpulse import _core
 from weightpulse._api.patch import StrPath
 from weightpulse._api.store import Location, native_store
-from weightpulse._api.stream import logger
+from weightpulse._errors import logger
 
 if TYPE_CHECKING:
     from typing_extensions import Self

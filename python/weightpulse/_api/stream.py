@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -13,12 +12,10 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from weightpulse import _core
 from weightpulse._api.patch import StrPath
 from weightpulse._api.store import Location, native_store
-from weightpulse._errors import Cancelled, InvalidArgument
+from weightpulse._errors import Cancelled, InvalidArgument, logger
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-logger = logging.getLogger("weightpulse")
 
 
 class StreamOptions(TypedDict, total=False):

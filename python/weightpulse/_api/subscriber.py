@@ -12,8 +12,8 @@ from weightpulse._api.patch import StrPath
 from weightpulse._api.store import Location, native_store
 from weightpulse._api.stream import StreamOptions, Version, stream_options, version_of
 from weightpulse._errors import InvalidArgument
-from weightpulse._tensors.borrowed import Transform, Weights
-from weightpulse._tensors.target import Target
+from weightpulse._tensors.attachment import Attachment
+from weightpulse._tensors.borrowed import Model, Transform
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -48,11 +48,11 @@ class StreamUpdate:
     def __init__(
         self,
         native: _core.StreamUpdate,
-        weights: Target,
+        weights: Attachment,
         after_commit: Callable[[StreamUpdate], object] | None,
     ) -> None:
         self._native = native
-        self._weights = weights
+        self._weights, self._target = weights, weights.target
         self._after_commit = after_commit
         self.info: Synced = synced_of(native.info())
         self.version: Version = self.info.version
@@ -60,14 +60,14 @@ class StreamUpdate:
     @property
     def changed_tensors(self) -> list[str]:
         """The names of the tensors that `commit` writes to."""
-        return self._native.changed_tensors()
+        return self._target.own_names(self._native.changed_tensors())
 
     def commit(self) -> None:
         """Write the changes; the only part that needs a pause.
 
         Raises Conflict, writing nothing, if another update was committed after this was fetched.
         """
-        self._weights.check_in_place()
+        self._weights.check_unmoved(self._target)
         self._native.commit()
         if self._after_commit:
             self._after_commit(self)
@@ -82,7 +82,8 @@ class Subscriber:
     A call that fails leaves the weights as they were. Warnings go to the "weightpulse" logger.
 
     Args:
-        weights: Contiguous tensors with the stream's names, dtypes and shapes.
+        weights: A torch module, whose tensors are looked up at each fetch. Or contiguous tensors
+            with the stream's names, dtypes and shapes, or those of the trainer's state dict.
         transform: Given a name and a tensor, returns views of it under the stream's names.
         max_age: Raises TrustError when the newest version is older than this many seconds.
         after_commit: Called once after each new version or repair, to reset caches, for example.
@@ -93,7 +94,7 @@ class Subscriber:
     def __init__(
         self,
         url: Location,
-        weights: Weights,
+        weights: Model,
         *,
         transform: Transform | None = None,
         max_age: float | None = None,
@@ -101,14 +102,12 @@ class Subscriber:
         downloads: StrPath | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
-        self._weights = Target(weights, transform)
+        self._given, self._weights = weights, Attachment(weights, transform)
         self._hook = after_commit
         self._owes_hook = False
         store, settings = native_store(url), subscriber_options(max_age, options, downloads)
-        if self._weights.has_mirror:
-            self._native = _core.Subscriber.mirrored(store, self._weights, settings)
-        else:
-            self._native = _core.Subscriber(store, self._weights.tensors, settings)
+        known = self._weights.target.tensors
+        self._native = _core.Subscriber.mirrored(store, self._weights, settings, known)
         weakref.finalize(self, self._native.stop_download)
 
     @property
@@ -122,7 +121,7 @@ class Subscriber:
         It waits for a download that is making progress, but not for a store that is away. Then it
         warns and returns None, and the download goes on for the next call.
         """
-        self._weights.check_in_place()
+        self._weights.check_given()
         native = self._native.fetch(timeout)
         return StreamUpdate(native, self._weights, self._after_commit) if native else None
 
@@ -134,7 +133,7 @@ class Subscriber:
         Checks the real bytes even if nothing is new. Raises NotFound if the stream is still empty
         after `timeout` seconds, and StoreError if the store is away for that long.
         """
-        self._weights.check_in_place()
+        self._weights.check_given()
         if sequence is None:
             native = self._native.fetch_current(timeout, step)
         elif step is None and sequence >= 0:

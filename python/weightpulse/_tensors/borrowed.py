@@ -7,8 +7,11 @@ from typing import Any
 from weightpulse._errors import InvalidArgument
 
 Weights = Mapping[str, Any]
+Model = Weights | Any  # A torch.nn.Module too.
 Transform = Callable[[str, Any], Mapping[str, Any]]
 Description = tuple[str, str, tuple[int, ...], int, int]
+
+ZERO3_ADVICE = ", as DeepSpeed ZeRO-3 leaves of a partitioned parameter; gather it first"
 
 
 class Addresses:
@@ -52,6 +55,7 @@ class Borrowed:
         self._copies: dict[object, Any] = {}
         self.addresses = Addresses()
         self.tensors = [self._describe(name, tensor) for name, tensor in weights.items()]
+        self.has_copies = bool(self._copies)
 
     def _describe(self, name: object, tensor: Any) -> Description:
         if not isinstance(name, str):
@@ -124,6 +128,16 @@ def is_torch(tensor: object) -> bool:
     return torch is not None and isinstance(tensor, torch.Tensor)
 
 
+def is_module(weights: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(weights, torch.nn.Module)
+
+
+def is_distributed(tensor: object) -> bool:
+    library = sys.modules.get("torch.distributed.tensor")
+    return library is not None and isinstance(tensor, library.DTensor)
+
+
 def _is_dense(tensor: Any) -> bool:
     strided = tensor.layout == sys.modules["torch"].strided
     return strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
@@ -131,21 +145,41 @@ def _is_dense(tensor: Any) -> bool:
 
 def has_memory(tensor: Any) -> bool:
     """Whether this is a torch tensor with elements of its own. A DTensor's address is 0."""
-    return bool(
-        is_torch(tensor)
-        and _is_dense(tensor)
-        and tensor.data_ptr()
-        and tensor.untyped_storage().nbytes()
+    if not is_torch(tensor):
+        return False
+    try:
+        return bool(
+            _is_dense(tensor)
+            and (storage := tensor.untyped_storage()).device.type != "meta"
+            and tensor.data_ptr()
+            and storage.nbytes()
+        )
+    except (RuntimeError, ValueError):  # As subclasses do that wrap other tensors.
+        return False
+
+
+def _why_no_memory(tensor: Any) -> str:
+    torch = sys.modules["torch"]
+    if is_distributed(tensor):
+        return "is a DTensor, with no memory of its own; use weightpulse.torch.ShardedPublisher"
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return f"is a {type(tensor).__name__}, a tensor subclass with no plain memory of its own"
+    if tensor.is_meta:
+        return "is on the meta device, so it has no values; it was never loaded, or is offloaded"
+    if _is_dense(tensor):
+        return "has no memory of its own, since its storage was freed"
+    return (
+        "is nested" if tensor.is_nested else "is quantized" if tensor.is_quantized else "is sparse"
     )
 
 
 def check_has_memory(tensor: Any) -> None:
-    if not _is_dense(tensor):
-        raise InvalidArgument("is sparse, quantized, nested or on the meta device")
-    if tensor.numel() and not has_memory(tensor):
-        raise InvalidArgument(
-            "has no memory of its own; for a DTensor, use weightpulse.torch.ShardedPublisher"
-        )
+    if sys.modules["torch"].nn.parameter.is_lazy(tensor):
+        raise InvalidArgument("is not initialised yet; run the lazy module once")
+    if hasattr(tensor, "ds_id") and not tensor.numel():
+        raise InvalidArgument(f"is an empty placeholder{ZERO3_ADVICE}")
+    if not _is_dense(tensor) or (tensor.numel() and not has_memory(tensor)):
+        raise InvalidArgument(_why_no_memory(tensor))
     if tensor.numel():
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         end = (tensor.storage_offset() + last + 1) * tensor.element_size()
@@ -163,7 +197,7 @@ def tie_key(tensor: Any) -> object:
     if has_memory(tensor):
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         return view, tensor.is_conj(), tensor.is_neg()
-    if hasattr(tensor, "ctypes"):
+    if not is_torch(tensor) and hasattr(tensor, "ctypes"):
         return tensor.ctypes.data, tensor.dtype, tensor.shape, tensor.strides
     return id(tensor)
 

@@ -7,37 +7,50 @@ from weightpulse import _core
 from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.borrowed import (
     Borrowed,
-    Transform,
+    Description,
+    Model,
     Weights,
     check_mapping,
     has_memory,
     is_on_device,
     tied_groups,
-    transformed,
 )
-
-Pairs = Iterable[tuple[str, Any]]
+from weightpulse._tensors.outlet import Outlet, Pairs
 
 
 class Feeder:
     """While the core encodes one batch from a device, the next is already being copied."""
 
-    def __init__(self, cast: _core.Cast, transform: Transform | None, diff_on_device: bool) -> None:
-        self._cast = cast
-        self._transform = transform
+    def __init__(self, native: _core.Publisher, outlet: Outlet, diff_on_device: bool) -> None:
+        self._native, self._outlet = native, outlet
         self._held: dict[str, Any] | None = {} if diff_on_device else None
         self._held_digest: str | None = None
+        self._described: tuple[object, list[Description]] = (None, [])
 
-    def is_needed(self, weights: Weights) -> bool:
-        return self._transform is not None or any(map(self._goes_by_device, weights.values()))
+    def publish(self, given: Model | Pairs, step: int, anchor: bool) -> dict[str, Any]:
+        looked, token = self._outlet.look(given, anchor)
+        # A module with thousands of experts is described only when its memory has moved.
+        if token is not None and token == self._described[0]:
+            return self._native.publish(self._described[1], step, anchor)
+        weights = self._outlet.open(looked)
+        if (
+            not isinstance(weights, Mapping)
+            or self._outlet.transform
+            or any(map(self._goes_by_device, weights.values()))
+        ):
+            return self._publish_in_turn(weights, step, anchor)
+        borrowed = Borrowed(self._outlet.convert(weights), writable=False)
+        self._outlet.check()
+        self._described = (
+            (None, []) if borrowed.has_copies or token is None else (token, borrowed.tensors)
+        )
+        return self._native.publish(borrowed.tensors, step, anchor)
 
-    def publish(
-        self, native: _core.Publisher, weights: Weights | Pairs, step: int, anchor: bool
-    ) -> dict[str, Any]:
+    def _publish_in_turn(self, weights: Weights | Pairs, step: int, anchor: bool) -> dict[str, Any]:
         pairs = pairs_of(weights)
         batches = tied_groups(weights) if isinstance(weights, Mapping) else map(alone, pairs)
         try:
-            published = native.publish_in_turn(
+            published = self._native.publish_in_turn(
                 lambda intake: self._fill(intake, batches), step, anchor
             )
         except Exception:
@@ -58,13 +71,13 @@ class Feeder:
             self._held.clear()
         deliver = None
         for given in batches:
-            batch = transformed(given, self._transform)
+            batch = self._outlet.convert(given)
             far = {name: tensor for name, tensor in batch.items() if self._goes_by_device(tensor)}
             earlier, deliver = deliver, None
             if far:
                 from weightpulse._devices.source import start
 
-                deliver = start(far, self._cast, self._held, compare)
+                deliver = start(far, self._outlet.cast, self._held, compare)
             if earlier:
                 earlier(intake)
             if near := {name: tensor for name, tensor in batch.items() if name not in far}:
@@ -72,6 +85,7 @@ class Feeder:
                 intake.add(borrowed.tensors)
         if deliver:
             deliver(intake)
+        self._outlet.check()
 
 
 def pairs_of(weights: Weights | Pairs) -> Iterator[tuple[str, Any]]:

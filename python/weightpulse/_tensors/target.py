@@ -10,7 +10,6 @@ from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.borrowed import (
     Addresses,
     Borrowed,
-    Description,
     Transform,
     Weights,
     has_memory,
@@ -25,30 +24,34 @@ if TYPE_CHECKING:
 class Target:
     """Gives the core host memory for every tensor: its own, or a copy if it is on a device.
 
-    `attach`, `read_back` and `stage` are those of the core's Mirror.
+    `read_back` and `stage` are those of the core's Mirror.
     """
 
     def __init__(self, weights: Weights, transform: Transform | None = None) -> None:
-        self._originals = Addresses()
-        weights = transformed(weights, transform and self._views_only(transform))
+        self.originals = Addresses()
+        self.weights = viewed(weights, transform)
+        if transform:
+            for name, tensor in weights.items():
+                if has_memory(tensor):
+                    self.originals.watch(name, tensor)
         self._mirror: Mirror | None = None
-        if far := {name: tensor for name, tensor in weights.items() if is_on_device(tensor)}:
+        if far := {name: tensor for name, tensor in self.weights.items() if is_on_device(tensor)}:
             from weightpulse._devices.mirror import Mirror
 
             self._mirror = Mirror(far)
-            weights = {**weights, **self._mirror.weights}
-        self._borrowed = Borrowed(weights, writable=True)
+        near = self._mirror.weights if self._mirror else {}
+        self._borrowed = Borrowed({**self.weights, **near}, writable=True)
         self.tensors = self._borrowed.tensors
-        self.has_mirror = self._mirror is not None
 
     def check_in_place(self) -> None:
-        self._originals.check()
+        self.originals.check()
         self._borrowed.addresses.check()
         if self._mirror:
             self._mirror.addresses.check()
 
-    def attach(self, _wanted: object) -> list[Description]:
-        return self.tensors
+    def own_names(self, names: list[str]) -> list[str]:
+        """What the caller calls the tensors that hold these of the stream."""
+        return names
 
     def read_back(self) -> list[str]:
         if self._mirror:
@@ -57,25 +60,26 @@ class Target:
 
     def stage(
         self, names: list[str], update: _core.Update | None, from_anchor: bool
-    ) -> Callable[[], None]:
+    ) -> Callable[[], None] | None:
         if self._mirror and update:
             return self._mirror.stage(names, update, whole=from_anchor)
-        return lambda: None
+        return None
 
-    def _views_only(self, transform: Transform) -> Transform:
-        def checked(name: str, tensor: Any) -> Weights:
-            if has_memory(tensor):
-                self._originals.watch(name, tensor)
-            views = transformed({name: tensor}, transform)
-            for made, view in views.items():
-                if not _is_view(view, tensor):
-                    raise InvalidArgument(
-                        f'transform made "{made}" as a copy of "{name}", which cannot be patched; '
-                        "return a view, or use EngineSubscriber"
-                    )
-            return views
 
-        return checked
+def viewed(weights: Weights, transform: Transform | None) -> Weights:
+    """Apply a transform that may give only views."""
+
+    def checked(name: str, tensor: Any) -> Weights:
+        views = transformed({name: tensor}, transform)
+        for made, view in views.items():
+            if not _is_view(view, tensor):
+                raise InvalidArgument(
+                    f'transform made "{made}" as a copy of "{name}", which cannot be patched; '
+                    "return a view, or use EngineSubscriber"
+                )
+        return views
+
+    return dict(transformed(weights, transform and checked).items())
 
 
 def _is_view(view: Any, tensor: Any) -> bool:

@@ -11,8 +11,9 @@ from weightpulse import _core
 from weightpulse._api.patch import Codec, cast_of, diff_options
 from weightpulse._devices.transfer import within_reach
 from weightpulse._errors import InvalidArgument
-from weightpulse._tensors.borrowed import Borrowed, Weights, check_mapping
-from weightpulse._tensors.target import Target
+from weightpulse._tensors.attachment import Attachment
+from weightpulse._tensors.borrowed import Borrowed, Model
+from weightpulse._tensors.outlet import Outlet
 from weightpulse.torch._group import Group
 
 
@@ -51,24 +52,25 @@ class Broadcaster:
         self._is_source = self._group.rank == src
         self._codec, self._dtype, self._threads = codec, dtype, threads
         self._keep = [keep] if isinstance(keep, str) else list(keep)
+        self._outlet: Outlet | None = None
         transfer = functools.partial(self._group.wire.transfer, src)
         self._native = _core.Broadcaster(self._group.native, src, transfer)
 
-    def broadcast(self, weights: Weights) -> Broadcast:
+    def broadcast(self, weights: Model) -> Broadcast:
         """Every rank calls this: the source with its weights, the others with those to overwrite.
 
-        No rank writes until all have verified the result. A fault on one is raised on all.
+        Each is a module or a mapping. No rank writes until all have verified the result. A fault on
+        one is raised on all.
         """
 
         def send() -> dict[str, Any]:
-            check_mapping(weights)
-            cast = cast_of(self._dtype, self._keep)
-            borrowed = Borrowed(within_reach(weights, cast), writable=False)
-            return self._native.send(
-                borrowed.tensors, diff_options(self._codec, cast, self._threads)
-            )
+            outlet = self._outlet = self._outlet or Outlet(cast_of(self._dtype, self._keep))
+            borrowed = Borrowed(within_reach(outlet.whole(weights), outlet.cast), writable=False)
+            outlet.check()
+            options = diff_options(self._codec, outlet.cast, self._threads)
+            return self._native.send(borrowed.tensors, options, outlet.views)
 
         def receive() -> dict[str, Any]:
-            return self._native.receive(Target(weights), _core.Execution(threads=self._threads))
+            return self._native.receive(Attachment(weights), _core.Execution(threads=self._threads))
 
         return Broadcast(**self._group.together(send if self._is_source else receive))

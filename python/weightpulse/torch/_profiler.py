@@ -1,10 +1,12 @@
 """The profiler, as a hook on an optimizer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from weightpulse._api.profile import Profiler
+from weightpulse._errors import InvalidArgument
 
 
 class OptimizerProfiler(Profiler):
@@ -21,8 +23,13 @@ class OptimizerProfiler(Profiler):
         rate = max(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups)
         super().__init__(**{"dtype": "bfloat16", "learning_rate": rate, **options})
         self._model = model
+        self._weights: Callable[[], object] = lambda: model
         self._step = 0
-        self.add(model.state_dict(), self._step)
+        try:
+            self.add(model, self._step)
+        except InvalidArgument:  # What cannot be saved or merged can still be measured.
+            self._weights = model.state_dict
+            self.add(model.state_dict(), self._step)
         self._hook = optimizer.register_step_post_hook(self._after_step)
 
     def remove(self) -> None:
@@ -34,4 +41,4 @@ class OptimizerProfiler(Profiler):
         nonzero = sum(int(p.grad.to_dense().count_nonzero()) for p in trained if p.grad is not None)
         elements = sum(p.numel() for p in trained)
         self._step += 1
-        self.add(self._model.state_dict(), self._step, gradient_density=nonzero / max(1, elements))
+        self.add(self._weights(), self._step, gradient_density=nonzero / max(1, elements))

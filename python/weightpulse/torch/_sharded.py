@@ -23,12 +23,12 @@ from weightpulse._api.stream import (
     StreamOptions,
     Version,
     inspect,
-    logger,
     version_of,
 )
-from weightpulse._errors import InvalidArgument, StoreError
-from weightpulse._tensors.borrowed import Transform, Weights, transformed
-from weightpulse._tensors.feeder import Pairs, alone, pairs_of
+from weightpulse._errors import InvalidArgument, StoreError, logger
+from weightpulse._tensors.borrowed import Model, Transform, Weights
+from weightpulse._tensors.feeder import alone, pairs_of
+from weightpulse._tensors.outlet import Outlet, Pairs, Peft, check_peft
 from weightpulse.torch._group import Group
 from weightpulse.torch._shards import Shards, shard_by_rows, split_by_placement
 
@@ -74,6 +74,7 @@ class ShardedPublisher:
         dtype: object = None,
         keep: str | Iterable[str] = (),
         codec: Codec = "relative",
+        peft: Peft | None = None,
         transform: Transform | None = None,
         files: StrPath | None = None,
         background: bool | None = None,
@@ -83,43 +84,56 @@ class ShardedPublisher:
         **options: Unpack[StreamOptions],
     ) -> None:
         self._group = Group(group)
-        self._transform = transform
 
         def start() -> _core.ShardedPublisher:
-            self._cast = cast_of(dtype, keep)
+            check_peft(peft)
             settings = publisher_options(
-                codec, self._cast, files, retention, single_writer, options, background=background
+                codec,
+                cast_of(dtype, keep),
+                files,
+                retention,
+                single_writer,
+                options,
+                background=background,
             )
             return _core.ShardedPublisher(
                 native_store(url), self._group.native, settings, not keep_every_step
             )
 
         self._native = self._group.together(start)
+        self._outlet = Outlet(
+            cast_of(dtype, keep), transform, peft, self._native, files, in_ranks=True
+        )
         self._unflushed: list[Published] = []
         check = functools.partial(inspect, url, **options) if self._group.rank == 0 else None
         self._abandon = weakref.finalize(
             self, _abandon, self._native, self._unflushed, check, os.getpid()
         )
 
-    def publish(self, weights: Weights | Pairs, step: int, *, anchor: bool = False) -> Published:
+    def publish(self, weights: Model | Pairs, step: int, *, anchor: bool = False) -> Published:
         """Publish a step. Of a plain tensor or a replica, the lowest rank's copy counts.
 
-        `weights` may be an iterator of names and tensors, as for Publisher.
+        `weights` is a module, a mapping or an iterator, as for Publisher.
         """
         pairs: Iterator[tuple[str, Any]] = iter(())
 
         def publish() -> dict[str, Any]:
             nonlocal pairs
-            pairs = pairs_of(weights)
-            if not isinstance(weights, Mapping):
+            given = self._outlet.open(self._outlet.look(weights, anchor)[0])
+            pairs = pairs_of(given)
+            # A module's tensors may have to come in turn on only some stages of a pipeline.
+            if any(self._group.native.exchange(b"" if isinstance(given, Mapping) else b"1")):
+                given = pairs = iter(given.items()) if isinstance(given, Mapping) else pairs
+            if not isinstance(given, Mapping):
                 return self._native.publish_in_turn(
                     lambda intake: self._fill(intake, pairs),
                     pairs,
                     operator.index(step),
                     bool(anchor),
                 )
-            ranges, others = split_by_placement(transformed(weights, self._transform))
-            shards = Shards(ranges | shard_by_rows(self._group, others), self._cast)
+            ranges, others = split_by_placement(self._outlet.convert(given))
+            shards = Shards(ranges | shard_by_rows(self._group, others), self._outlet.cast)
+            self._outlet.check()
             return self._native.publish(
                 shards.tensors, shards.offsets, operator.index(step), bool(anchor)
             )
@@ -154,16 +168,17 @@ class ShardedPublisher:
 
     def _fill(self, intake: _core.ShardIntake, pairs: Pairs) -> None:
         def add(weights: Weights) -> None:
-            shards = Shards(weights, self._cast)
+            shards = Shards(weights, self._outlet.cast)
             intake.add(shards.tensors, shards.offsets)
 
         # Ranks may yield different tensors, so they can meet to reshard only at the end.
         put_off: dict[str, Any] = {}
         for pair in pairs:
-            ranges, others = split_by_placement(transformed(alone(pair), self._transform))
+            ranges, others = split_by_placement(self._outlet.convert(alone(pair)))
             add(ranges)
             for name, tensor in others.items():
                 if name in put_off:
                     raise InvalidArgument(f'the name "{name}" appears twice')
                 put_off[name] = tensor.clone()
         add(shard_by_rows(self._group, put_off))
+        self._outlet.check()

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from weightpulse import _core
 from weightpulse._devices.transfer import within_reach
 from weightpulse._errors import InvalidArgument
+from weightpulse._modules.ranks import Span, first_row, is_by_rows
 from weightpulse._tensors.borrowed import Borrowed, Description, Weights, stored_shape
 from weightpulse.torch._group import Group
 
@@ -18,19 +19,24 @@ class Shards:
     """Each of `tensors` has the shape of the whole, and the memory of the shard at its offset."""
 
     def __init__(self, weights: Weights, cast: _core.Cast) -> None:
-        local = {name: t.to_local() if isinstance(t, DTensor) else t for name, t in weights.items()}
+        local = {
+            name: t.to_local() if isinstance(t, DTensor) else t.local if isinstance(t, Span) else t
+            for name, t in weights.items()
+        }
         self._borrowed = Borrowed(within_reach(local, cast), writable=False)
         self.tensors: list[Description] = []
         self.offsets: list[int] = []
         for name, dtype, shape, address, size in self._borrowed.tensors:
-            whole = weights[name]
-            is_shard = isinstance(whole, DTensor)
+            whole, offset = weights[name], 0
+            if isinstance(whole, Span):
+                offset = whole.start * size // whole.local.numel()
+            elif isinstance(whole, DTensor) and size and shape:
+                offset = first_row(whole) * size // shape[0]
+            is_shard = isinstance(whole, (DTensor, Span))
             self.tensors.append(
                 (name, dtype, stored_shape(whole) if is_shard else shape, address, size)
             )
-            self.offsets.append(
-                _first_row(whole) * size // shape[0] if is_shard and size and shape else 0
-            )
+            self.offsets.append(offset)
 
 
 def split_by_placement(weights: Weights) -> tuple[dict[str, Any], dict[str, DTensor]]:
@@ -40,7 +46,7 @@ def split_by_placement(weights: Weights) -> tuple[dict[str, Any], dict[str, DTen
         for name, t in weights.items()
         if not isinstance(t, DTensor) or t.device_mesh.get_coordinate() is not None
     }
-    others = {name: t for name, t in held.items() if not _is_one_range(t)}
+    others = {name: t for name, t in held.items() if isinstance(t, DTensor) and not is_by_rows(t)}
     return {name: t for name, t in held.items() if name not in others}, others
 
 
@@ -70,14 +76,3 @@ def shard_by_rows(group: Group, tensors: dict[str, DTensor]) -> dict[str, DTenso
             rows = tensor.redistribute(mesh, [Shard(0) if tensor.ndim else Replicate()] * mesh.ndim)
             result[name] = rows.clone()  # Its shard may be a view of all that was gathered.
     return result
-
-
-def _is_one_range(tensor: Any) -> bool:
-    return not isinstance(tensor, DTensor) or all(
-        type(each) is Replicate or (type(each) is Shard and each.dim == 0)
-        for each in tensor.placements
-    )
-
-
-def _first_row(tensor: DTensor) -> int:
-    return int(tensor.__create_chunk_list__()[0].offsets[0])

@@ -11,8 +11,7 @@ from typing import Any
 
 from weightpulse import _errors
 from weightpulse._api.patch import StrPath
-from weightpulse._api.stream import logger
-from weightpulse._errors import Error, InvalidArgument, IoError
+from weightpulse._errors import Error, InvalidArgument, IoError, logger
 
 _POLL_SECONDS = 0.02
 

@@ -22,6 +22,39 @@ bool is_intact(const StreamContext& context, const ObjectRef& object, bool thoro
   }
 }
 
+bool is_weights_name(std::string_view name) {
+  return is_plain_path(name) && name.ends_with(".safetensors");
+}
+
+bool is_index_name(std::string_view name) {
+  return is_plain_path(name) && name.ends_with(".safetensors.index.json");
+}
+
+std::string checked_name(bool (*is_allowed)(std::string_view), ByteView name) {
+  const bool allowed = is_allowed(as_text(name));
+  if (!allowed) {
+    throw CorruptData(
+        concat("the stream holds a file with the forbidden name ", quote(as_text(name))));
+  }
+  return std::string(as_text(name));
+}
+
+/// A safetensors file, of which only the header is at hand.
+class HeaderOnly final : public Blob {
+ public:
+  HeaderOnly(uint64_t size, ByteView header) : size_(size), header_(header) {}
+  uint64_t size() const override { return size_; }
+  void read(uint64_t offset, MutableByteView out) const override {
+    std::ranges::fill(out, 0);
+    if (offset < header_.size())
+      std::copy_n(&header_[offset], std::min(out.size(), header_.size() - offset), out.begin());
+  }
+
+ private:
+  uint64_t size_;
+  ByteView header_;
+};
+
 }  // namespace
 
 Buffer<uint8_t> read_attachment(const StreamContext& context, const Attachment& attachment) {
@@ -43,12 +76,39 @@ Bytes encode_attachment(const Schema& schema) {
 Bytes encode_attachment(const FolderFiles& files) {
   Buffer<uint8_t> bytes;
   WireWriter out(bytes);
-  out.sized(as_bytes(files.weights_name));
-  for (const auto& [name, content] : files.side_files) {
+  const auto add = [&](const std::string& name, ByteView content) {
+    out.sized(as_bytes(name));
+    out.sized(content);
+  };
+  const bool has_top = subfolder_of(files.weights_names.front()).empty();
+  out.sized(as_bytes(has_top ? files.weights_names.front() : ""));
+  for (const std::string& name : std::span(files.weights_names).subspan(has_top ? 1 : 0))
+    add(name, {});
+  for (const auto& [name, content] : files.side_files) add(name, content);
+  if (!files.views.empty()) add(kViewsName, as_bytes(files.views));
+  return {bytes.begin(), bytes.end()};
+}
+
+std::optional<Bytes> encode_attachment(const FilePlan& plan) {
+  Buffer<uint8_t> bytes;
+  WireWriter out(bytes);
+  bool is_readable = std::ranges::all_of(plan.weights_names, is_weights_name);
+  out.varint(plan.weights_names.size());
+  for (const std::string& name : plan.weights_names) out.sized(as_bytes(name));
+  out.varint(plan.files.size());
+  for (const auto& [name, subfolder, header] : plan.files) {
+    is_readable = is_readable && is_weights_name(name);
+    out.sized(as_bytes(name));
+    out.varint(subfolder.size());
+    out.varint(header.file_size());
+    out.sized(header.raw);
+  }
+  for (const auto& [name, content] : plan.indexes) {
     out.sized(as_bytes(name));
     out.sized(content);
   }
-  return {bytes.begin(), bytes.end()};
+  if (!is_readable || bytes.size() > kMaxSideBytes) return std::nullopt;
+  return Bytes(bytes.begin(), bytes.end());
 }
 
 Attachment attach(const StreamContext& context, ByteView content,
@@ -76,37 +136,68 @@ Attachment attach(const StreamContext& context, ByteView content,
   return {upload_with({}).send(context.store(), sequence), hash};
 }
 
-Schema read_schema(const StreamContext& context, const Record& record) {
-  const Buffer<uint8_t> bytes = read_attachment(context, record.tensors);
+Schema decode_schema(ByteView content) {
   Schema schema;
-  for (WireReader in(bytes); !in.rest().empty();) read_next_tensor(in, schema);
+  for (WireReader in(content); !in.rest().empty();) read_next_tensor(in, schema);
   return schema;
 }
 
+Schema read_schema(const StreamContext& context, const Record& record) {
+  return decode_schema(read_attachment(context, record.tensors));
+}
+
 FolderFiles read_folder_files(const StreamContext& context, const Record& record) {
-  FolderFiles files;
-  if (!record.files) return files;
-  const auto check_name = [](bool allowed, std::string_view name) {
-    if (!allowed)
-      throw CorruptData(concat("the stream holds a file with the forbidden name ", quote(name)));
-  };
+  if (!record.files) return {};
+  FolderFiles files = {.weights_names = {}};
   const Buffer<uint8_t> bytes = read_attachment(context, *record.files);
   WireReader in(bytes);
-  const std::string& weights = files.weights_name = as_text(in.sized());
-  check_name(weights.ends_with(".safetensors") &&
-                 weights.find_first_of(std::string_view("/\0", 2)) == std::string::npos,
-             weights);
+  if (const ByteView top = in.sized(); !top.empty())
+    files.weights_names.push_back(checked_name(is_weights_name, top));
   while (!in.rest().empty()) {
-    const std::string name(as_text(in.sized()));
-    check_name(is_side_file(name), name);
+    const ByteView name = in.sized();
     const ByteView content = in.sized();
-    files.side_files[name].assign(content.begin(), content.end());
+    if (as_text(name) == kViewsName) {
+      if (record.has_views) files.views = as_text(content);
+    } else if (is_weights_name(as_text(name)) && std::ranges::count(name, '/') != 0) {
+      files.weights_names.emplace_back(as_text(name));
+    } else {
+      files.side_files[checked_name(is_side_file, name)].assign(content.begin(), content.end());
+    }
   }
+  if (files.weights_names.empty()) throw CorruptData("the stream names no file for its weights");
   return files;
 }
 
+FilePlan read_file_plan(const StreamContext& context, const Record& record) {
+  FilePlan plan;
+  const Buffer<uint8_t> bytes = read_attachment(context, *record.headers);
+  WireReader in(bytes);
+  for (uint64_t left = in.varint(); left != 0; --left)
+    plan.weights_names.push_back(checked_name(is_weights_name, in.sized()));
+  for (uint64_t left = in.varint(); left != 0; --left) {
+    const std::string name = checked_name(is_weights_name, in.sized());
+    const std::string subfolder = name.substr(0, in.varint());
+    const uint64_t size = in.varint();
+    const ByteView raw = in.sized();
+    if (raw.size() < 8 || load<uint64_t>(raw.data()) != raw.size() - 8)
+      throw CorruptData(concat("the stream's header of ", quote(name), " has the wrong length"));
+    plan.files.push_back(
+        {name, subfolder, read_safetensors_header(HeaderOnly(size, raw), quote(name))});
+  }
+  while (!in.rest().empty()) {
+    Bytes& index = plan.indexes[checked_name(is_index_name, in.sized())];
+    const ByteView content = in.sized();
+    index.assign(content.begin(), content.end());
+  }
+  return plan;
+}
+
+bool is_schema_of(const Record& record, const Schema& schema) {
+  return content_hash(encode_attachment(schema)) == record.tensors.content;
+}
+
 void check_stream_schema(const StreamContext& context, const Record& record, const Schema& schema) {
-  if (content_hash(encode_attachment(schema)) == record.tensors.content) return;
+  if (is_schema_of(record, schema)) return;
   check_same_schema(read_schema(context, record), concat("the stream ", context.store().name()),
                     schema, "these weights");
 }

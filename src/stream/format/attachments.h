@@ -10,12 +10,16 @@ namespace weightpulse {
 
 /// What a folder needs beside the weights.
 struct FolderFiles {
-  std::string weights_name = std::string(kWeightsName);
+  std::vector<std::string> weights_names = {kWeightsName};  ///< As in a FilePlan.
   SideFiles side_files = {};
+  std::string views = {};  ///< See ModelDescription.
 };
 
 Bytes encode_attachment(const Schema& schema);
 Bytes encode_attachment(const FolderFiles& files);
+/// Empty if readers would refuse its names or its size.
+std::optional<Bytes> encode_attachment(const FilePlan& plan);
+Schema decode_schema(ByteView content);
 
 /// Stores `content` for version `sequence`, unless `previous` already holds it. If the store has
 /// lost that, it is stored again. Only a `thorough` call reads it all, and so notices damage.
@@ -28,7 +32,10 @@ Buffer<uint8_t> read_attachment(const StreamContext& context, const Attachment& 
 Schema read_schema(const StreamContext& context, const Record& record);
 /// Refuses any name that would not have been sent, so nothing can land outside the folder.
 FolderFiles read_folder_files(const StreamContext& context, const Record& record);
+/// The same for a record that has `headers`.
+FilePlan read_file_plan(const StreamContext& context, const Record& record);
 
+bool is_schema_of(const Record& record, const Schema& schema);
 /// Throws SchemaMismatch unless `schema` is that of `record`. Downloads nothing if it is.
 void check_stream_schema(const StreamContext& context, const Record& record, const Schema& schema);
 

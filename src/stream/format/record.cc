@@ -128,6 +128,13 @@ uint64_t StoredLink::bytes() const {
   return total;
 }
 
+std::vector<ObjectRef> Record::attachments() const {
+  std::vector<ObjectRef> all = {tensors.object};
+  if (files) all.push_back(files->object);
+  if (headers) all.push_back(headers->object);
+  return all;
+}
+
 std::string to_json(const Record& record) {
   json out = {{"kind", "version"},
               {"stream", record.stream},
@@ -141,6 +148,8 @@ std::string to_json(const Record& record) {
               {"dense_bytes", record.dense_bytes},
               {"join_bytes", record.join_bytes}};
   if (record.files) out["files"] = write_attachment(*record.files);
+  if (record.headers) out["headers"] = write_attachment(*record.headers);
+  if (record.has_views) out["views"] = true;
   if (const json retention = write_retention(record.retention); retention != write_retention({}))
     out["retention"] = retention;
   if (record.single_writer) out["single_writer"] = true;
@@ -161,6 +170,8 @@ Record parse_record(std::string_view text, const std::string& label) {
     record.codec = parse_codec(in.at("codec").get<std::string>());
     record.tensors = read_attachment(in.at("tensors"));
     if (in.contains("files")) record.files = read_attachment(in.at("files"));
+    if (in.contains("headers")) record.headers = read_attachment(in.at("headers"));
+    record.has_views = in.value("views", false) && record.files;
     record.dense_bytes = read_count(in.at("dense_bytes"));
     record.join_bytes = read_count(in.at("join_bytes"));
     if (in.contains("retention")) record.retention = read_retention(in.at("retention"));

@@ -55,6 +55,8 @@ struct Record {
   Codec codec = Codec::kRelative;
   Attachment tensors;
   std::optional<Attachment> files;
+  std::optional<Attachment> headers;  ///< Of the files of a checkpoint that was published.
+  bool has_views = false;             ///< Among `files`.
   uint64_t dense_bytes = 0;
   /// About what a new worker downloads to get here. The publisher times anchors by it.
   uint64_t join_bytes = 0;
@@ -64,6 +66,8 @@ struct Record {
   // These describe the stored record, and are not in it.
   std::string hash;
   bool is_signed = false;
+
+  std::vector<ObjectRef> attachments() const;
 };
 
 /// What has been added to a stream and taken from it, beside its commits.

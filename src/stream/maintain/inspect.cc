@@ -51,8 +51,7 @@ StreamInfo verify(const std::shared_ptr<Store>& store, const StreamOptions& opti
   }
   for (const auto& [sequence, record] : history.records) {
     if (!record) continue;
-    objects[record->tensors.object.key] = record->tensors.object;
-    if (record->files) objects[record->files->object.key] = record->files->object;
+    for (const ObjectRef& object : record->attachments()) objects[object.key] = object;
   }
   for (const auto& [key, object] : objects) download(context, object);
   const Rebuilt newest(routes, head.version);

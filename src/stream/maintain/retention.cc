@@ -56,11 +56,12 @@ bool withdraw(Catalog& catalog, uint64_t oldest, const Retention& retention, dou
 std::vector<std::string> plan_removals(const std::vector<std::string>& keys, const Record& floor,
                                        uint64_t generation) {
   std::vector<std::string> removals;
+  const std::vector<ObjectRef> kept = floor.attachments();
   for (const std::string& key : keys) {
     const std::optional<uint64_t> number = key_names::number_of(key);
     // A version inherits attachments only from the one before, so the floor has all that live on.
-    if (!number || key.starts_with(floor.tensors.object.key) ||
-        (floor.files && key.starts_with(floor.files->object.key)))
+    if (!number || std::ranges::any_of(
+                       kept, [&](const ObjectRef& object) { return key.starts_with(object.key); }))
       continue;
     if (key.starts_with(key_names::kCatalogs) ? *number + key_names::kKeptGenerations <= generation
                                               : *number < floor.version.sequence) {

@@ -21,11 +21,10 @@ Committer::Committer(const StreamContext& context, const PublisherOptions& optio
       codec_(options.codec),
       single_writer_(options.single_writer),
       id_(to_hex(random_bytes(8))),
-      audit_(context) {
+      audit_(context),
+      attacher_(context, options.files) {
   check_cast_target(options.cast.dtype);
   if (options.retention) check_retention(*options.retention);
-  if (!options.files.empty())
-    set_files({.side_files = read_side_files(expand_home(options.files))});
   head_ = find_newest(context_);
   if (head_) check_can_write(context_, *head_);
   retention_ = resolve_retention(options.retention.value_or(Retention{kKeepAll}),
@@ -91,21 +90,8 @@ uint64_t Committer::join_bytes(const Record& record) {
   return cost.value_or(kUnreachable);
 }
 
-/// Holding the stream's side files lets this publisher store them again.
-void Committer::inherit_files() {
-  if (files_ || !head_ || !head_->files) return;
-  try {
-    const Buffer<uint8_t> content = read_attachment(context_, *head_->files);
-    files_.emplace(content.begin(), content.end());
-  } catch (const Error& error) {
-    if (!is_bad_data(error)) throw;
-    context_.warn_once(
-        error,
-        "going on without the config and tokenizer files; pass `files` (--files) to restore them");
-  }
-}
-
-const Record& Committer::commit(const Draft& draft) {
+const Record& Committer::commit(const Draft& draft,
+                                const std::shared_ptr<const ModelDescription>& model) {
   check_unchanged();
   const uint64_t sequence = head_ ? head_->version.sequence + 1 : 1;
   if (sequence != draft.summary.sequence) {
@@ -117,19 +103,7 @@ const Record& Committer::commit(const Draft& draft) {
   record.previous = head_ ? head_->hash : "";
   record.codec = codec_;
   record.link = draft.send(context_.store(), sequence - 1, sequence, sequence);
-  // An anchor shares nothing with earlier versions, so publishing one repairs any damage.
-  const Record* shared = draft.base ? &*head_ : nullptr;
-  const bool thorough = checks_attachments_whole_;
-  record.tensors =
-      attach(context_, draft.tensors,
-             shared != nullptr ? std::optional(shared->tensors) : std::nullopt, sequence, thorough);
-  const bool has_own_files = files_.has_value();
-  inherit_files();
-  if (files_) {
-    record.files = attach(context_, *files_, shared != nullptr ? shared->files : std::nullopt,
-                          sequence, thorough && has_own_files);
-  }
-  checks_attachments_whole_ = false;
+  attacher_.attach_to(record, draft, head_, model);
   record.retention = retention_;
   record.single_writer = single_writer_;
   record.dense_bytes = draft.summary.dense_bytes;
@@ -161,7 +135,7 @@ void Committer::note_upkeep_started(const Draft* anchor) {
   commits_since_upkeep_ = 0;
   if (anchor == nullptr) return;
   head_->join_bytes = anchor->summary.bytes;
-  checks_attachments_whole_ = true;
+  attacher_.doubt();
 }
 
 void Committer::note_upkeep_ended(bool succeeded) {

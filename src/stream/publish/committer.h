@@ -4,8 +4,7 @@
 
 #include <atomic>
 
-#include "stream/format/attachments.h"
-#include "stream/format/draft.h"
+#include "stream/publish/attacher.h"
 #include "stream/publish/join_audit.h"
 
 namespace weightpulse {
@@ -23,15 +22,15 @@ class Committer {
   Committer(const StreamContext& context, const PublisherOptions& options);
 
   const std::optional<Record>& head() const { return head_; }
-  /// From the next version on, these travel with the stream.
-  void set_files(const FolderFiles& files) { files_ = encode_attachment(files); }
+  Attacher& attacher() { return attacher_; }
 
   /// Finds out what a failed commit really did. Throws Conflict if somebody else has committed.
   void refresh();
   /// Throws SchemaMismatch unless a patch can lead from the head to these tensors.
   void check_schema(const Schema& schema) const;
   /// After any failure, call `refresh` before anything else.
-  const Record& commit(const Draft& draft);
+  const Record& commit(const Draft& draft,
+                       const std::shared_ptr<const ModelDescription>& model = {});
 
   Due due() const;
   /// Counts an anchor of the head, if any, at once. Otherwise every step during its upload would
@@ -47,7 +46,6 @@ class Committer {
   void check_unchanged();
   [[noreturn]] void throw_beaten(const Record& rival) const;
   uint64_t join_bytes(const Record& record);
-  void inherit_files();
 
   const StreamContext& context_;
   Codec codec_;
@@ -55,9 +53,8 @@ class Committer {
   Retention retention_;
   std::string id_;
   JoinAudit audit_;
+  Attacher attacher_;
   std::optional<Record> head_;
-  std::optional<Bytes> files_;
-  bool checks_attachments_whole_ = true;
   bool upkeep_due_ = false;
   std::atomic<unsigned> upkeep_failures_ = 0;
   uint64_t commits_since_upkeep_ = 0;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <weightpulse/publisher.h>
+
 #include <atomic>
 
 #include "patch/join.h"
@@ -31,6 +33,7 @@ class Job {
   const Draft& draft() const { return *draft_; }
   Version version() const;
   Edits& edits() { return edits_; }
+  std::shared_ptr<const ModelDescription>& model() { return model_; }
 
   /// Stores this rank's part. Rank 0 then waits until it sees every part.
   void store_parts() const;
@@ -42,6 +45,7 @@ class Job {
   unsigned rank_;
   Upload part_;
   Edits edits_;
+  std::shared_ptr<const ModelDescription> model_;
   std::optional<Draft> draft_;
   std::atomic<bool> others_ended_ = false;
 };

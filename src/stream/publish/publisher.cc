@@ -30,6 +30,10 @@ Published Publisher::publish(const std::function<void(Intake&)>& fill, int64_t s
 
 std::optional<Version> Publisher::flush() { return impl_->flush(); }
 
+void Publisher::describe(ModelDescription model) { impl_->describe(std::move(model)); }
+
+const std::vector<TensorInfo>& Publisher::found_tensors() const { return impl_->found_tensors(); }
+
 class ShardedPublisher::Impl : public Writer {
   using Writer::Writer;
 };
@@ -61,5 +65,11 @@ Published ShardedPublisher::publish_in_turn(const std::function<void(ShardIntake
 }
 
 std::optional<Version> ShardedPublisher::flush() { return impl_->flush(); }
+
+void ShardedPublisher::describe(ModelDescription model) { impl_->describe(std::move(model)); }
+
+const std::vector<TensorInfo>& ShardedPublisher::found_tensors() const {
+  return impl_->found_tensors();
+}
 
 }  // namespace weightpulse

@@ -36,6 +36,7 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
     run_patiently(*group_, size_, [&] {
       if (group_->rank() == 0) committer_.emplace(*context_, options_);
     });
+    find_tensors();
     // Several ranks upload on threads even in the foreground, to stay in touch meanwhile.
     const bool on_threads = background_ || size_ > 1;
     upkeep_.emplace(*context_, on_threads);
@@ -57,6 +58,29 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
     queue_->confirm(committer_->head()->version);
     if (baseline_->is_kept()) committer_->doubt_join_cost();
   });
+}
+
+void Writer::find_tensors() {
+  Buffer<uint8_t> listed;
+  run_patiently(*group_, size_, [&] {
+    try {
+      if (committer_ && committer_->head())
+        listed = read_attachment(*context_, committer_->head()->tensors);
+    } catch (const Error& error) {
+      // The next commit stores a lost list again.
+      if (!is_bad_data(error)) throw;
+    }
+  });
+  found_tensors_ = decode_schema(group_->exchange(listed).front());
+}
+
+void Writer::describe(ModelDescription model) {
+  for (const auto& [name, content] : model.files) {
+    if (!is_side_file(name)) throw InvalidArgument(concat(quote(name), " cannot be a side file"));
+  }
+  const auto lock = calls_.acquire();
+  options_.cast.keep = model.keep.value_or(own_keep_);
+  model_ = std::make_shared<ModelDescription>(std::move(model));
 }
 
 void Writer::call(const std::function<void()>& work) {
@@ -138,6 +162,7 @@ Published Writer::submit(bool routine, const std::function<std::shared_ptr<Job>(
                                  : backlog_ == Backlog::kOneStep        ? Goal::kNoneWaiting
                                                                         : Goal::kReplaceable);
   std::shared_ptr<Job> job = draft();
+  job->model() = model_;
   const Published published = job->draft().summary;
   // After this exchange either every rank queues the step, or none does. An upload that it builds
   // on may have failed meanwhile, and waiting for that throws the reason.
@@ -326,7 +351,7 @@ std::shared_ptr<Job> Writer::draft_anchor(Group& group, uint64_t sequence, int64
 void Writer::upload(Job& job) {
   job.store_parts();
   if (!committer_) return;
-  queue_->confirm(committer_->commit(job.draft()).version);
+  queue_->confirm(committer_->commit(job.draft(), job.model()).version);
   job.edits() = {};
   if (backlog_ == Backlog::kCoalesce && !queue_->status().has_waiting) note_caught_up();
   const Committer::Due due = upkeep_->is_idle() ? committer_->due() : Committer::Due::kNothing;

@@ -26,8 +26,10 @@ class Writer {
 
   /// Such a child has none of the threads that the destructor waits for.
   bool in_forked_child() const { return process_ != ::getpid(); }
-  /// See Committer::set_files. For a lone rank, before its first step.
-  void set_files(const FolderFiles& files) { committer_->set_files(files); }
+  /// Null except on rank 0. Others may use it only before the first step.
+  Committer* committer() { return committer_ ? &*committer_ : nullptr; }
+  const Schema& found_tensors() const { return found_tensors_; }
+  void describe(ModelDescription model);
 
   /// `make_share` is called once, and its failure is thrown on every rank.
   Published publish(const std::function<Share(const Cast&)>& make_share, int64_t step, bool anchor);
@@ -44,6 +46,7 @@ class Writer {
   enum class Goal : uint8_t { kReplaceable, kNoneWaiting, kNoUploads, kNoWork };
   struct RankStatus;
 
+  void find_tensors();
   void call(const std::function<void()>& work);
   /// Whether every rank can go straight to a patch.
   bool is_routine(int64_t step, bool anchor, bool fits_plan);
@@ -63,9 +66,11 @@ class Writer {
 
   void upload(Job& job);
   void start_anchor(Group& group);
-  Committer* committer() { return committer_ ? &*committer_ : nullptr; }
 
-  const PublisherOptions options_;
+  PublisherOptions options_;  ///< Only `describe` changes them, and only the cast.
+  const std::vector<std::string> own_keep_ = options_.cast.keep;
+  std::shared_ptr<const ModelDescription> model_;
+  Schema found_tensors_;
   const Backlog backlog_;
   const int process_ = ::getpid();
   const std::shared_ptr<Group> group_;

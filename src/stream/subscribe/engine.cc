@@ -13,7 +13,8 @@ class EngineSubscriber::Impl {
   Impl(std::shared_ptr<Store> store, EngineOptions options)
       : wants(std::move(options.wants)),
         reader(std::move(store), std::move(options.subscriber), options.host_copy) {
-    if (!options.host_copy.empty()) host_copy.emplace(reader.context(), options.host_copy);
+    if (!options.host_copy.empty())
+      host_copy.emplace(reader.context(), options.host_copy, SyncedFolder::Use::kHostCopy);
   }
 
   const std::function<bool(const std::string&)> wants;

@@ -1,62 +1,39 @@
 #include "stream/subscribe/folder.h"
 
-#include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/text.h"
-#include "checkpoint/save.h"
+#include "stream/read/rebuilt.h"
 #include "stream/subscribe/model_files.h"
 
 namespace weightpulse {
 namespace {
 
-using nlohmann::json;
+using Use = SyncedFolder::Use;
 
-constexpr std::string_view kNoteName = ".weightpulse.json";
-
-void write_note(const fs::path& folder, const Record& record, uint64_t highest,
-                const std::vector<std::string>& files) {
-  const json out = {{"stream", record.stream},
-                    {"highest", highest},
-                    {"sequence", record.version.sequence},
-                    {"digest", record.version.digest.hex()},
-                    {"step", record.version.step},
-                    {"time", record.version.time},
-                    {"files", files}};
-  replace_file(folder / kNoteName, as_bytes(out.dump(2) + "\n"));
+std::set<std::string> tensors_listed(const FilePlan& plan) {
+  std::set<std::string> names;
+  for (const FilePlan::WeightFile& file : plan.files) {
+    for (const TensorInfo& tensor : file.header.tensors) names.insert(file.subfolder + tensor.name);
+  }
+  return names;
 }
 
-}  // namespace
-
-SyncedFolder::SyncedFolder(const StreamContext& context, const fs::path& path)
-    : context_(context), path_(expand_home(path)) {
-  if (path_.empty()) throw InvalidArgument("the path of the folder is empty");
-  if (is_present(path_) && !is_folder(path_))
-    throw InvalidArgument(concat(path_, " is a file; name a folder"));
-}
-
-fs::path SyncedFolder::note_path() const { return path_ / kNoteName; }
-
-SyncedFolder::Note SyncedFolder::note() const {
-  if (!is_present(note_path())) return {};
-  try {
-    const json in = json::parse(read_file(note_path(), 16 << 20));
-    Version version = {in.at("sequence"), {}, in.at("step"), in.at("time")};
-    Bytes digest = from_hex(in.at("digest").get<std::string>()).value_or(Bytes());
-    digest.resize(version.digest.bytes.size());
-    std::ranges::copy(digest, version.digest.bytes.begin());
-    return {{in.at("stream"), in.at("highest"), version}, in.at("files")};
-  } catch (const json::exception&) {
-    context_.warn(concat(note_path(), " is damaged; going by the weights alone"));
-    return {};
+/// Files may leave out a tensor only if they hold its twin.
+void check_lists_all(const FilePlan& plan, const Schema& schema,
+                     const std::vector<uint64_t>& crcs) {
+  const std::set<std::string> listed = tensors_listed(plan);
+  std::set<uint64_t> held;
+  for (size_t t = 0; t < schema.size(); ++t) {
+    if (listed.contains(schema[t].name)) held.insert(crcs[t]);
+  }
+  for (size_t t = 0; t < schema.size(); ++t) {
+    if (!held.contains(crcs[t]))
+      throw SchemaMismatch(concat("the published files lack tensor ", quote(schema[t].name)));
   }
 }
 
-const FolderFiles& SyncedFolder::files(const Record& record) {
-  const std::string content = record.files ? record.files->content : "";
-  if (content != files_content_) files_ = read_folder_files(context_, record);
-  files_content_ = content;
-  return files_;
-}
+}  // namespace
 
 FolderHolder::~FolderHolder() {
   weights_.clear();
@@ -74,18 +51,35 @@ std::optional<Holder::Note> FolderHolder::lock() {
   return note_;
 }
 
-std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() const {
-  const fs::path file = folder_.path() / folder_.files(wanted_).weights_name;
+std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() {
+  const std::vector<std::string>& names = folder_.weights_names(wanted_);
+  std::unique_ptr<CheckpointFiles> files;
+  is_fitted_ = false;
   try {
-    return std::make_unique<CheckpointFiles>(is_present(file) ? file : folder_.path());
+    files = std::make_unique<CheckpointFiles>(folder_.path(), names);
   } catch (const Error&) {
     return nullptr;
   }
+  if (is_schema_of(wanted_, files->schema())) return files;
+  // Any guess will do here, since the digest has to prove it.
+  const auto any = [](const auto&... /*unused*/) { return true; };
+  try {
+    is_fitted_ = files->fit(read_schema(folder_.context(), wanted_), any, any);
+  } catch (const Error& error) {
+    if (!is_bad_data(error)) throw;
+  }
+  return files;
 }
 
 void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*committed*/) {
   wanted_ = wanted;
   weights_.clear();
+  std::set<std::string> subfolders;
+  for (const std::string& name : folder_.weights_names(wanted_))
+    subfolders.insert(subfolder_of(name));
+  for (const auto& [name, bytes] : folder_.files(wanted_).side_files)
+    subfolders.insert(subfolder_of(name));
+  for (const std::string& subfolder : subfolders) tidy_subfolder(folder_.path(), subfolder);
   old_ = open_weights();
 }
 
@@ -94,45 +88,113 @@ std::optional<Digest> FolderHolder::measure() {
 }
 
 void FolderHolder::prepare(const std::vector<Patch>& patches) {
-  if (patches.front().base() && (!old_ || old_->schema() != patches.front().tensors()))
+  const bool from_old = patches.front().base().has_value();
+  if (from_old && (!old_ || old_->schema() != patches.front().tensors()))
     throw BaseMismatch("they are missing, unreadable or have other tensors");
-  weights_.clear();
   const PatchedSource source(old_.get(), patches);
-  weights_ = write_safetensors(source, folder_.path() / folder_.files(wanted_).weights_name,
-                               folder_.context().execution(), short_hex(wanted_.version.digest));
-  if (!note_.version) new_tensors_ = source.schema();
+  const Index& index = patches.back().container().index();
+  write(source, prover(source, folder_.context().execution()), index.crcs, index.ties, from_old);
+}
+
+/// A loader gives a tensor that it does not find random values, unless it ties that itself.
+Omitted FolderHolder::choose_omitted(const Schema& schema, const std::vector<uint64_t>& crcs,
+                                     const Ties& tied, bool from_old) {
+  const std::optional<bool> ties = ties_head(folder_.files(wanted_).side_files);
+  Omitted omitted = from_old ? old_->omitted() : Omitted();
+  for (size_t t = 0; t < schema.size(); ++t) {
+    if (tied[t] == t || ties != true) continue;
+    const std::string& first = schema[tied[t]].name;
+    if (is_head(first) != is_head(schema[t].name))
+      omitted.insert(is_head(first) ? std::pair(first, schema[t].name)
+                                    : std::pair(schema[t].name, first));
+  }
+  const FilePlan* published = folder_.published(wanted_);
+  const std::set<std::string> listed = published != nullptr && !omitted.empty()
+                                           ? tensors_listed(*published)
+                                           : std::set<std::string>();
+  const Omitted all = omitted;
+  std::erase_if(omitted, [&](const auto& tie) {
+    const auto& [name, kept] = tie;
+    return ties == false || listed.contains(name) || all.contains(kept) ||
+           crcs[*find_tensor(schema, name)] != crcs[*find_tensor(schema, kept)];
+  });
+  return omitted;
+}
+
+void FolderHolder::write(const Source& source, const Prove& prove,
+                         const std::vector<uint64_t>& crcs, const Ties& tied, bool from_old) {
+  weights_.clear();
+  const Schema& schema = source.schema();
+  const FolderFiles& files = folder_.files(wanted_);
+  if (folder_.use() == Use::kModel && !wanted_.headers &&
+      is_wrapped_by_peft(files.side_files, schema)) {
+    throw InvalidArgument(concat(
+        folder_.context().store().name(),
+        " holds the tensors of a live PeftModel, so a folder of them would load as a random model; "
+        R"(publish to a new stream with peft="merged" or peft="adapter")"));
+  }
+  const FilePlan* published = folder_.published(wanted_);
+  if (published != nullptr && folder_.use() == Use::kAsPublished) {
+    check_lists_all(*published, schema, crcs);
+    plan_ = *published;
+  } else {
+    plan_ = plan_single_files(schema, files.weights_names,
+                              choose_omitted(schema, crcs, tied, from_old), published);
+  }
+  weights_ = write_files(source, prove, plan_, [&](const std::string& name) {
+    create_folders((folder_.path() / name).parent_path());
+    return folder_.path() / name;
+  });
+  if (!note_.version) new_tensors_ = schema;
+}
+
+bool FolderHolder::needs_rewriting() {
+  const FilePlan& held = old_->plan();
+  const FilePlan* published = folder_.published(wanted_);
+  if (published != nullptr && folder_.use() == Use::kAsPublished) {
+    return held.indexes != published->indexes ||
+           !std::ranges::equal(held.files, published->files, [](const auto& a, const auto& b) {
+             return a.name == b.name && a.header.raw == b.header.raw;
+           });
+  }
+  const FolderFiles& files = folder_.files(wanted_);
+  const auto lacks_metadata = [&](const std::string& name) {
+    return published != nullptr && !std::ranges::includes(held.metadata(subfolder_of(name)),
+                                                          published->metadata(subfolder_of(name)));
+  };
+  return is_fitted_ || (wanted_.files && held.weights_names != files.weights_names) ||
+         std::ranges::any_of(files.weights_names, lacks_metadata) ||
+         (!old_->omitted().empty() && ties_head(files.side_files) == false) ||
+         (folder_.use() == Use::kModel && !wanted_.headers &&
+          is_wrapped_by_peft(files.side_files, old_->schema()));
 }
 
 void FolderHolder::finish(const Synced& /*synced*/, uint64_t highest) {
-  const fs::path& path = folder_.path();
-  const FolderFiles& files = folder_.files(wanted_);
+  const StreamContext& context = folder_.context();
+  if (weights_.empty() && needs_rewriting()) {
+    const Prove prove = [&](const auto& visit) {
+      check_rebuilt(scan(*old_, context.execution(), "writing", visit), wanted_.version);
+    };
+    write(*old_, prove, scan_crcs(*old_, context.execution()), old_->ties(), true);
+  }
+  if (weights_.empty()) plan_ = old_->plan();
   if (!note_.version && !weights_.empty())
-    move_aside_unrelated(folder_.context(), path, files.weights_name, new_tensors_);
-  // All is written before anything appears, so a full disk changes nothing. The weights then come
-  // first, so that a crash never leaves a new config beside old ones.
-  std::vector<PendingFile> side_files = write_side_files(files.side_files, path);
-  const std::vector<fs::path> old_files = weight_files_of(path, files.weights_name);
-  std::set<fs::path> current;
-  for (PendingFile& file : weights_) {
-    file.replace();
-    current.insert(file.path());
-  }
-  // Some engines would prefer shards that a single file has replaced.
-  if (weights_.empty() && is_present(path / files.weights_name))
-    current = {path / files.weights_name};
-  for (const fs::path& file : old_files) {
-    if (!current.empty() && !current.contains(file)) remove_file(file);
-  }
-  for (PendingFile& file : side_files) file.replace();
+    move_aside_unrelated(context, folder_.path(), plan_.weights_names, new_tensors_);
 
+  const SideFiles& side_files = folder_.files(wanted_).side_files;
+  SyncedFolder::Note note = {{wanted_.stream, highest, wanted_.version}, {}, plan_.weights_names};
   // A version that has no side files at all leaves the earlier ones.
-  std::vector<std::string> names = wanted_.files ? std::vector<std::string>() : note_.side_files;
-  for (const auto& [name, bytes] : files.side_files) names.push_back(name);
-  for (const std::string& name : note_.side_files) {
-    if (wanted_.files && is_side_file(name) && !files.side_files.contains(name))
-      remove_file(path / name);
-  }
-  write_note(path, wanted_, highest, names);
+  if (!wanted_.files) note.side_files = note_.side_files;
+  for (const auto& [name, bytes] : side_files) note.side_files.push_back(name);
+  replace_model(folder_.path(),
+                {.weights = weights_,
+                 .plan = plan_,
+                 .side_files = side_files,
+                 .old_weights_names = note_.weights_names,
+                 .old_side_files = wanted_.files ? note_.side_files : std::vector<std::string>()});
+  folder_.write_note(note);
+  if (folder_.use() != Use::kHostCopy)
+    warn_of_stale_files(context, folder_.path(), plan_, side_files);
 }
 
 }  // namespace weightpulse

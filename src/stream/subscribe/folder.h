@@ -1,35 +1,10 @@
 #pragma once
 
 #include "base/path_lock.h"
-#include "stream/format/attachments.h"
-#include "stream/read/holder.h"
+#include "checkpoint/save.h"
+#include "stream/subscribe/synced_folder.h"
 
 namespace weightpulse {
-
-/// A Hugging Face folder that holds a version of a stream. Files are replaced and never changed,
-/// so whoever has one open keeps a whole version.
-class SyncedFolder {
- public:
-  /// A hint, and a guard against rollback. The weights themselves are always proved.
-  struct Note : Holder::Note {
-    std::vector<std::string> side_files;
-  };
-
-  /// `context` must outlive it.
-  SyncedFolder(const StreamContext& context, const fs::path& path);
-  const StreamContext& context() const { return context_; }
-  const fs::path& path() const { return path_; }
-  fs::path note_path() const;
-  Note note() const;
-  /// What the folder needs beside the weights of `record`, downloaded unless it is at hand.
-  const FolderFiles& files(const Record& record);
-
- private:
-  const StreamContext& context_;
-  fs::path path_;
-  FolderFiles files_;
-  std::string files_content_;
-};
 
 /// The holder for a folder, which it keeps locked while it lives. Nobody has to pause for a rename,
 /// so `finish` already puts the new version in place.
@@ -46,8 +21,9 @@ class FolderHolder : public Holder {
   void finish(const Synced& synced, uint64_t highest) override;
 
  protected:
-  /// The folder's weights as they are now, or null if they cannot be read.
-  std::unique_ptr<CheckpointFiles> open_weights() const;
+  /// The folder's weights as they are now, under the stream's names as far as they
+  /// fit. Null if they cannot be read.
+  std::unique_ptr<CheckpointFiles> open_weights();
 
   SyncedFolder& folder_;
   Record wanted_;
@@ -55,9 +31,19 @@ class FolderHolder : public Holder {
   std::unique_ptr<CheckpointFiles> old_;
 
  private:
+  /// Whether files that hold the right weights would still mislead a loader, or are not as asked.
+  bool needs_rewriting();
+  /// `tied` are the ties that the trainer had.
+  void write(const Source& source, const Prove& prove, const std::vector<uint64_t>& crcs,
+             const Ties& tied, bool from_old);
+  Omitted choose_omitted(const Schema& schema, const std::vector<uint64_t>& crcs, const Ties& tied,
+                         bool from_old);
+
   bool is_new_ = false;
+  bool is_fitted_ = false;  ///< `old_` has other names than its files.
   std::unique_ptr<PathLock> lock_;
   std::vector<PendingFile> weights_;
+  FilePlan plan_;       ///< Of `weights_`.
   Schema new_tensors_;  ///< Set only if the folder has no note.
 };
 

@@ -13,7 +13,9 @@ class FolderReader {
   FolderReader(const std::shared_ptr<Store>& store, const fs::path& folder, FolderOptions options)
       : options_(std::move(options)),
         reader_(store, options_.subscriber, folder),
-        folder_(reader_.context(), folder) {
+        folder_(
+            reader_.context(), folder,
+            options_.as_published ? SyncedFolder::Use::kAsPublished : SyncedFolder::Use::kModel) {
     reader_.keep_to(folder_.note(), concat("delete ", folder_.note_path(), " to follow it"));
   }
 
@@ -66,7 +68,14 @@ Synced sync(const std::shared_ptr<Store>& store, const fs::path& folder,
 void follow(const std::shared_ptr<Store>& store, const fs::path& folder,
             const SubscriberOptions& options, const Hooks& hooks,
             const std::function<void(const Synced&)>& synced) {
-  FolderReader(store, folder, {.synced = synced, .hooks = hooks, .subscriber = options}).follow();
+  follow_folder(store, folder, {.synced = synced, .hooks = hooks, .subscriber = options});
+}
+
+void follow_folder(const std::shared_ptr<Store>& store, const fs::path& folder,
+                   const FolderOptions& options) {
+  if (options.step || options.sequence)
+    throw InvalidArgument("a step or sequence number names one version, so it cannot be followed");
+  FolderReader(store, folder, options).follow();
 }
 
 }  // namespace weightpulse

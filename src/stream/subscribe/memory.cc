@@ -25,7 +25,8 @@ class Subscriber::Impl {
   // The rest belongs to whichever fetch the reader is running.
   MutableWeights weights;
   MemoryTarget target;
-  std::string attached;  ///< The list of tensors that they were last checked against.
+  std::string attached;       ///< The list of tensors that they were last checked against.
+  bool is_read_back = false;  ///< Since then.
 };
 
 /// The holder for tensors in memory, and the update that it prepares.
@@ -37,18 +38,35 @@ struct [[gnu::visibility("hidden")]] StreamUpdate::State final : Holder {
   void attach(const Record& wanted, const std::optional<Version>& committed) override {
     Subscriber::Impl& own = *subscriber;
     update.reset();
+    const std::string layout =
+        concat(wanted.tensors.content, wanted.has_views ? wanted.files->content : "",
+               wanted.headers.has_value());
+    if (own.attached != layout || (own.mirror && own.mirror->has_moved())) {
+      own.attached.clear();
+      own.is_read_back = false;
+      attach_afresh(wanted);
+      own.attached = layout;
+    }
     differing.reset();
-    if (!own.mirror || (committed && !is_thorough)) differing.emplace();
-    if (own.attached == wanted.tensors.content) return;
+    if (!own.mirror || (committed && !is_thorough && own.is_read_back)) differing.emplace();
+  }
+
+  void attach_afresh(const Record& wanted) const {
+    Subscriber::Impl& own = *subscriber;
     const StreamContext& context = own.reader.context();
     const Schema schema = read_schema(context, wanted);
-    MutableWeights weights = own.mirror ? own.mirror->attach(schema) : own.weights;
+    MutableWeights weights = own.weights;
+    if (own.mirror) {
+      weights =
+          own.mirror->attach(schema, wanted.has_views ? read_folder_files(context, wanted).views
+                                     : wanted.headers ? "{}"
+                                                      : "");
+    }
     MemoryTarget target(weights, schema);
     check_same_schema(schema, concat("the stream ", context.store().name()), target.schema(),
                       "these weights");
     own.weights = std::move(weights);
     own.target = std::move(target);
-    own.attached = wanted.tensors.content;
   }
 
   std::optional<Digest> measure() override {
@@ -70,6 +88,7 @@ struct [[gnu::visibility("hidden")]] StreamUpdate::State final : Holder {
 
   void read_back() {
     if (!differing) differing = subscriber->mirror->read_back();
+    subscriber->is_read_back = true;
   }
 
   const std::shared_ptr<Subscriber::Impl> subscriber;
@@ -98,9 +117,9 @@ Subscriber::Subscriber(std::shared_ptr<Store> store, MutableWeights weights,
                                         nullptr)) {}
 
 Subscriber Subscriber::mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mirror> mirror,
-                                SubscriberOptions options) {
+                                SubscriberOptions options, MutableWeights weights) {
   if (!mirror) throw InvalidArgument("the mirror is null");
-  return Subscriber(std::make_shared<Impl>(std::move(store), std::move(options), MutableWeights(),
+  return Subscriber(std::make_shared<Impl>(std::move(store), std::move(options), std::move(weights),
                                            std::move(mirror)));
 }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import sharded_modules
 import torch
 import torch.distributed as dist
 import transformers
@@ -238,7 +239,9 @@ def callback(url):
         model, arguments, train_dataset=rows, callbacks=[PublishCallback(url, dtype="bfloat16")]
     ).train()
     assert [version.step for version in wp.inspect(url).versions] == [0, 1, 2, 3]
-    check_stream(url, gathered(model.state_dict()))
+    worker = language_model().bfloat16()
+    assert wp.Subscriber(url, worker.state_dict()).sync().version.digest == wp.digest(worker)
+    assert bits(worker.state_dict()) == bits(gathered(model.state_dict()))
 
 
 if __name__ == "__main__":
@@ -255,5 +258,6 @@ if __name__ == "__main__":
     large_messages()
     broadcast()
     callback(folder / "callback")
+    sharded_modules.run(folder)
     print("passed")
     dist.destroy_process_group()

@@ -61,6 +61,18 @@ def fit(url):
             wp.keras.Subscriber(url, other)
 
 
+def restore_later(url):
+    model, worker = build(), build()
+    model.compile("adam", "mse")
+    first = model.get_weights()
+    restore = keras.callbacks.LambdaCallback(on_train_end=lambda _: model.set_weights(first))
+    callbacks = [wp.keras.PublishCallback(url), restore]
+    model.fit(np.random.rand(32, 8), np.random.rand(32, 3), verbose=0, callbacks=callbacks)
+    wp.keras.Subscriber(url, worker).sync()
+    assert bits(worker) == [array.tobytes() for array in first]
+    assert len(wp.inspect(url).versions) == 3
+
+
 def read_torch(url, outputs):
     layer = keras.layers.Dense(5)
     layer.build((None, 7))
@@ -95,6 +107,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     assert keras.backend.backend() == "tensorflow"
     fit(folder / "keras")
+    restore_later(folder / "restored")
     survive_a_failed_convert(folder / "faulty")
     read_torch(folder / "torch", np.load(folder / "expected.npy"))
     sys.argv[1:] = [str(folder / "example")]

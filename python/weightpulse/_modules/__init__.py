@@ -1,0 +1,1 @@
+"""Sees a torch module as the checkpoint that it would save."""

@@ -1,0 +1,115 @@
+"""Finds the tensors that a module has right now, through any wrappers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from weightpulse._errors import InvalidArgument
+from weightpulse._tensors.borrowed import check_has_memory, is_distributed, tie_key
+
+Tensors = dict[str, torch.Tensor]
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_PARALLEL = {"DataParallel", "DistributedDataParallel", "DeepSpeedEngine"}
+
+
+def _wrapped_name(module: torch.nn.Module) -> str | None:
+    if any(kind.__name__ in _PARALLEL for kind in type(module).__mro__):
+        return "module"
+    return next((name for name in _WRAPPED if name in module._modules), None)
+
+
+def unwrapped(module: Any) -> Any:
+    while name := _wrapped_name(module):
+        module = getattr(module, name)
+    return module
+
+
+def walk(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield every module that is no wrapper, after the prefix of its tensors' names."""
+    module = unwrapped(module)
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from walk(child, f"{prefix}{name}.")
+
+
+def is_flattened(module: torch.nn.Module, *, across_ranks: bool = False) -> bool:
+    """Whether the first FSDP holds the parameters, so that a state dict has only copies."""
+    return any(
+        type(each).__name__ == "FullyShardedDataParallel"
+        and (
+            not across_ranks or (each.world_size != 1 and each.sharding_strategy.name != "NO_SHARD")
+        )  # type: ignore[union-attr]
+        for each in module.modules()
+    )
+
+
+def _clean_name(module: Any, name: str) -> str:
+    parts = []
+    for part in name.split("."):
+        # Some wrappers take their part out of the names themselves.
+        while module is not None and (inner := _wrapped_name(module)) and inner != part:
+            module = getattr(module, inner)
+        if module is None or _wrapped_name(module) != part:
+            parts.append(part)
+        module = module._modules.get(part) if module is not None else None
+    return ".".join(parts)
+
+
+def local_if_whole(tensor: Any) -> Any:
+    """The plain tensor within a DTensor, if that is all of it."""
+    if not is_distributed(tensor) or tensor.device_mesh.get_coordinate() is None:
+        return tensor
+    sizes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    is_whole = all(placement.is_replicate() or size == 1 for placement, size in sizes)
+    return tensor.detach().to_local() if is_whole else tensor
+
+
+def _place(tensor: Any) -> object:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return id(tensor) if is_distributed(tensor) else tie_key(tensor)
+    if tensor.layout != torch.strided:
+        return None
+    storage = tensor.untyped_storage().nbytes()
+    return tensor.data_ptr(), storage, tensor.dtype, tensor.shape, tensor.stride()
+
+
+class Live:
+    """Looks at one module again and again. It keeps no tensor alive."""
+
+    def __init__(self) -> None:
+        self._raw: list[str] = []
+        self._names: list[str] = []
+        self._places: object = None
+
+    def look(self, module: Any) -> tuple[Tensors, object]:
+        """Return the tensors, and something that stays equal while they keep their memory."""
+        state = {
+            name: tensor
+            for name, tensor in module.state_dict(keep_vars=True).items()
+            if isinstance(tensor, torch.Tensor)
+        }
+        if (raw := list(state)) != self._raw:
+            self._raw, self._names = raw, [_clean_name(module, name) for name in raw]
+        tensors = dict(zip(self._names, map(local_if_whole, state.values()), strict=True))
+        places = (self._names, [_place(tensor) for tensor in tensors.values()])
+        if places != self._places:
+            _refuse_placeholders(module, tensors)
+            self._places = places
+        return tensors, places
+
+
+def _refuse_placeholders(module: Any, tensors: Tensors) -> None:
+    if not tensors:
+        raise InvalidArgument(f"the state_dict of this {type(module).__name__} has no tensors")
+    for name, tensor in tensors.items():
+        try:
+            if not is_distributed(tensor):
+                check_has_memory(tensor)
+        except InvalidArgument as error:
+            cause = str(error)
+            if tensor.is_meta and any(hasattr(each, "_hf_hook") for each in module.modules()):
+                cause = "is offloaded by accelerate, which leaves a placeholder on the meta device"
+            raise InvalidArgument(f'tensor "{name}" {cause}') from None

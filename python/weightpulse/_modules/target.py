@@ -1,0 +1,230 @@
+"""The worker's side of a module or a state dict: its tensors under the stream's names."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from weightpulse import _core
+from weightpulse._devices.transfer import as_integers, mark
+from weightpulse._errors import InvalidArgument, SchemaMismatch
+from weightpulse._modules import adapters, pretrained
+from weightpulse._modules.forms import saved_forms
+from weightpulse._modules.live import Live, Tensors, is_flattened, local_if_whole, unwrapped
+from weightpulse._modules.trace import Untraceable
+from weightpulse._modules.views import Box, Views, Wire
+from weightpulse._tensors.borrowed import Transform, Weights, has_memory, is_distributed, tie_key
+from weightpulse._tensors.target import Target, viewed
+
+Wanted = Mapping[str, Mapping[str, Any]]
+
+
+class _Copy:
+    """Stands on the host for a tensor that is no plain view, and passes it on whole."""
+
+    def __init__(self, wire: Wire, dtype: torch.dtype, places: list[tuple[Box, Any]]) -> None:
+        self.host = torch.zeros(wire.shape, dtype=dtype, device="cpu")
+        self._places = places
+
+    def read_back(self) -> bool:
+        """Take the real elements. Return whether some could not be told, as twins that differ."""
+        for box, tensor in self._places:
+            _copy(box.on_wire(self.host), box.in_memory(tensor.detach().contiguous()))
+        is_one_to_one = len(self._places) == 1 and self._places[0][1].dtype == self.host.dtype
+        return not is_one_to_one and not all(
+            torch.equal(
+                as_integers(box.on_wire(self.host).to(tensor.dtype)),
+                as_integers(box.in_memory(tensor.detach().contiguous()).cpu()),
+            )
+            for box, tensor in self._places
+        )
+
+    def write(self) -> None:
+        for box, tensor in self._places:
+            dense = tensor.detach().contiguous()
+            _copy(box.in_memory(dense), box.on_wire(self.host))
+            if not tensor.is_contiguous():
+                _copy(tensor.detach(), dense)
+            mark(tensor.device)()
+
+
+@torch.inference_mode()
+def _copy(to: torch.Tensor, source: torch.Tensor) -> None:
+    if to.dtype == source.dtype:
+        to, source = as_integers(to), as_integers(source)
+    to.copy_(source)
+
+
+class Fitted(Target):
+    """`tensors` seen through `views`. Those in `widened` are wider here than on the wire."""
+
+    def __init__(
+        self, tensors: Weights, views: Views, widened: Mapping[str, torch.dtype] | None = None
+    ) -> None:
+        wires = views.all_wires(tensors)
+        self._owners = {
+            name: [each for each in owners if each in tensors]
+            for name, owners in views.owners(wires).items()
+        }
+        self._copies: dict[str, _Copy] = {}
+        weights = {}
+        for name, wire in wires.items():
+            distinct = {
+                (box, tie_key(tensors[each])): (box, tensors[each])
+                for box in wire.boxes
+                for each in self._owners[name]
+                if views.twins.get(each, each) == box.memory
+            }
+            first = tensors[wire.boxes[0].memory]
+            dtype = (widened or {}).get(name, first.dtype)
+            if (
+                wire.is_view
+                and len(distinct) == 1
+                and first.is_contiguous()
+                and dtype == first.dtype
+            ):
+                weights[name] = wire.read(tensors.__getitem__)
+            else:
+                self._copies[name] = _Copy(wire, dtype, list(distinct.values()))
+                weights[name] = self._copies[name].host
+        super().__init__(weights)
+        for name in {name for owners in self._owners.values() for name in owners}:
+            self.originals.watch(name, tensors[name])
+
+    def own_names(self, names: list[str]) -> list[str]:
+        return sorted({each for name in names for each in self._owners[name]})
+
+    def read_back(self) -> list[str]:
+        super().read_back()
+        return [name for name, copy in self._copies.items() if copy.read_back()]
+
+    def stage(
+        self, names: list[str], update: _core.Update | None, from_anchor: bool
+    ) -> Callable[[], None] | None:
+        pass_on = super().stage(names, update, from_anchor)
+        copies = [self._copies[name] for name in names if name in self._copies]
+
+        def write() -> None:
+            if pass_on:
+                pass_on()
+            for copy in copies:
+                copy.write()
+
+        return write if copies else pass_on
+
+
+def _covers(views: Views, tensors: Weights, wanted: Wanted) -> bool:
+    if not views.fits(tensors):
+        return False
+    shapes = views.wire_shapes(tensors)
+    return all(shapes.get(name) == each["shape"] for name, each in wanted.items())
+
+
+def _refuse_ambiguous(views: Views, remedy: str) -> None:
+    raise SchemaMismatch(
+        f'tensor "{min(views.wires)}" is laid out in memory otherwise than in a checkpoint, '
+        f"under the same name and shape, and nothing tells which is meant; {remedy}"
+    )
+
+
+def fit_mapping(
+    tensors: Weights, wanted: Wanted, text: bytes, is_state_dict: bool
+) -> Target | None:
+    """Return None if the tensors need no views, or those of the stream are not for them."""
+    views = Views.parse(text)
+    if not views.shapes or not _covers(views, tensors, wanted):
+        return None
+    if views.wires and not is_state_dict and _covers(Views(), tensors, wanted):
+        _refuse_ambiguous(views, "pass the model, or its state_dict()")
+    return Fitted(tensors, views)
+
+
+class ModuleTarget:
+    """Looks a module's tensors up afresh. The caller keeps the module alive."""
+
+    def __init__(self, module: Any, transform: Transform | None) -> None:
+        if is_flattened(module):
+            raise InvalidArgument(
+                "FullyShardedDataParallel gives only copies of its parameters; use fully_shard"
+            )
+        self._module, self._transform, self._live = weakref.ref(module), transform, Live()
+        self._check(*self._look()[:2])
+
+    def places(self) -> object:
+        """Equal for as long as the tensors keep their memory, and the model uses them alike."""
+        _, _, places = self._look()
+        return places, [layer.merged for layer in self._layers if hasattr(type(layer), "merged")]
+
+    def fit(self, wanted: Wanted, text: bytes) -> Target:
+        module, tensors, _ = self._look()
+        self._check(module, tensors)
+        model = unwrapped(module)
+        if self._transform:
+            made = viewed(tensors, self._transform)
+            return fit_mapping(made, wanted, text, is_state_dict=True) or Target(made)
+        views = self._choose(model, tensors, wanted, text)
+        wires = views.all_wires(tensors)
+        narrower = {
+            name: getattr(torch, _core.framework_dtype(wanted[name]["dtype"]))
+            for name, wire in wires.items()
+            if wanted.get(name, {}).get("dtype") in {"BF16", "F16"}
+            and tensors[wire.boxes[0].memory].dtype == torch.float32
+        }
+        held = {name: wires[name].boxes[0].memory for name in narrower}
+        declared = {
+            name
+            for dtype in set(narrower.values())
+            for name in pretrained.kept_wide(model, list(held.values()), dtype)
+        }
+        return Fitted(tensors, views, {n: d for n, d in narrower.items() if held[n] in declared})
+
+    def _look(self) -> tuple[Any, Tensors, object]:
+        if (module := self._module()) is None:
+            raise InvalidArgument("the module is gone")
+        return module, *self._live.look(module)
+
+    def _check(self, module: Any, tensors: Tensors) -> None:
+        self._layers = weakref.WeakSet(adapters.adapted_layers(module).values())
+        if any(layer.merged for layer in self._layers if hasattr(type(layer), "merged")):
+            raise InvalidArgument("the adapter is merged, so the model would ignore it; unmerge it")
+        own = {
+            each.untyped_storage().data_ptr()
+            for each in map(local_if_whole, [*module.parameters(), *module.buffers()])
+            if has_memory(each)
+        }
+        for name, tensor in tensors.items():
+            if is_distributed(tensor):
+                raise InvalidArgument(f'tensor "{name}" is a DTensor that is sharded over ranks')
+            if tensor.numel() and tensor.untyped_storage().data_ptr() not in own:
+                raise InvalidArgument(
+                    f'state_dict() gives tensor "{name}" as a copy, which the module would not see'
+                )
+
+    def _choose(self, model: Any, tensors: Tensors, wanted: Wanted, text: bytes) -> Views:
+        told = Views.parse(text)
+        if told.shapes and _covers(told, tensors, wanted):
+            return told
+        may_be_live = _covers(Views(), tensors, wanted)
+        has_adapter = adapters.has_adapter(model)
+        if may_be_live and has_adapter:
+            return Views()
+        if has_adapter and not all(name.startswith("base_model.") for name in wanted):
+            raise SchemaMismatch(
+                "the stream holds a whole model, but this one has a PEFT adapter; "
+                'pass the model without it, or publish with peft="adapter"'
+            )
+        first = None
+        try:
+            for form in saved_forms(model, tensors, "adapter" if has_adapter else None):
+                first = first or form.views
+                if _covers(form.views, tensors, wanted):
+                    if may_be_live and form.views.wires and not text:
+                        _refuse_ambiguous(
+                            form.views, "publish the model, or pass its state_dict() here"
+                        )
+                    return form.views
+        except Untraceable:
+            if not may_be_live or text:
+                raise
+        return first if first and not may_be_live else Views()

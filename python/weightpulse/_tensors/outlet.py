@@ -1,0 +1,142 @@
+"""Turns whatever a trainer passes into the tensors of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from weightpulse import _core
+from weightpulse._errors import InvalidArgument, logger
+from weightpulse._tensors.borrowed import (
+    ZERO3_ADVICE,
+    Description,
+    Model,
+    Transform,
+    Weights,
+    dtype_name,
+    is_distributed,
+    is_module,
+    tie_key,
+    transformed,
+)
+
+if TYPE_CHECKING:
+    from weightpulse._modules.source import ModuleSource
+
+Pairs = Iterable[tuple[str, Any]]
+Peft = Literal["merged", "adapter"]
+
+
+def check_peft(peft: object) -> None:
+    if peft not in (None, "merged", "adapter"):
+        raise InvalidArgument(f'peft must be "merged" or "adapter", not {peft!r}')
+
+
+def warn_of_scales(cast: _core.Cast, tensors: list[Description]) -> None:
+    if cast.dtype != "float32" and (warning := _core.scale_warning(cast, tensors)):
+        logger.warning("%s", warning)
+
+
+class Outlet:
+    """For each step, call `open`, then `convert` on each batch of what that gave, then `check`.
+
+    A `publisher` is told of a module's config, and its stream decides between a module's forms.
+    """
+
+    def __init__(
+        self,
+        cast: _core.Cast,
+        transform: Transform | None = None,
+        peft: Peft | None = None,
+        publisher: _core.Publisher | _core.ShardedPublisher | None = None,
+        files: Any = None,
+        *,
+        in_ranks: bool = False,
+    ) -> None:
+        self._asked = self.cast = cast
+        self.transform = transform
+        self._peft, self._publisher, self._in_ranks = peft, publisher, in_ranks
+        self._files = Path(files).expanduser().absolute() if files else None
+        self._found = (
+            {each["name"]: each for each in publisher.found_tensors()} if publisher else {}
+        )
+        self._names = set(self._found)
+        self._source: ModuleSource | None = None
+        self._seen: list[Description] | None = []
+        self.views = ""
+
+    def look(self, weights: Model | Pairs, anchor: bool = False) -> tuple[Any, object]:
+        """Return what `open` takes, and any token that changes whenever its views would."""
+        if anchor:
+            self._names.clear()
+        if anchor or self._seen is not None:
+            self._seen = []
+        if not is_module(weights):
+            if self._peft:
+                raise InvalidArgument("peft needs the model itself, not its tensors")
+            if self._source and self._publisher:
+                self._publisher.describe({}, None, "")
+            self._source, self.cast, self.views = None, self._asked, ""
+            return weights, None
+        from weightpulse._modules.source import ModuleSource
+
+        source = self._source = self._source or ModuleSource(
+            self._asked,
+            self._peft,
+            self._found,
+            is_live=self.transform is not None,
+            in_ranks=self._in_ranks,
+        )
+        tensors = source.look(weights)
+        self.cast, self.views = source.cast, source.views
+        if self._publisher and (files := source.new_files(weights, self._files)) is not None:
+            self._publisher.describe(files, source.cast.keep, source.views)
+        return tensors, (source.places, source.cast) if source.is_in_place else None
+
+    def open(self, looked: Any) -> Weights | Pairs:
+        return self._source.weights(looked) if self._source else looked  # type: ignore[no-any-return]
+
+    def whole(self, weights: Model) -> Weights:
+        """All at once, for callers that cannot take a tensor at a time."""
+        opened = self.open(self.look(weights)[0])
+        return self.convert(dict(opened) if self._source else opened)  # type: ignore[arg-type]
+
+    def convert(self, batch: Weights) -> Weights:
+        batch = transformed(batch, self.transform)
+        if self._names and not self._source and (extra := batch.keys() - self._names):
+            # The stream began from a checkpoint, which has a tied tensor only once.
+            sent = {_tie_key(tensor) for name, tensor in batch.items() if name not in extra}
+            batch = {n: t for n, t in batch.items() if n not in extra or _tie_key(t) not in sent}
+        if self._seen is not None:
+            self._seen += [
+                (name, _dtype_of(tensor), tuple(tensor.shape), 0, 0)
+                for name, tensor in batch.items()
+                if hasattr(tensor, "dtype") and not getattr(tensor, "is_nested", False)
+            ]
+        return batch
+
+    def check(self) -> None:
+        """Judge the tensors of a first step, or of an anchor."""
+        if self._seen is None:
+            return
+        empty = [n for n, _, shape, *_ in self._seen if shape == (0,) and n.endswith("weight")]
+        if empty:
+            message = f'tensor "{empty[0]}" is empty{ZERO3_ADVICE}'
+            if len(empty) > 1 and all(len(shape) < 2 for _, _, shape, *_ in self._seen):
+                raise InvalidArgument(message)
+            logger.warning("%s", message)
+        warn_of_scales(self.cast, self._seen)
+        self._seen = None
+
+
+def _dtype_of(tensor: Any) -> str:
+    return str(getattr(tensor.dtype, "name", None) or dtype_name(tensor.dtype))
+
+
+def _tie_key(tensor: Any) -> object:
+    """Empty shards all look tied, but any rank with elements can tell."""
+    if not is_distributed(tensor):
+        return tie_key(tensor)
+    local = tensor.to_local()
+    return tensor.shape, tensor.placements, tie_key(local) if local.numel() else None

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "checkpoint/side_files.h"
+#include "tensor/schema.h"
+
+// What a folder's config files say about its weights.
+namespace weightpulse {
+
+inline constexpr const char* kWeightsName = "model.safetensors";
+inline constexpr const char* kAdapterWeightsName = "adapter_model.safetensors";
+inline constexpr const char* kDiffusionWeightsName = "diffusion_pytorch_model.safetensors";
+inline constexpr const char* kConfigName = "config.json";
+inline constexpr const char* kAdapterConfigName = "adapter_config.json";
+inline constexpr const char* kPipelineConfigName = "model_index.json";
+
+/// The subfolders that an embedding model's or a pipeline's manifest names, and that exist. Each
+/// ends in a slash. Throws CorruptData if a manifest is damaged, or leads out of the folder.
+std::vector<std::string> list_subfolders(const fs::path& folder);
+
+/// Whether the config has a loader tie the output head to the embeddings. Empty if it does not say.
+std::optional<bool> ties_head(const SideFiles& files);
+bool is_head(std::string_view tensor);
+
+/// Where the loader that reads `files` looks for these tensors.
+std::string usual_weights_name(const SideFiles& files, const Schema& schema);
+/// Whether the tensors have a live PeftModel's names, which that loader would skip.
+bool is_wrapped_by_peft(const SideFiles& files, const Schema& schema);
+
+}  // namespace weightpulse
