@@ -20,6 +20,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/dependencies.cmake)
 
+# Most of the time of the compiler and the linter goes to headers, so they take several files at once.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
+
 add_library(weightpulse_flags INTERFACE)
 # GCC 12 wrongly reports -Wrestrict inside std::string.
 target_compile_options(weightpulse_flags INTERFACE

@@ -82,8 +82,8 @@ lint-quick:
 lint: lint-quick
 	$(BIN)/mypy
 	@echo clang-tidy
-	@printf '%s\n' $(filter-out examples/%,$(filter %.cc,$(CXX_FILES))) | xargs -P $(JOBS) -n 1 \
-		$(BIN)/clang-tidy --quiet -p build/release 2>&1 | sed '/warnings\? generated/d'
+	@$(BIN)/python $(BIN)/run-clang-tidy.py -quiet -hide-progress -j $(JOBS) -p build/release '^(?!.*(nanobind|cmake_pch))' \
+		2>&1 | sed '/warnings\? generated/d;/^$$/d'
 	@$(BIN)/clang-tidy --quiet examples/cpp/follow.cc -- -std=c++20 -Iinclude 2>/dev/null
 
 format:

@@ -163,6 +163,7 @@ template void Command::required(const std::string&, int64_t&, const std::string&
 
 }  // namespace weightpulse::cli
 
+// NOLINTNEXTLINE(bugprone-exception-escape): it suspects any JSON that is built from braces.
 int main(int argc, char** argv) {
   weightpulse::cli::prepare_process();
   weightpulse::cli::Console console;

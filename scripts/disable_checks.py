@@ -74,8 +74,11 @@ def first_failure(file: str, condition: str, tests: str, scratch: Path) -> str |
     path = ROOT / "src" / file
     (scratch / path.name).write_text(disabled(path.read_text(), condition))
     commands = json.loads((BUILD / "compile_commands.json").read_text())
-    (command,) = [each["command"] for each in commands if each["file"] == str(path)]
-    flags = command.partition(" -o ")[0]
+    (unit,) = [each for each in commands if f'"{path}"' in Path(each["file"]).read_text()]
+    (scratch / "unit.cc").write_text(
+        Path(unit["file"]).read_text().replace(str(path), str(scratch / path.name))
+    )
+    flags = unit["command"].partition(" -o ")[0]
     steps = subprocess.check_output(
         ["ninja", "-t", "commands", "weightpulse_tests"], cwd=BUILD, text=True
     )
@@ -85,7 +88,7 @@ def first_failure(file: str, condition: str, tests: str, scratch: Path) -> str |
     link = re.sub(r"-Wl,--dependency-file=\S+", "", link).replace(
         "changed.o", f"{scratch}/changed.o"
     )
-    build = f"{flags} -O0 -w -c {scratch / path.name} -o {scratch}/changed.o && {link}"
+    build = f"{flags} -O0 -w -c {scratch}/unit.cc -o {scratch}/changed.o && {link}"
     subprocess.run(build, shell=True, cwd=BUILD, check=True)
     run = [f"{scratch}/tests", f"--gtest_filter={tests}", "--gtest_fail_fast"]
     result = subprocess.run(run, capture_output=True, text=True, errors="replace", timeout=600)

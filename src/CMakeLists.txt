@@ -27,6 +27,8 @@ endfunction()
 
 weightpulse_layer(base HEADERS_FROM base LINKS OpenSSL::Crypto ${WEIGHTPULSE_ZSTD} Threads::Threads)
 weightpulse_layer(kernels USES base LINKS hwy::hwy)
+# Highway includes a file again for each instruction set.
+set_target_properties(weightpulse_kernels PROPERTIES UNITY_BUILD OFF)
 weightpulse_layer(tensor HEADERS_FROM base USES kernels)
 weightpulse_layer(codec HEADERS_FROM base USES tensor)
 weightpulse_layer(patch HEADERS_FROM base USES codec)

@@ -17,6 +17,7 @@
 namespace weightpulse::python {
 
 namespace nb = nanobind;
+using Path = std::filesystem::path;
 
 /// Name, dtype, shape, address and size. The Python side keeps that memory alive.
 using TensorTuple = std::tuple<std::string, std::string, std::vector<uint64_t>, uintptr_t, size_t>;

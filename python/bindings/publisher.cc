@@ -3,8 +3,6 @@
 namespace weightpulse::python {
 namespace {
 
-using Path = std::filesystem::path;
-
 constexpr const char* kStepEnded = "this step has ended";
 
 void bind_intake(nb::module_& module) {

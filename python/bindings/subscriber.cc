@@ -2,8 +2,6 @@
 
 namespace weightpulse::python {
 
-using Path = std::filesystem::path;
-
 nb::dict to_dict(const Synced& synced) {
   return dict_of("version", to_dict(synced.version), "bytes", synced.bytes, "patches",
                  synced.patches, "from_anchor", synced.from_anchor, "repaired", synced.repaired);

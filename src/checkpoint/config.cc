@@ -11,18 +11,18 @@ namespace {
 using nlohmann::json;
 
 /// The result is discarded if this is not JSON.
-json parse(ByteView text) {
+json parse_config(ByteView text) {
   return json::parse(is_nested_too_deeply(as_text(text)) ? "" : as_text(text), nullptr, false);
 }
 
 json config_of(const SideFiles& files) {
   const auto found = files.find(kConfigName);
-  return found == files.end() ? json() : parse(found->second);
+  return found == files.end() ? json() : parse_config(found->second);
 }
 
 json read_manifest(const fs::path& path) {
   if (!is_present(path)) return {};
-  json manifest = parse(read_file(path, kMaxSideBytes));
+  json manifest = parse_config(read_file(path, kMaxSideBytes));
   if (manifest.is_discarded())
     throw CorruptData(concat(path, " is not valid JSON, so the model's subfolders are unknown"));
   return manifest;

@@ -37,7 +37,7 @@ std::string choose_weights(const fs::path& folder) {
     if (is_other_weights(name)) other = name;
   }
   // The usual names win, in the order in which their loaders try them.
-  for (const std::string usual : {kWeightsName, kDiffusionWeightsName}) {
+  for (std::string usual : {kWeightsName, kDiffusionWeightsName}) {
     if (std::ranges::count(singles, usual) != 0) return usual;
     if (std::ranges::count(indexes, usual + ".index.json") != 0) return usual + ".index.json";
   }

@@ -112,7 +112,7 @@ class Cluster {
   std::vector<std::unique_ptr<ShardedPublisher>> publishers_;
 };
 
-inline const auto kAllFine =
-    testing::Each("no error");  // NOLINT(bugprone-throwing-static-initialization)
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
+inline const auto kAllFine = testing::Each("no error");
 
 }  // namespace weightpulse::test

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from weightpulse import _core
@@ -57,7 +57,7 @@ class Profiler:
         threads: int | None = None,
     ) -> None:
         self._outlet = Outlet(cast_of(dtype, keep))
-        self._start = lambda cast: _core.Profiler(
+        self._start: Callable[[_core.Cast], _core.Profiler] = lambda cast: _core.Profiler(
             _options(cast, max_gap, learning_rate, step_time, utilisation, threads)
         )
         self._native = self._start(self._outlet.cast)

@@ -35,13 +35,13 @@ def walk(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from walk(child, f"{prefix}{name}.")
 
 
-def is_flattened(module: torch.nn.Module, *, across_ranks: bool = False) -> bool:
+def is_flattened(module: Any, *, across_ranks: bool = False) -> bool:
     """Whether the first FSDP holds the parameters, so that a state dict has only copies."""
     return any(
         type(each).__name__ == "FullyShardedDataParallel"
         and (
             not across_ranks or (each.world_size != 1 and each.sharding_strategy.name != "NO_SHARD")
-        )  # type: ignore[union-attr]
+        )
         for each in module.modules()
     )
 

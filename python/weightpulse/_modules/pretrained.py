@@ -39,7 +39,7 @@ def saved_views(model: Any, tensors: Tensors, may_drop: Callable[[str, str], boo
         )
         or ()
     ]
-    twins = {}
+    twins: dict[str, str] = {}
     for group in tied_groups(tensors):
         if len(group) == 1:
             continue

@@ -24,7 +24,7 @@ class Untraceable(InvalidArgument):
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 class _Watch(TorchFunctionMode):

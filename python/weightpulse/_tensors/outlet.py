@@ -95,7 +95,7 @@ class Outlet:
         return tensors, (source.places, source.cast) if source.is_in_place else None
 
     def open(self, looked: Any) -> Weights | Pairs:
-        return self._source.weights(looked) if self._source else looked  # type: ignore[no-any-return]
+        return self._source.weights(looked) if self._source else looked
 
     def whole(self, weights: Model) -> Weights:
         """All at once, for callers that cannot take a tensor at a time."""

@@ -130,7 +130,7 @@ std::unique_ptr<Holder> host_copy_holder(SyncedFolder& folder, EngineLoad& load,
 }
 
 void EngineLoad::start(const StreamContext& context, const Record& wanted,
-                       std::shared_ptr<const Outline> from) {
+                       const std::shared_ptr<const Outline>& from) {
   if (from) check_stream_schema(context, wanted, from->schema);
   *this = {context.execution(), std::move(wants), from, from ? *from : Outline()};
   target.version = wanted.version;

@@ -29,7 +29,7 @@ struct EngineLoad {
 
   /// Starts again, towards `wanted`. Throws SchemaMismatch.
   void start(const StreamContext& context, const Record& wanted,
-             std::shared_ptr<const Outline> from);
+             const std::shared_ptr<const Outline>& from);
   void take_outline(const Index& index);
   /// Lists the tensors, and decodes or proves each now, so that none fails during the pause.
   void select();

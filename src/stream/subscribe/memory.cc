@@ -8,17 +8,14 @@
 
 namespace weightpulse {
 
-class Subscriber::Impl {
- public:
-  Impl(std::shared_ptr<Store> store, SubscriberOptions options, MutableWeights given,
-       std::shared_ptr<Mirror> far)
+/// What lasts from one fetch to the next.
+struct Attached {
+  Attached(std::shared_ptr<Store> store, SubscriberOptions options, MutableWeights given,
+           std::shared_ptr<Mirror> far)
       : reader(std::move(store), std::move(options)),
         mirror(std::move(far)),
         weights(std::move(given)),
         target(weights) {}
-
-  [[gnu::visibility("hidden")]] static std::optional<StreamUpdate> fetch(
-      const std::shared_ptr<Impl>& self, const Reader::Request& request);
 
   Reader reader;
   const std::shared_ptr<Mirror> mirror;
@@ -30,13 +27,13 @@ class Subscriber::Impl {
 };
 
 /// The holder for tensors in memory, and the update that it prepares.
-struct [[gnu::visibility("hidden")]] StreamUpdate::State final : Holder {
-  State(std::shared_ptr<Subscriber::Impl> owner, bool thorough)
+struct MemoryHolder final : Holder {
+  MemoryHolder(std::shared_ptr<Attached> owner, bool thorough)
       : subscriber(std::move(owner)), is_thorough(thorough) {}
 
   /// Checks all the tensors, changed or not, whenever the stream's list of them changes.
   void attach(const Record& wanted, const std::optional<Version>& committed) override {
-    Subscriber::Impl& own = *subscriber;
+    Attached& own = *subscriber;
     update.reset();
     const std::string layout =
         concat(wanted.tensors.content, wanted.has_views ? wanted.files->content : "",
@@ -52,7 +49,7 @@ struct [[gnu::visibility("hidden")]] StreamUpdate::State final : Holder {
   }
 
   void attach_afresh(const Record& wanted) const {
-    Subscriber::Impl& own = *subscriber;
+    Attached& own = *subscriber;
     const StreamContext& context = own.reader.context();
     const Schema schema = read_schema(context, wanted);
     MutableWeights weights = own.weights;
@@ -91,7 +88,7 @@ struct [[gnu::visibility("hidden")]] StreamUpdate::State final : Holder {
     subscriber->is_read_back = true;
   }
 
-  const std::shared_ptr<Subscriber::Impl> subscriber;
+  const std::shared_ptr<Attached> subscriber;
   const bool is_thorough;
   /// The tensors that differ from their host copy, once that is known or taken on trust.
   std::optional<std::vector<std::string>> differing;
@@ -100,14 +97,25 @@ struct [[gnu::visibility("hidden")]] StreamUpdate::State final : Holder {
   Reader::Ticket ticket;
 };
 
+class Subscriber::Impl : public Attached {
+ public:
+  using Attached::Attached;
+  [[gnu::visibility("hidden")]] static std::optional<StreamUpdate> fetch(
+      const std::shared_ptr<Impl>& self, const Reader::Request& request);
+};
+
+struct StreamUpdate::State {
+  MemoryHolder holder;
+};
+
 std::optional<StreamUpdate> Subscriber::Impl::fetch(const std::shared_ptr<Impl>& self,
                                                     const Reader::Request& request) {
   StreamUpdate update;
-  update.state_ =
-      std::make_shared<StreamUpdate::State>(self, request.kind == Reader::Request::kCurrent);
-  const std::optional<Reader::Ticket> ticket = self->reader.fetch(*update.state_, request);
+  update.state_ = std::make_shared<StreamUpdate::State>(
+      StreamUpdate::State{{self, request.kind == Reader::Request::kCurrent}});
+  const std::optional<Reader::Ticket> ticket = self->reader.fetch(update.state_->holder, request);
   if (!ticket) return std::nullopt;
-  update.state_->ticket = *ticket;
+  update.state_->holder.ticket = *ticket;
   return update;
 }
 
@@ -124,7 +132,7 @@ Subscriber Subscriber::mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mi
 }
 
 Subscriber::Subscriber(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {
-  StreamUpdate::State holder(impl_, false);
+  MemoryHolder holder(impl_, false);
   impl_->reader.attach(holder);
 }
 
@@ -152,22 +160,24 @@ std::optional<Version> Subscriber::version() const { return impl_->reader.versio
 
 void StreamUpdate::commit() const {
   const std::function<void()> write = [&] {
-    if (state_->update) state_->update->commit();
-    if (state_->pass_on) state_->pass_on();
+    if (state_->holder.update) state_->holder.update->commit();
+    if (state_->holder.pass_on) state_->holder.pass_on();
   };
-  state_->subscriber->reader.commit(
-      state_->ticket, state_->update || !state_->differing->empty() ? write : nullptr);
+  state_->holder.subscriber->reader.commit(
+      state_->holder.ticket,
+      state_->holder.update || !state_->holder.differing->empty() ? write : nullptr);
 }
 
-const Synced& StreamUpdate::info() const { return state_->ticket.synced; }
+const Synced& StreamUpdate::info() const { return state_->holder.ticket.synced; }
 
 TensorChanges StreamUpdate::changes(std::string_view name) const {
-  if (!state_->update) throw NotFound(concat("the update does not change tensor ", quote(name)));
-  return state_->update->changes(name);
+  if (!state_->holder.update)
+    throw NotFound(concat("the update does not change tensor ", quote(name)));
+  return state_->holder.update->changes(name);
 }
 
 std::vector<std::string> StreamUpdate::changed_tensors() const {
-  return names_to_write(state_->update, *state_->differing);
+  return names_to_write(state_->holder.update, *state_->holder.differing);
 }
 
 }  // namespace weightpulse
