@@ -81,3 +81,16 @@ def test_a_folder_that_has_its_head_twice_needs_no_anchor(start, tmp_path):
     wp.Publisher(tmp_path / "stream").publish(trainer, 0)
     assert not wp.sync(tmp_path / "stream", tmp_path / "folder").from_anchor
     assert stored(tmp_path / "folder") == stored(start)
+
+
+def test_a_worker_that_lost_its_tie_gets_both_tensors(start, tmp_path):
+    worker = build("tied")
+    worker.load_state_dict({n: t.clone() for n, t in worker.state_dict().items()}, assign=True)
+    wp.publish(start, tmp_path / "stream", 0)
+    subscriber = wp.Subscriber(tmp_path / "stream", worker)
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        subscriber.sync()
+        assert held(worker) == held(load("tied", start))
+        worker.get_parameter(name).data[0] += 1
+    subscriber.sync()
+    assert held(worker) == held(load("tied", start))

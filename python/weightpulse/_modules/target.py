@@ -214,9 +214,12 @@ class ModuleTarget:
                 "the stream holds a whole model, but this one has a PEFT adapter; "
                 'pass the model without it, or publish with peft="adapter"'
             )
+        # `load_state_dict(assign=True)` unties what the config ties. Both are then written.
+        ties = pretrained.declared_ties(model).items()
+        tied = tensors | {n: tensors[twin] for n, twin in ties if {n, twin} <= tensors.keys()}
         first = None
         try:
-            for form in saved_forms(model, tensors, "adapter" if has_adapter else None):
+            for form in saved_forms(model, tied, "adapter" if has_adapter else None):
                 first = first or form.views
                 if _covers(form.views, tensors, wanted):
                     if may_be_live and form.views.wires and not text:
