@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import multiprocessing
+import os
 import re
-import resource
 import statistics
 import subprocess
 import tempfile
@@ -11,6 +12,8 @@ import time
 import urllib.request
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.queues import SimpleQueue
+from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +21,11 @@ import numpy as np
 import inputs
 import weightpulse
 from inputs import CLI, bf16
-from measure import Row, machine, memcmp, print_table, resident
+from measure import Row, machine, memcmp, print_table, resident, timed
 
 STEPS = 500
 WORKERS = 200
-CROWD = 1000
+CROWD, HOSTS = 1000, 20
 
 
 class Metered:
@@ -154,41 +157,61 @@ def fan_out(folder: Path, versions: int = 120) -> list[Row]:
     return rows
 
 
+def host(url: str, size: int, turn: Barrier, digests: "SimpleQueue[set[str]]") -> None:
+    """Some of the crowd. They sync at two turns, and wait for the others after each."""
+    helds = [{"w": bf16(np.zeros(size, np.float32))} for _ in range(CROWD // HOSTS)]
+    subscribers = [weightpulse.Subscriber(url, held) for held in helds]
+    with ThreadPoolExecutor(len(helds)) as pool:
+        for _ in range(2):
+            turn.wait()
+            list(pool.map(lambda subscriber: subscriber.sync(60), subscribers))
+            turn.wait()
+    digests.put({weightpulse.digest(held) for held in helds})
+
+
+def processor_seconds(process: int) -> float:
+    ticks = Path(f"/proc/{process}/stat").read_text().split()[13:15]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
+
 def catch_up(folder: Path, *, with_catalog: bool) -> Row:
     rng = np.random.default_rng(0)
     master = inputs.master_weights(1 << 15, rng)
-    helds = [{"w": bf16(np.zeros_like(master))} for _ in range(CROWD)]
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["inputs", "measure"])
+    turn, digests = processes.Barrier(HOSTS + 1, timeout=120), processes.SimpleQueue()
     with (
         weightpulse.Publisher(folder, dtype="bfloat16") as publisher,
         weightpulse.Server(Distant(folder)) as origin,
-        relaying(origin.url) as (_, url),
-        ThreadPoolExecutor(CROWD) as pool,
+        relaying(origin.url) as (relay, url),
     ):
-        publisher.publish({"w": master}, 0)
+
+        def publish(steps: int) -> None:
+            for _ in range(steps):
+                master[:] = inputs.updated(master, rng)
+                publisher.publish({"w": master}, 0)
+            while weightpulse.open_store(url).get("head") != (folder / "head").read_bytes():
+                time.sleep(0.01)
+
+        publish(2)
         if with_catalog:
-            master = inputs.updated(master, rng)
-            publisher.publish({"w": master}, 0)
             weightpulse.merge(folder, anchor=True)
-        subscribers = [weightpulse.Subscriber(url, held) for held in helds]
-        list(pool.map(lambda subscriber: subscriber.sync(60), subscribers))
-        for step in range(1, 7):
-            master = inputs.updated(master, rng)
-            publisher.publish({"w": master}, step)
-        watcher = weightpulse.open_store(url)
-        while watcher.get("head") != (folder / "head").read_bytes():
-            time.sleep(0.01)
-        refused, started = metric(url, "refused_total"), time.perf_counter()
-        list(pool.map(lambda subscriber: subscriber.sync(60), subscribers))
-        seconds = time.perf_counter() - started
-        refused = metric(url, "refused_total") - refused
-    if not all(memcmp(held, {"w": bf16(master)}) for held in helds):
+        for _ in range(HOSTS):
+            processes.Process(
+                target=host, args=(url, master.size, turn, digests), daemon=True
+            ).start()
+        turn.wait()
+        turn.wait()
+        publish(6)
+        busy = processor_seconds(relay)
+        _, seconds = timed(lambda: (turn.wait(), turn.wait()))
+        busy = processor_seconds(relay) - busy
+    if any(digests.get() != {weightpulse.digest({"w": bf16(master)})} for _ in range(HOSTS)):
         raise AssertionError("a worker does not hold the trainer's weights")
-    return {"catalog": with_catalog, "all current, s": seconds, "refused requests": refused}
+    return {"catalog": with_catalog, "all current, s": seconds, "relay's processor time, s": busy}
 
 
 def main() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     print(machine())
     with tempfile.TemporaryDirectory() as name:
         rows = [traffic(Path(name, str(merging)), with_merge=merging) for merging in (False, True)]

@@ -60,10 +60,12 @@ class MonitoredStore::Call {
 
   void note_answer() {
     const Seconds duration = Clock::now() - asked_;
+    const Seconds whole = Clock::now() - started_;
     note_progress();
     {
       const std::scoped_lock lock(store_.mutex_);
       store_.last_duration_ = duration;
+      store_.least_duration_ = std::min(store_.least_duration_, whole);
       if (read_) (*read_)->due = deadline_after(std::max<Seconds>(kUsualSilence, 2 * duration));
     }
     if (store_.outages_.has_trouble()) store_.outages_.clear(store_.name() + " is answering again");
@@ -73,7 +75,8 @@ class MonitoredStore::Call {
   MonitoredStore& store_;
   Call* outer_;
   InterruptScope scope_;
-  Clock::time_point asked_ = Clock::now();
+  const Clock::time_point started_ = Clock::now();
+  Clock::time_point asked_ = started_;
   std::optional<std::list<Read>::iterator> read_;
 };
 
@@ -161,6 +164,12 @@ void MonitoredStore::remove(const std::string& key) {
 
 std::vector<std::string> MonitoredStore::list(const std::string& folder) {
   return monitored({}, [&] { return inner_->list(folder); });
+}
+
+unsigned MonitoredStore::connections_for(uint64_t count) const {
+  constexpr Seconds kNear{0.02};
+  const std::scoped_lock lock(mutex_);
+  return least_duration_ > kNear ? kConnections : std::min<uint64_t>(kConnections, 1 + count / 8);
 }
 
 Seconds MonitoredStore::time_away() {

@@ -25,6 +25,7 @@ class MonitoredStore final : public Store {
  public:
   /// A shorter outage is not logged.
   static constexpr Seconds kBriefOutage{1};
+  static constexpr unsigned kConnections = 8;
 
   MonitoredStore(std::shared_ptr<Store> inner, const Warn& warn);
 
@@ -38,6 +39,10 @@ class MonitoredStore final : public Store {
                              const std::optional<Bytes>& known, Seconds timeout) override;
   std::string name() const override { return inner_->name(); }
   bool is_local() const override { return inner_->is_local(); }
+
+  /// How many connections to spend on `count` small reads. A store that has answered quickly gains
+  /// little from several, and a crowd that is a little behind would open them all at once.
+  unsigned connections_for(uint64_t count) const;
 
   /// For how long it has been failing or silent; zero if it answers. Logs that in time.
   Seconds time_away();
@@ -70,6 +75,7 @@ class MonitoredStore final : public Store {
   std::list<Read> reads_;
   Clock::time_point progressed_;
   Seconds last_duration_{0};
+  Seconds least_duration_ = Seconds::max();
   std::optional<Clock::time_point> failing_since_;
   std::string cause_;
   std::optional<std::string> refusal_;

@@ -133,6 +133,7 @@ HttpClient::Connection::~Connection() {
 
 Outcome HttpClient::Connection::drive(Seconds stall, Patience& patience, uint64_t held) {
   curl_off_t moved = 0;
+  const auto started = Clock::now();
   auto silent_until = deadline_after(stall);
   for (int running = 1; curl_multi_perform(multi_, &running) == CURLM_OK && running != 0;) {
     curl_off_t down = 0;
@@ -146,7 +147,11 @@ Outcome HttpClient::Connection::drive(Seconds stall, Patience& patience, uint64_
     if (patience.left() <= Seconds(0))
       return {Outcome::kStalled, "the server was silent or too slow"};
     check_interrupt();
-    curl_multi_poll(multi_, nullptr, 0, kInterruptPeriod.count(), nullptr);
+    // Thousands of threads that wake often would starve a server on the same machine.
+    const auto nap =
+        std::clamp<int64_t>((Clock::now() - started) / 4 / std::chrono::milliseconds(1),
+                            kInterruptPeriod.count(), 4 * kInterruptPeriod.count());
+    curl_multi_poll(multi_, nullptr, 0, static_cast<int>(nap), nullptr);
   }
   int queued = 0;
   const CURLMsg* message = curl_multi_info_read(multi_, &queued);

@@ -11,7 +11,6 @@ namespace {
 
 using key_names::kChunkBytes;
 
-constexpr unsigned kConnections = 8;
 constexpr size_t kHashDigits = 2 * sizeof(Sha256);
 
 uint64_t chunk_count(const ObjectRef& object) { return divide_up(object.size, kChunkBytes); }
@@ -167,8 +166,9 @@ std::vector<Downloaded> download(const StreamContext& context, std::span<const O
       results[index].fault = std::current_exception();
     }
   };
-  const unsigned threads =
-      context.store().is_local() ? threads_for(context.execution(), total) : kConnections;
+  const unsigned threads = context.store().is_local() ? threads_for(context.execution(), total)
+                           : total > kChunkBytes      ? MonitoredStore::kConnections
+                                                 : context.store().connections_for(objects.size());
   Meter meter(context.execution().progress, "downloading", total);
   parallel_for(
       fetches.size(), total > kChunkBytes ? threads : 1,

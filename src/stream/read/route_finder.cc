@@ -11,7 +11,6 @@ namespace weightpulse {
 namespace {
 
 constexpr uint64_t kMaxBatch = 32;
-constexpr unsigned kConnections = 8;
 // Without a catalog, this is how the start of a pruned stream shows.
 constexpr uint64_t kMaxGap = 1024;
 
@@ -90,7 +89,8 @@ void RouteFinder::read_records(uint64_t last, uint64_t count) {
   std::vector<std::optional<Record>> records(wanted.size());
   std::vector<std::exception_ptr> faults(wanted.size());
   std::vector<uint64_t> missing(wanted.size());
-  parallel_for(wanted.size(), context_.store().is_local() ? 1 : kConnections,
+  parallel_for(wanted.size(),
+               context_.store().is_local() ? 1 : context_.store().connections_for(wanted.size()),
                [&](size_t i, unsigned /*worker*/) {
                  try {
                    records[i] = read_record(context_, history_.catalog.stream, wanted[i]);
@@ -225,7 +225,7 @@ void RouteFinder::download_missing(const Route& route, const Needs& needs) {
       if (needs) {
         read_needed(patch.container(), needs,
                     context_.store().is_local() ? threads_for(context_.execution(), link.bytes())
-                                                : kConnections);
+                                                : MonitoredStore::kConnections);
       } else {
         *downloaded_ += link.bytes();
       }
