@@ -216,3 +216,15 @@ def test_a_late_join_holds_one_list_of_tensors(tmp_path):
     assert wp.inspect(tmp_path / "stream").links[-1].start == 40
     # A list for each patch would take 26 MB.
     assert peaks[1] - peaks[0] < 5000
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_head_that_is_set_back_past_pruned_versions_does_not_fork_the_stream(restarts, tmp_path):
+    run = Run(tmp_path).publish(2)
+    late = (tmp_path / "head").read_bytes()
+    run.publish(3).publish(anchor=True)
+    wp.prune(tmp_path, wp.Retention(versions=1, anchors=1, grace=0))
+    (tmp_path / "head").write_bytes(late)
+    if restarts:
+        run.publisher = wp.Publisher(tmp_path)
+    assert run.publish().join(tmp_path).version.sequence == 7

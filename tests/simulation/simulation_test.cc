@@ -41,8 +41,10 @@ class Simulation {
     ASSERT_EQ(read_head(StreamContext(world_.store, {})).version.step,
               static_cast<int64_t>(world_.published.size()) - 1)
         << world_.last_error;
-    for (const auto& worker : workers_)
-      ASSERT_EQ(worker->settle(), digest(world_.weights.view(), {1}));
+    const Digest newest = digest(world_.weights.view(), {1});
+    ASSERT_EQ(read_head(StreamContext(world_.store, {})).version.digest, newest);
+    for (size_t i = 0; i < workers_.size(); ++i)
+      ASSERT_EQ(workers_[i]->settle(), newest) << "worker " << i;
   }
 
  private:

@@ -95,8 +95,9 @@ std::optional<Record> find_newest(const StreamContext& context) {
     context.warn(concat(error.what(), "; writing it again"));
   }
   std::optional<Bytes> ahead;
-  uint64_t next = newest ? newest->version.sequence + 1
-                         : std::max<uint64_t>(1, highest_listed(context, key_names::kVersions));
+  // A late write may have set the head back, to before versions that are pruned by now.
+  uint64_t next = std::max(newest ? newest->version.sequence + 1 : 1,
+                           highest_listed(context, key_names::kVersions));
   for (; const std::optional<Bytes> sealed =
              get_sealed(context, numbered(key_names::kVersions, next));
        ++next) {
