@@ -152,7 +152,10 @@ void run_attachment(ByteView input) {
     require(!name.starts_with('/') && !name.starts_with('.') &&
             name.find("/.") == std::string::npos);
   };
-  error_of([&] { std::ranges::for_each(read_file_plan(context, record).names(), check_name); });
+  const auto check_plan = [&] {
+    std::ranges::for_each(read_file_plan(context, record).names(), check_name);
+  };
+  if (error_of(check_plan) == "no error") return;
   const FolderFiles files = read_folder_files(context, record);
   std::ranges::for_each(files.weights_names, check_name);
   for (const auto& [name, bytes] : files.side_files) check_name(name);
