@@ -4,6 +4,12 @@ import signal
 import pytest
 
 
+def pytest_collection_modifyitems(items):
+    """The longest start first, so that no core is left to finish one alone."""
+    longest = ("test_real_model", "test_rllib", "test_study", "frameworks/")
+    items.sort(key=lambda item: [part not in item.nodeid for part in longest])
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _ctrl_c_works():
     """A shell makes its background jobs ignore SIGINT, and their children inherit that."""

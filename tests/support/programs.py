@@ -52,6 +52,7 @@ def isolated(*command, timeout=600, **variables):
         "NO_GCE_CHECK": "true",
         "OMP_NUM_THREADS": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # Otherwise any test that runs beside them starves them.
         "RLLIB_TEST_NO_TF_IMPORT": "1",
         "TPU_SKIP_MDS_QUERY": "1",
         "VLLM_NO_USAGE_STATS": "1",
