@@ -182,8 +182,8 @@ TEST_F(Faults, NoFailureOfBackgroundUpkeepGoesUnreported) {
     Publisher publisher(link, {.background = true, .stream = {.warn = warn}});
     train(publisher, trainer, 1);
     publisher.flush();
-    link->before = [](std::string_view call, const std::string& /*key*/) {
-      if (call == "list") throw std::runtime_error("not an Error");
+    link->before = [](std::string_view call, const std::string& key) {
+      if (call == "list" && key == "objects") throw std::runtime_error("not an Error");
     };
     publisher.publish(trainer.step().view(), 1, true);
     EXPECT_ERROR(publisher.flush(), can_warn ? "no error" : "the log is full");
