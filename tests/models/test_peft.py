@@ -145,3 +145,11 @@ def test_what_cannot_work_is_refused(tmp_path):
     model.merge_adapter()
     with pytest.raises(wp.InvalidArgument, match="unmerge"):
         subscriber.sync()
+
+
+def test_an_adapted_layer_that_is_replaced_is_found_again(tmp_path):
+    trainer, publisher = adapted("lora", tmp_path), wp.Publisher(tmp_path / "stream")
+    publisher.publish(trainer, 0)
+    attention = trainer.get_base_model().model.layers[0].self_attn
+    attention.q_proj = nudge(copy.deepcopy(attention.q_proj))
+    assert publisher.publish(trainer, 1).digest == wp.digest(trainer.merge_and_unload())

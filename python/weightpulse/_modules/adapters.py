@@ -81,7 +81,7 @@ class Merger:
             raise Untraceable("prompt learning cannot be merged into weights")
         base = base_of(model)
         self._prefix = next(prefix for prefix, module in walk(model) if module is base)
-        self._layers = adapted_layers(base)
+        self._base, self._layers = base, adapted_layers(base)
         self._blanks: Tensors = {}
         self._owners: dict[str, str] = {}
         self._last: Tensors = {}
@@ -101,6 +101,7 @@ class Merger:
 
     def blanks(self, tensors: Tensors) -> Tensors:
         """Return the merged model's tensors. Those that `get` must compute have no elements."""
+        self._layers = adapted_layers(self._base)  # One may have been replaced since.
         inner = tuple(self._prefix + prefix for prefix in self._layers)
         own = {
             name.removeprefix(self._prefix): t
