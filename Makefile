@@ -26,8 +26,8 @@ PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp check lint lint-quick format \
-	dist study bench bench-modules bench-release bench-scale bench-streams fuzz test-checks test-dist test-neon \
-	test-network test-release test-sanitizers test-simulation test-vllm clean
+	dist study bench bench-engines bench-modules bench-release bench-scale bench-streams fuzz test-checks test-dist test-engines test-neon \
+	test-network test-release test-sanitizers test-simulation clean
 
 $(BIN)/pip:
 	@scripts/install-packages $(BUILD_PACKAGES)
@@ -38,6 +38,11 @@ $(BIN)/pip:
 .PRECIOUS: .venv/has-%
 .venv/has-%: $(wildcard requirements/*.txt) | $(BIN)/pip
 	$(BIN)/pip install --quiet --requirement requirements/$*.txt
+	@touch $@
+
+.venv/has-engines: scripts/install_engine.py | .venv/has-test
+	$(BIN)/python scripts/install_engine.py vllm
+	$(BIN)/python scripts/install_engine.py sglang
 	@touch $@
 
 setup: .venv/has-build
@@ -51,7 +56,7 @@ demo: setup .venv/has-demo
 # The downloads go on while it compiles.
 test-setup: .venv/has-build
 	@scripts/install-packages $(BUILD_PACKAGES) $(GTEST_PACKAGES)
-	@$(MAKE) --no-print-directory -j 3 test-build test-programs .venv/has-test
+	@$(MAKE) --no-print-directory -j 3 test-build test-programs .venv/has-engines
 
 test-build:
 	@echo "Building weightpulse and its tests"
@@ -114,6 +119,9 @@ bench-scale: setup .venv/has-bench
 	@scripts/install-packages $(BENCH_PACKAGES)
 	$(BIN)/python benchmarks/scale.py $(ARGS)
 
+bench-engines: test-setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/serving.py $(ARGS)
+
 bench-modules: setup .venv/has-bench
 	$(BIN)/python benchmarks/modules.py
 
@@ -145,9 +153,8 @@ test-checks: test-setup
 test-dist: dist test-setup
 	WEIGHTPULSE_DIST=1 $(BIN)/pytest -q tests/packaging
 
-test-vllm: test-setup
-	$(BIN)/python scripts/install_vllm.py build/vllm
-	WEIGHTPULSE_VLLM_PYTHON=$(CURDIR)/build/vllm/bin/python $(BIN)/pytest -q tests/frameworks -k vllm
+test-engines: test-setup
+	WEIGHTPULSE_LONG=1 $(PYTEST) tests/engines
 
 sanitized-%: .venv/has-build
 	@scripts/install-packages $(BUILD_PACKAGES) $(GTEST_PACKAGES) $(CLANG_PACKAGES)

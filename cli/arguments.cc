@@ -80,6 +80,18 @@ StreamOptions StreamArguments::options(Console& console) const {
           console.execution()};
 }
 
+void SubscriberArguments::attach_subscriber(Command& command) {
+  command.optional(
+      "--max-age", max_age,
+      "Refuse a newest version that is older than this many seconds, or further ahead");
+  attach_reader(command);
+}
+
+SubscriberOptions SubscriberArguments::subscriber(Console& console) const {
+  if (!(max_age >= 0)) throw InvalidArgument("--max-age cannot be negative");
+  return {max_age > 0 ? std::optional(Seconds(max_age)) : std::nullopt, options(console)};
+}
+
 Retention RetentionArguments::retention(const Command& command) const {
   return {versions, anchors, Seconds(grace),
           command.has("--keep-versions") || command.has("--keep-anchors")};

@@ -45,6 +45,13 @@ struct StreamArguments : StoreArguments {
   StreamOptions options(Console& console) const;
 };
 
+struct SubscriberArguments : StreamArguments {
+  double max_age = 0;
+
+  void attach_subscriber(Command& command);
+  SubscriberOptions subscriber(Console& console) const;
+};
+
 struct RetentionArguments {
   uint64_t versions = Retention().versions;
   uint64_t anchors = Retention().anchors;

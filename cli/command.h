@@ -61,6 +61,7 @@ void define_prune(Command& command);
 void define_publish(Command& command);
 void define_serve(Command& command);
 void define_sync(Command& command);
+void define_update(Command& command);
 void define_verify(Command& command);
 
 }  // namespace weightpulse::cli

@@ -25,7 +25,7 @@ struct Definition {
   void (*define)(Command&);
 };
 
-constexpr std::array<Definition, 14> kCommands = {{
+constexpr std::array<Definition, 15> kCommands = {{
     {"diff", "Write the patch from one checkpoint to another", define_diff},
     {"anchor", "Write a whole checkpoint, compressed", define_anchor},
     {"apply", "Write the checkpoint that patches lead to", define_apply},
@@ -35,6 +35,7 @@ constexpr std::array<Definition, 14> kCommands = {{
     {"profile", "Measure how sparse the updates of a run are", define_profile},
     {"publish", "Add a checkpoint to a stream", define_publish},
     {"sync", "Bring a folder up to date with a stream", define_sync},
+    {"update", "Bring vLLM and SGLang servers up to date with a stream", define_update},
     {"serve", "Serve or relay a stream over HTTP", define_serve},
     {"merge", "Add multi-step patches and fresh anchors to a stream", define_merge},
     {"prune", "Withdraw and delete old versions of a stream", define_prune},

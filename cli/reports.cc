@@ -73,6 +73,29 @@ std::string text_of(const Link& link) {
          std::to_string(link.end) + ", " + human_bytes(link.bytes);
 }
 
+Json json_of(const Synced& synced) {
+  const double lag =
+      Seconds(std::chrono::system_clock::now().time_since_epoch()).count() - synced.version.time;
+  Json data = json_of(synced.version);
+  data.update({{"bytes", synced.bytes},
+               {"patches", synced.patches},
+               {"from_anchor", synced.from_anchor},
+               {"repaired", synced.repaired},
+               {"lag_seconds", lag}});
+  return data;
+}
+
+std::string text_of(const Synced& synced) {
+  std::string route = synced.from_anchor ? "an anchor" : "";
+  if (synced.patches != 0) {
+    route += (route.empty() ? "" : " and ") + std::to_string(synced.patches) +
+             (synced.patches == 1 ? " patch" : " patches");
+  }
+  route = route.empty() ? "already held" : route + ", " + human_bytes(synced.bytes);
+  return text_of(synced.version) + ": " + route + (synced.repaired ? ", repaired" : "") + "; lag " +
+         fixed(json_of(synced)["lag_seconds"], 1) + " s";
+}
+
 void report_written(Console& console, const Patch& patch, const std::string& path) {
   Json data = json_of(patch);
   data["path"] = path;

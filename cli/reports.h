@@ -11,6 +11,7 @@ namespace weightpulse::cli {
 
 Json json_of(const Patch& patch);
 Json json_of(const Version& version);
+Json json_of(const Synced& synced);
 Json json_of(const Link& link);
 Json json_of(const StreamInfo& stream);
 
@@ -19,6 +20,7 @@ std::string text_of_size(uint64_t bytes, uint64_t dense_bytes, uint64_t changed,
                          bool is_anchor);
 std::string text_of(const Patch& patch);
 std::string text_of(const Version& version);
+std::string text_of(const Synced& synced);
 std::string text_of(const Link& link);
 
 /// Reports a patch or anchor that was just written.

@@ -11,7 +11,7 @@ from cxxheaderparser.simple import ClassScope, parse_string
 
 ROOT = Path(__file__).parents[1]
 # Only the library can call these constructors, since they take one of its private objects.
-MADE_BY_THE_LIBRARY = {"EngineUpdate", "Patch", "Profile", "StreamUpdate", "Update"}
+MADE_BY_THE_LIBRARY = {"EngineUpdate", "Patch", "PlacedUpdate", "Profile", "StreamUpdate", "Update"}
 
 
 @dataclass(frozen=True)

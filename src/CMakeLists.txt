@@ -34,6 +34,7 @@ weightpulse_layer(codec HEADERS_FROM base USES tensor)
 weightpulse_layer(patch HEADERS_FROM base USES codec)
 weightpulse_layer(checkpoint HEADERS_FROM base USES patch LINKS nlohmann_json::nlohmann_json)
 weightpulse_layer(group HEADERS_FROM store USES patch)
+weightpulse_layer(placed HEADERS_FROM base USES checkpoint group)
 weightpulse_layer(store HEADERS_FROM store USES base LINKS CURL::libcurl pugixml::pugixml nlohmann_json::nlohmann_json)
 weightpulse_layer(stream/format HEADERS_FROM store USES checkpoint store
   LINKS OpenSSL::Crypto nlohmann_json::nlohmann_json)
@@ -41,14 +42,15 @@ weightpulse_layer(stream/log HEADERS_FROM store USES format)
 weightpulse_layer(stream/read HEADERS_FROM store USES log)
 weightpulse_layer(stream/maintain HEADERS_FROM store USES read)
 weightpulse_layer(stream/publish HEADERS_FROM store USES maintain group)
-weightpulse_layer(stream/subscribe HEADERS_FROM store USES read
+weightpulse_layer(stream/subscribe HEADERS_FROM store USES read placed
   LINKS nlohmann_json::nlohmann_json)
+weightpulse_layer(control HEADERS_FROM store USES read LINKS nlohmann_json::nlohmann_json)
 weightpulse_layer(serve HEADERS_FROM store USES format LINKS civetweb-c-library)
 weightpulse_layer(profile HEADERS_FROM base USES read LINKS nlohmann_json::nlohmann_json)
 
 add_library(weightpulse_layers INTERFACE)
 target_link_libraries(weightpulse_layers INTERFACE
-  weightpulse_publish weightpulse_subscribe weightpulse_serve weightpulse_profile)
+  weightpulse_publish weightpulse_subscribe weightpulse_control weightpulse_serve weightpulse_profile)
 
 # What programs link. It shows them the public headers alone.
 add_library(weightpulse INTERFACE)

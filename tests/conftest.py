@@ -6,7 +6,7 @@ import pytest
 
 def pytest_collection_modifyitems(items):
     """The longest start first, so that no core is left to finish one alone."""
-    longest = ("test_real_model", "test_rllib", "test_study", "frameworks/")
+    longest = ("test_engines", "test_real_model", "test_rllib", "test_study", "frameworks/")
     items.sort(key=lambda item: [part not in item.nodeid for part in longest])
 
 

@@ -21,8 +21,8 @@ enum class Verified {
 std::string_view to_string(Verified verified);
 
 struct EngineOptions {
-  /// A Hugging Face folder that the ranks of one host keep current and share, best in /dev/shm.
-  /// A stream with the relative codec needs one.
+  /// A folder of weights that the ranks of one host keep current and share, best in /dev/shm.
+  /// It is patched in place. A stream with the relative codec needs one.
   std::filesystem::path host_copy = {};
   /// Picks this rank's tensors; by default all. With no host copy, only they are downloaded.
   std::function<bool(const std::string&)> wants = {};
@@ -48,6 +48,7 @@ class [[nodiscard]] EngineUpdate {
   /// Positions and values where those are known, and otherwise all of the tensor.
   TensorChanges changes(std::string_view name) const;
   /// All of the tensor. Throws InvalidArgument if that would need a host copy and there is none.
+  /// Once this is committed, the copy may move on, and then it throws CorruptData.
   TensorChanges whole(std::string_view name) const;
 
   /// Throws BaseMismatch unless a tensor that was read back from the engine is this version's.

@@ -20,6 +20,8 @@ struct Hooks {
   std::string post_url = {};
   /// Replaces the default body. {dir}, {step}, {sequence} and {digest} are filled in.
   std::string post_body = {};
+  /// Sent with the POST as a bearer token.
+  std::string post_key = {};
 };
 
 /// Throws IoError if a hook fails.

@@ -111,6 +111,7 @@ void bind_engine(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_options(nb::module_& module);
 void bind_patch(nb::module_& module);
+void bind_placement(nb::module_& module);
 void bind_profile(nb::module_& module);
 void bind_publisher(nb::module_& module);
 void bind_server(nb::module_& module);

@@ -100,6 +100,7 @@ NB_MODULE(_core, module) {
   bind_publisher(module);
   bind_subscriber(module);
   bind_engine(module);
+  bind_placement(module);
   bind_server(module);
   bind_profile(module);
 }

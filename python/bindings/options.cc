@@ -128,7 +128,13 @@ void bind_options(nb::module_& module) {
   bind(module, "Wanted", Field("sequence", &Wanted::sequence),
        Field("complete", &Wanted::complete));
   bind(module, "Hooks", Field("command", &Hooks::command), Field("post_url", &Hooks::post_url),
-       Field("post_body", &Hooks::post_body));
+       Field("post_body", &Hooks::post_body), Field("post_key", &Hooks::post_key));
+  bind(module, "PlacedOptions", Field("host_copy", &PlacedOptions::host_copy),
+       Field("started_from", &PlacedOptions::started_from),
+       Field("subscriber", &PlacedOptions::subscriber));
+  bind(module, "EngineClientOptions", Field("settings", &EngineClientOptions::settings),
+       Field("api_key", &EngineClientOptions::api_key),
+       Field("timeout", &EngineClientOptions::timeout), Field("warn", &EngineClientOptions::warn));
   bind(module, "FolderOptions", Field("step", &FolderOptions::step),
        Field("sequence", &FolderOptions::sequence), Field("hooks", &FolderOptions::hooks),
        Field("subscriber", &FolderOptions::subscriber),

@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 
 from weightpulse import _core
-from weightpulse._api.engine import EngineSubscriber, EngineUpdate, TensorChanges
+from weightpulse._api.engine import EngineSubscriber, EngineUpdate, Proof, TensorChanges
 from weightpulse._api.folder import follow, sync
 from weightpulse._api.patch import Patch, Update, anchor, apply, diff, digest, prepare
 from weightpulse._api.profile import Profile, Profiler, profile
@@ -63,6 +63,7 @@ __all__ = [
     "Patch",
     "Profile",
     "Profiler",
+    "Proof",
     "Pruned",
     "Published",
     "Publisher",
@@ -108,7 +109,7 @@ for _module in ("engine", "patch", "publisher", "store", "stream", "subscriber")
 
 def __getattr__(name: str) -> ModuleType:
     """Import an adapter, and so its framework, only when it is named."""
-    if name in {"fsspec", "keras", "rllib", "torch", "transformers", "trl", "vllm"}:
+    if name in {"fsspec", "keras", "rllib", "sglang", "torch", "transformers", "trl", "vllm"}:
         return importlib.import_module(f"weightpulse.{name}")
     raise AttributeError(f"module 'weightpulse' has no attribute {name!r}")
 

@@ -35,6 +35,7 @@ def use(
     """
     reading = {"url": url, **(worker or {})}
     writing = {"codec": "relative" if reading.get("host_copy") else "absolute", **options}
+    is_asynchronous = hasattr(trainer, "_sync_weight_merged")
 
     class Patched(trainer):  # type: ignore[misc,valid-type]
         published: Published | None = None
@@ -45,6 +46,10 @@ def use(
                 super().__init__(*arguments, **keywords)
             self._link = Group(None).together(self._connect)
 
+        def _init_lora_sync(self, model: Any) -> bool:
+            """With --enable-lora, the asynchronous trainer would send adapters past the stream."""
+            return False
+
         def train(self, *arguments: Any, **keywords: Any) -> Any:
             result = super().train(*arguments, **keywords)
             if generation := getattr(self, "vllm_generation", None):
@@ -53,7 +58,7 @@ def use(
 
         def _connect(self) -> tuple[Publisher, Client] | None:
             is_main = self.accelerator.is_main_process
-            if hasattr(trainer, "_sync_weight_merged"):
+            if is_asynchronous:
                 self.weight_transfer = None
                 address = is_main and self.vllm_client.server_url
             elif getattr(self, "use_vllm", False) and self.vllm_generation.mode == "server":
@@ -77,6 +82,8 @@ def use(
                 publisher, client = self._link
                 self.published = publisher.publish(weights, self.state.global_step)
                 publisher.flush()
+                if is_asynchronous:
+                    self.vllm_client.wait_for_server_ready()
                 client.update(self.published.sequence)
 
             Group(None).together(send)

@@ -74,20 +74,25 @@ PathLock::~PathLock() {
   ::close(descriptor_);
 }
 
-bool PathLock::try_lock() const {
-  return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+bool PathLock::try_lock(int kind) const {
+  return ::flock(descriptor_, kind | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
 std::unique_ptr<PathLock> PathLock::take(const fs::path& path) {
   auto lock = std::make_unique<PathLock>(path);
-  while (!lock->try_lock() && !is_held_by_this_thread(lock->descriptor_))
+  while (!lock->try_lock(LOCK_EX) && !is_held_by_this_thread(lock->descriptor_))
     pause_for(kInterruptPeriod);
   return lock;
 }
 
 std::unique_ptr<PathLock> PathLock::try_take(const fs::path& path) {
   auto lock = std::make_unique<PathLock>(path);
-  return lock->try_lock() ? std::move(lock) : nullptr;
+  return lock->try_lock(LOCK_EX) ? std::move(lock) : nullptr;
+}
+
+std::unique_ptr<PathLock> PathLock::share(const fs::path& path) {
+  auto lock = std::make_unique<PathLock>(path);
+  return lock->try_lock(LOCK_SH) ? std::move(lock) : nullptr;
 }
 
 }  // namespace weightpulse

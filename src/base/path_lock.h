@@ -14,6 +14,8 @@ class PathLock {
   static std::unique_ptr<PathLock> take(const fs::path& path);
   /// Null if somebody holds it.
   static std::unique_ptr<PathLock> try_take(const fs::path& path);
+  /// A lock that any number may hold, and that keeps the others out. Null if one of those is held.
+  static std::unique_ptr<PathLock> share(const fs::path& path);
 
   explicit PathLock(const fs::path& path);
   PathLock(const PathLock&) = delete;
@@ -21,7 +23,7 @@ class PathLock {
   ~PathLock();
 
  private:
-  bool try_lock() const;
+  bool try_lock(int kind) const;
 
   int descriptor_;
 };

@@ -12,6 +12,10 @@ std::vector<Bytes> exchange_written(Group& group, const std::function<void(WireW
   return group.exchange(message);
 }
 
+bool on_any_rank(Group& group, bool own) {
+  return std::ranges::max(exchange_values<uint8_t>(group, own ? 1 : 0)) != 0;
+}
+
 size_t agree(Group& group, std::string_view what, const std::function<void(WireWriter&)>& write) {
   const std::vector<Bytes> all = exchange_written(group, write);
   const auto odd = std::ranges::adjacent_find(all, std::not_equal_to());
@@ -29,10 +33,10 @@ void run_patiently(Group& group, size_t size, const std::function<void()>& work)
   // The others hear of a failure first, since the task may take a while to stop.
   Task task(work);
   group.together([&] {
-    for (uint8_t all_ended = 0; all_ended == 0;) {
+    for (bool is_running = true; is_running;) {
       const bool has_ended = task.wait(kGroupPoll);
       if (const std::exception_ptr failure = task.failure()) std::rethrow_exception(failure);
-      all_ended = std::ranges::min(exchange_values<uint8_t>(group, has_ended ? 1 : 0));
+      is_running = on_any_rank(group, !has_ended);
     }
   });
 }

@@ -28,6 +28,8 @@ std::vector<T> exchange_values(Group& group, const T& own) {
   return all;
 }
 
+bool on_any_rank(Group& group, bool own);
+
 /// Throws InvalidArgument, naming `what`, unless all ranks write the same. Returns their number.
 size_t agree(Group& group, std::string_view what, const std::function<void(WireWriter&)>& write);
 

@@ -3,20 +3,10 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/text.h"
 
 namespace weightpulse {
-namespace {
-
-template <int Kind = static_cast<int>(ErrorKind::kCancelled)>
-[[noreturn]] void throw_error(ErrorKind kind, const std::string& message) {
-  if constexpr (Kind > static_cast<int>(ErrorKind::kInvalidArgument)) {
-    if (static_cast<int>(kind) != Kind) throw_error<Kind - 1>(kind, message);
-  }
-  throw ErrorOf<static_cast<ErrorKind>(Kind)>(message);
-}
-
-}  // namespace
 
 // A rank that fails anywhere in `together` takes part in one more exchange, with its error as the
 // message. That meets whichever exchange the others reach next, so all leave at the same one.

@@ -1,7 +1,6 @@
-"""transformers, TRL, vLLM and SGLang. `make test-vllm` swaps the stand-in for the real package."""
+"""transformers, and TRL with no server. tests/engines has the rest."""
 
 import json
-import os
 import re
 import sys
 
@@ -11,11 +10,8 @@ import transformers
 
 import weightpulse as wp
 from support.mock_server import mock_server
-from support.programs import CLI, ROOT, cli, isolated
+from support.programs import ROOT, cli, isolated
 from support.weights import bits
-
-PROGRAMS = ROOT / "tests/frameworks/programs"
-STAND_IN = {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/frameworks/stand_in"}
 
 
 @pytest.fixture(scope="module")
@@ -35,16 +31,8 @@ def small_model(tmp_path_factory):
     return folder
 
 
-def test_the_vllm_adapters(tmp_path):
-    python = os.environ.get("WEIGHTPULSE_VLLM_PYTHON")
-    variables = {"WEIGHTPULSE_ENGINE": "real_engine"} if python else STAND_IN
-    assert "passed" in isolated(
-        python or sys.executable, PROGRAMS / "serving.py", tmp_path, CLI, **variables
-    )
-
-
 def test_the_sglang_recipe_checks_the_reply(tmp_path):
-    recipe = re.search(r"--post-body '(.*)'", (ROOT / "docs/frameworks.md").read_text())[1]
+    recipe = re.search(r"--post-body '(.*)'", (ROOT / "docs/engines.md").read_text())[1]
     wp.Publisher(tmp_path / "run").publish({"w": torch.ones(3)}, 7)
     posts = []
 
@@ -65,12 +53,6 @@ def test_the_sglang_recipe_checks_the_reply(tmp_path):
         assert "busy" in cli(*command, code=8).stderr
         cli(*command)
     assert posts == 2 * [{"model_path": str(tmp_path / "model"), "weight_version": "1"}]
-
-
-def test_trl_keeps_its_server_identical(small_model, tmp_path):
-    assert "passed" in isolated(
-        sys.executable, PROGRAMS / "grpo_server.py", small_model, tmp_path, **STAND_IN
-    )
 
 
 def test_the_callback_publishes_from_trl(small_model, tmp_path):

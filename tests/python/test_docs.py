@@ -54,13 +54,26 @@ def test_python_snippets(page, tmp_path, monkeypatch):
         assert bits(names["loaded"]) == bits(names["worker"].state_dict())
 
 
+def test_the_snippet_for_other_engines(tmp_path):
+    layer = torch.nn.Linear(64, 64).bfloat16()
+    weightpulse.Publisher(tmp_path, background=False).publish(layer, 0)
+    names = {"torch": torch, "weightpulse": weightpulse, "url": tmp_path}
+    exec(*snippets(ROOT / "docs/engines.md", "python"), names)
+    assert bits({"weight": names["fused"][:, :64], "bias": names["fused"][:, 64]}) == bits(
+        layer.state_dict()
+    )
+
+
 def test_commands(tmp_path):
     trainer = Trainer()
     for step in (70, 71):
         (tmp_path / f"step-{step}").mkdir()
         safetensors.torch.save_file(trainer.step(), tmp_path / f"step-{step}/model.safetensors")
     script = "".join(snippet for page in PAGES for snippet in snippets(page, "sh"))
-    (tmp_path / "commands").write_text(re.sub(r"^make .*\n", "", script, flags=re.MULTILINE))
+    # tests/engines runs `update`, which needs real servers.
+    (tmp_path / "commands").write_text(
+        re.sub(r"^(make|weightpulse update) .*\n", "", script, flags=re.MULTILINE)
+    )
     (tmp_path / "token").write_text("word\n")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     weightpulse.publish(tmp_path / "step-71", tmp_path / "run", 71)

@@ -1,5 +1,8 @@
 #include "support/engine.h"
 
+#include <sys/stat.h>
+
+#include "base/file.h"
 #include "support/watched_store.h"
 
 namespace weightpulse::test {
@@ -136,6 +139,49 @@ TEST(HostCopy, IsDownloadedOnceForAllTheRanksOfAHost) {
   }
   EXPECT_EQ(digest(Checkpoint::open(folder / "copy")), digest(trainer.model().view()));
   EXPECT_ERROR(EngineSubscriber(store).fetch(), "InvalidArgument.*host_copy");
+}
+
+TEST(HostCopy, IsPatchedInPlaceUnlessAnUpdateOrALinkStillNeedsIt) {
+  const TemporaryFolder folder;
+  const fs::path file = folder / "copy/model.safetensors";
+  const auto store = memory_store();
+  create_folders(folder / "side");
+  replace_file(folder / "side/modeling.py", as_bytes("print()"));
+  replace_file(folder / "side/config.json", as_bytes("{}"));
+  Publisher publisher(store, {.files = folder / "side"});
+  Trainer trainer;
+  Model engine = trainer.model();
+  EngineSubscriber subscriber(store, {folder / "copy"});
+  const auto is_replaced_by_a_step = [&] {
+    struct stat before = {};
+    struct stat after = {};
+    ::stat(file.c_str(), &before);
+    train(publisher, trainer, 1);
+    load(next(subscriber), engine);
+    EXPECT_EQ(engine, trainer.model());
+    EXPECT_EQ(digest(Checkpoint::open(file)), digest(engine.view()));
+    ::stat(file.c_str(), &after);
+    return before.st_ino != after.st_ino;
+  };
+  EXPECT_TRUE(is_replaced_by_a_step());
+  EXPECT_FALSE(is_replaced_by_a_step());
+  EXPECT_THAT(list_folder(folder / "copy"),
+              testing::ElementsAre(".weightpulse.json", ".weightpulse.patch", "model.safetensors"));
+
+  Model held = engine;
+  EngineSubscriber slow(store, {folder / "copy"});
+  const EngineUpdate unwritten = next(slow);
+  EXPECT_TRUE(is_replaced_by_a_step());
+  EXPECT_TRUE(unwritten.whole("layer.weight").values == held["layer.weight"]);
+
+  held = engine;
+  fs::create_hard_link(file, folder / "linked");
+  EXPECT_TRUE(is_replaced_by_a_step());
+  EXPECT_EQ(digest(Checkpoint::open(folder / "linked")), digest(held.view()));
+
+  // As if a rank had been killed while it patched.
+  File::open_private(file).write(fs::file_size(file) - 9, as_bytes("half-done"));
+  EXPECT_TRUE(is_replaced_by_a_step());
 }
 
 TEST(HostCopy, NeverFollowsAStoreBackwards) {

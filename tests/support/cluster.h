@@ -1,23 +1,20 @@
 #pragma once
 
-#include <barrier>
-#include <thread>
-
+#include "support/ranks.h"
 #include "support/watched_store.h"
 
 namespace weightpulse::test {
 
 /// Ranks as threads, each with its own view of one store.
-class Cluster {
+class Cluster : public ThreadRanks {
  public:
   Cluster(unsigned size, const std::shared_ptr<Store>& store, const PublisherOptions& options = {},
           bool coalesce = false)
-      : barrier_(size), slots_(size), publishers_(size) {
+      : ThreadRanks(size), publishers_(size) {
     for (unsigned rank = 0; rank < size; ++rank)
       stores.push_back(std::make_shared<WatchedStore>(store));
     EXPECT_THAT(on_each([&](unsigned rank) {
-                  const Ranks ranks = {rank,
-                                       [this, rank](ByteView own) { return gather(rank, own); }};
+                  const Ranks ranks = ranks_of(rank);
                   publishers_[rank] =
                       coalesce ? std::make_unique<ShardedPublisher>(
                                      stores[rank], std::make_shared<Group>(ranks), options, true)
@@ -30,8 +27,8 @@ class Cluster {
   std::vector<Shard> shards(const Model& model, unsigned rank) const {
     std::vector<Shard> own;
     for (const Tensor& tensor : model.view()) {
-      const uint64_t parts =
-          tensor.info.name == "frozen" ? std::min<size_t>(2, slots_.size()) : slots_.size();
+      const uint64_t parts = tensor.info.name == "frozen" ? std::min<size_t>(2, publishers_.size())
+                                                          : publishers_.size();
       const uint64_t size = (tensor.data.size() / 8 / parts + 3) * 8;
       const uint64_t start = std::min<uint64_t>(rank * size, tensor.data.size());
       own.push_back({tensor.info, start,
@@ -77,42 +74,11 @@ class Cluster {
     return total;
   }
 
-  std::atomic<uint64_t> gathers = 0;  ///< That all the ranks have completed.
   std::vector<std::shared_ptr<WatchedStore>> stores;
   Published last;
 
  private:
-  std::vector<Bytes> gather(unsigned rank, ByteView own) {
-    slots_[rank].assign(own.begin(), own.end());
-    barrier_.arrive_and_wait();
-    std::vector<Bytes> all = slots_;
-    barrier_.arrive_and_wait();
-    if (rank == 0) ++gathers;
-    return all;
-  }
-
-  std::vector<std::string> on_each(const std::function<void(unsigned)>& body) {
-    std::vector<std::string> errors(slots_.size());
-    std::vector<std::thread> threads;
-    threads.reserve(errors.size());
-    for (unsigned rank = 0; rank < errors.size(); ++rank)
-      threads.emplace_back([&, rank] {
-        try {
-          errors[rank] = error_of([&] { body(rank); });
-        } catch (...) {
-          errors[rank] = "not an Error";
-        }
-      });
-    for (std::thread& thread : threads) thread.join();
-    return errors;
-  }
-
-  std::barrier<> barrier_;
-  std::vector<Bytes> slots_;
   std::vector<std::unique_ptr<ShardedPublisher>> publishers_;
 };
-
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
-inline const auto kAllFine = testing::Each("no error");
 
 }  // namespace weightpulse::test

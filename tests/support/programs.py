@@ -78,11 +78,11 @@ def free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=60, period=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(period)
     return result
 
 

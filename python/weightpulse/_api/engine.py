@@ -32,6 +32,21 @@ class TensorChanges:
     values: Any
 
 
+@dataclass(frozen=True)
+class Proof:
+    """What is known of each tensor of the stream, over all the ranks of a model.
+
+    Attributes:
+        proved: The model's real bytes match the version's checksum.
+        reloaded: They matched it when they were handed to the model's own loader.
+        unused: The model does not take them.
+    """
+
+    proved: list[str]
+    reloaded: list[str]
+    unused: list[str]
+
+
 class EngineUpdate:
     """A version that is downloaded and checked, for the engine's own loader to write.
 

@@ -48,6 +48,7 @@ def follow(
     command: str = "",
     post_url: str = "",
     post_body: str = "",
+    post_key: str = "",
     stop: threading.Event | None = None,
     as_published: bool = False,
     max_age: float | None = None,
@@ -56,7 +57,8 @@ def follow(
     """Keep a folder current, through any transient error, until `stop` is set.
 
     After each version it calls `after_sync`, runs `command` and posts to `post_url`, as
-    `weightpulse sync --follow` does. The folder stays locked until they have ended.
+    `weightpulse sync --follow` does. `post_key` goes with the post as a bearer token. The folder
+    stays locked until they have ended.
     """
 
     def report(fields: dict[str, Any]) -> None:
@@ -64,7 +66,9 @@ def follow(
             after_sync(synced_of(fields))
 
     settings = _core.FolderOptions(
-        hooks=_core.Hooks(command=command, post_url=post_url, post_body=post_body),
+        hooks=_core.Hooks(
+            command=command, post_url=post_url, post_body=post_body, post_key=post_key
+        ),
         subscriber=subscriber_options(max_age, options),
         as_published=as_published,
     )

@@ -11,12 +11,12 @@ from weightpulse import _core
 from weightpulse._tensors.borrowed import Weights, is_on_device, tie_key, tied_groups
 
 _CAST_ELEMENTS = 1 << 24
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """A view as integers, which compare and copy exactly."""
-    return tensor.view(_INTEGERS.get(tensor.element_size(), torch.int64))
+    return tensor.view(INTEGERS.get(tensor.element_size(), torch.int64))
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -23,7 +23,7 @@ class Untraceable(InvalidArgument):
         super().__init__(f"{what}; save the model, and publish that folder")
 
 
-def _storage(tensor: torch.Tensor) -> int:
+def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -32,7 +32,9 @@ class _Watch(TorchFunctionMode):
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__()
-        self.sources = collections.defaultdict(set, {_storage(t): {n} for n, t in tensors.items()})
+        self.sources = collections.defaultdict(
+            set, {storage_of(t): {n} for n, t in tensors.items()}
+        )
         self.copied: dict[int, torch.Tensor] = {}
         self._alive: list[object] = []
 
@@ -48,19 +50,19 @@ class _Watch(TorchFunctionMode):
             func = torch.Tensor.reshape
         result = func(*args, **kwargs or {})
         for made in tree_leaves(result):
-            if not isinstance(made, torch.Tensor) or _storage(made) in self.sources:
+            if not isinstance(made, torch.Tensor) or storage_of(made) in self.sources:
                 continue
             self._alive.append(made)
-            self.sources[_storage(made)].update(*(self.sources[_storage(t)] for t in given))
+            self.sources[storage_of(made)].update(*(self.sources[storage_of(t)] for t in given))
             if func in (torch.Tensor.reshape, torch.Tensor.flatten):
-                self.copied[_storage(made)] = args[0]
+                self.copied[storage_of(made)] = args[0]
         return result
 
 
 def trace(tensors: Tensors, convert: Convert) -> Views:
     """Return the views that give what `convert` would make of `tensors`."""
     blanks = {n: torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in tensors.items()}
-    names = {_storage(blank): name for name, blank in blanks.items()}
+    names = {storage_of(blank): name for name, blank in blanks.items()}
     try:
         with _Watch(blanks) as watch:
             made = convert(dict(blanks))
@@ -70,16 +72,16 @@ def trace(tensors: Tensors, convert: Convert) -> Views:
     wires: dict[str, Wire] = {}
     tangled: list[tuple[set[str], list[str]]] = []
     for name, tensor in made.items():
-        sources = watch.sources[_storage(tensor)]
+        sources = watch.sources[storage_of(tensor)]
         if not sources or any(blanks[each].dtype != tensor.dtype for each in sources):
             raise Untraceable(f'saving computes tensor "{name}", which the model does not hold')
-        view = watch.copied.get(_storage(tensor), tensor)
+        view = watch.copied.get(storage_of(tensor), tensor)
         if view.numel() != tensor.numel() or not tensor.is_contiguous():
             view = tensor
-        if _storage(view) in names and not view._version:
+        if storage_of(view) in names and not view._version:
             size = tuple(view.shape)
             box = Box(
-                names[_storage(view)],
+                names[storage_of(view)],
                 size,
                 view.stride(),
                 int(view.storage_offset()),

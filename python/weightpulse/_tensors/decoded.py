@@ -1,6 +1,7 @@
 """Turns what the core decoded into torch or NumPy tensors, sharing its memory."""
 
 import importlib
+import math
 from typing import Any, Literal
 
 from weightpulse import _core
@@ -25,13 +26,24 @@ def _flat(data: bytearray, dtype: str, framework: Framework) -> Any:
     return library.frombuffer(data, dtype=kind) if data else library.empty(0, dtype=kind)
 
 
+def _packed_shape(info: dict[str, Any]) -> tuple[int, ...]:
+    shape: tuple[int, ...] = info["shape"]
+    if not info["dtype"].startswith(("F4", "F6")):
+        return shape
+    bits = int(info["dtype"][1])
+    if shape[-1] * bits % 8:
+        return (math.prod(shape) * bits // 8,)
+    return (*shape[:-1], shape[-1] * bits // 8)
+
+
+def torch_dtype_and_shape(info: dict[str, Any]) -> tuple[Any, tuple[int, ...]]:
+    """Those that `positions_and_values` gives a whole tensor."""
+    return _flat(bytearray(), info["dtype"], "torch").dtype, _packed_shape(info)
+
+
 def positions_and_values(changes: dict[str, Any], framework: Framework) -> tuple[Any, Any]:
     """Positions are None where the values are the whole tensor, which then has its shape."""
     values = _flat(changes["values"], changes["dtype"], framework)
     if "positions" in changes:
         return _flat(changes["positions"], "I64", framework), values
-    shape = changes["shape"]
-    if changes["dtype"].startswith(("F4", "F6")):
-        bits = shape[-1] * int(changes["dtype"][1])
-        shape = (-1,) if bits % 8 else (*shape[:-1], bits // 8)
-    return None, values.reshape(shape)
+    return None, values.reshape(_packed_shape(changes))

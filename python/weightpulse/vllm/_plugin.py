@@ -1,25 +1,40 @@
-"""The backend that --weight-transfer-config '{"backend": "weightpulse"}' picks."""
+"""The backend that --weight-transfer-config '{"backend": "weightpulse"}' picks.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+It gives the workers the extension's methods, since vLLM's routes for backends return nothing.
+Those routes work too, but the workers do not serve during the download.
+"""
+
+import dataclasses
+import json
+import time
 from typing import Any
 
-import torch
+import torch.distributed as dist
 from vllm.distributed.weight_transfer import base
-from vllm.model_executor.model_loader import reload
+from vllm.v1.worker.gpu_worker import Worker
 
-from weightpulse._errors import InvalidArgument
-from weightpulse.vllm._loader import Loader
+from weightpulse import _errors
+from weightpulse.vllm._extension import WorkerExtension
+
+# For a version to appear, while the workers stand still.
+_WAIT_SECONDS = 2
+_INITIALISE = Worker.init_weight_transfer_engine
 
 
-@dataclass
+def _initialise(worker: Any, init_info: dict[str, Any]) -> None:
+    """vLLM does not tell a backend whose it is."""
+    worker.weight_transfer_engine.worker = worker
+    _INITIALISE(worker, init_info)
+
+
+@dataclasses.dataclass
 class InitInfo(base.WeightTransferInitInfo):  # type: ignore[misc]
     settings: dict[str, Any]
     sequence: int
     complete: bool = False
 
 
-@dataclass
+@dataclasses.dataclass
 class UpdateInfo(base.WeightTransferUpdateInfo):  # type: ignore[misc]
     sequence: int
 
@@ -30,29 +45,41 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
     init_info_cls = InitInfo
     update_info_cls = UpdateInfo
     supports_draft_weight_update = False
-    _loader: Loader | None = None
+    worker: Any = None
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        if Worker.init_weight_transfer_engine is _INITIALISE:
+            Worker.weightpulse_fetch = WorkerExtension.weightpulse_fetch
+            Worker.weightpulse_commit = WorkerExtension.weightpulse_commit
+            Worker.init_weight_transfer_engine = _initialise
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        if self._loader is None or self._loader.settings != init_info.settings:
-            self._loader = Loader(init_info.settings, self.model, self.model_config)
-        self._loader.fetch(init_info.sequence, init_info.complete, wait=True)
+        order = json.dumps({**dataclasses.asdict(init_info), "wait": _WAIT_SECONDS})
+        while (reply := self.worker.weightpulse_fetch(order)) == {"ready": False}:
+            time.sleep(0.005)
+        self._check(reply)
 
     def start_weight_update(self) -> None:
-        """Patches must stay outside vLLM's reload, so that starts only where it is needed."""
+        """Changes must stay outside vLLM's reload, so that starts only where it is needed."""
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        """The commit has waited for the device, if there is one."""
+        self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        if self._loader is None:
-            raise InvalidArgument("call init_weight_transfer_engine first")
-        self._loader.commit(update_info.sequence, self.device, self._reload)
+        order = json.dumps({"settings": {}, "sequence": update_info.sequence})
+        unready = {"kind": "InvalidArgument", "error": "call init_weight_transfer_engine first"}
+        self._check(self.worker.weightpulse_commit(order) if self.worker else unready)
 
     def finish_weight_update(self) -> None:
         """`receive_weights` leaves nothing to do."""
 
     def shutdown(self) -> None:
-        self._loader = None
+        """The worker keeps what it has proved."""
 
-    @torch.no_grad()
-    def _reload(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
-        reload.start_reload(self.model)
-        self.model.load_weights(tensors)
-        reload.finish_reload(self.model, self.model_config, self.device)
+    def _check(self, reply: dict[str, Any]) -> None:
+        """The ranks fail together. vLLM reads no reply after a failure, so only the last raises."""
+        size = self.parallel_config.world_size
+        if "error" in reply and dist.get_rank() % size == size - 1:
+            raise getattr(_errors, reply["kind"])(f"{reply['kind']}: {reply['error']}")

@@ -25,6 +25,14 @@ bool will_pass(long status) {
 
 }  // namespace
 
+Headers json_headers(const std::string& key) {
+  if (std::ranges::any_of(key, [](char c) { return c <= ' ' || c > '~'; }))
+    throw InvalidArgument("a key may not hold spaces, control characters or any but ASCII");
+  Headers headers = {{"content-type", "application/json"}};
+  if (!key.empty()) headers["authorization"] = "Bearer " + key;
+  return headers;
+}
+
 bool is_success(const HttpResponse& response) { return response.status / 100 == 2; }
 
 HttpClient::HttpClient(const StoreOptions& options)

@@ -64,6 +64,9 @@ class HttpClient {
   int process_;
 };
 
+/// Those of a request with a JSON body, and with any bearer `key`. Throws InvalidArgument.
+Headers json_headers(const std::string& key);
+
 bool is_success(const HttpResponse& response);
 
 }  // namespace weightpulse

@@ -305,6 +305,12 @@ void Reader::commit(Ticket& ticket, const std::function<void()>& write) {
   version_ = ticket.synced.version;
 }
 
+void Reader::forget() {
+  const std::scoped_lock lock(mutex_);
+  version_.reset();
+  ++epoch_;
+}
+
 std::pair<std::optional<Version>, uint64_t> Reader::settled() {
   std::unique_lock lock(mutex_);
   if (use_ != Use::kNone) check_not_forked(using_process_);

@@ -52,6 +52,8 @@ class Reader {
   /// Calls any `write`, and holds no version until that returns. Throws Conflict first if the
   /// ticket is stale. A fetch that is reading the weights gives way, and starts again.
   void commit(Ticket& ticket, const std::function<void()>& write);
+  /// Holds no version from now on, and makes every ticket stale.
+  void forget();
   /// What was last committed. Empty at first, and once the weights are found altered.
   std::optional<Version> version() const;
 

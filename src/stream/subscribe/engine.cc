@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "patch/collector.h"
 #include "stream/read/reader.h"
-#include "stream/subscribe/engine_load.h"
+#include "stream/subscribe/host_copy.h"
 #include "tensor/memory_source.h"
 
 namespace weightpulse {
@@ -85,11 +85,7 @@ TensorChanges EngineUpdate::whole(std::string_view name) const {
     throw InvalidArgument(concat("only the changes to tensor ", quote(name),
                                  " were downloaded; give a host_copy, or fetch a complete update"));
   }
-  TensorChanges found = {state.target.schema[t], true, {}, Bytes(state.target.schema[t].bytes())};
-  state.prove({whole_tensor(state.target.schema, t)}, [&](const Cell& cell, ByteView bytes) {
-    std::ranges::copy(bytes, &found.values[cell.offset]);
-  });
-  return found;
+  return state.whole(t);
 }
 
 void EngineUpdate::check(const Tensor& written) const {
@@ -112,6 +108,7 @@ void EngineUpdate::commit(const std::function<void()>& write) const {
     const std::scoped_lock lock(subscriber.mutex);
     subscriber.written = std::make_shared<Outline>(state_->target);
     state_->ticket.epoch = epoch;
+    state_->lease.reset();
   });
 }
 

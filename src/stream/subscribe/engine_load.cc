@@ -1,14 +1,10 @@
 #include "stream/subscribe/engine_load.h"
 
 #include "base/text.h"
-#include "checkpoint/save.h"
 #include "patch/collector.h"
-#include "stream/read/rebuilt.h"
 
 namespace weightpulse {
 namespace {
-
-constexpr std::string_view kChangesName = ".weightpulse.patch";
 
 class DirectHolder final : public Holder {
  public:
@@ -57,76 +53,11 @@ class DirectHolder final : public Holder {
   HeldOutline held_;
 };
 
-class HostCopyHolder final : public FolderHolder {
- public:
-  HostCopyHolder(SyncedFolder& folder, EngineLoad& load, HeldOutline held)
-      : FolderHolder(folder), load_(load), held_(std::move(held)) {}
-
-  void attach(const Record& wanted, const std::optional<Version>& committed) override {
-    load_.start(folder_.context(), wanted, held_(committed));
-    FolderHolder::attach(wanted, committed);
-    left_for_us_ = old_ && note_.version == wanted.version ? fitting_changes() : std::nullopt;
-  }
-
-  /// The rank that left the changes has just proved the copy.
-  std::optional<Digest> measure() override {
-    return left_for_us_ ? wanted_.version.digest : FolderHolder::measure();
-  }
-
-  void prepare(const std::vector<Patch>& patches) override {
-    FolderHolder::prepare(patches);
-    if (!patches.front().base()) return;
-    write_patch_file(old_.get(), PatchedSource(old_.get(), patches), Codec::kAbsolute,
-                     folder_.path() / kChangesName, load_.execution);
-  }
-
-  void finish(const Synced& synced, uint64_t highest) override {
-    if (!left_for_us_) FolderHolder::finish(synced, highest);
-    load_.verified = Verified::kDigest;
-    load_.weights = open_weights();
-    if (!load_.weights) throw IoError(concat("cannot read the host copy ", folder_.path()));
-    if (const std::optional<Patch> changes = left_for_us_ ? left_for_us_ : fitting_changes()) {
-      load_.take_outline(load_.changes.emplace(std::span(&*changes, 1)).last());
-    } else {
-      load_.target.schema = load_.weights->schema();
-      load_.target.crcs = scan_crcs(*load_.weights, load_.execution);
-      check_rebuilt(digest_of(load_.target.schema, load_.target.crcs), wanted_.version);
-    }
-    check_same_schema(load_.target.schema, "the stream", load_.weights->schema(), "the host copy");
-    load_.select();
-  }
-
- private:
-  /// The patch in the folder, if it is sound and leads from the engine's version to the wanted one.
-  std::optional<Patch> fitting_changes() const {
-    if (!load_.held) return std::nullopt;
-    try {
-      Patch patch = Patch::open(folder_.path() / kChangesName);
-      if (patch.codec() != Codec::kAbsolute || patch.base() != load_.held->version.digest ||
-          patch.target() != wanted_.version.digest)
-        return std::nullopt;
-      patch.verify();
-      return patch;
-    } catch (const Error& error) {
-      if (!is_bad_data(error)) throw;
-      return std::nullopt;
-    }
-  }
-
-  EngineLoad& load_;
-  HeldOutline held_;
-  std::optional<Patch> left_for_us_;
-};
-
 }  // namespace
 
 std::unique_ptr<Holder> direct_holder(const StreamContext& context, EngineLoad& load,
                                       HeldOutline held) {
   return std::make_unique<DirectHolder>(context, load, std::move(held));
-}
-
-std::unique_ptr<Holder> host_copy_holder(SyncedFolder& folder, EngineLoad& load, HeldOutline held) {
-  return std::make_unique<HostCopyHolder>(folder, load, std::move(held));
 }
 
 void EngineLoad::start(const StreamContext& context, const Record& wanted,
@@ -175,6 +106,14 @@ void EngineLoad::prove(const std::vector<Range>& ranges,
     throw CorruptData(concat("tensor ", quote(target.schema[ranges[r].tensor].name),
                              " does not match the digest of version ", target.version.sequence));
   }
+}
+
+TensorChanges EngineLoad::whole(size_t t) const {
+  TensorChanges found = {target.schema[t], true, {}, Bytes(target.schema[t].bytes())};
+  prove({whole_tensor(target.schema, t)}, [&](const Cell& cell, ByteView bytes) {
+    std::ranges::copy(bytes, &found.values[cell.offset]);
+  });
+  return found;
 }
 
 size_t EngineLoad::find(std::string_view name) const {

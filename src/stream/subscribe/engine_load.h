@@ -26,6 +26,7 @@ struct EngineLoad {
   std::unique_ptr<const Source> weights;  ///< All of the target, if that is at hand.
   std::vector<TensorInfo> tensors;
   std::map<size_t, TensorChanges> sparse;
+  std::unique_ptr<PathLock> lease;  ///< Keeps a host copy from being patched under `weights`.
 
   /// Starts again, towards `wanted`. Throws SchemaMismatch.
   void start(const StreamContext& context, const Record& wanted,
@@ -36,6 +37,7 @@ struct EngineLoad {
   /// Reads tensors whole, showing them to any `visit`, and proves each against the digest.
   void prove(const std::vector<Range>& ranges,
              const std::function<void(const Cell&, ByteView)>& visit = {}) const;
+  TensorChanges whole(size_t t) const;
   /// Throws NotFound.
   size_t find(std::string_view name) const;
 };
@@ -43,11 +45,8 @@ struct EngineLoad {
 /// What the engine holds, given the version that was last committed.
 using HeldOutline = std::function<std::shared_ptr<const Outline>(const std::optional<Version>&)>;
 
-/// The holder for an engine that takes absolute patches straight from the stream. Both fill `load`.
+/// The holder for an engine that takes absolute patches straight from the stream. It fills `load`.
 std::unique_ptr<Holder> direct_holder(const StreamContext& context, EngineLoad& load,
                                       HeldOutline held);
-/// The holder for an engine with a host copy. The first rank to come advances the copy, and leaves
-/// the changes there for the others.
-std::unique_ptr<Holder> host_copy_holder(SyncedFolder& folder, EngineLoad& load, HeldOutline held);
 
 }  // namespace weightpulse

@@ -54,7 +54,7 @@ std::optional<Holder::Note> FolderHolder::lock() {
 std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() {
   const std::vector<std::string>& names = folder_.weights_names(wanted_);
   std::unique_ptr<CheckpointFiles> files;
-  is_fitted_ = false;
+  is_foreign_ = false;
   try {
     files = std::make_unique<CheckpointFiles>(folder_.path(), names);
   } catch (const Error&) {
@@ -64,7 +64,7 @@ std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() {
   // Any guess will do here, since the digest has to prove it.
   const auto any = [](const auto&... /*unused*/) { return true; };
   try {
-    is_fitted_ = files->fit(read_schema(folder_.context(), wanted_), any, any);
+    is_foreign_ = files->fit(read_schema(folder_.context(), wanted_), any, any);
   } catch (const Error& error) {
     if (!is_bad_data(error)) throw;
   }
@@ -162,7 +162,7 @@ bool FolderHolder::needs_rewriting() {
     return published != nullptr && !std::ranges::includes(held.metadata(subfolder_of(name)),
                                                           published->metadata(subfolder_of(name)));
   };
-  return is_fitted_ || (wanted_.files && held.weights_names != files.weights_names) ||
+  return is_foreign_ || (wanted_.files && held.weights_names != files.weights_names) ||
          std::ranges::any_of(files.weights_names, lacks_metadata) ||
          (!old_->omitted().empty() && ties_head(files.side_files) == false) ||
          (folder_.use() == Use::kModel && !wanted_.headers &&

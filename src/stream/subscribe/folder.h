@@ -29,6 +29,7 @@ class FolderHolder : public Holder {
   Record wanted_;
   SyncedFolder::Note note_;
   std::unique_ptr<CheckpointFiles> old_;
+  bool is_foreign_ = false;  ///< `old_` has other names than its files, or lies elsewhere.
 
  private:
   /// Whether files that hold the right weights would still mislead a loader, or are not as asked.
@@ -40,7 +41,6 @@ class FolderHolder : public Holder {
                          bool from_old);
 
   bool is_new_ = false;
-  bool is_fitted_ = false;  ///< `old_` has other names than its files.
   std::unique_ptr<PathLock> lock_;
   std::vector<PendingFile> weights_;
   FilePlan plan_;       ///< Of `weights_`.

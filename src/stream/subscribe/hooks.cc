@@ -41,9 +41,8 @@ void post(const Hooks& hooks, const std::string& folder, const Version& version)
                {"{step}", concat(version.step)},
                {"{sequence}", concat(version.sequence)},
                {"{digest}", version.digest.hex()}});
-  const HttpRequest request = {
-      "POST",         hooks.post_url,      {{"content-type", "application/json"}},
-      as_bytes(body), {.length = 1 << 20}, kHookTimeout};
+  const HttpRequest request = {"POST",         hooks.post_url,      json_headers(hooks.post_key),
+                               as_bytes(body), {.length = 1 << 20}, kHookTimeout};
   HttpResponse reply;
   try {
     reply = HttpClient({.timeout = kConnectTimeout}).send(request, {.once = true});

@@ -50,6 +50,8 @@ const FolderFiles& SyncedFolder::files(const Record& record) {
   const std::string content = record.files ? record.files->content : "";
   if (content != files_content_) files_ = read_folder_files(context_, record);
   files_content_ = content;
+  // They may be programs, and whoever asks an engine for an update may choose the stream.
+  if (use_ == Use::kHostCopy) files_.side_files.clear();
   return files_;
 }
 

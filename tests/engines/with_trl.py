@@ -1,9 +1,8 @@
-"""TRL's trainers against the stand-in engine."""
+"""TRL's trainers against a real vLLM."""
 
 import collections
 import runpy
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import peft
@@ -12,10 +11,14 @@ import torch
 import trl
 from accelerate import Accelerator
 from datasets import Dataset
-from engine import Engine
 
 import weightpulse as wp
+from engines.probe import sum_of_bits
 from support.programs import ROOT
+
+
+def holds(engine, named_tensors):
+    return engine.probe("probe_sum") == [[sum_of_bits(tensor for _, tensor in named_tensors)]]
 
 
 def build(engine, model, url, reward, use_vllm=True, **more):
@@ -29,7 +32,6 @@ def build(engine, model, url, reward, use_vllm=True, **more):
         use_vllm=use_vllm,
         vllm_mode="server",
         vllm_server_base_url=engine.address,
-        vllm_importance_sampling_correction=False,
     )
     kind = wp.trl.use(trl.GRPOTrainer, url, dtype="bfloat16", worker=more.pop("worker", None))
     return kind(
@@ -45,46 +47,48 @@ def train(engine, model, url, **more):
     checks = []
 
     def reward(completion_ids, **_):
-        checks.append(engine.holds(dict(trainer.vllm_generation._iter_named_params())))
+        checks.append(holds(engine, trainer.vllm_generation._iter_named_params()))
         return [float(ids[0] % 7) for ids in completion_ids]
 
     trainer = build(engine, model, url, reward, **more)
     trainer.train()
     assert checks == [True] * 3
     assert len({version.digest for version in wp.inspect(url).versions}) == 4
-    assert engine.holds(dict(trainer.vllm_generation._iter_named_params()))
+    assert holds(engine, trainer.vllm_generation._iter_named_params())
     assert trainer.published.bytes < trainer.published.dense_bytes / 2
 
 
 def train_asynchronously(engine, model, url):
     """The real trainer needs a GPU to start, so only its methods that sync are run."""
+    waits = []
 
     class Unstarted(trl.AsyncGRPOTrainer):
         def __init__(self):
             self.model = trl.trainer.utils.create_model_from_path(str(model), device_map=None)
             self.accelerator, self.state = Accelerator(cpu=True), SimpleNamespace(global_step=0)
-            self.vllm_client = SimpleNamespace(server_url=engine.address)
-            self._lora_sync, self.model_version, self.rollout_worker = False, 0, None
+            self.vllm_client = SimpleNamespace(
+                server_url=engine.address, wait_for_server_ready=lambda: waits.append(True)
+            )
+            self._lora_sync = self._init_lora_sync(self.model)
+            self.model_version, self.rollout_worker = 0, None
             self._metrics = {"train": collections.defaultdict(list)}
 
     trainer = wp.trl.use(Unstarted, url, dtype="bfloat16")()
     for version in (1, 2):
         torch.nn.init.normal_(trainer.model.model.norm.weight)
         trainer._sync_weight()
-        assert trainer.model_version == version
-        assert engine.holds(dict(trainer.model.named_parameters()))
+        assert trainer.model_version == len(waits) == version
+        assert holds(engine, trainer.model.named_parameters())
 
 
-if __name__ == "__main__":
-    model, folder = map(Path, sys.argv[1:])
-    engine = Engine(model)
+def train_against(engine, model, folder):
     train(engine, model, folder / "full")
     train(
         engine,
         model,
         folder / "lora",
         peft_config=peft.LoraConfig(),
-        worker={"host_copy": folder / "copy"},
+        worker={"host_copy": folder / "trl-copy"},
     )
     train_asynchronously(engine, model, folder / "async")
     with pytest.raises(wp.InvalidArgument, match="PublishCallback"):
@@ -92,7 +96,7 @@ if __name__ == "__main__":
     doomed = build(engine, model, folder / "doomed", len, worker={"trust": folder / "missing.pub"})
     with pytest.raises(wp.Error, match=r"missing\.pub"):
         doomed.train()
-    assert not engine.is_paused
+    assert not engine.call("is_paused")["is_paused"]
     sys.argv[1:] = [
         str(folder / "example"),
         f"--model={model}",
@@ -100,4 +104,4 @@ if __name__ == "__main__":
         f"--server={engine.address}",
     ]
     runpy.run_path(ROOT / "examples/trl_grpo.py")
-    print("passed")
+    assert engine.version() == "3"

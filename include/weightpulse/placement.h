@@ -1,0 +1,143 @@
+#pragma once
+
+#include <weightpulse/engine.h>
+#include <weightpulse/group.h>
+
+namespace weightpulse {
+
+#pragma GCC visibility push(default)
+
+/// Rows of elements of `width` bytes. Strides count elements.
+struct StridedRows {
+  uint8_t* data;
+  unsigned width;
+  uint64_t rows;
+  uint64_t columns;
+  uint64_t row_stride;
+  uint64_t column_stride;
+};
+
+/// Memory that the host cannot address, such as a GPU's. No call moves more than 16 MiB.
+class DeviceMemory {
+ public:
+  virtual ~DeviceMemory() = default;
+
+  /// Copies the elements to `out`, row by row. Called from any thread.
+  virtual void read(const StridedRows& from, MutableByteView out) = 0;
+  /// The reverse. It and `scatter` are called on the thread that commits.
+  virtual void write(const StridedRows& to, ByteView bytes) = 0;
+  /// Puts value i, of `width` bytes, at `data + positions[i] * width`.
+  virtual void scatter(uint8_t* data, unsigned width, std::span<const int64_t> positions,
+                       ByteView values) = 0;
+};
+
+/// This box of a stream's tensor lies at that address, with these strides. Where elements are
+/// narrower than a byte, the last axis counts bytes.
+struct Placement {
+  std::string tensor;
+  std::vector<uint64_t> offset;
+  std::vector<uint64_t> shape;
+  uint8_t* data = nullptr;
+  std::vector<uint64_t> strides = {};         ///< In elements; row-major if empty.
+  std::shared_ptr<DeviceMemory> device = {};  ///< Null for host memory.
+};
+
+/// What one rank makes of a stream's tensors. Together, the ranks must account for all of each.
+struct Placements {
+  std::vector<Placement> boxes;
+  /// Tensors that the model does not need.
+  std::vector<std::string> unused = {};
+  /// The boxes are only claims, and the model has `load`. Nothing is written through a box until it
+  /// has been proved to hold what the model's own loader put there. Only then may the lists below
+  /// have names.
+  bool needs_proof = false;
+  /// Tensors that `load` must write, and can without the others.
+  std::vector<std::string> transformed = {};
+  /// Tensors that only a complete `load` can write.
+  std::vector<std::string> rearranged = {};
+};
+
+/// One rank of a model that fuses, shards or rearranges its weights.
+class PlacedModel {
+ public:
+  using Read = std::function<TensorChanges(const std::string& name)>;
+
+  virtual ~PlacedModel() = default;
+
+  /// The memory must stay valid until the next call. `started_from` lists the tensors of the
+  /// checkpoint of that name in PlacedOptions, if it can be read.
+  virtual Placements place(const std::vector<TensorInfo>& tensors,
+                           const std::vector<TensorInfo>& started_from) = 0;
+  /// Whether `place` must be called again.
+  virtual bool has_moved() { return false; }
+  /// Loads tensors the model's own way. `read` gives each one whole.
+  virtual void load(const std::vector<std::string>& names, const Read& read, bool is_complete);
+  /// Ends each commit that was no complete load: renews what the model derives from its weights.
+  virtual void refresh() {}
+};
+
+struct PlacedOptions {
+  /// As in EngineOptions. The relative codec needs one if a rank holds only part of a tensor.
+  /// It also spares each complete load an anchor.
+  std::filesystem::path host_copy = {};
+  /// The checkpoint that the model was loaded from. It proves the placements with no anchor.
+  std::filesystem::path started_from = {};
+  SubscriberOptions subscriber = {};
+};
+
+/// What is known of each tensor of the stream, over all ranks.
+struct Proof {
+  std::vector<std::string> proved;    ///< The model's real bytes match the version's checksum.
+  std::vector<std::string> reloaded;  ///< They matched it when they were handed to its loader.
+  std::vector<std::string> unused;
+};
+
+/// A version that is downloaded, decoded and proved, but not yet written.
+class [[nodiscard]] PlacedUpdate {
+ public:
+  const Synced& info() const;
+  /// The model already holds the version, so `commit` needs no pause.
+  bool is_empty() const;
+  /// `commit` has the model load every tensor, in place of writing only the changes.
+  bool is_complete() const;
+
+  /// Every rank calls this, while the model is not in use. Throws Conflict, writing nothing, unless
+  /// this is the update that was fetched last. After any other failure no rank holds a version.
+  /// Throws UnsupportedFormat if the model's loader lays tensors out otherwise than at its start.
+  void commit() const;
+
+ private:
+  friend class PlacedSubscriber;
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+/// The worker's end of a stream, for a model in any layout, over any number of ranks. It writes
+/// only the changes, and proves the model's own memory: each rank hashes its boxes, and together
+/// they must give each tensor's checksum. Every rank makes the same calls, which fail on all
+/// together. One thread uses it at a time.
+class PlacedSubscriber {
+ public:
+  PlacedSubscriber(std::shared_ptr<Store> store, std::shared_ptr<PlacedModel> model,
+                   PlacedOptions options = {},
+                   std::shared_ptr<Group> group = std::make_shared<Group>());
+
+  /// As EngineSubscriber::fetch, but a named version always gives an update. It reads all of the
+  /// model, which may stay in use, and the update repairs any damage.
+  std::optional<PlacedUpdate> fetch(Seconds timeout = Seconds(0), const Wanted& wanted = {});
+  /// Reads all of the model. Throws BaseMismatch unless it holds `version()`.
+  Proof prove();
+  /// As Subscriber::stop_download.
+  void stop_download();
+  /// What was last committed. Empty at first, and once the model is found altered.
+  std::optional<Version> version() const;
+
+ private:
+  class Impl;
+  friend PlacedUpdate;
+  std::shared_ptr<Impl> impl_;
+};
+
+#pragma GCC visibility pop
+
+}  // namespace weightpulse

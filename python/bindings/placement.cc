@@ -1,0 +1,160 @@
+#include "bindings.h"
+
+namespace weightpulse::python {
+namespace {
+
+/// A Python object that any thread may let go of.
+std::shared_ptr<nb::object> shared_object(nb::object object) {
+  return {new nb::object(std::move(object)), [](nb::object* last) {
+            const nb::gil_scoped_acquire acquire;
+            delete last;
+          }};
+}
+
+/// Python may use it only during the call that it is passed to.
+template <typename T>
+nb::object memory_view(std::span<T> values) {
+  return nb::steal(
+      PyMemoryView_FromMemory(const_cast<char*>(reinterpret_cast<const char*>(values.data())),
+                              static_cast<Py_ssize_t>(values.size_bytes()), PyBUF_WRITE));
+}
+
+class PythonDevice final : public DeviceMemory {
+ public:
+  explicit PythonDevice(nb::object object) : object_(shared_object(std::move(object))) {}
+
+  void read(const StridedRows& from, MutableByteView out) override { move("read", from, out); }
+  void write(const StridedRows& to, ByteView bytes) override { move("write", to, bytes); }
+  void scatter(uint8_t* data, unsigned width, std::span<const int64_t> positions,
+               ByteView values) override {
+    run_python([&] {
+      object_->attr("scatter")(reinterpret_cast<uintptr_t>(data), width, memory_view(positions),
+                               memory_view(values));
+    });
+  }
+
+ private:
+  void move(const char* method, const StridedRows& rows, ByteView bytes) const {
+    run_python([&] {
+      object_->attr(method)(reinterpret_cast<uintptr_t>(rows.data), rows.width,
+                            nb::make_tuple(rows.rows, rows.columns),
+                            nb::make_tuple(rows.row_stride, rows.column_stride),
+                            memory_view(bytes));
+    });
+  }
+
+  std::shared_ptr<nb::object> object_;
+};
+
+class PythonModel final : public PlacedModel {
+ public:
+  explicit PythonModel(nb::object object) : object_(shared_object(std::move(object))) {}
+
+  Placements place(const std::vector<TensorInfo>& tensors,
+                   const std::vector<TensorInfo>& started_from) override {
+    using Numbers = std::vector<uint64_t>;
+    using Box = std::tuple<std::string, Numbers, Numbers, uintptr_t, Numbers, nb::object>;
+    Placements found;
+    run_python([&] {
+      const nb::object given = object_->attr("place")(listed(tensors), listed(started_from));
+      const auto names = [&](const char* field) {
+        return nb::cast<std::vector<std::string>>(given.attr(field));
+      };
+      found = {{},
+               names("unused"),
+               nb::cast<bool>(given.attr("needs_proof")),
+               names("transformed"),
+               names("rearranged")};
+      std::map<PyObject*, std::shared_ptr<DeviceMemory>> devices = {{Py_None, nullptr}};
+      for (const nb::handle each : given.attr("boxes")) {
+        const auto [name, offset, shape, address, strides, device] = nb::cast<Box>(each);
+        if (!devices.contains(device.ptr()))
+          devices[device.ptr()] = std::make_shared<PythonDevice>(device);
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        auto* data = reinterpret_cast<uint8_t*>(address);
+        found.boxes.push_back({name, offset, shape, data, strides, devices[device.ptr()]});
+      }
+    });
+    return found;
+  }
+
+  bool has_moved() override {
+    bool moved = false;
+    run_python([&] { moved = nb::cast<bool>(object_->attr("has_moved")()); });
+    return moved;
+  }
+
+  void load(const std::vector<std::string>& names, const Read& read, bool is_complete) override {
+    run_python([&] {
+      lend(read, "the load has ended",
+           [&](const nb::object& lent) { return object_->attr("load")(names, lent, is_complete); });
+    });
+  }
+
+  void refresh() override {
+    run_python([&] { object_->attr("refresh")(); });
+  }
+
+ private:
+  static nb::list listed(const std::vector<TensorInfo>& tensors) {
+    nb::list all;
+    for (const TensorInfo& tensor : tensors) all.append(to_dict(tensor));
+    return all;
+  }
+
+  std::shared_ptr<nb::object> object_;
+};
+
+nb::dict proof_dict(const Proof& proof) {
+  return dict_of("proved", proof.proved, "reloaded", proof.reloaded, "unused", proof.unused);
+}
+
+}  // namespace
+
+void bind_placement(nb::module_& module) {
+  using Read = Lent<const PlacedModel::Read>;
+  nb::class_<Read>(module, "WholeTensors")
+      .def("read", [](const Read& self, const std::string& name) {
+        return to_dict(released([&] { return self.get()(name); }));
+      });
+
+  nb::class_<PlacedUpdate>(module, "PlacedUpdate")
+      .def("info", [](const PlacedUpdate& self) { return to_dict(self.info()); })
+      .def("is_empty", &PlacedUpdate::is_empty)
+      .def("is_complete", &PlacedUpdate::is_complete)
+      .def("commit", &PlacedUpdate::commit, nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<PlacedSubscriber>(module, "PlacedSubscriber")
+      .def("__init__",
+           [](PlacedSubscriber* self, const StoreHandle& handle, nb::object model,
+              const PlacedOptions& options, std::shared_ptr<Group> group) {
+             new (self)
+                 PlacedSubscriber(handle.store, std::make_shared<PythonModel>(std::move(model)),
+                                  options, std::move(group));
+           })
+      .def(
+          "fetch",
+          [](PlacedSubscriber& self, double timeout, const Wanted& wanted,
+             const std::function<bool()>& stop) {
+            std::optional<PlacedUpdate> update;
+            run_released([&] { update = self.fetch(Seconds(timeout), wanted); }, stop);
+            return update;
+          },
+          nb::arg("timeout"), nb::arg("wanted"), nb::arg("stop").none())
+      .def(
+          "prove",
+          [](PlacedSubscriber& self) { return proof_dict(released([&] { return self.prove(); })); })
+      .def("stop_download", &PlacedSubscriber::stop_download,
+           nb::call_guard<nb::gil_scoped_release>())
+      .def("version", [](const PlacedSubscriber& self) { return to_dict(self.version()); });
+
+  nb::class_<EngineClient>(module, "EngineClient")
+      .def(nb::init<const std::string&, EngineClientOptions>())
+      .def("update", [](EngineClient& self, uint64_t sequence, bool complete) {
+        const ServerUpdate done = released([&] { return self.update(sequence, complete); });
+        return dict_of("info", to_dict(done.synced), "pause", done.pause.count(), "was_complete",
+                       done.was_complete, "proof", proof_dict(done.proof));
+      });
+}
+
+}  // namespace weightpulse::python

@@ -1,0 +1,192 @@
+"""A rank's model as the core sees it: placements that are given, or traced from its loader."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from weightpulse import _core
+from weightpulse._devices.memory import DeviceMemory
+from weightpulse._devices.transfer import mark
+from weightpulse._engines.fit import check_fit
+from weightpulse._engines.state import Snapshot
+from weightpulse._engines.trace import storages_read, trace
+from weightpulse._errors import InvalidArgument, SchemaMismatch
+from weightpulse._tensors.borrowed import check_has_memory, is_on_device
+from weightpulse._tensors.decoded import positions_and_values, torch_dtype_and_shape
+
+Listed = list[dict[str, Any]]
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """`tensor`, a view with any strides, holds the box of the stream's `name` from `offset` on."""
+
+    name: str
+    tensor: torch.Tensor
+    offset: Sequence[int] | None = None
+
+
+@dataclass
+class _Placements:
+    boxes: list[tuple[Any, ...]]
+    unused: list[str]
+    needs_proof: bool = False
+    transformed: list[str] = field(default_factory=list)
+    rearranged: list[str] = field(default_factory=list)
+
+
+class PlacedModel:
+    """Has the methods of the core's PlacedModel."""
+
+    def __init__(self, placements: Iterable[Placement], unused: Iterable[str] = ()) -> None:
+        self._placements, self._unused = list(placements), list(unused)
+        self._addresses: list[int] = []
+        self.devices: dict[torch.device, DeviceMemory] = {}
+
+    def place(self, tensors: Listed, started_from: Listed) -> _Placements:
+        dtypes = {each["name"]: torch_dtype_and_shape(each)[0] for each in tensors}
+        for each in self._placements:
+            if not isinstance(each, Placement) or not isinstance(each.tensor, torch.Tensor):
+                raise InvalidArgument(f"{each!r} is no Placement of a torch tensor")
+            try:
+                check_has_memory(each.tensor)
+            except InvalidArgument as error:
+                raise InvalidArgument(f'a placement of tensor "{each.name}" {error}') from None
+            if dtypes.get(each.name, each.tensor.dtype) != each.tensor.dtype:
+                raise SchemaMismatch(
+                    f'tensor "{each.name}" is {dtypes[each.name]} in the stream, '
+                    f"but its placement is {each.tensor.dtype}"
+                )
+            if min(each.offset or (), default=0) < 0:
+                raise InvalidArgument(f'a placement of tensor "{each.name}" has a negative offset')
+        far = [each.tensor for each in self._placements if is_on_device(each.tensor)]
+        self.devices = {
+            device: DeviceMemory(each for each in far if each.device == device)
+            for device in {each.device for each in far}
+        }
+        self._storages = [each.tensor.untyped_storage() for each in self._placements]
+        self._addresses = self._look()
+        boxes = [
+            (
+                each.name,
+                [0] * each.tensor.dim() if each.offset is None else list(each.offset),
+                tuple(each.tensor.shape),
+                each.tensor.data_ptr(),
+                each.tensor.stride(),
+                self.devices.get(each.tensor.device),
+            )
+            for each in self._placements
+        ]
+        return _Placements(boxes, self._unused)
+
+    def has_moved(self) -> bool:
+        return self._look() != self._addresses
+
+    def refresh(self) -> None:
+        for device in self.devices:
+            mark(device)()
+
+    def _look(self) -> list[int]:
+        return [each.tensor.data_ptr() for each in self._placements]
+
+
+class TracedModel(PlacedModel):
+    """A module with a `load_weights` method. An engine's adapter says how that engine loads."""
+
+    # The engine moves its weights about, so none has a place.
+    is_offloaded = False
+    # See `check_fit`.
+    is_converted = False
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__(())
+        self.module = module
+        self._tables: list[dict[str, Any]] = []
+        self._derivers: list[Callable[[], object]] | None = None
+
+    def load_some(self, tensors: NamedTensors) -> None:
+        self.module.load_weights(tensors)  # type: ignore[operator]
+
+    def load_all(self, tensors: NamedTensors) -> None:
+        self.load_some(tensors)
+
+    def recover(self) -> None:
+        """Undo whatever else a failed `load_all` has left behind."""
+
+    def post_processors(self) -> Iterable[tuple[Any, Any]]:
+        """Each layer that the engine works on after a load, and the `quant_method` that does."""
+        return ()
+
+    def finish(self) -> None:
+        """Run the hooks that end every update."""
+
+    def place(self, tensors: Listed, started_from: Listed) -> _Placements:
+        kinds = {each["name"]: torch_dtype_and_shape(each) for each in tensors}
+        blanks = {
+            name: torch.empty(kinds[name][1], dtype=kinds[name][0], device="meta")
+            for name in sorted(kinds, key=_natural)
+        }
+        found = trace(self.module, self.load_some, blanks)
+        shapes, first = ({e["name"]: e["shape"] for e in each} for each in (tensors, started_from))
+        check_fit(self.module, found, shapes, first, self.is_converted)
+        rearranged = set(blanks) if self.is_offloaded else found.failed.keys() | found.kept
+        by_loader = rearranged | found.computed
+        self._placements = [
+            Placement(name, view, offset)
+            for name, boxes in found.boxes.items()
+            if name not in by_loader
+            for offset, view in boxes.values()
+        ]
+        self._unused = list(blanks.keys() - found.boxes.keys() - by_loader)
+        self._tables = [t for m in self.module.modules() for t in (m._parameters, m._buffers) if t]
+        self._written, self._derivers = set(found.written), None
+        placed = super().place(tensors, started_from)
+        return _Placements(placed.boxes, placed.unused, True, [*found.computed], [*rearranged])
+
+    def load(self, names: list[str], whole: _core.WholeTensors, is_complete: bool) -> None:
+        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+            for name in names:
+                yield name, positions_and_values(whole.read(name), "torch")[1]
+
+        with torch.no_grad():
+            if not is_complete:
+                self.load_some(tensors())
+                return
+            snapshot = Snapshot(self.module)
+            try:
+                self.load_all(tensors())
+            except BaseException:
+                # Captured graphs hold the old parameters' addresses.
+                snapshot.restore()
+                self.recover()
+                raise
+        super().refresh()
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Post-processing left the placed tensors as they were, so it is safe to run again."""
+        if self._derivers is None:
+            steps = [functools.partial(_post_process, *each) for each in self.post_processors()]
+            self._derivers = [step for step in steps if storages_read(step) & self._written]
+        else:
+            for step in self._derivers:
+                step()
+        self.finish()
+        super().refresh()
+
+    def _look(self) -> list[int]:
+        return [t.data_ptr() for table in self._tables for t in table.values() if t is not None]
+
+
+def _post_process(layer: Any, method: Any) -> None:
+    vars(layer).pop("_already_called_process_weights_after_loading", None)
+    method.process_weights_after_loading(layer)
+
+
+def _natural(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

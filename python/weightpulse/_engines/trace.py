@@ -1,0 +1,202 @@
+"""Finds out where a model's loader puts each tensor, by running it on tensors with no elements.
+
+The model is serving meanwhile, so no write reaches its memory.
+"""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from weightpulse._engines.boxes import boxes_of
+from weightpulse._engines.state import Snapshot, tensor_tables, tensors_in
+from weightpulse._modules.trace import storage_of
+from weightpulse._modules.views import Shape
+
+Load = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
+aten = torch.ops.aten
+# Each failure costs a few more calls of the loader, and one is enough to need complete loads.
+_MAX_FAILURES = 32
+
+
+@dataclass
+class Trace:
+    """What the loader does with each name. One that is in none of these, it ignores."""
+
+    boxes: dict[str, dict[object, tuple[Shape, torch.Tensor]]] = field(default_factory=dict)
+    computed: set[str] = field(default_factory=set)
+    kept: set[str] = field(default_factory=set)  # It holds on to the tensor, or was not tried.
+    failed: dict[str, Exception] = field(default_factory=dict)
+    # For each storage of the model, the bytes of each view that is written, and who writes any.
+    written: dict[int, dict[object, int]] = field(default_factory=dict)
+    writers: dict[int, set[str]] = field(default_factory=dict)
+
+
+def view_key(tensor: torch.Tensor) -> object:
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+class Watch(TorchDispatchMode):
+    """Shows `handle` each basic operation that does more than make a view."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with self:
+            result = func.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if func.is_view or func is aten._unsafe_view.default:
+            return func(*args, **kwargs)
+        given = (
+            dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        )
+        outputs = {
+            each.name
+            for each in func._schema.arguments
+            if each.alias_info and each.alias_info.is_write
+        }
+        written = _tensors([given.get(name) for name in outputs])
+        read = _tensors(given)
+        if func.overloadpacket in (aten.copy_, aten.fill_, aten.zero_):
+            read = read[1:]
+        elif func.__name__.startswith("new_") or "_like." in func.__name__:
+            read = []
+        return self.handle(func, args, kwargs, read, written)
+
+    def handle(self, func: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]) -> Any:
+        raise NotImplementedError
+
+
+def _tensors(values: object) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+
+
+class _Tracer(Watch):
+    def __init__(self, module: torch.nn.Module, blanks: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self.trace = Trace()
+        self.read: set[int] = set()
+        self.sources = collections.defaultdict(set, {storage_of(t): {n} for n, t in blanks.items()})
+        self._live = {storage_of(each) for each in tensors_in(tensor_tables(module))}
+        # What a storage is a contiguous copy of: the tensor of that name, or a view of another.
+        self._origins: dict[int, tuple[Shape, str | torch.Tensor]] = {
+            storage_of(blank): (tuple(blank.shape), name) for name, blank in blanks.items()
+        }
+        self._dtypes = {name: blank.dtype for name, blank in blanks.items()}
+        self._alive: list[object] = []
+
+    def handle(self, func: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]) -> Any:
+        names = {name for each in read + written if each.is_meta for name in self._names(each)}
+        live = [each for each in written if storage_of(each) in self._live]
+        self.read.update(storage_of(each) for each in read)
+        for each in live:
+            self.trace.written.setdefault(storage_of(each), {})[view_key(each)] = each.nbytes
+            self.trace.writers.setdefault(storage_of(each), set()).update(names)
+        if not names and not live:
+            return func(*args, **kwargs)
+        if func is aten.copy_.default and live and names and self._place(args[1], args[0]):
+            return args[0]
+        if written:
+            self.trace.computed |= names
+            for each in written:
+                self.sources[storage_of(each)] |= names
+            return written[0] if func._schema.returns else None
+
+        args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs))
+        result = func(*args, **(kwargs | ({"device": "meta"} if "device" in kwargs else {})))
+        is_copy = func in (aten.clone.default, aten._to_copy.default)
+        if is_copy and result.dtype == args[0].dtype:
+            if not result.is_contiguous():
+                return aten.alias.default(args[0])
+            self._origins[storage_of(result)] = tuple(result.shape), args[0]
+        else:
+            self.trace.computed |= names
+        for each in _tensors(result):
+            self.sources[storage_of(each)] |= names
+        self._alive.append(result)
+        return result
+
+    def _names(self, tensor: torch.Tensor) -> set[str]:
+        return self.sources.get(storage_of(tensor), set())
+
+    def _place(self, source: torch.Tensor, target: torch.Tensor) -> bool:
+        """Note the boxes of a plain copy. Return False if it is something else."""
+        if storage_of(source) not in self._origins or target.is_meta:
+            return False
+        if not target.numel():
+            return True
+        shape, origin = self._origins[storage_of(source)]
+        dtype = self._dtypes[origin] if isinstance(origin, str) else origin.dtype
+        boxes = boxes_of(source, shape, target) if source.dtype == target.dtype == dtype else None
+        for offset, view in boxes or ():
+            if isinstance(origin, str):
+                self.trace.boxes.setdefault(origin, {})[offset, view_key(view)] = offset, view
+                continue
+            ranges = tuple(slice(a, a + n) for a, n in zip(offset, view.shape, strict=True))
+            if not self._place(origin[ranges], view):
+                return False
+        return boxes is not None
+
+
+def trace(module: torch.nn.Module, load: Load, blanks: Mapping[str, torch.Tensor]) -> Trace:
+    """`blanks` are meta tensors, in the order of a checkpoint."""
+    tracer = _Tracer(module, blanks)
+    found = tracer.trace
+    taken = 0
+
+    def run(names: list[str]) -> Exception | None:
+        def feed() -> Iterator[tuple[str, torch.Tensor]]:
+            nonlocal taken
+            for name in names:
+                taken += 1
+                yield name, blanks[name]
+
+        try:
+            with torch.no_grad(), tracer:
+                load(feed())
+        except Exception as error:
+            return error
+        return None
+
+    snapshot = Snapshot(module)
+    try:
+        rest = list(blanks)
+        while rest and len(found.failed) < _MAX_FAILURES and (error := run(rest)):
+            # A loader may have read one name ahead.
+            suspects, rest = rest[max(0, taken - 2) : max(1, taken)], rest[max(1, taken) :]
+            errors = {name: each for name in suspects if (each := run([name]))}
+            found.failed |= errors or {suspects[-1]: error}
+            taken = 0
+        if len(found.failed) >= _MAX_FAILURES:
+            found.kept.update(rest)
+    finally:
+        for each in snapshot.restore():
+            found.kept |= tracer.sources.get(storage_of(each), set())
+    # Whatever the loader works out from the model's memory must be worked out again.
+    for storage in tracer.read:
+        found.computed |= found.writers.get(storage, set())
+    return found
+
+
+class _Reads(Watch):
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: set[int] = set()
+
+    def handle(self, func: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]) -> Any:
+        if func is not aten.copy_.default or view_key(args[0]) != view_key(args[1]):
+            self.storages.update(map(storage_of, read))
+        return func(*args, **kwargs)
+
+
+def storages_read(work: Callable[[], object]) -> set[int]:
+    """Run `work`, and return the storages whose elements it looked at."""
+    with _Reads() as watch:
+        work()
+    return watch.storages

@@ -1,0 +1,19 @@
+"""SGLang: a plug-in for servers that start with WEIGHTPULSE_WORKER set, and its client.
+
+Importing this needs no SGLang, so a trainer can use the client alone.
+"""
+
+import os
+
+from weightpulse._engines.client import Client, ServerUpdate
+from weightpulse._engines.settings import VARIABLE
+
+__all__ = ["Client", "ServerUpdate"]
+
+
+def _register() -> None:
+    """SGLang calls this entry point in each of its processes."""
+    if VARIABLE in os.environ:
+        from weightpulse.sglang._hooks import register
+
+        register()

@@ -1,0 +1,89 @@
+"""How vLLM loads, sleeps and recovers."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+from vllm.config import set_current_vllm_config
+from vllm.device_allocator import get_mem_allocator_instance
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.model_loader import weight_utils
+from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle
+
+from weightpulse._engines.agent import Agent, Reply
+from weightpulse._engines.model import NamedTensors
+from weightpulse._errors import Conflict, InvalidArgument
+
+
+class VllmAgent(Agent):
+    def __init__(self, worker: Any) -> None:
+        self._worker, self._config = worker, worker.vllm_config
+        is_dummy = self._config.load_config.load_format == "dummy"
+        super().__init__(worker.get_model(), None if is_dummy else self._config.model_config.model)
+        self.is_offloaded = direct.direct_reload_refusal(self._config) == "weight offloading"
+        self.is_converted = self._config.model_config.quantization is not None or any(
+            not each.numel() for each in self.module.parameters()
+        )
+        self._is_asleep = False
+        worker.sleep = functools.partial(self._sleep, worker.sleep)
+        worker.wake_up = functools.partial(self._wake_up, worker.wake_up)
+
+    def answer(self, method: str, order: str) -> Reply:
+        with set_current_vllm_config(self._config):
+            return super().answer(method, order)
+
+    def check(self) -> None:
+        if self._config.parallel_config.enable_eplb:
+            raise InvalidArgument("expert load balancing moves weights about; start without it")
+        if self._is_asleep or (self._may_unmap() and self._is_unmapped()):
+            raise Conflict("the server is asleep; wake it up first")
+
+    def facts(self) -> Reply:
+        parallel = self._config.parallel_config
+        return {
+            "is_multimodal": self._config.model_config.multimodal_config is not None,
+            "has_own_servers": parallel.data_parallel_external_lb
+            or parallel.data_parallel_hybrid_lb,
+        }
+
+    def load_some(self, tensors: NamedTensors) -> None:
+        # Otherwise some models insist on a whole checkpoint.
+        with mock.patch.object(lifecycle, "_weight_update_active", True):
+            super().load_some(tensors)
+
+    def load_all(self, tensors: NamedTensors) -> None:
+        self._worker.reload_weights(weights_iterator=tensors)
+
+    def recover(self) -> None:
+        for layer in self.module.modules():
+            layerwise.get_layerwise_info(layer).reset()
+
+    def post_processors(self) -> Iterator[tuple[Any, Any]]:
+        for _, layer in vars(self.module).get("_ckpt_modules") or self.module.named_modules():
+            # A LoRA wrapper only passes on that of its base layer.
+            method = getattr(layer, "quant_method", None)
+            if isinstance(method, QuantizeMethodBase) and not hasattr(layer, "base_layer"):
+                yield layer, method
+
+    def finish(self) -> None:
+        weight_utils.finalize_model_weights(self.module)
+        self._worker.model_runner.on_target_weights_replaced()
+
+    def _may_unmap(self) -> bool:
+        return self._config.model_config.enable_sleep_mode and self._worker.device.type != "cpu"
+
+    @staticmethod
+    def _is_unmapped() -> bool:
+        return any(each.is_asleep for each in get_mem_allocator_instance().pointer_to_data.values())
+
+    def _sleep(self, sleep: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        self._is_asleep = True
+        self.lend_memory(True)
+        sleep(*arguments, **keywords)
+
+    def _wake_up(self, wake_up: Callable[..., None], tags: list[str] | None = None) -> None:
+        wake_up(tags)
+        if tags is None or "weights" in tags:
+            self._is_asleep = False
+            self.lend_memory(False)

@@ -1,0 +1,211 @@
+#include "placed/memory.h"
+
+#include <map>
+
+#include "kernels/crc.h"
+#include "placed/scatter.h"
+#include "tensor/dtype.h"
+
+namespace weightpulse {
+namespace {
+
+/// Sums of this agree for the same values in any order, and hardly ever otherwise.
+uint64_t scramble(const uint8_t* lane, unsigned width) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, lane, width);
+  bits = (bits + 1) * 0x9E3779B97F4A7C15;
+  return (bits ^ bits >> 32) * 0xD6E8FEB86659FD93;
+}
+
+uint64_t imbalance_of(ByteView old, const Changes& changes, Buffer<uint32_t>& lanes) {
+  const unsigned width = changes.width();
+  changes.positions(lanes.reset(changes.count()));
+  uint64_t sum = 0;
+  for (size_t i = 0; i < changes.count(); ++i)
+    sum += scramble(&old[size_t{lanes[i]} * width], width) -
+           scramble(&changes.values()[i * width], width);
+  return sum;
+}
+
+}  // namespace
+
+/// Finds what a renewal changes in one cell after another. It belongs to one thread.
+class PlacedMemory::Stager {
+ public:
+  /// Gets a piece, its old bytes, its remainders, and any changes to it.
+  using Visit = std::function<void(const Piece&, ByteView, Remainders, const Changes*)>;
+
+  Stager(const PlacedMemory& memory, const Renewal& renewal)
+      : memory_(memory),
+        renewal_(renewal),
+        reader_(renewal.source != nullptr ? renewal.source->reader() : nullptr) {
+    if (renewal.chain != nullptr) replayer_.emplace(*renewal.chain);
+  }
+
+  void run(size_t number, const Visit& visit) {
+    const Cell& cell = memory_.cells_[number];
+    const std::vector<Piece>& pieces = memory_.pieces_[number];
+    scratch_.resize(std::max(scratch_.size(), pieces.size()));
+    olds_.clear();
+    for (const Piece& piece : pieces) olds_.push_back(piece.panel.read(scratch_[olds_.size()]));
+
+    ByteView fresh;
+    if (reader_) {
+      fresh = read_source(cell);
+    } else if (replayer_ && is_touched(cell)) {
+      const bool is_whole = pieces.size() == 1 && olds_.front().size() == cell.size;
+      const ByteView old = !renewal_.chain->first().base ? ByteView()
+                           : is_whole                    ? olds_.front()
+                                                         : assemble(cell, pieces);
+      const CellReplayer::Result result = replayer_->run(cell, old);
+      if (is_whole && result.changes != nullptr) {
+        visit(pieces.front(), old, result.remainders, result.changes);
+        return;
+      }
+      if (result.changes != nullptr) result.changes->write_to(cell_.data());
+      fresh = result.bytes;
+    }
+    for (size_t i = 0; i < pieces.size(); ++i) compare(cell, pieces[i], olds_[i], fresh, visit);
+  }
+
+ private:
+  bool is_touched(const Cell& cell) const {
+    return std::ranges::any_of(renewal_.chain->patches(), [&](const Patch& patch) {
+      return !patch.container().index().segments_in(cell).empty();
+    });
+  }
+
+  ByteView read_source(const Cell& cell) {
+    const TensorInfo& tensor = memory_.schema_[cell.tensor];
+    const Schema& offered = renewal_.source->schema();
+    const std::optional<size_t> t = find_tensor(offered, tensor.name);
+    return t && offered[*t] == tensor ? reader_->read({*t, cell.offset, cell.size}) : ByteView();
+  }
+
+  /// The cell, with zeros where other ranks hold it.
+  ByteView assemble(const Cell& cell, const std::vector<Piece>& pieces) {
+    std::ranges::fill(cell_.reset(cell.size), 0);
+    for (size_t i = 0; i < pieces.size(); ++i) pieces[i].panel.put_into(cell, cell_, olds_[i]);
+    return cell_;
+  }
+
+  void compare(const Cell& cell, const Piece& piece, ByteView old, ByteView fresh_cell,
+               const Visit& visit) {
+    const Panel& panel = piece.panel;
+    if (fresh_cell.empty()) {
+      const uint64_t remainder = panel.remainder(old);
+      visit(piece, old, {remainder, remainder}, nullptr);
+      return;
+    }
+    const ByteView fresh = panel.take_from(cell, fresh_cell, fresh_);
+    Remainders remainders =
+        comparer_.run(old, {fresh.data(), fresh.size()},
+                      traits(memory_.schema_[cell.tensor].dtype).lane_bytes, changes_);
+    if (!panel.is_dense_in_tensor()) remainders = {panel.remainder(old), panel.remainder(fresh)};
+    visit(piece, old, remainders, &changes_);
+  }
+
+  const PlacedMemory& memory_;
+  Renewal renewal_;
+  std::unique_ptr<Source::Reader> reader_;
+  std::optional<CellReplayer> replayer_;
+  std::vector<Buffer<uint8_t>> scratch_;
+  std::vector<ByteView> olds_;
+  Buffer<uint8_t> cell_;
+  Buffer<uint8_t> fresh_;
+  Comparer comparer_;
+  Changes changes_;
+};
+
+PlacedMemory::PlacedMemory(Schema schema, std::vector<HeldBox> parts)
+    : schema_(std::move(schema)), parts_(std::move(parts)) {
+  std::map<std::pair<size_t, uint64_t>, std::vector<Piece>> by_cell;
+  for (size_t p = 0; p < parts_.size(); ++p) {
+    const size_t t = parts_[p].tensor;
+    for (const Panel& panel : panels_of(parts_[p].box, schema_[t])) {
+      cut_into_cells(panel, [&](uint64_t cell, const Panel& piece) {
+        by_cell[{t, cell * kCellBytes}].push_back({p, piece});
+      });
+    }
+  }
+  for (auto& [place, pieces] : by_cell) {
+    const auto [t, offset] = place;
+    cells_.push_back({t, offset, std::min<size_t>(kCellBytes, schema_[t].bytes() - offset)});
+    pieces_.push_back(std::move(pieces));
+  }
+}
+
+std::optional<size_t> PlacedMemory::partly_held() const {
+  for (size_t i = 0; i < cells_.size(); ++i) {
+    std::map<uint64_t, size_t> first_of_tile;
+    uint64_t bytes = 0;
+    for (const Piece& piece : pieces_[i]) {
+      if (first_of_tile.try_emplace(parts_[piece.part].tile, piece.part).first->second ==
+          piece.part)
+        bytes += piece.panel.bytes();
+    }
+    if (bytes != cells_[i].size) return cells_[i].tensor;
+  }
+  return std::nullopt;
+}
+
+Staged PlacedMemory::stage(const Renewal& renewal, const Execution& execution,
+                           Purpose purpose) const {
+  Staged staged = {renewal, Extents(parts_.size()), Extents(parts_.size()), {}};
+  uint64_t imbalance = 0;
+  std::mutex mutex;
+  for_each_cell(cells_, execution, "verifying", [&] {
+    return [&, stager = Stager(*this, renewal), lanes = Buffer<uint32_t>()](size_t i) mutable {
+      Staged::Write write = {i, {}};
+      size_t footprint = 0;
+      size_t held = 0;
+      stager.run(i, [&](const Piece& piece, ByteView old, Remainders sums, const Changes* changes) {
+        const bool writes = changes != nullptr && !parts_[piece.part].is_twin;
+        const bool keeps = writes && purpose == Purpose::kWrite;
+        write.edits.push_back(keeps ? Edit(old, *changes) : Edit());
+        footprint += writes ? changes->footprint() : 0;
+        held += old.size();
+        const uint64_t tilt = writes && !keeps ? imbalance_of(old, *changes, lanes) : 0;
+        const uint64_t rest =
+            schema_[cells_[i].tensor].bytes() - piece.panel.end() * piece.panel.memory.width;
+        sums = {crc::join(sums.before, 0, rest), crc::join(sums.after, 0, rest)};
+        const std::scoped_lock lock(mutex);
+        staged.before[piece.part] ^= sums.before;
+        staged.after[piece.part] ^= sums.after;
+        imbalance += tilt;
+      });
+      if (footprint > held / 4) write.edits.clear();
+      const std::scoped_lock lock(mutex);
+      if (footprint != 0) staged.writes.push_back(std::move(write));
+    };
+  });
+  std::ranges::sort(staged.writes, {}, &Staged::Write::cell);
+  staged.is_shuffled = purpose == Purpose::kSurvey && !staged.writes.empty() && imbalance == 0;
+  return staged;
+}
+
+void PlacedMemory::write(const Staged& staged, const Execution& execution) const {
+  const InterruptScope uninterrupted({});
+  const bool has_device =
+      std::ranges::any_of(parts_, [](const HeldBox& part) { return part.box.device != nullptr; });
+  const unsigned threads =
+      has_device ? 1 : threads_for(execution, staged.writes.size() * kCellBytes);
+  std::vector<Scatter> scatters(threads);
+  std::vector<std::optional<Stager>> stagers(threads);
+  parallel_for(staged.writes.size(), threads, [&](size_t index, unsigned thread) {
+    const Staged::Write& write = staged.writes[index];
+    const auto put = [&](const Piece& piece, const Edit& edit) {
+      scatters[thread].add(piece.panel, parts_[piece.part].box.data, edit);
+    };
+    for (size_t i = 0; i < write.edits.size(); ++i) put(pieces_[write.cell][i], write.edits[i]);
+    if (!write.edits.empty()) return;
+    if (!stagers[thread]) stagers[thread].emplace(*this, staged.renewal);
+    stagers[thread]->run(write.cell, [&](const Piece& piece, ByteView old, Remainders /*sums*/,
+                                         const Changes* changes) {
+      if (changes != nullptr && !parts_[piece.part].is_twin) put(piece, Edit(old, *changes));
+    });
+  });
+  for (Scatter& scatter : scatters) scatter.flush();
+}
+
+}  // namespace weightpulse

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "patch/replay.h"
+#include "placed/panel.h"
+
+namespace weightpulse {
+
+/// A box that one rank holds. Boxes of one tensor are the same tile, or have no element in common.
+struct HeldBox {
+  size_t tensor;
+  uint64_t tile;
+  Placement box;
+  bool is_twin = false;  ///< Another part has the same memory, and is the one that is written.
+};
+
+/// Where new bytes come from. With neither, they are the old ones.
+struct Renewal {
+  const Chain* chain = nullptr;
+  const Source* source = nullptr;  ///< Tensors that it lacks stay as they are.
+};
+
+/// What a renewal would make of a rank's parts.
+struct Staged {
+  /// What to write in one cell.
+  struct Write {
+    size_t cell;
+    /// One for each piece. With none, they would take too much memory, and are made again.
+    std::vector<Edit> edits;
+  };
+
+  Renewal renewal;
+  /// Each part's CRC remainder, as if the rest of its tensor were zeros.
+  std::vector<uint64_t> before;
+  std::vector<uint64_t> after;
+  std::vector<Write> writes;
+  /// Set by a survey: the elements that differ are the new ones in another order.
+  bool is_shuffled = false;
+};
+
+/// The parts of one rank, which it reads and writes a cell of the stream at a time.
+class PlacedMemory {
+ public:
+  enum class Purpose : uint8_t { kWrite, kSurvey };
+
+  PlacedMemory(Schema schema, std::vector<HeldBox> parts);
+
+  const Schema& schema() const { return schema_; }
+  const std::vector<HeldBox>& parts() const { return parts_; }
+  const std::vector<Cell>& cells() const { return cells_; }
+  /// A tensor of which it holds a part of a cell, which relative patches cannot be decoded against.
+  std::optional<size_t> partly_held() const;
+
+  /// Reads everything, and writes nothing. What `renewal` points to must outlive the result.
+  Staged stage(const Renewal& renewal, const Execution& execution,
+               Purpose purpose = Purpose::kWrite) const;
+  void write(const Staged& staged, const Execution& execution) const;
+
+ private:
+  struct Piece {
+    size_t part;
+    Panel panel;
+  };
+  class Stager;
+
+  Schema schema_;
+  std::vector<HeldBox> parts_;
+  std::vector<Cell> cells_;
+  std::vector<std::vector<Piece>> pieces_;  ///< Of each cell.
+};
+
+}  // namespace weightpulse

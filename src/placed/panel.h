@@ -1,0 +1,48 @@
+#pragma once
+
+#include <weightpulse/placement.h>
+
+#include "base/buffer.h"
+#include "tensor/schema.h"
+
+namespace weightpulse {
+
+using Extents = std::vector<uint64_t>;
+
+/// The shape that placements count in. Throws InvalidArgument if its rows end inside a byte.
+Extents placed_shape(const TensorInfo& tensor);
+Extents row_major(const Extents& shape);
+
+/// Evenly spaced runs of a flat tensor, and where they lie in memory. Any box is a few of these.
+struct Panel {
+  uint64_t first;  ///< The element at which the first run starts.
+  uint64_t pitch;  ///< From one run's start to the next.
+  StridedRows memory;
+  DeviceMemory* device;
+
+  uint64_t bytes() const { return memory.rows * memory.columns * memory.width; }
+  /// The element after the last.
+  uint64_t end() const { return first + (memory.rows - 1) * pitch + memory.columns; }
+  bool is_dense_in_tensor() const { return memory.rows == 1 || pitch == memory.columns; }
+  bool is_dense_in_memory() const;
+
+  /// Its bytes, run after run: either in place, or in `scratch`.
+  ByteView read(Buffer<uint8_t>& scratch) const;
+  void write(ByteView bytes) const;
+  /// Where a lane of those bytes lies, in lanes from the start of the memory.
+  uint64_t locate(uint64_t lane, unsigned lane_width) const;
+
+  /// Its bytes within those of a `cell` that it lies in.
+  ByteView take_from(const Cell& cell, ByteView cell_bytes, Buffer<uint8_t>& scratch) const;
+  void put_into(const Cell& cell, MutableByteView cell_bytes, ByteView bytes) const;
+  /// The CRC remainder of the tensor up to `end()`, if it had `bytes` here and zeros elsewhere.
+  uint64_t remainder(ByteView bytes) const;
+};
+
+/// `box` must have strides, and lie within `tensor`.
+std::vector<Panel> panels_of(const Placement& box, const TensorInfo& tensor);
+
+/// Cuts a panel where cells end, and gives each piece with the number of its cell.
+void cut_into_cells(const Panel& panel, const std::function<void(uint64_t, const Panel&)>& visit);
+
+}  // namespace weightpulse

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "codec/changes.h"
+#include "placed/panel.h"
+
+namespace weightpulse {
+
+/// Writes edits through panels. It belongs to one thread, and gathers a device's changes into
+/// batches of bounded size.
+class Scatter {
+ public:
+  /// `start` is that of the box that `panel` was cut from.
+  void add(const Panel& panel, uint8_t* start, const Edit& edit);
+  /// Sends the last batch.
+  void flush();
+
+ private:
+  Buffer<uint32_t> lanes_;
+  DeviceMemory* device_ = nullptr;
+  uint8_t* start_ = nullptr;
+  unsigned width_ = 1;
+  Buffer<int64_t> positions_;
+  Buffer<uint8_t> values_;
+};
+
+}  // namespace weightpulse

@@ -1,0 +1,64 @@
+"""Methods that let a test look into vLLM's workers, and harm them."""
+
+import safetensors.torch
+import torch
+
+from weightpulse.vllm import WorkerExtension
+
+
+def sum_of_bits(tensors):
+    """The same however they are fused."""
+    return sum(int(each.detach().bfloat16().view(torch.int16).sum()) for each in tensors)
+
+
+class Probe:
+    def probe_addresses(self):
+        return [[name, each.data_ptr()] for name, each in self.get_model().named_parameters()]
+
+    def probe_sum(self):
+        return [sum_of_bits(self.get_model().parameters())]
+
+    def probe_stage_sparse(self, path):
+        from vllm.model_executor.model_loader.checkpoint_weight_patch import CheckpointWeightPatch
+
+        stored = {name: each.clone() for name, each in safetensors.torch.load_file(path).items()}
+        self.probe_patches = [
+            CheckpointWeightPatch(
+                name,
+                tuple(stored[f"{name} of"].tolist()),
+                torch.bfloat16,
+                stored[f"{name} to"],
+                stored[f"{name} at"],
+            )
+            for name in sorted({key.split()[0] for key in stored})
+        ]
+
+    def probe_load_sparse(self):
+        from vllm.model_executor.model_loader import checkpoint_weight_patch
+
+        checkpoint_weight_patch.load_checkpoint_weight_patches(
+            self.get_model(), self.probe_patches, validate_unique_indices=False
+        )
+
+    def probe_flip(self, name, rank):
+        if torch.distributed.get_rank() == int(rank):
+            self.get_model().get_parameter(name).data.view(torch.int16).view(-1)[-1] ^= 0x40
+
+    def probe_fail(self, times, rank):
+        """The next complete loads fail inside a fused layer, on one rank."""
+        model, left = self.get_model(), [None] * int(times)
+        load_weights = model.load_weights
+
+        def failing(weights):
+            for name, tensor in weights:
+                if left and not tensor.is_meta and name.endswith("1.self_attn.q_proj.weight"):
+                    left.pop()
+                    raise MemoryError("a fault that the test made")
+                yield name, tensor
+
+        if torch.distributed.get_rank() == int(rank):
+            model.load_weights = lambda weights: load_weights(failing(weights))
+
+
+class Extension(Probe, WorkerExtension):
+    pass

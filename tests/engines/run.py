@@ -1,0 +1,61 @@
+"""A synthetic training run whose first checkpoint a server starts from."""
+
+import safetensors.torch
+import torch
+import transformers as tf
+
+import weightpulse as wp
+from support.weights import clone
+
+SIZES = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+}
+FAMILIES = {
+    "dense": lambda **more: tf.Qwen3Config(**SIZES | more),
+    "tied": lambda **more: tf.Qwen3Config(**SIZES | more, tie_word_embeddings=True),
+    "llama": lambda **more: tf.LlamaConfig(**SIZES | more, attention_bias=True),
+    "moe": lambda **more: tf.Qwen3MoeConfig(
+        **SIZES | more, moe_intermediate_size=64, num_experts=4, num_experts_per_tok=2
+    ),
+}
+
+
+def save_model(family, folder, **sizes):
+    torch.manual_seed(0)
+    model = tf.AutoModelForCausalLM.from_config(FAMILIES[family](**sizes), dtype=torch.bfloat16)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter += 0.1 * torch.randn(parameter.shape)
+    model.save_pretrained(folder)
+    return folder
+
+
+class Run:
+    """Its first version is the checkpoint in `model`."""
+
+    def __init__(self, model, url, codec="absolute", **options):
+        self.url, self.first = url, safetensors.torch.load_file(model / "model.safetensors")
+        self.weights = clone(self.first)
+        self.publisher = wp.Publisher(url, codec=codec, background=False, **options)
+        self.publish()
+
+    def publish(self):
+        return self.publisher.publish(self.weights, 0).sequence
+
+    def step(self):
+        for tensor in self.weights.values():
+            flat = tensor.view(-1)
+            flat[torch.randint(len(flat), (1 + len(flat) // 100,))] *= 1.25
+        return self.publish()
+
+    def go_back(self):
+        """A fresh start is then the reference."""
+        self.weights = clone(self.first)
+        return self.publish()

@@ -1,0 +1,290 @@
+"""What is asked of real servers. test_engines.py runs each in a network namespace of its own."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+import urllib.error
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import transformers
+
+import weightpulse as wp
+from engines.run import Run, save_model
+from support.engines import Sglang, Vllm
+from support.programs import CLI, ROOT, cli, cli_json, running, wait_for
+from weightpulse.vllm import Client
+
+ENGINES = {"vllm": Vllm, "sglang": Sglang}
+K_PROJ = "model.layers.1.self_attn.k_proj.weight"
+QKV = "model.layers.1.self_attn.qkv_proj.weight"
+
+
+def answers(server):
+    server.clear_cache()
+    return server.logprobs()
+
+
+def follows(server, model, url, fresh, codec="absolute", in_place=True, **options):
+    """From a server that holds the first checkpoint, away from it and back."""
+    run = Run(model, url, codec)
+    client = Client(server.address, url, api_key=server.key, **options)
+    for steps in (1, 3):
+        for _ in range(steps):
+            sequence = run.step()
+        done = server.while_generating(lambda: client.update(sequence))  # noqa: B023
+        assert server.version() == str(sequence)
+        assert server.logprobs() != fresh
+        assert (done.was_complete, done.info.repaired) == (not in_place, False)
+        assert sorted(done.proof.proved + done.proof.reloaded) == sorted(run.first)
+        if in_place:
+            assert (done.info.from_anchor, done.proof.reloaded) == (False, [])
+    # What the prefix cache holds now is of other weights.
+    client.update(run.go_back())
+    assert server.logprobs() == fresh
+    return run, client
+
+
+def refuses_what_does_not_fit(server, model, folder, fresh):
+    first = safetensors.torch.load_file(model / "model.safetensors")
+    for number, (weights, cause) in enumerate(
+        [
+            ({n: t for n, t in first.items() if n != K_PROJ}, "k_proj"),
+            (first | {K_PROJ: first[K_PROJ][:32]}, "k_proj"),
+            (first | {K_PROJ: first[K_PROJ].repeat(2, 1)}, "k_proj"),
+            ({n.replace("mlp", "ffn"): t for n, t in first.items()}, "ffn"),
+        ]
+    ):
+        url = folder / f"unfit-{number}"
+        wp.Publisher(url, codec="absolute", background=False).publish(weights, 0)
+        with pytest.raises(wp.SchemaMismatch, match=cause):
+            Client(server.address, url, api_key=server.key).update(1)
+    assert answers(server) == fresh
+
+
+def serves_through_bad_downloads(server, run, client, fresh):
+    sequence = run.step()
+    (newest,) = (run.url / "objects").glob(f"*0{sequence}-*")
+    whole = newest.read_bytes()
+    newest.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    with pytest.raises(wp.CorruptData):
+        client.update(sequence)
+    newest.write_bytes(whole)
+    with pytest.raises(wp.NotFound, match="version 99"):
+        Client(server.address, run.url, api_key=server.key, timeout=4).update(99)
+    assert answers(server) == fresh
+
+
+def recovers(server, run, client, fresh, rank=0):
+    """Needs vLLM's probe."""
+    addresses = server.probe("probe_addresses")
+    for sequence in (run.go_back(), None):
+        server.probe("probe_flip", QKV, rank)
+        done = client.update(sequence or int(server.version()))
+        assert (done.info.repaired, done.was_complete) == (True, False)
+        assert server.logprobs() == fresh
+
+    server.probe("probe_fail", 2, rank)
+    with pytest.raises(wp.IoError, match=r"fault that the test made.*stays paused"):
+        client.update(run.step(), complete=True)
+    assert (server.call("is_paused")["is_paused"], server.version()) == (True, "unproved")
+    server.probe("probe_fail", 1, rank)
+    assert Client(server.address, run.url, threads=1).update(run.go_back()).was_complete
+    assert server.logprobs() == fresh
+    assert server.probe("probe_addresses") == addresses
+
+    server.call("sleep", {})
+    with pytest.raises(wp.Conflict, match="asleep"):
+        client.update(run.step())
+    server.call("wake_up", {})
+    client.update(run.go_back())
+    assert server.logprobs() == fresh
+
+
+def takes_another_run(server, run, client, fresh):
+    """At the same URL, and with no version that the server holds."""
+    client.update(run.step())
+    shutil.rmtree(run.url)
+    run.publisher = wp.Publisher(run.url, codec="absolute", background=False)
+    assert client.update(run.step()).was_complete
+    assert not client.update(run.go_back()).was_complete
+    assert server.logprobs() == fresh
+
+
+def obeys_the_command(server, run, folder, fresh):
+    (folder / "key").write_text(f"{server.key or 'unused'}\r\n")
+    command = ["update", run.url, server.address, "--api-key-file", folder / "key"]
+    sequence = run.step()
+    result = cli_json(*command)
+    assert (result["sequence"], result["proved"]) == (sequence, len(run.first))
+    assert "paused 0 ms" in cli(*command).stdout
+    with running(CLI, *command, "--follow", stdout=subprocess.DEVNULL):
+        sequence = run.go_back()
+        wait_for(lambda: server.version() == str(sequence))
+        assert server.logprobs() == fresh
+
+
+def reloads_a_folder(server, model, folder, fresh):
+    """The recipes for an engine with no code of ours in it, which then replace what we proved."""
+    run = Run(model, folder / "plain", files=model)
+    run.step()
+    if isinstance(server, Vllm):
+        hook = ["--exec", f"{ROOT}/examples/vllm_reload.sh {server.address}"]
+    else:
+        body = '{"model_path": "{dir}", "weight_version": "{sequence}"}'
+        assert body in (ROOT / "docs/engines.md").read_text()
+        hook = ["--post", f"{server.address}/update_weights_from_disk", "--post-body", body]
+        assert "401" in cli("sync", run.url, folder / "synced", *hook, code=8).stderr
+        hook += ["--post-key-file", folder / "key"]
+    cli("sync", run.url, folder / "synced", *hook)
+    assert server.logprobs() != fresh
+
+
+def everything(folder, engine):
+    """All that one small server can show."""
+    sizes, options = {}, []
+    if engine == "vllm":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            "HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+        tokenizer.save_pretrained(folder / "model")
+        sizes = {"vocab_size": len(tokenizer), "hidden_size": 32}
+        options = [*Vllm.EXTENSION, "--logprobs-mode", "processed_logprobs"]
+        assert " ".join(options[2:]) in (ROOT / "examples/trl_grpo.py").read_text()
+    model = save_model("tied", folder / "model", **sizes)
+    with ENGINES[engine](model, *options) as server:
+        fresh = answers(server)
+        refuses_what_does_not_fit(server, model, folder, fresh)
+        follows(server, model, folder / "relative", fresh, "relative")
+        run, client = follows(server, model, folder / "absolute", fresh)
+        serves_through_bad_downloads(server, run, client, fresh)
+        if engine == "vllm":
+            recovers(server, run, client, fresh)
+        else:
+            with pytest.raises(wp.TrustError, match="API key"):
+                Client(server.address, run.url).update(1)
+        takes_another_run(server, run, client, fresh)
+        obeys_the_command(server, run, folder, fresh)
+        sequence = int(server.version())
+        client.update(sequence)
+        reloads_a_folder(server, model, folder, fresh)
+        assert client.update(sequence).info.repaired
+        assert server.logprobs() == fresh
+        if engine == "vllm":
+            runpy.run_module("engines.with_trl")["train_against"](server, model, folder)
+
+
+def two_ranks(folder, engine, family, adapter="EXTENSION", *options):
+    kind, model = ENGINES[engine], save_model(family, folder / "model")
+    with kind(model, *getattr(kind, adapter), *(options or [kind.RANKS, 2])) as server:
+        fresh = answers(server)
+        if not options:
+            refuses_what_does_not_fit(server, model, folder, fresh)
+            Run(model, folder / "no-copy", "relative")
+            with pytest.raises(wp.InvalidArgument, match="host_copy"):
+                Client(server.address, folder / "no-copy", api_key=server.key).update(1)
+        follows(server, model, folder / "relative", fresh, "relative", host_copy=folder / "copy")
+        run, client = follows(server, model, folder / "absolute", fresh)
+        serves_through_bad_downloads(server, run, client, fresh)
+        if engine == "vllm" and not options:
+            recovers(server, run, client, fresh, rank=1)
+        if engine == "vllm":
+            # Each data-parallel rank must have them.
+            assert all(answers(server) == fresh for _ in range(4))
+        if adapter == "PLUGIN":
+            by_the_routes_for_backends(server, run, fresh)
+        if (engine, family) == ("sglang", "moe"):
+            fused = transformers.AutoModelForCausalLM.from_pretrained(model).named_parameters()
+            wp.Publisher(folder / "fused", codec="absolute", background=False).publish(
+                dict(fused), 0
+            )
+            with pytest.raises(wp.SchemaMismatch, match="experts"):
+                Client(server.address, folder / "fused", api_key=server.key).update(1)
+
+
+def by_the_routes_for_backends(server, run, fresh):
+    def download(sequence):
+        order = {"settings": {"url": str(run.url)}, "sequence": sequence}
+        server.call("init_weight_transfer_engine", {"init_info": order})
+
+    started = time.monotonic()
+    with pytest.raises(urllib.error.HTTPError):
+        download(99)
+    assert time.monotonic() - started < 30
+    for publish in (run.step, run.go_back):
+        download(sequence := publish())
+        server.call("pause?mode=keep", {})
+        server.call("start_weight_update", {})
+        server.call("update_weights", {"update_info": {"sequence": sequence}})
+        server.call("finish_weight_update", {})
+        server.call("resume", {})
+        assert (server.logprobs() == fresh) == (publish == run.go_back)
+
+
+def one_rank(folder, engine, family):
+    kind, model = ENGINES[engine], save_model(family, folder / "model")
+    with kind(model, *kind.EXTENSION) as server:
+        follows(server, model, folder / "run", answers(server), "relative")
+
+
+def rearranged(folder, family):
+    model = save_model(family, folder / "model")
+    with Vllm(model, *Vllm.EXTENSION, SHIM_PACKED=1) as server:
+        fresh = answers(server)
+        if family == "dense":
+            refuses_what_does_not_fit(server, model, folder, fresh)
+            follows(server, model, folder / "run", fresh, "relative", in_place=False)
+            return
+        # vLLM packs experts only at its start, so its own reload would leave them wrong.
+        sequence = Run(model, folder / "run").step()
+        for threads in (1, 2):
+            with pytest.raises(wp.UnsupportedFormat, match="restart it"):
+                Client(server.address, folder / "run", threads=threads).update(sequence)
+        assert (server.call("is_paused")["is_paused"], server.version()) == (True, "unproved")
+
+
+def restart(folder):
+    """Two engines follow one signed stream, which their operator has fixed."""
+    model = save_model("dense", folder / "model")
+    wp.keygen(folder / "keys")
+    run = Run(model, folder / "run", sign_key=folder / "keys.key")
+    fixed = {"url": str(run.url), "trust": str(folder / "keys.pub")}
+    (folder / "worker.json").write_text(json.dumps(fixed))
+    variables = {"WEIGHTPULSE_WORKER": folder / "worker.json"}
+    first, other = Vllm(model, *Vllm.EXTENSION, **variables), Sglang(model, **variables)
+    command = ["update", run.url, first.address, other.address, "--follow"]
+    (folder / "key").write_text(other.key)
+    command += ["--api-key-file", folder / "key"]
+    with running(CLI, *command), other:
+        sequence = run.step()
+        with first:
+            wait_for(lambda: first.version() == other.version() == str(sequence))
+            Run(model, folder / "forged").step()
+            with pytest.raises(wp.TrustError, match='another "url"'):
+                Client(first.address, folder / "forged").update(2)
+            assert (
+                "other weights" in cli("update", folder / "forged", first.address, code=10).stderr
+            )
+            before = answers(first)
+        with Vllm(model, *Vllm.EXTENSION, port=first.port, **variables) as again:
+            wait_for(lambda: again.version() == str(sequence))
+            assert again.logprobs() == before
+
+
+def no_adapter(folder):
+    model = save_model("dense", folder / "model")
+    Run(model, folder / "run")
+    for server in (Vllm(model), Sglang(model, WEIGHTPULSE_WORKER=None)):
+        with server:
+            with pytest.raises(wp.InvalidArgument, match="no weightpulse adapter"):
+                Client(server.address, folder / "run", api_key=server.key).update(1)
+            assert server.logprobs()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[2]](Path(sys.argv[1]), *sys.argv[3:])
+    print("passed")

@@ -1,0 +1,36 @@
+"""Real servers, whose logprobs must be those of a fresh start. `make test-engines` runs all."""
+
+import os
+import sys
+
+import pytest
+import transformers
+
+from support.programs import ROOT, isolated
+
+QUICK = ["everything vllm", "everything sglang"]
+LONG = [
+    "one_rank vllm llama",
+    "one_rank vllm moe",
+    "one_rank sglang moe",
+    "two_ranks vllm dense",
+    "two_ranks vllm moe PLUGIN",
+    "two_ranks vllm dense PLUGIN --data-parallel-size 2",
+    "two_ranks vllm moe EXTENSION --data-parallel-size 2",
+    "two_ranks sglang dense",
+    "two_ranks sglang moe",
+    "rearranged dense",
+    "rearranged moe",
+    "restart",
+    "no_adapter",
+]
+
+
+@pytest.mark.parametrize("scenario", QUICK + LONG if os.environ.get("WEIGHTPULSE_LONG") else QUICK)
+def test_a_real_server(scenario, tmp_path):
+    # The namespace reaches no hub.
+    transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    # TRL needs vLLM beside it.
+    python = ROOT / "build/vllm/bin/python" if scenario == "everything vllm" else sys.executable
+    command = [python, "-m", "engines.scenarios", tmp_path, *scenario.split()]
+    assert "passed" in isolated(*command, timeout=1200, PYTHONDONTWRITEBYTECODE="")

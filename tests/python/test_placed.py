@@ -1,0 +1,277 @@
+"""Placements that are given, or traced from loaders like those of engines."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+import weightpulse as wp
+from support.weights import bits, clone
+from weightpulse._engines import model as engine_model
+from weightpulse._engines.boxes import boxes_of
+from weightpulse._engines.settings import VARIABLE, choose_settings, fixed_settings
+from weightpulse._tensors import borrowed
+from weightpulse.torch import PlacedSubscriber, Placement
+
+DEVICES = ["host", "cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, monkeypatch):
+    """With "cpu", the code for devices runs on the host."""
+    if request.param == "cpu":
+        monkeypatch.setattr(engine_model, "is_on_device", borrowed.has_memory)
+    return request.param.replace("host", "cpu")
+
+
+class Run:
+    def __init__(self, folder, shapes, codec="relative"):
+        self.url, self.first = folder / "run", folder / "first.safetensors"
+        self.weights = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+        safetensors.torch.save_file(self.weights, self.first)
+        self.publisher = wp.Publisher(self.url, codec=codec, background=False)
+        self.publisher.publish(self.weights, 0)
+
+    def step(self):
+        for tensor in self.weights.values():
+            flat = tensor.view(-1).view(torch.int16)
+            flat[torch.randint(len(flat), (2,))] += 1
+        return self.publisher.publish(self.weights, 0).sequence
+
+
+def test_given_placements_follow_and_are_repaired(tmp_path, device):
+    run = Run(tmp_path, {"q": (40, 30), "k": (8, 30), "turned": (6, 500), "head": (2,)})
+    fused = torch.zeros(48, 32, dtype=torch.bfloat16, device=device)
+    turned = torch.zeros(500, 6, dtype=torch.bfloat16, device=device)
+    views = {"q": fused[:40, :30], "k": fused[40:, :30], "turned": turned.T}
+    placements = [
+        Placement("q", views["q"][:, :7]),
+        Placement("q", views["q"][:, 7:], offset=(0, 7)),
+        Placement("k", views["k"]),
+        Placement("turned", views["turned"]),
+    ]
+    subscriber = PlacedSubscriber(run.url, placements, unused=["head"])
+    for is_damaged in (False, False, True):
+        run.weights["q"][0, 0] = torch.nan
+        run.step()
+        if is_damaged:
+            turned[3, 3] = 9
+            with pytest.raises(wp.BaseMismatch, match='"turned" differs'):
+                subscriber.prove()
+        update = subscriber.fetch()
+        assert update.info.repaired == is_damaged
+        update.commit()
+        assert bits({n: t.cpu() for n, t in views.items()}) == bits(
+            {n: run.weights[n] for n in views}
+        )
+    assert subscriber.prove() == wp.Proof(["k", "q", "turned"], [], ["head"])
+    assert not fused[:, 30:].any()
+    assert subscriber.fetch() is None
+
+
+@pytest.mark.parametrize(
+    ("model", "error", "cause"),
+    [
+        ([Placement("w", torch.zeros(4, 4))], wp.SchemaMismatch, "float32"),
+        ([Placement("w", torch.zeros(2, 4).bfloat16())], wp.SchemaMismatch, "only a part"),
+        ([Placement("w", torch.zeros(4).bfloat16().expand(4, 4))], wp.InvalidArgument, "memory"),
+        ([Placement("w", torch.zeros(4, 4).bfloat16(), (-1, 0))], wp.InvalidArgument, "negative"),
+        ([Placement("w", torch.zeros(4, 4, device="meta"))], wp.InvalidArgument, "meta"),
+        ({"w": torch.zeros(4, 4)}, wp.InvalidArgument, "no Placement"),
+        (torch.nn.Linear(4, 4), wp.InvalidArgument, "load_weights"),
+    ],
+)
+def test_wrong_placements_are_named(tmp_path, model, error, cause):
+    with pytest.raises(error, match=cause):
+        PlacedSubscriber(Run(tmp_path, {"w": (4, 4)}).url, model).fetch()
+
+
+def test_any_view_becomes_boxes_that_copy_the_same():
+    generator = torch.Generator().manual_seed(0)
+
+    def pick(count):
+        return int(torch.randint(count, (), generator=generator))
+
+    shapes = [(24,), (4, 6), (2, 12), (2, 3, 4), (4, 1, 6), (1, 24), (3, 2, 2, 2)]
+    for _ in range(500):
+        shape = shapes[pick(len(shapes))]
+        tensor = torch.arange(1, 25).view(shape)
+        source = tensor.view(shapes[pick(len(shapes))])
+        source = source.permute(torch.randperm(source.dim(), generator=generator).tolist())
+        source = source[pick(len(source)) :: 1 + pick(2)]
+        target = torch.zeros_like(source) if pick(2) else torch.zeros(source.shape, dtype=int)
+        for offset, view in boxes_of(source, shape, target):
+            view.copy_(
+                tensor[tuple(map(slice, offset, map(sum, zip(offset, view.shape, strict=True))))]
+            )
+        assert torch.equal(target, source)
+
+
+class Toy(torch.nn.Module):
+    """`loaders` has, for each name, what to do with the model and the tensor."""
+
+    def __init__(self, shapes, loaders, device="cpu"):
+        super().__init__()
+        self.loaders, self.loads = loaders, 0
+        for name, shape in shapes.items():
+            dtype = torch.float32 if name == "wide" else torch.bfloat16
+            zeros = torch.zeros(shape, dtype=dtype, device=device)
+            self.register_parameter(name, torch.nn.Parameter(zeros, requires_grad=False))
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            self.loaders[name](self, tensor)
+        return self
+
+
+def by_slices(model, tensor):
+    model.w.data[:2] = tensor[4:]
+    model.w.data[2:] = tensor[:4]
+
+
+def then_negated(model, tensor):
+    model.w.data.copy_(tensor)
+    model.w.data.copy_(-model.w.float().exp())
+
+
+def with_derived(model, tensor):
+    model.w.copy_(tensor)
+    model.derived = model.w * 2
+
+
+def padded(model, tensor):
+    model.padded[:6].copy_(tensor)
+    model.padded[6:].fill_(0)
+
+
+def kept(model, tensor):
+    model.w = torch.nn.Parameter(tensor.clone(), requires_grad=False)
+
+
+# What the loader does, the parameter's shape, and how an update then goes.
+LOADERS = {
+    "copy": (lambda m, t: m.w.copy_(t), (6, 4), "proved"),
+    "slices": (by_slices, (6, 4), "proved"),
+    "transposed": (lambda m, t: m.w.copy_(t.t().contiguous().to(m.w.device)), (4, 6), "proved"),
+    "heads": (
+        lambda m, t: m.w.copy_(t.view(3, 2, 4).transpose(0, 1).reshape(6, 4)),
+        (6, 4),
+        "proved",
+    ),
+    "padded": (padded, (8, 4), "proved"),
+    "wide": (lambda m, t: m.wide.copy_(t), (6, 4), "reloaded"),
+    "computed": (lambda m, t: m.w.copy_(t + 1), (6, 4), "reloaded"),
+    "then negated": (then_negated, (6, 4), "reloaded"),
+    "derived": (with_derived, (6, 4), "reloaded"),
+    "by value": (lambda m, t: m.w.copy_(t * t.max().item()), (6, 4), "complete"),
+    "kept": (kept, (6, 4), "complete"),
+}
+
+
+@pytest.mark.parametrize("case", LOADERS)
+def test_a_traced_model_ends_as_a_fresh_one_does(tmp_path, case, device):
+    loader, shape, outcome = LOADERS[case]
+    run = Run(tmp_path, {"w": (6, 4), "a": (5,), "b": (3,), "ignored": (2,)})
+
+    def fresh():
+        loaders = {
+            "w": loader,
+            "a": lambda m, t: m.fused[:5].copy_(t),
+            "b": lambda m, t: m.fused[5:].copy_(t),
+            "ignored": lambda m, t: None,
+        }
+        shapes = {case if case in {"wide", "padded"} else "w": shape, "fused": (8,)}
+        return Toy(shapes, loaders, device).load_weights(clone(run.weights).items())
+
+    def state(model):
+        extra = {"derived": model.derived} if case == "derived" else {}
+        return bits({name: each.cpu() for name, each in (model.state_dict() | extra).items()})
+
+    model = fresh()
+    subscriber = PlacedSubscriber(run.url, model, started_from=run.first)
+    for _ in range(3):
+        before = state(model)
+        run.step()
+        update = subscriber.fetch()
+        assert state(model) == before
+        assert update.is_complete == update.info.from_anchor == (outcome == "complete")
+        update.commit()
+        assert state(model) == state(fresh())
+    proof = subscriber.prove()
+    assert (proof.reloaded, proof.unused) == ([] if outcome == "proved" else ["w"], ["ignored"])
+
+
+@pytest.mark.parametrize("is_first_known", [False, True])
+@pytest.mark.parametrize(
+    ("shapes", "cause"),
+    [
+        ({"x.q.w": (4,), "y.o.w": (4,)}, "fills only 8 of the 16 bytes"),
+        ({"x.q.w": (4,), "x.k.w": (3,), "y.o.w": (4,)}, "x.k.w|fills only 14"),
+        ({"x.q.w": (4,), "x.k.w": (8,), "y.o.w": (4,)}, "x.k.w"),
+        ({"x.q.w": (4,), "x.k.w": (4,), "y.o.w": (4,), "stranger": (4,)}, "stranger"),
+        ({"x.q.w": (4,), "x.k.w": (4,), "skipped": (4,)}, 'nothing for 1 parameters, such as "o"'),
+    ],
+)
+def test_a_stream_that_does_not_fit_is_refused(tmp_path, shapes, cause, is_first_known):
+    loaders = {
+        "x.q.w": lambda m, t: m.qk[:4].copy_(t),
+        "x.k.w": lambda m, t: m.qk[4 : 4 + len(t)].copy_(t[:4]),
+        "y.o.w": lambda m, t: m.o.copy_(t),
+        "skipped": lambda m, t: None,
+    }
+    first = tmp_path / "start.safetensors"
+    safetensors.torch.save_file({n: torch.zeros(4).bfloat16() for n in list(loaders)[:3]}, first)
+    model = Toy({"qk": (8,), "o": (4,)}, loaders)
+    subscriber = PlacedSubscriber(
+        Run(tmp_path, shapes).url, model, started_from=first if is_first_known else None
+    )
+    with pytest.raises(wp.SchemaMismatch, match=cause):
+        subscriber.fetch()
+    assert not model.qk.any()
+
+
+def test_what_post_processing_derives_is_refreshed(tmp_path):
+    class Packer:
+        calls = 0
+
+        def process_weights_after_loading(self, layer):
+            self.calls += 1
+            if self is packers[0]:
+                layer.packed = layer.w.flip(0)
+
+    class Engine(engine_model.TracedModel):
+        def post_processors(self):
+            return [(self.module, each) for each in packers]
+
+    run, packers = Run(tmp_path, {"w": (6, 4)}), [Packer(), Packer()]
+    model = Toy({"w": (6, 4)}, {"w": LOADERS["copy"][0]}).load_weights(run.weights.items())
+    subscriber = PlacedSubscriber(run.url, Engine(model), started_from=run.first)
+    for _ in range(3):
+        subscriber.fetch(sequence=run.step()).commit()
+        assert bits({"w": model.packed.flip(0)}) == bits(run.weights)
+    assert [each.calls for each in packers] == [3, 1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_operator_fixes_the_settings(tmp_path, monkeypatch, encoding):
+    settings = {"url": "/runs/größe", "trust": "/keys/run.pub"}
+    (tmp_path / "worker.json").write_text(
+        json.dumps(settings, ensure_ascii=False) + "\r\n", encoding
+    )
+    for given in (tmp_path / "worker.json", json.dumps(settings)):
+        monkeypatch.setenv(VARIABLE, str(given))
+        assert fixed_settings() == settings
+    assert choose_settings(settings, {"url": settings["url"]}, False) == settings
+    assert choose_settings(settings, {"url": "/other", "host_copy": "/etc"}, True) == settings
+    with pytest.raises(wp.TrustError, match="host_copy"):
+        choose_settings(settings, {"url": settings["url"], "host_copy": "/etc"}, False)
+
+
+@pytest.mark.parametrize(
+    "given", ["", "missing.json", "{url: 1}", "[]", '{"trust": "a"}', '{"url": "a", "url": "b"}']
+)
+def test_settings_that_fix_nothing_by_mistake_are_refused(monkeypatch, given):
+    monkeypatch.setenv(VARIABLE, given)
+    with pytest.raises(wp.InvalidArgument, match=VARIABLE):
+        fixed_settings()

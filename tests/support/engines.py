@@ -1,0 +1,162 @@
+"""Real vLLM and SGLang servers on a CPU. Use them only in a namespace from `isolated`."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+from support.programs import ROOT, free_ports, wait_for
+
+PROMPT = [5, 81, 17, 200, 33, 9, 140, 61] * 5
+
+
+class Server:
+    """It starts at once. `with` waits until it answers, and ends it afterwards."""
+
+    def __init__(self, folder, *options, port=None, **variables):
+        self.port = port or free_ports(1)[0]
+        self.address = f"http://127.0.0.1:{self.port}"
+        environment = {
+            **os.environ,
+            "PYTHONPATH": f"{ROOT}/tests/engines/cpu/{self.NAME}:{ROOT}/tests",
+            "PYTHONDONTWRITEBYTECODE": "",
+            "DO_NOT_TRACK": "1",
+            "TORCHDYNAMO_DISABLE": "1",
+            **self.VARIABLES,
+            **variables,
+        }
+        command = [
+            ROOT / f"build/{self.NAME}/bin/python",
+            *self.COMMAND.split(),
+            folder,
+            *f"--host 127.0.0.1 --port {self.port} {self.OPTIONS}".split(),
+            *([] if (folder / "tokenizer.json").exists() else ["--skip-tokenizer-init"]),
+            *options,
+        ]
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            list(map(str, command)),
+            env={name: str(value) for name, value in environment.items() if value is not None},
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        def is_up():
+            assert self._process.poll() is None, self.log()
+            try:
+                return self.version()
+            except OSError:
+                return False
+
+        wait_for(is_up, 900, period=0.5)
+        return self
+
+    def __exit__(self, kind, *_):
+        os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        if kind:
+            print(self.log())
+
+    def log(self):
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), 6000, max(0, size - 6000)).decode(errors="replace")
+
+    def call(self, route, body=None):
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self.address}/{route}", data, headers)
+        with urllib.request.urlopen(request, timeout=300) as reply:
+            text = reply.read()
+            return json.loads(text) if "json" in reply.headers.get("Content-Type", "") else text
+
+    def while_generating(self, work, tokens=150):
+        """Return what `work` gives, while requests are under way that must all end whole."""
+        pool = ThreadPoolExecutor()
+        requests = [pool.submit(self.logprobs, tokens) for _ in range(2)]
+        pool.shutdown(wait=False)
+        self.logprobs(1)
+        assert not any(each.done() for each in requests)
+        result = work()
+        assert [len(each.result()) for each in requests] == [tokens] * 2
+        return result
+
+
+class Vllm(Server):
+    NAME, key = "vllm", ""
+    COMMAND = "-m vllm.entrypoints.cli.main serve"
+    OPTIONS = (
+        "--enforce-eager --max-model-len 1024 --max-num-seqs 8 --block-size 32 "
+        "--kv-cache-memory-bytes 200000000 --generation-config vllm"
+    )
+    VARIABLES = {  # noqa: RUF012
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_CPU_SIM_MULTI_NUMA": "0",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+    EXTENSION = ("--worker-extension-cls", "engines.probe.Extension")
+    PLUGIN = (
+        *("--worker-extension-cls", "engines.probe.Probe"),
+        *("--weight-transfer-config", '{"backend": "weightpulse"}'),
+    )
+    RANKS = "--tensor-parallel-size"
+
+    def version(self):
+        return self.call("weight_info")["weight_version"]
+
+    def logprobs(self, tokens=4):
+        body = {
+            "token_ids": PROMPT,
+            "sampling_params": {
+                "max_tokens": tokens,
+                "temperature": 0,
+                "logprobs": 0,
+                "ignore_eos": True,
+            },
+        }
+        (choice,) = self.call("inference/v1/generate", body)["choices"]
+        return [each["logprob"] for each in choice["logprobs"]["content"]]
+
+    def clear_cache(self):
+        self.call("reset_prefix_cache", {})
+
+    def probe(self, method, *arguments):
+        body = {"method": method, "args": list(map(str, arguments))}
+        return self.call("collective_rpc", body)["results"]
+
+
+class Sglang(Server):
+    NAME, key = "sglang", "a-key"
+    COMMAND = "-m sglang.launch_server --model-path"
+    OPTIONS = (
+        "--device cpu --attention-backend torch_native --disable-overlap-schedule "
+        "--grammar-backend none --skip-server-warmup --max-total-tokens 2048 "
+        "--context-length 1024 --max-running-requests 4 --admin-api-key a-key"
+    )
+    VARIABLES = {  # noqa: RUF012
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "WEIGHTPULSE_WORKER": "{}",
+    }
+    EXTENSION = ()
+    RANKS = "--tp-size"
+
+    def version(self):
+        return self.call("model_info")["weight_version"]
+
+    def logprobs(self, tokens=4):
+        sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body = {"input_ids": PROMPT, "sampling_params": sampling, "return_logprob": True}
+        return [
+            each[0] for each in self.call("generate", body)["meta_info"]["output_token_logprobs"]
+        ]
+
+    def clear_cache(self):
+        self.call("flush_cache?timeout=30", {})
