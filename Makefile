@@ -3,6 +3,8 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Only the modules that are imported get compiled, and each once.
+unexport PYTHONDONTWRITEBYTECODE
 
 BUILD_PACKAGES := g++ python3-dev python3-venv libcivetweb-dev libcli11-dev libcurl4-openssl-dev \
 	libhwy-dev libpugixml-dev libssl-dev libzstd-dev nlohmann-json3-dev
@@ -22,7 +24,8 @@ SANITIZE_address := address,undefined,fuzzer-no-link
 SANITIZE_thread := thread
 SECONDS_EACH ?= 600
 
-PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist worksteal
+# Threads that spin for each other waste the cores that the other tests need.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp check lint lint-quick format \
@@ -37,7 +40,7 @@ $(BIN)/pip:
 # Each target installs only its own file of requirements/.
 .PRECIOUS: .venv/has-%
 .venv/has-%: $(wildcard requirements/*.txt) | $(BIN)/pip
-	$(BIN)/pip install --quiet --requirement requirements/$*.txt
+	$(BIN)/pip install --quiet --no-compile --requirement requirements/$*.txt
 	@touch $@
 
 .venv/has-engines: scripts/install_engine.py | .venv/has-test

@@ -40,6 +40,10 @@ class Probe:
             self.get_model(), self.probe_patches, validate_unique_indices=False
         )
 
+    def probe_balance_experts(self, is_on):
+        """Only the setting: vLLM does not balance them on a CPU."""
+        self.vllm_config.parallel_config.enable_eplb = is_on == "True"
+
     def probe_flip(self, name, rank):
         if torch.distributed.get_rank() == int(rank):
             self.get_model().get_parameter(name).data.view(torch.int16).view(-1)[-1] ^= 0x40

@@ -23,6 +23,15 @@ FAMILIES = {
     "moe": lambda **more: tf.Qwen3MoeConfig(
         **SIZES | more, moe_intermediate_size=64, num_experts=4, num_experts_per_tok=2
     ),
+    "mamba2": lambda: tf.Mamba2Config(
+        vocab_size=512, hidden_size=128, num_hidden_layers=2, num_heads=8, head_dim=32, n_groups=2
+    ),
+    "qwen3.5": lambda: tf.Qwen3_5TextConfig(
+        **SIZES | {"head_dim": 128},
+        layer_types=["linear_attention", "full_attention"],
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+    ),
 }
 
 

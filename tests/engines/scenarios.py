@@ -97,6 +97,10 @@ def recovers(server, run, client, fresh, rank=0):
     assert server.logprobs() == fresh
     assert server.probe("probe_addresses") == addresses
 
+    server.probe("probe_balance_experts", True)
+    with pytest.raises(wp.InvalidArgument, match="expert load balancing"):
+        client.update(run.step())
+    server.probe("probe_balance_experts", False)
     server.call("sleep", {})
     with pytest.raises(wp.Conflict, match="asleep"):
         client.update(run.step())
@@ -229,6 +233,21 @@ def one_rank(folder, engine, family):
     kind, model = ENGINES[engine], save_model(family, folder / "model")
     with kind(model, *kind.EXTENSION) as server:
         follows(server, model, folder / "run", answers(server), "relative")
+
+
+def hybrid(folder, family):
+    """Their loaders do more than copy. With no kernels to run them, vLLM's checksums must do."""
+    model = save_model(family, folder / "model")
+    with Vllm(model, *Vllm.EXTENSION, "--no-enable-prefix-caching") as server:
+        fresh = server.call("weight_checker", {"action": "checksum"})["checksums"]
+        run = Run(model, folder / "run", "relative")
+        for publish in (run.step, run.step, run.go_back):
+            done = Client(server.address, run.url).update(publish())
+            assert (done.was_complete, done.info.from_anchor) == (False, False)
+            assert all(name.endswith("A_log") for name in done.proof.reloaded), done.proof
+            assert any("conv1d" in name for name in done.proof.proved)
+            held = server.call("weight_checker", {"action": "compare", "baseline": fresh})
+            assert held["match"] == (publish == run.go_back)
 
 
 def rearranged(folder, family):

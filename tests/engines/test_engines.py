@@ -16,9 +16,11 @@ LONG = [
     "two_ranks vllm dense",
     "two_ranks vllm moe PLUGIN",
     "two_ranks vllm dense PLUGIN --data-parallel-size 2",
-    "two_ranks vllm moe EXTENSION --data-parallel-size 2",
+    "two_ranks vllm dense EXTENSION --data-parallel-size 2",
     "two_ranks sglang dense",
     "two_ranks sglang moe",
+    "hybrid mamba2",
+    "hybrid qwen3.5",
     "rearranged dense",
     "rearranged moe",
     "restart",
@@ -33,4 +35,4 @@ def test_a_real_server(scenario, tmp_path):
     # TRL needs vLLM beside it.
     python = ROOT / "build/vllm/bin/python" if scenario == "everything vllm" else sys.executable
     command = [python, "-m", "engines.scenarios", tmp_path, *scenario.split()]
-    assert "passed" in isolated(*command, timeout=1200, PYTHONDONTWRITEBYTECODE="")
+    assert "passed" in isolated(*command, timeout=1200)

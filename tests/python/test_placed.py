@@ -231,6 +231,18 @@ def test_a_stream_that_does_not_fit_is_refused(tmp_path, shapes, cause, is_first
     assert not model.qk.any()
 
 
+def test_a_head_that_only_the_model_ties_is_refused(tmp_path):
+    run = Run(tmp_path, {"w": (6, 4), "head": (6, 4)})
+    model = Toy({"w": (6, 4)}, {"w": LOADERS["copy"][0], "head": lambda m, t: None})
+    model.head = model.w
+    with pytest.raises(wp.SchemaMismatch, match="share memory"):
+        PlacedSubscriber(run.url, model).fetch()
+    run.weights["head"] = run.weights["w"]
+    subscriber = PlacedSubscriber(run.url, model)
+    subscriber.fetch(sequence=run.step()).commit()
+    assert subscriber.prove().proved == ["head", "w"]
+
+
 def test_what_post_processing_derives_is_refreshed(tmp_path):
     class Packer:
         calls = 0

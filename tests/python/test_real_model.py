@@ -1,5 +1,6 @@
 """The main job, on a pretrained model that is downloaded once."""
 
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from support.programs import ROOT, cli, cli_json
 from support.weights import bits
 
 pytestmark = pytest.mark.slow
+# This spares a page fault for each page of every large tensor.
+REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
 
 def test_the_demo_keeps_both_workers_identical_and_its_stream_loads(tmp_path):
@@ -24,7 +27,7 @@ def test_the_demo_keeps_both_workers_identical_and_its_stream_loads(tmp_path):
         "--late=1",
         f"--stream={stream}",
     ]
-    output = subprocess.check_output(command, text=True, timeout=900)
+    output = subprocess.check_output(command, text=True, timeout=900, env=os.environ | REUSE_MEMORY)
     assert re.findall(r"(yes yes|yes|NO)$", output, re.MULTILINE) == ["yes", "yes yes", "yes yes"]
     assert "worker 2 joined from an anchor" in output
     info = wp.inspect(stream)

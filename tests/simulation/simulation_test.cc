@@ -16,6 +16,7 @@ class Simulation {
   explicit Simulation(uint64_t seed) : world_(seed), loses_objects_(world_.pick(4) == 0) {
     for (int i = 0; i < 2; ++i) workers_.push_back(std::make_unique<MemoryWorker>(world_));
     workers_.push_back(std::make_unique<FolderWorker>(world_, scratch_ / "folder"));
+    workers_.push_back(std::make_unique<PlacedWorker>(world_));
     const bool has_copy = world_.codec == Codec::kRelative || world_.pick(4) == 0;
     for (int i = 0; i < 2; ++i)
       workers_.push_back(std::make_unique<EngineWorker>(world_, has_copy ? scratch_ / "copy" : "",
@@ -49,7 +50,7 @@ class Simulation {
 
  private:
   static constexpr int kTurns = 40;
-  static constexpr size_t kWorkers = 5;
+  static constexpr size_t kWorkers = 6;
 
   static bool is_free(std::optional<Task>& turn) { return !turn || turn->wait(Seconds(0)); }
 

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <numeric>
+
 #include "base/task.h"
 #include "simulation/world.h"
 #include "support/engine.h"
+#include "support/placed.h"
 
 namespace weightpulse::test {
 
@@ -162,6 +165,60 @@ class EngineWorker final : public SimulatedWorker {
   uint64_t& highest_;
   std::optional<EngineSubscriber> subscriber_;
   Model model_;
+};
+
+/// A model with a loader, whose memory is damaged now and then.
+class PlacedWorker final : public SimulatedWorker {
+ public:
+  using SimulatedWorker::SimulatedWorker;
+
+  void follow() override {
+    if (world_.survive([&] { load(); }) == World::kCrashed) subscriber_.reset();
+  }
+
+  Digest settle() override {
+    if (error_of([&] { load(); }) != "no error") load();
+    Model held = world_.weights;
+    for (const BoxedModel::Box& box : model_->boxes) held[box.placement.tensor] = box.bytes;
+    return digest(held.view(), {1});
+  }
+
+ private:
+  void start() {
+    model_ = std::make_shared<BoxedModel>();
+    model_->lists.needs_proof = world_.pick(2) == 0;
+    for (const Tensor& tensor : world_.weights.view()) {
+      std::vector<size_t> order(tensor.info.shape.size());
+      std::iota(order.begin(), order.end(), 0);
+      model_->add(tensor.info, Extents(order.size()), placed_shape(tensor.info), order);
+    }
+    model_->after_write = [this] {
+      if (world_.goes_wrong()) throw Interruption();
+    };
+    subscriber_.emplace(view(), model_, PlacedOptions{.subscriber = options()});
+  }
+
+  void load() {
+    if (!subscriber_) start();
+    const uint64_t floor = subscriber_->version().value_or(Version()).sequence;
+    if (world_.goes_wrong()) {
+      model_->boxes.front().bytes.front() ^= 1;
+      if (world_.pick(2) == 0) error_of([&] { subscriber_->prove(); });
+      is_damaged_ = true;
+    }
+    // Only news or a proof shows damage.
+    if (is_damaged_ && world_.fault_percent == 0) error_of([&] { subscriber_->prove(); });
+    const std::optional<PlacedUpdate> update = subscriber_->fetch();
+    if (!update) return;
+    update->commit();
+    is_damaged_ = false;
+    EXPECT_GE(update->info().version.sequence, floor);
+    EXPECT_TRUE(model_->holds(world_.truth(update->info().version)));
+  }
+
+  std::shared_ptr<BoxedModel> model_;
+  std::optional<PlacedSubscriber> subscriber_;
+  bool is_damaged_ = false;
 };
 
 }  // namespace weightpulse::test

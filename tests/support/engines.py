@@ -22,7 +22,7 @@ class Server:
         self.address = f"http://127.0.0.1:{self.port}"
         environment = {
             **os.environ,
-            "PYTHONPATH": f"{ROOT}/tests/engines/cpu/{self.NAME}:{ROOT}/tests",
+            "PYTHONPATH": f"{ROOT}/tests/engines/cpu:{ROOT}/tests",
             "PYTHONDONTWRITEBYTECODE": "",
             "DO_NOT_TRACK": "1",
             "TORCHDYNAMO_DISABLE": "1",
@@ -142,6 +142,7 @@ class Sglang(Server):
     )
     VARIABLES = {  # noqa: RUF012
         "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
         "SGLANG_HOST_IP": "127.0.0.1",
         "WEIGHTPULSE_WORKER": "{}",
     }

@@ -31,7 +31,8 @@ def check_fit(
                 f"but {list(first[name])} in the model's checkpoint"
             )
     for name, error in found.failed.items():
-        if name not in first and not is_converted:
+        is_unknown = isinstance(error, (KeyError, ValueError))
+        if name not in first and (is_unknown or not is_converted):
             raise SchemaMismatch(f'the model\'s loader refuses tensor "{name}": {error!r}')
     lacking = sorted(first.keys() - stream.keys())
     if first and not lacking:

@@ -178,6 +178,14 @@ def trace(module: torch.nn.Module, load: Load, blanks: Mapping[str, torch.Tensor
     finally:
         for each in snapshot.restore():
             found.kept |= tracer.sources.get(storage_of(each), set())
+    # A loader skips a name that it ties to another, so the stream's two must be equal.
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        writers = found.writers.get(storage_of(parameter), set())
+        if name in blanks and name not in found.boxes and len(writers) == 1:
+            (twin,) = writers
+            if twin in found.boxes and blanks[twin].shape == blanks[name].shape:
+                found.boxes[name] = found.boxes[twin]
+                writers.add(name)
     # Whatever the loader works out from the model's memory must be worked out again.
     for storage in tracer.read:
         found.computed |= found.writers.get(storage, set())
