@@ -36,7 +36,7 @@ Weights = dict[str, torch.Tensor]
 
 def step(weights: Weights) -> Weights:
     """Move 1% of the elements by one place, and return where and to what."""
-    changes = {}
+    changes: Weights = {}
     for name, tensor in weights.items():
         flat = tensor.view(-1)
         at = (torch.rand(len(flat)) < 0.01).nonzero().view(-1)

@@ -44,7 +44,7 @@ bool any_says(const json& replies, const char* field) {
 
 }  // namespace
 
-class [[gnu::visibility("hidden")]] EngineClient::Impl {
+class EngineClient::Impl {
  public:
   Impl(const std::string& address, EngineClientOptions options)
       : options_(std::move(options)),

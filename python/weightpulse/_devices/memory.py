@@ -49,7 +49,7 @@ class DeviceMemory:
         index = bisect.bisect(self._starts, address) - 1
         storage, start = self._storages[index], (address - self._starts[index]) // width
         flat = torch.empty(0, dtype=INTEGERS[width], device=storage.device)
-        return flat.set_(storage, start, (storage.nbytes() // width - start,))
+        return flat.set_(storage, start, (storage.nbytes() // width - start,), (1,))
 
 
 def _on_host(data: memoryview, width: int) -> torch.Tensor:

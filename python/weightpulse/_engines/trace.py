@@ -79,7 +79,7 @@ def _tensors(values: object) -> list[torch.Tensor]:
 
 class _Tracer(Watch):
     def __init__(self, module: torch.nn.Module, blanks: Mapping[str, torch.Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
         self.read: set[int] = set()
         self.sources = collections.defaultdict(set, {storage_of(t): {n} for n, t in blanks.items()})
@@ -176,8 +176,8 @@ def trace(module: torch.nn.Module, load: Load, blanks: Mapping[str, torch.Tensor
         if len(found.failed) >= _MAX_FAILURES:
             found.kept.update(rest)
     finally:
-        for each in snapshot.restore():
-            found.kept |= tracer.sources.get(storage_of(each), set())
+        for tensor in snapshot.restore():
+            found.kept |= tracer.sources.get(storage_of(tensor), set())
     # A loader skips a name that it ties to another, so the stream's two must be equal.
     for name, parameter in module.named_parameters(remove_duplicate=False):
         writers = found.writers.get(storage_of(parameter), set())
@@ -194,7 +194,7 @@ def trace(module: torch.nn.Module, load: Load, blanks: Mapping[str, torch.Tensor
 
 class _Reads(Watch):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.storages: set[int] = set()
 
     def handle(self, func: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]) -> Any:
@@ -205,6 +205,7 @@ class _Reads(Watch):
 
 def storages_read(work: Callable[[], object]) -> set[int]:
     """Run `work`, and return the storages whose elements it looked at."""
-    with _Reads() as watch:
+    watch = _Reads()
+    with watch:
         work()
     return watch.storages

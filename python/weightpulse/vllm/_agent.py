@@ -71,7 +71,9 @@ class VllmAgent(Agent):
         self._worker.model_runner.on_target_weights_replaced()
 
     def _may_unmap(self) -> bool:
-        return self._config.model_config.enable_sleep_mode and self._worker.device.type != "cpu"
+        return bool(
+            self._config.model_config.enable_sleep_mode and self._worker.device.type != "cpu"
+        )
 
     @staticmethod
     def _is_unmapped() -> bool:

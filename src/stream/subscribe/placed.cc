@@ -64,7 +64,7 @@ struct Prepared {
   uint64_t serial = 0;
 };
 
-class [[gnu::visibility("hidden")]] PlacedSubscriber::Impl {
+class PlacedSubscriber::Impl {
  public:
   Impl(std::shared_ptr<Store> store, std::shared_ptr<PlacedModel> model, PlacedOptions options,
        std::shared_ptr<Group> group)
