@@ -29,7 +29,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp check lint lint-quick format \
-	dist study bench bench-engines bench-modules bench-release bench-scale bench-streams fuzz test-checks test-dist test-engines test-neon \
+	dist study bench bench-engines bench-modules bench-release bench-scale bench-streams fuzz test-checks test-dist test-engines test-long test-neon \
 	test-network test-release test-sanitizers test-simulation clean
 
 $(BIN)/pip:
@@ -71,7 +71,10 @@ test-programs:
 
 test: test-setup
 	@$(MAKE) --no-print-directory -j 2 test-cpp lint
-	$(PYTEST)
+	$(PYTEST) -m 'not long'
+
+test-long: test-setup
+	$(PYTEST) -m long
 
 test-cpp:
 	build/release/tests/weightpulse_tests --gtest_brief=1
@@ -79,7 +82,7 @@ test-cpp:
 # The inner loop. It leaves out clang-tidy, mypy, and the tests that need frameworks or real models.
 check: test-setup
 	@WEIGHTPULSE_SEEDS=1-100 $(MAKE) --no-print-directory -j 2 test-cpp lint-quick
-	$(PYTEST) -m 'not slow' tests/cli tests/compatibility tests/python
+	$(PYTEST) -m 'not slow and not long' tests/cli tests/compatibility tests/python
 
 lint-quick:
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

@@ -146,7 +146,7 @@ def test_a_storage_that_shrank_is_never_written(tmp_path):
         update.commit()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_weights_that_one_header_cannot_list_become_shards(tmp_path):
     stream, folder = tmp_path / "stream", tmp_path / "model"
     weights = {str(i) + "n" * 34_000_000: np.zeros(4) for i in range(3)}

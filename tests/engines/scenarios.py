@@ -229,9 +229,9 @@ def by_the_routes_for_backends(server, run, fresh):
         assert (server.logprobs() == fresh) == (publish == run.go_back)
 
 
-def one_rank(folder, engine, family):
+def one_rank(folder, engine, family, *options):
     kind, model = ENGINES[engine], save_model(family, folder / "model")
-    with kind(model, *kind.EXTENSION) as server:
+    with kind(model, *kind.EXTENSION, *options) as server:
         follows(server, model, folder / "run", answers(server), "relative")
 
 

@@ -12,6 +12,7 @@ QUICK = ["everything vllm", "everything sglang"]
 LONG = [
     "one_rank vllm llama",
     "one_rank vllm moe",
+    "one_rank vllm dense --enable-lora",
     "one_rank sglang moe",
     "two_ranks vllm dense",
     "two_ranks vllm moe PLUGIN",

@@ -12,7 +12,7 @@ def torchrun(ranks, *arguments):
     return isolated(sys.executable, *launch, *arguments)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.long)])
 def test_sharded_publishing_broadcasts_and_the_callback(tmp_path, ranks):
     assert (
         torchrun(ranks, ROOT / "tests/frameworks/programs/ranks.py", tmp_path).count("passed")

@@ -6,7 +6,7 @@ import pytest
 
 import language
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def test_training_is_the_same_under_dense_sync_and_patches_while_added_deltas_drift():

@@ -151,8 +151,10 @@ TEST(Placed, TakesAnyBoxesOfEveryWidthOnAnyDeviceByEitherCodec) {
 }
 
 TEST(Placed, FindsAndRepairsDamageOnAnyRankWithOrWithoutNews) {
-  for (const Codec codec : {Codec::kAbsolute, Codec::kRelative}) {
-    PlacedRun run(codec == Codec::kAbsolute ? 3 : 1, codec);
+  for (const auto& [size, codec] : std::map<unsigned, Codec>{
+           {1, Codec::kRelative}, {2, Codec::kRelative}, {3, Codec::kAbsolute}}) {
+    PlacedRun run(size, codec);
+    if (size == 2) run.options.host_copy = run.folder / "copy";
     run.add_layer();
     run.publish();
     run.follow();

@@ -308,8 +308,11 @@ class PlacedSubscriber::Impl {
   /// Returns whether the changes would give every rank the version.
   bool stage(Prepared& update) const {
     const EngineLoad& load = update.load;
-    const Renewal renewal = {!load.weights && load.changes ? &*load.changes : nullptr,
-                             load.weights.get()};
+    // A host copy is read only if the changes that lie beside it will not do.
+    const bool has_changes =
+        load.changes && load.changes->first().base && (!load.weights || update.measured.empty());
+    const Renewal renewal =
+        has_changes ? Renewal{.chain = &*load.changes} : Renewal{.source = load.weights.get()};
     const Staged* staged = nullptr;
     try {
       staged = &(update.staged = weights_->memory().stage(renewal, context().execution()));
