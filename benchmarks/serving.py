@@ -83,7 +83,7 @@ def measure(kind: Any, folder: Path) -> Row:
         name: [] for name in ("ours", "all", "reload", "sparse", "idle")
     }
     with kind(model, *kind.EXTENSION) as server:
-        client = weightpulse.vllm.Client(server.address, folder / "run")
+        client = weightpulse.vllm.Client(server.address, folder / "run", api_key=server.key)
         server.logprobs(1)
         worker = worker_of_server()
         before = resident(process=worker)
