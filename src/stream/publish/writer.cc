@@ -40,20 +40,21 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
     // Several ranks upload on threads even in the foreground, to stay in touch meanwhile.
     const bool on_threads = background_ || size_ > 1;
     upkeep_.emplace(*context_, on_threads);
-    queue_.emplace(UploadQueue::Actions{
-                       .read_head =
-                           [this] {
-                             const std::optional<Bytes> sealed =
-                                 get_sealed(*context_, key_names::kHead);
-                             return sealed ? open_head(*context_, *sealed).version.sequence : 0;
-                           },
-                       .advance =
-                           [this](Job& job) {
-                             baseline_->advance(*context_, job.edits());
-                             base_ = job.version();
-                           },
-                       .upload = [this](Job& job) { upload(job); }},
-                   on_threads);
+    queue_ = &queue_owner_.emplace(
+        UploadQueue::Actions{.read_head =
+                                 [this] {
+                                   const std::optional<Bytes> sealed =
+                                       get_sealed(*context_, key_names::kHead);
+                                   return sealed ? open_head(*context_, *sealed).version.sequence
+                                                 : 0;
+                                 },
+                             .advance =
+                                 [this](Job& job) {
+                                   baseline_->advance(*context_, job.edits());
+                                   base_ = job.version();
+                                 },
+                             .upload = [this](Job& job) { upload(job); }},
+        on_threads);
     if (!committer_ || !committer_->head()) return;
     queue_->confirm(committer_->head()->version);
     if (baseline_->is_kept()) committer_->doubt_join_cost();

@@ -85,7 +85,9 @@ class Writer {
   std::atomic<bool> anchor_due_ = false;  ///< And left to the next call, which can reach all ranks.
   TroubleLog backlog_log_;
   std::optional<Upkeep> upkeep_;
-  std::optional<UploadQueue> queue_;
+  /// The uploader uses it until the queue's destructor has ended, when its owner is already empty.
+  UploadQueue* queue_ = nullptr;
+  std::optional<UploadQueue> queue_owner_;
   std::optional<Task> backlog_alarm_;
 };
 
