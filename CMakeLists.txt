@@ -3,6 +3,7 @@ project(weightpulse VERSION 0.1.0 LANGUAGES CXX)
 
 option(WEIGHTPULSE_TESTS "Build the C++ tests" OFF)
 option(WEIGHTPULSE_FUZZERS "Build the libFuzzer program too, which takes Clang" OFF)
+option(WEIGHTPULSE_CUDA "Build the CUDA plug-in, if there is a compiler for it" ON)
 option(WEIGHTPULSE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -19,6 +20,21 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/dependencies.cmake)
+
+# The plug-in is built wherever there is an nvcc that works and knows C++20.
+if(WEIGHTPULSE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(WEIGHTPULSE_CUDA AND CMAKE_CUDA_COMPILER)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    # Machine code for Hopper. For any other GPU from Ampere on, the driver compiles at first use.
+    set(CMAKE_CUDA_ARCHITECTURES 80-virtual 90-real)
+  endif()
+  enable_language(CUDA)
+endif()
+# The library finds it beside itself, and a Python installation's program finds it in the package.
+set(CMAKE_INSTALL_RPATH $ORIGIN)
 
 # Most of the time of the compiler and the linter goes to headers, so they take several files at once.
 set(CMAKE_UNITY_BUILD ON)

@@ -1,5 +1,6 @@
 SHELL := bash -o pipefail
 PYTHON ?= python3
+KIT_PYTHON ?= python3.12
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -11,13 +12,19 @@ BUILD_PACKAGES := g++ python3-dev python3-venv libcivetweb-dev libcli11-dev libc
 GTEST_PACKAGES := libgmock-dev libgtest-dev
 TEST_PACKAGES := iproute2 nftables openssl vde-switch vde-wirefilter chromium curl
 BENCH_PACKAGES := time xdelta3 zstd
-CXX_FILES = $(shell find include src cli python tests examples -name '*.cc' -o -name '*.h' -o -name '*.inc')
+CXX_FILES = $(shell find include src cli python tests examples -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.inc')
 STUBGEN := $(BIN)/python -m nanobind.stubgen -q -m weightpulse._core -o
 
 # `setup` and `test` share one build, so neither may change how the library is compiled.
 INSTALL := CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation \
 	--no-deps --editable . -Cbuild-dir=build/release \
 	-Ccmake.define.WEIGHTPULSE_WERROR=$(if $(CI),ON,OFF)
+
+# The tests and the wheels need NVIDIA's compiler, so it comes from PyPI if there is none.
+ifeq ($(shell command -v nvcc),)
+NEEDS_NVCC := .venv/has-nvcc
+export PATH := $(CURDIR)/.venv/cuda/nvidia/cu13/bin:$(PATH)
+endif
 
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev
 SANITIZE_address := address,undefined,fuzzer-no-link
@@ -29,7 +36,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp check lint lint-quick format \
-	dist study bench bench-engines bench-modules bench-release bench-scale bench-streams fuzz test-checks test-dist test-engines test-long test-neon \
+	dist gpu-kit study bench bench-engines bench-gpu bench-modules bench-release bench-scale bench-streams fuzz test-checks test-dist test-engines test-long test-neon \
 	test-network test-release test-sanitizers test-simulation clean
 
 $(BIN)/pip:
@@ -41,6 +48,11 @@ $(BIN)/pip:
 .PRECIOUS: .venv/has-%
 .venv/has-%: $(wildcard requirements/*.txt) | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --requirement requirements/$*.txt
+	@touch $@
+
+.venv/has-nvcc: requirements/cuda.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --upgrade --target .venv/cuda --requirement $<
+	cd .venv/cuda/nvidia/cu13 && ln -sfn lib lib64 && ln -sf libcudart.so.13 lib/libcudart.so
 	@touch $@
 
 .venv/has-engines: scripts/install_engine.py | .venv/has-test
@@ -61,9 +73,10 @@ test-setup: .venv/has-build
 	@scripts/install-packages $(BUILD_PACKAGES) $(GTEST_PACKAGES)
 	@$(MAKE) --no-print-directory -j 3 test-build test-programs .venv/has-engines
 
-test-build:
+test-build: $(NEEDS_NVCC)
 	@echo "Building weightpulse and its tests"
-	@MAKEFLAGS= $(INSTALL) -Ccmake.define.WEIGHTPULSE_TESTS=ON
+	@MAKEFLAGS= $(INSTALL) -Ccmake.define.WEIGHTPULSE_TESTS=ON \
+		-Ccmake.define.CMAKE_CUDA_COMPILER=$$(command -v nvcc)
 
 test-programs:
 	@scripts/install-packages $(TEST_PACKAGES) $(BENCH_PACKAGES)
@@ -82,7 +95,7 @@ test-cpp:
 # The inner loop. It leaves out clang-tidy, mypy, and the tests that need frameworks or real models.
 check: test-setup
 	@WEIGHTPULSE_SEEDS=1-100 $(MAKE) --no-print-directory -j 2 test-cpp lint-quick
-	$(PYTEST) -m 'not slow and not long' tests/cli tests/compatibility tests/python
+	$(PYTEST) -m 'not slow and not long' tests/cli tests/compatibility tests/gpu tests/python
 
 lint-quick:
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -104,12 +117,17 @@ format:
 	$(BIN)/ruff check --quiet --fix
 	$(BIN)/python scripts/api_reference.py
 
-dist: .venv/has-build .venv/has-dist
+dist: .venv/has-build .venv/has-dist $(NEEDS_NVCC)
 	@scripts/install-packages $(BUILD_PACKAGES)
 	rm -rf dist build/dist
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m build --no-isolation --outdir build/dist
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m build --no-isolation --outdir build/dist \
+		-Ccmake.define.CMAKE_CUDA_ARCHITECTURES='80-real;90-real;100'
 	$(BIN)/auditwheel repair --wheel-dir dist build/dist/*.whl
 	cp build/dist/*.tar.gz dist
+
+gpu-kit: $(NEEDS_NVCC)
+	@scripts/install-packages $(BUILD_PACKAGES)
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/gpu-kit $(KIT_PYTHON)
 
 # Reusing freed memory spares a page fault for each page of every large tensor.
 study: setup .venv/has-study
@@ -127,6 +145,9 @@ bench-scale: setup .venv/has-bench
 
 bench-engines: test-setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/serving.py $(ARGS)
+
+bench-gpu: setup .venv/has-bench
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 bench-modules: setup .venv/has-bench
 	$(BIN)/python benchmarks/modules.py
@@ -162,10 +183,10 @@ test-dist: dist test-setup
 test-engines: test-setup
 	WEIGHTPULSE_LONG=1 $(PYTEST) tests/engines
 
-sanitized-%: .venv/has-build
+sanitized-%: .venv/has-build $(NEEDS_NVCC)
 	@scripts/install-packages $(BUILD_PACKAGES) $(GTEST_PACKAGES) $(CLANG_PACKAGES)
 	cmake -S . -B build/$* -G Ninja -DCMAKE_CXX_COMPILER=clang++-19 -DCMAKE_BUILD_TYPE=None \
-		-DWEIGHTPULSE_TESTS=ON -DWEIGHTPULSE_FUZZERS=$(if $(findstring fuzzer,$(SANITIZE_$*)),ON,OFF) \
+		-DWEIGHTPULSE_CUDA=OFF -DWEIGHTPULSE_TESTS=ON -DWEIGHTPULSE_FUZZERS=$(if $(findstring fuzzer,$(SANITIZE_$*)),ON,OFF) \
 		-DCMAKE_CXX_FLAGS="-O1 -g1 -D_GLIBCXX_ASSERTIONS -fsanitize=$(SANITIZE_$*) -fno-sanitize-recover=all"
 	cmake --build build/$* -j $(JOBS) --target weightpulse_tests weightpulse_fuzz
 

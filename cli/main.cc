@@ -40,7 +40,8 @@ constexpr std::array<Definition, 15> kCommands = {{
     {"merge", "Add multi-step patches and fresh anchors to a stream", define_merge},
     {"prune", "Withdraw and delete old versions of a stream", define_prune},
     {"keygen", "Make keys for signing and encrypting a stream", define_keygen},
-    {"doctor", "Check that a store can hold a stream", define_doctor},
+    {"doctor", "Check that a store can hold a stream, or that the GPUs compute rightly",
+     define_doctor},
 }};
 
 std::atomic<bool> stop_requested = false;

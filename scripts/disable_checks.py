@@ -27,7 +27,7 @@ CHECKS = [
     ("tensor/schema.cc", "expected != actual", "*Refusal*"),
     (
         "tensor/memory_source.cc",
-        "starts[i].first - starts[i - 1].first < earlier.bytes()",
+        "start - earlier_start < schema_[earlier].bytes()",
         "SharedMemory*",
     ),
     ("stream/format/keyring.cc", "!is_valid(message, signature)", "Trust*"),

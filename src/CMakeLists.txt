@@ -29,7 +29,8 @@ weightpulse_layer(base HEADERS_FROM base LINKS OpenSSL::Crypto ${WEIGHTPULSE_ZST
 weightpulse_layer(kernels USES base LINKS hwy::hwy)
 # Highway includes a file again for each instruction set.
 set_target_properties(weightpulse_kernels PROPERTIES UNITY_BUILD OFF)
-weightpulse_layer(tensor HEADERS_FROM base USES kernels)
+weightpulse_layer(gpu HEADERS_FROM base USES kernels LINKS ${CMAKE_DL_LIBS})
+weightpulse_layer(tensor HEADERS_FROM base USES gpu)
 weightpulse_layer(codec HEADERS_FROM base USES tensor)
 weightpulse_layer(patch HEADERS_FROM base USES codec)
 weightpulse_layer(checkpoint HEADERS_FROM base USES patch LINKS nlohmann_json::nlohmann_json)
@@ -61,3 +62,7 @@ target_link_libraries(weightpulse INTERFACE $<LINK_ONLY:weightpulse_layers>)
 
 set_source_files_properties(base/version.cc PROPERTIES
   COMPILE_DEFINITIONS WEIGHTPULSE_VERSION="${PROJECT_VERSION}")
+
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+  add_subdirectory(cuda)
+endif()

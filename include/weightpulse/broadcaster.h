@@ -22,7 +22,9 @@ class Broadcaster {
   using Transfer =
       std::function<void(MutableByteView bytes, const std::vector<unsigned>& receivers)>;
 
-  Broadcaster(std::shared_ptr<Group> group, unsigned source, Transfer transfer);
+  /// `diff_on_device` is as in PublisherOptions.
+  Broadcaster(std::shared_ptr<Group> group, unsigned source, Transfer transfer,
+              bool diff_on_device = false);
   Broadcaster(Broadcaster&&) noexcept;
   Broadcaster& operator=(Broadcaster&&) noexcept;
   ~Broadcaster();

@@ -6,8 +6,8 @@ namespace weightpulse {
 
 #pragma GCC visibility push(default)
 
-/// Stands for weights that the library cannot address, such as a GPU's or a framework's variables.
-/// The library patches and proves a copy on the host, and passes the changes on through this.
+/// Stands for weights that may move, or that the library cannot address, such as a framework's
+/// variables. It patches and proves what `attach` gives, and passes the changes on through this.
 class Mirror {
  public:
   virtual ~Mirror() = default;

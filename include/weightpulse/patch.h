@@ -86,8 +86,9 @@ struct TensorChanges {
 class [[nodiscard]] Update {
  public:
   /// Writes the changes. Nothing else may use the weights meanwhile, and they must not have
-  /// changed since `prepare`. Repeating a commit is harmless. It can fail only if the file behind
-  /// a patch becomes unreadable; the weights are then mixed until a commit succeeds.
+  /// changed since `prepare`. Repeating a commit is harmless. It can fail only if a device does, or
+  /// the file behind a patch becomes unreadable; the weights are then mixed until a commit
+  /// succeeds.
   void commit() const;
 
   Digest target() const;

@@ -7,30 +7,6 @@ namespace weightpulse {
 
 #pragma GCC visibility push(default)
 
-/// Rows of elements of `width` bytes. Strides count elements.
-struct StridedRows {
-  uint8_t* data;
-  unsigned width;
-  uint64_t rows;
-  uint64_t columns;
-  uint64_t row_stride;
-  uint64_t column_stride;
-};
-
-/// Memory that the host cannot address, such as a GPU's. No call moves more than 16 MiB.
-class DeviceMemory {
- public:
-  virtual ~DeviceMemory() = default;
-
-  /// Copies the elements to `out`, row by row. Called from any thread.
-  virtual void read(const StridedRows& from, MutableByteView out) = 0;
-  /// The reverse. It and `scatter` are called on the thread that commits.
-  virtual void write(const StridedRows& to, ByteView bytes) = 0;
-  /// Puts value i, of `width` bytes, at `data + positions[i] * width`.
-  virtual void scatter(uint8_t* data, unsigned width, std::span<const int64_t> positions,
-                       ByteView values) = 0;
-};
-
 /// This box of a stream's tensor lies at that address, with these strides. Where elements are
 /// narrower than a byte, the last axis counts bytes.
 struct Placement {
@@ -38,8 +14,8 @@ struct Placement {
   std::vector<uint64_t> offset;
   std::vector<uint64_t> shape;
   uint8_t* data = nullptr;
-  std::vector<uint64_t> strides = {};         ///< In elements; row-major if empty.
-  std::shared_ptr<DeviceMemory> device = {};  ///< Null for host memory.
+  std::vector<uint64_t> strides = {};   ///< In elements; row-major if empty.
+  std::shared_ptr<Device> device = {};  ///< Null for host memory.
 };
 
 /// What one rank makes of a stream's tensors. Together, the ranks must account for all of each.

@@ -23,6 +23,9 @@ struct PublisherOptions {
   /// Promises that nobody else publishes, so that a store needs no create-only writes.
   bool single_writer = false;
   StreamOptions stream = {};
+  /// Keeps the snapshot of a CudaDevice's tensors on that GPU, so that only changes leave it.
+  /// Otherwise it lies in the host's pinned memory, and crosses the bus at every step.
+  bool diff_on_device = false;
 };
 
 /// What a model in memory says of itself, beside its tensors.

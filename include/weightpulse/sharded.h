@@ -12,6 +12,21 @@ struct Shard {
   TensorInfo info;  ///< Of the whole tensor.
   uint64_t offset = 0;
   ByteView data;
+  std::shared_ptr<Device> device = {};  ///< Where `data` lies. Null for the host.
+
+  /// Structured bindings give `info`, `offset` and `data`.
+  template <size_t I>
+  auto& get() & {
+    return std::get<I>(std::tie(info, offset, data));
+  }
+  template <size_t I>
+  const auto& get() const& {
+    return std::get<I>(std::tie(info, offset, data));
+  }
+  template <size_t I>
+  auto&& get() && {
+    return std::move(get<I>());
+  }
 };
 
 /// Takes one step's shards a few at a time, in any order. Each must come exactly once.
@@ -64,3 +79,10 @@ class ShardedPublisher {
 #pragma GCC visibility pop
 
 }  // namespace weightpulse
+
+template <>
+struct std::tuple_size<weightpulse::Shard> : std::integral_constant<size_t, 3> {};
+template <size_t I>
+struct std::tuple_element<I, weightpulse::Shard>
+    : std::tuple_element<I, std::tuple<weightpulse::TensorInfo, uint64_t, weightpulse::ByteView>> {
+};

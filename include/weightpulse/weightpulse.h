@@ -2,6 +2,7 @@
 
 #include <weightpulse/broadcaster.h>
 #include <weightpulse/checkpoint.h>
+#include <weightpulse/doctor.h>
 #include <weightpulse/engine.h>
 #include <weightpulse/engine_client.h>
 #include <weightpulse/error.h>

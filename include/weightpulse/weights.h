@@ -1,10 +1,11 @@
 #pragma once
 
-#include <weightpulse/bytes.h>
+#include <weightpulse/device.h>
 
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 namespace weightpulse {
@@ -63,6 +64,21 @@ template <typename Byte>
 struct BasicTensor {
   TensorInfo info;
   std::span<Byte> data;
+  std::shared_ptr<Device> device = {};  ///< Where `data` lies. Null for the host.
+
+  /// Structured bindings give `info` and `data`.
+  template <size_t I>
+  auto& get() & {
+    return std::get<I>(std::tie(info, data));
+  }
+  template <size_t I>
+  const auto& get() const& {
+    return std::get<I>(std::tie(info, data));
+  }
+  template <size_t I>
+  auto&& get() && {
+    return std::move(get<I>());
+  }
 };
 
 using Tensor = BasicTensor<const uint8_t>;
@@ -91,3 +107,9 @@ struct Cast {
 #pragma GCC visibility pop
 
 }  // namespace weightpulse
+
+template <typename Byte>
+struct std::tuple_size<weightpulse::BasicTensor<Byte>> : std::integral_constant<size_t, 2> {};
+template <size_t I, typename Byte>
+struct std::tuple_element<I, weightpulse::BasicTensor<Byte>>
+    : std::tuple_element<I, std::tuple<weightpulse::TensorInfo, std::span<Byte>>> {};

@@ -19,8 +19,19 @@ namespace weightpulse::python {
 namespace nb = nanobind;
 using Path = std::filesystem::path;
 
-/// Name, dtype, shape, address and size. The Python side keeps that memory alive.
-using TensorTuple = std::tuple<std::string, std::string, std::vector<uint64_t>, uintptr_t, size_t>;
+/// A device, as Python holds it.
+struct DeviceHandle {
+  std::shared_ptr<Device> device;
+};
+using MaybeDevice = std::optional<DeviceHandle>;
+
+inline uint8_t* pointer_to(uintptr_t address) {
+  return reinterpret_cast<uint8_t*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Name, dtype, shape, address, size and device. The Python side keeps that memory alive.
+using TensorTuple =
+    std::tuple<std::string, std::string, std::vector<uint64_t>, uintptr_t, size_t, MaybeDevice>;
 using Tensors = std::vector<TensorTuple>;
 MutableWeights weights_of(const Tensors& tensors);
 
@@ -37,6 +48,9 @@ auto released(Body body) {
 /// Runs Python code with the GIL. What it raises travels through the library as an Error, so that
 /// other ranks learn its kind, and comes out again as itself.
 void run_python(const std::function<void()>& body);
+
+/// A Python object that any thread may let go of.
+std::shared_ptr<nb::object> shared_object(nb::object object);
 
 /// Owns an object whose destructor waits for threads, which may need the GIL to finish.
 template <typename T>
@@ -107,6 +121,7 @@ nb::dict to_dict(const Synced& synced);
 nb::dict to_dict(const Version& version);
 std::optional<nb::dict> to_dict(const std::optional<Version>& version);
 
+void bind_device(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_options(nb::module_& module);

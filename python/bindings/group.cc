@@ -67,8 +67,10 @@ void bind_group(nb::module_& module) {
 
   nb::class_<Broadcaster>(module, "Broadcaster")
       .def("__init__",
-           [](Broadcaster* self, std::shared_ptr<Group> group, unsigned source, Transfer transfer) {
-             new (self) Broadcaster(std::move(group), source, transfer_of(std::move(transfer)));
+           [](Broadcaster* self, std::shared_ptr<Group> group, unsigned source, Transfer transfer,
+              bool diff_on_device) {
+             new (self) Broadcaster(std::move(group), source, transfer_of(std::move(transfer)),
+                                    diff_on_device);
            })
       .def("send",
            [](Broadcaster& self, const Tensors& weights, const DiffOptions& options,

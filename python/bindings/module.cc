@@ -53,6 +53,13 @@ void fail_at_exit() {
 
 }  // namespace
 
+std::shared_ptr<nb::object> shared_object(nb::object object) {
+  return {new nb::object(std::move(object)), [](nb::object* last) {
+            const nb::gil_scoped_acquire acquire;
+            delete last;
+          }};
+}
+
 void run_python(const std::function<void()>& body) {
   const nb::gil_scoped_acquire acquire;
   try {
@@ -93,6 +100,7 @@ NB_MODULE(_core, module) {
   module.def("simd_target", &weightpulse::simd_target);
   module.def("fail_at_exit", &fail_at_exit);
   bind_options(module);
+  bind_device(module);
   bind_patch(module);
   bind_store(module);
   bind_stream(module);

@@ -119,7 +119,8 @@ void bind_options(nb::module_& module) {
        Field("keep_every_step", &PublisherOptions::keep_every_step),
        Field("retention", &PublisherOptions::retention),
        Field("single_writer", &PublisherOptions::single_writer),
-       Field("stream", &PublisherOptions::stream));
+       Field("stream", &PublisherOptions::stream),
+       Field("diff_on_device", &PublisherOptions::diff_on_device));
   bind(module, "SubscriberOptions", Field("max_age", &SubscriberOptions::max_age),
        Field("stream", &SubscriberOptions::stream),
        Field("downloads", &SubscriberOptions::downloads));

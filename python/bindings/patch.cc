@@ -38,10 +38,11 @@ void bind_patch_class(nb::module_& module) {
 MutableWeights weights_of(const Tensors& tensors) {
   MutableWeights weights;
   weights.reserve(tensors.size());
-  for (const auto& [name, dtype, shape, address, size] : tensors) {
+  for (const auto& [name, dtype, shape, address, size, device] : tensors) {
     try {
-      auto* data = reinterpret_cast<uint8_t*>(address);  // NOLINT(performance-no-int-to-ptr)
-      weights.push_back({{name, parse_dtype(dtype), shape}, {data, size}});
+      weights.push_back({{name, parse_dtype(dtype), shape},
+                         {pointer_to(address), size},
+                         device ? device->device : nullptr});
     } catch (const InvalidArgument& error) {
       throw InvalidArgument("tensor \"" + name + "\": " + error.what());
     }

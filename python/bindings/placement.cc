@@ -3,49 +3,6 @@
 namespace weightpulse::python {
 namespace {
 
-/// A Python object that any thread may let go of.
-std::shared_ptr<nb::object> shared_object(nb::object object) {
-  return {new nb::object(std::move(object)), [](nb::object* last) {
-            const nb::gil_scoped_acquire acquire;
-            delete last;
-          }};
-}
-
-/// Python may use it only during the call that it is passed to.
-template <typename T>
-nb::object memory_view(std::span<T> values) {
-  return nb::steal(
-      PyMemoryView_FromMemory(const_cast<char*>(reinterpret_cast<const char*>(values.data())),
-                              static_cast<Py_ssize_t>(values.size_bytes()), PyBUF_WRITE));
-}
-
-class PythonDevice final : public DeviceMemory {
- public:
-  explicit PythonDevice(nb::object object) : object_(shared_object(std::move(object))) {}
-
-  void read(const StridedRows& from, MutableByteView out) override { move("read", from, out); }
-  void write(const StridedRows& to, ByteView bytes) override { move("write", to, bytes); }
-  void scatter(uint8_t* data, unsigned width, std::span<const int64_t> positions,
-               ByteView values) override {
-    run_python([&] {
-      object_->attr("scatter")(reinterpret_cast<uintptr_t>(data), width, memory_view(positions),
-                               memory_view(values));
-    });
-  }
-
- private:
-  void move(const char* method, const StridedRows& rows, ByteView bytes) const {
-    run_python([&] {
-      object_->attr(method)(reinterpret_cast<uintptr_t>(rows.data), rows.width,
-                            nb::make_tuple(rows.rows, rows.columns),
-                            nb::make_tuple(rows.row_stride, rows.column_stride),
-                            memory_view(bytes));
-    });
-  }
-
-  std::shared_ptr<nb::object> object_;
-};
-
 class PythonModel final : public PlacedModel {
  public:
   explicit PythonModel(nb::object object) : object_(shared_object(std::move(object))) {}
@@ -53,7 +10,7 @@ class PythonModel final : public PlacedModel {
   Placements place(const std::vector<TensorInfo>& tensors,
                    const std::vector<TensorInfo>& started_from) override {
     using Numbers = std::vector<uint64_t>;
-    using Box = std::tuple<std::string, Numbers, Numbers, uintptr_t, Numbers, nb::object>;
+    using Box = std::tuple<std::string, Numbers, Numbers, Numbers, uintptr_t, MaybeDevice>;
     Placements found;
     run_python([&] {
       const nb::object given = object_->attr("place")(listed(tensors), listed(started_from));
@@ -65,14 +22,10 @@ class PythonModel final : public PlacedModel {
                nb::cast<bool>(given.attr("needs_proof")),
                names("transformed"),
                names("rearranged")};
-      std::map<PyObject*, std::shared_ptr<DeviceMemory>> devices = {{Py_None, nullptr}};
       for (const nb::handle each : given.attr("boxes")) {
-        const auto [name, offset, shape, address, strides, device] = nb::cast<Box>(each);
-        if (!devices.contains(device.ptr()))
-          devices[device.ptr()] = std::make_shared<PythonDevice>(device);
-        // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        auto* data = reinterpret_cast<uint8_t*>(address);
-        found.boxes.push_back({name, offset, shape, data, strides, devices[device.ptr()]});
+        const auto [name, offset, shape, strides, address, device] = nb::cast<Box>(each);
+        found.boxes.push_back(
+            {name, offset, shape, pointer_to(address), strides, device ? device->device : nullptr});
       }
     });
     return found;

@@ -7,23 +7,8 @@ constexpr const char* kStepEnded = "this step has ended";
 
 void bind_intake(nb::module_& module) {
   nb::class_<Lent<Intake>>(module, "Intake")
-      .def("add",
-           [](const Lent<Intake>& self, const Tensors& tensors) {
-             run_released([&] { self.get().add(read_only(weights_of(tensors))); });
-           })
-      .def("base",
-           [](const Lent<Intake>& self) {
-             const std::optional<Digest> base = self.get().base();
-             return base ? std::optional(base->hex()) : std::nullopt;
-           })
-      .def("add_changes", [](const Lent<Intake>& self, const std::string& name,
-                             const Tensors& positions_and_values) {
-        const MutableWeights lists = weights_of(positions_and_values);
-        const auto* positions = reinterpret_cast<const int64_t*>(lists.at(0).data.data());
-        run_released([&] {
-          self.get().add_changes(name, {positions, lists[0].data.size() / sizeof(int64_t)},
-                                 lists.at(1).data);
-        });
+      .def("add", [](const Lent<Intake>& self, const Tensors& tensors) {
+        run_released([&] { self.get().add(read_only(weights_of(tensors))); });
       });
 }
 
@@ -31,7 +16,8 @@ void bind_intake(nb::module_& module) {
 std::vector<Shard> shards_of(const Tensors& tensors, const std::vector<uint64_t>& offsets) {
   std::vector<Shard> shards;
   for (MutableTensor& tensor : weights_of(tensors))
-    shards.push_back({std::move(tensor.info), offsets.at(shards.size()), tensor.data});
+    shards.push_back(
+        {std::move(tensor.info), offsets.at(shards.size()), tensor.data, tensor.device});
   return shards;
 }
 

@@ -88,7 +88,6 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         if Group(None).size == 1:
             self._publisher = Publisher(self._url, **options)
         else:
-            options.pop("diff_on_device", None)  # Ranks compare on the host.
             self._publisher = ShardedPublisher(self._url, **options)
 
     def _close(self) -> None:

@@ -8,12 +8,16 @@ SparseCoder::Values values_of(Coding coding) {
                                     : SparseCoder::Values::kDifferences;
 }
 
+}  // namespace
+
 Coding sparse_coding(DType dtype, Codec codec) {
   if (codec == Codec::kAbsolute) return Coding::kNewBits;
   return traits(dtype).exponent_bits != 0 ? Coding::kSteps : Coding::kDifferences;
 }
 
-}  // namespace
+unsigned lane_width(DType dtype, Coding coding) {
+  return coding == Coding::kDifferences ? 1 : traits(dtype).lane_bytes;
+}
 
 Remainders SegmentCoder::compare(ByteView before, CellView after, unsigned width) {
   return comparer_.run(before, after, width, changes_);
@@ -40,10 +44,9 @@ uint64_t SegmentCoder::count_changed_elements(ByteView before, DType dtype) {
 
 EncodedSegment SegmentCoder::encode(ByteView before, CellView after, DType dtype, Codec codec) {
   const Coding coding = sparse_coding(dtype, codec);
-  const unsigned width = coding == Coding::kDifferences ? 1 : traits(dtype).lane_bytes;
   const Remainders remainders = coding == Coding::kSteps
                                     ? steps_.compare(before, after, dtype, changes_)
-                                    : compare(before, after, width);
+                                    : compare(before, after, lane_width(dtype, coding));
   EncodedSegment segment = code(coding, before, dtype);
   segment.remainders = remainders;
   return segment;
@@ -71,7 +74,7 @@ EncodedSegment SegmentCoder::code(Coding coding, ByteView before, DType dtype) {
 
   // Real weights never compress to half. Constant ones do, and arrive as a change of most lanes.
   const bool mostly_changed = changes_.count() * changes_.width() > before.size() / 2;
-  if (mostly_changed || segment.bytes.size() > before.size() / 2) {
+  if (mostly_changed || might_be_denser(segment.bytes.size(), before.size())) {
     // Built from the changes, so that it holds the very bytes that were hashed.
     patched_.clear();
     patched_.append(before);
@@ -83,6 +86,31 @@ EncodedSegment SegmentCoder::code(Coding coding, ByteView before, DType dtype) {
     }
   }
   return segment;
+}
+
+EncodedSegment SegmentCoder::encode_listed(const gpu::Item& item, Coding coding, DType dtype) {
+  sparse_bytes_.clear();
+  if (WireWriter out(sparse_bytes_); !item.keys.empty() && coding == Coding::kSteps) {
+    steps_.take(item);
+    steps_.encode(out);
+  } else if (!item.keys.empty()) {
+    sparse_.write({item.keys, item.values}, coding == Coding::kNewBits ? dtype : DType::kU8, out);
+  }
+  return {coding, sparse_bytes_, item.task.changed, {item.task.before, item.task.after}};
+}
+
+void SegmentCoder::list(Coding coding, ByteView segment, size_t size, DType dtype,
+                        gpu::Item& item) {
+  WireReader in(segment);
+  if (coding == Coding::kSteps) {
+    steps_.list(in, size, dtype, item);
+  } else {
+    const auto [positions, values] =
+        sparse_.read(in, size, coding == Coding::kNewBits ? dtype : DType::kU8);
+    item.keys.assign(positions.begin(), positions.end());
+    item.values.assign(values.begin(), values.end());
+  }
+  in.expect_end();
 }
 
 EncodedSegment SegmentCoder::encode_dense(ByteView bytes, DType dtype) {

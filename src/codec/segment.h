@@ -15,6 +15,11 @@ enum class Coding : uint8_t {
   kSteps = 3,        ///< Ordinals and steps by exponent class.
 };
 
+Coding sparse_coding(DType dtype, Codec codec);
+unsigned lane_width(DType dtype, Coding coding);
+/// Whether kDense is worth a try for `size` bytes whose changes took `coded`.
+inline bool might_be_denser(size_t coded, size_t size) { return coded > size / 2; }
+
 struct EncodedSegment {
   Coding coding = Coding::kDense;
   ByteView bytes = {};   ///< Empty if nothing changed.
@@ -29,10 +34,14 @@ class SegmentCoder {
   EncodedSegment encode(ByteView before, CellView after, DType dtype, Codec codec);
   /// The same for `absolute`, straight after an `encode` of the same bytes.
   EncodedSegment encode_again(ByteView before, CellView after, DType dtype);
+  /// Codes the changes that a GPU listed, and never as kDense.
+  EncodedSegment encode_listed(const gpu::Item& item, Coding coding, DType dtype);
   EncodedSegment encode_dense(ByteView bytes, DType dtype);
 
   /// Decodes any coding but kDense into `changes()`.
   Remainders decode(Coding coding, ByteView segment, ByteView before, DType dtype);
+  /// The same, into the lists of `item` for a GPU to locate. The range has `size` bytes.
+  void list(Coding coding, ByteView segment, size_t size, DType dtype, gpu::Item& item);
   void decode_dense(ByteView segment, DType dtype, MutableByteView out);
 
   /// Lists where `after` differs from `before` in `changes()`.

@@ -31,6 +31,10 @@ void SparseCoder::encode(ByteView before, const Changes& changes, DType dtype, V
   } else if (traits(dtype).bits == 64) {
     lanes = complete_elements(lanes, before);
   }
+  write(lanes, dtype, out);
+}
+
+void SparseCoder::write(Lanes lanes, DType dtype, WireWriter& out) {
   writer_.clear();
   writer_.put_positions(lanes.positions);
   out.varint(lanes.positions.size());

@@ -25,6 +25,7 @@ class SparseCoder {
     std::span<const uint32_t> positions;
     ByteView values;
   };
+  void write(Lanes lanes, DType dtype, WireWriter& out);
   /// Reads the lists for a range of `size` bytes, which needs no old bytes.
   Lanes read(WireReader& in, size_t size, DType dtype);
 

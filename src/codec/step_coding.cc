@@ -6,28 +6,7 @@ namespace weightpulse {
 namespace {
 
 using kernels::kClasses;
-
-constexpr unsigned kLowestTop = kClasses - 1;
-
-/// Places the classes from a sample of the exponents. The largest weights hardly ever change, so
-/// they can share a class, which leaves more classes for the small weights that do.
-kernels::ClassRule choose_rule(ByteView before, const DTypeTraits& dtype) {
-  constexpr size_t kSamples = 64;
-  std::array<uint8_t, kSamples> exponents = {};
-  size_t count = 0;
-  kernels::with_lane_type(dtype.lane_bytes, [&](auto lane) {
-    const size_t lanes = before.size() / sizeof(lane);
-    // An odd stride does not stay in one column of a matrix.
-    for (size_t i = 0; i < lanes && count < kSamples; i += lanes / kSamples | 1) {
-      const auto bits = load<decltype(lane)>(&before[i * sizeof(lane)]);
-      exponents[count++] = kernels::exponent_of(bits, dtype.exponent_bits);
-    }
-  });
-  const auto zeros = static_cast<size_t>(std::ranges::count(exponents, 0));
-  auto* const chosen = exponents.end() - 1 - (kSamples - zeros) / 4;
-  std::ranges::nth_element(exponents, chosen);
-  return {static_cast<uint8_t>(dtype.exponent_bits), std::max<uint8_t>(*chosen, kLowestTop)};
-}
+using kernels::kLowestTop;
 
 /// Neighbouring classes hold about as many changes as each other.
 unsigned count_order(size_t previous_count) { return std::bit_width(previous_count / 2); }
@@ -42,7 +21,11 @@ kernels::ClassIndex& StepCoder::index() {
 Remainders StepCoder::compare(ByteView before, CellView after, DType dtype, Changes& changes) {
   const unsigned width = traits(dtype).lane_bytes;
   const auto kernel = kernels::active().lanes(width).compare_by_class;
-  rule_ = choose_rule(before, traits(dtype));
+  rule_ = kernels::with_lane_type(width, [&](auto lane) {
+    return kernels::choose_rule(before.size() / width, traits(dtype).exponent_bits, [&](size_t i) {
+      return load<decltype(lane)>(&before[i * sizeof(lane)]);
+    });
+  });
   kernels::ClassCursors cursors = {};
   for (ClassLists& lists : classes_) {
     lists.ordinals.clear();
@@ -65,6 +48,40 @@ Remainders StepCoder::compare(ByteView before, CellView after, DType dtype, Chan
       });
 }
 
+void StepCoder::take(const gpu::Item& item) {
+  rule_ = item.task.rule;
+  std::array<size_t, kClasses> counts = {};
+  for (const uint32_t key : item.keys) ++counts[key >> gpu::kClassShift];
+  kernels::ClassCursors cursors = {};
+  for (size_t c = 0; c < kClasses; ++c)
+    cursors[c] = {classes_[c].ordinals.reset(counts[c]).data(),
+                  classes_[c].steps.reset(counts[c]).data()};
+  kernels::with_lane_type(item.task.width, [&](auto lane) {
+    for (size_t i = 0; i < item.keys.size(); ++i) {
+      kernels::ClassCursor& cursor = cursors[item.keys[i] >> gpu::kClassShift];
+      *cursor.ordinal++ = item.keys[i] % (1U << gpu::kClassShift);
+      // NOLINTNEXTLINE(bugprone-signed-char-misuse): the sign is meant to spread.
+      *cursor.step++ = load<std::make_signed_t<decltype(lane)>>(&item.values[i * sizeof(lane)]);
+    }
+  });
+}
+
+void StepCoder::list(WireReader& in, size_t size, DType dtype, gpu::Item& item) {
+  const size_t total = read_lists(in, size, dtype);
+  item.task.rule = rule_;
+  item.keys.resize(total);
+  item.values.resize(total * item.task.width);
+  kernels::with_lane_type(item.task.width, [&](auto lane) {
+    size_t i = 0;
+    for (uint32_t c = 0; c < kClasses; ++c) {
+      for (size_t k = 0; k < classes_[c].steps.size(); ++k, ++i) {
+        item.keys[i] = c << gpu::kClassShift | classes_[c].ordinals[k];
+        store(&item.values[i * sizeof(lane)], static_cast<decltype(lane)>(classes_[c].steps[k]));
+      }
+    }
+  });
+}
+
 void StepCoder::encode(WireWriter& out) {
   writer_.clear();
   size_t previous_count = 0;
@@ -84,7 +101,12 @@ void StepCoder::encode(WireWriter& out) {
   writer_.finish(out);
 }
 
-size_t StepCoder::read_lists(WireReader& in, size_t lanes) {
+size_t StepCoder::read_lists(WireReader& in, size_t size, DType dtype) {
+  const size_t lanes = size / traits(dtype).lane_bytes;
+  rule_ = {static_cast<uint8_t>(traits(dtype).exponent_bits), in.fixed<uint8_t>()};
+  if (rule_.top < kLowestTop || rule_.top >> rule_.exponent_bits != 0) {
+    throw CorruptData(concat("its exponent classes do not fit ", to_string(dtype)));
+  }
   reader_.start(in);
   size_t previous_count = 0;
   size_t total = 0;
@@ -99,7 +121,7 @@ size_t StepCoder::read_lists(WireReader& in, size_t lanes) {
     ordinals.back() = kernels::kNoOrdinal;
     reader_.get_list(sizes_.reset(count));
     std::ranges::transform(sizes_, lists.steps.reset(count).begin(),
-                           [](uint32_t size) { return static_cast<int32_t>(size + 1); });
+                           [](uint32_t less_one) { return static_cast<int32_t>(less_one + 1); });
     reader_.get_signs(lists.steps);
   }
   reader_.finish();
@@ -108,11 +130,7 @@ size_t StepCoder::read_lists(WireReader& in, size_t lanes) {
 
 Remainders StepCoder::decode(WireReader& in, ByteView before, DType dtype, Changes& changes) {
   const unsigned width = traits(dtype).lane_bytes;
-  rule_ = {static_cast<uint8_t>(traits(dtype).exponent_bits), in.fixed<uint8_t>()};
-  if (rule_.top < kLowestTop || rule_.top >> rule_.exponent_bits != 0) {
-    throw CorruptData(concat("its exponent classes do not fit ", to_string(dtype)));
-  }
-  const size_t total = read_lists(in, before.size() / width);
+  const size_t total = read_lists(in, before.size(), dtype);
   kernels::ClassCursors cursors = {};
   for (size_t c = 0; c < kClasses; ++c)
     cursors[c] = {classes_[c].ordinals.data(), classes_[c].steps.data(), 0};

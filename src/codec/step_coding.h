@@ -12,8 +12,12 @@ class StepCoder {
  public:
   /// Lists the changes, and remembers their ordinals and steps for `encode`.
   Remainders compare(ByteView before, CellView after, DType dtype, Changes& changes);
+  /// The same for changes that a GPU listed.
+  void take(const gpu::Item& item);
   void encode(WireWriter& out);
   Remainders decode(WireReader& in, ByteView before, DType dtype, Changes& changes);
+  /// Reads the lists for a range of `size` bytes, for a GPU to locate.
+  void list(WireReader& in, size_t size, DType dtype, gpu::Item& item);
 
  private:
   struct ClassLists {
@@ -21,7 +25,7 @@ class StepCoder {
     Buffer<int32_t> steps;
   };
 
-  size_t read_lists(WireReader& in, size_t lanes);
+  size_t read_lists(WireReader& in, size_t size, DType dtype);
   kernels::ClassIndex& index();
 
   kernels::ClassRule rule_ = {};

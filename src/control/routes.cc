@@ -137,8 +137,8 @@ std::optional<json> JsonServer::try_call(const std::string& route, const json& b
   }
   if (reply.status == 404) return std::nullopt;
   if (reply.status == 401 || reply.status == 403)
-    throw TrustError(concat(name_, " answered ", reply.status,
-                            "; it needs its API key, which for SGLang is that of --admin-api-key"));
+    throw IoError(concat(name_, " answered ", reply.status,
+                         "; it needs its API key, which for SGLang is that of --admin-api-key"));
   if (!is_success(reply)) {
     throw IoError(concat(name_, "/", route, " answered ", reply.status, " ",
                          quote(as_text(reply.body).substr(0, 300))));

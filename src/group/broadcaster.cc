@@ -9,8 +9,11 @@ namespace weightpulse {
 
 class Broadcaster::Impl {
  public:
-  Impl(std::shared_ptr<Group> group, unsigned source, Transfer transfer)
-      : group_(std::move(group)), source_(source), transfer_(std::move(transfer)) {
+  Impl(std::shared_ptr<Group> group, unsigned source, Transfer transfer, bool diff_on_device)
+      : group_(std::move(group)),
+        source_(source),
+        transfer_(std::move(transfer)),
+        diff_on_device_(diff_on_device) {
     if (!group_ || !transfer_) throw InvalidArgument("a broadcaster needs a group and a transfer");
   }
 
@@ -25,7 +28,8 @@ class Broadcaster::Impl {
       if (!snapshot_ || snapshot_->source().schema() != fresh.schema() ||
           common_ties(snapshot_->source().ties(), fresh.ties()) != snapshot_->source().ties()) {
         snapshot_.reset();
-        snapshot_ = std::make_unique<Snapshot>(fresh, fresh.ties(), options.execution);
+        snapshot_ = std::make_unique<Snapshot>(fresh, fresh.ties(), options.execution,
+                                               gpus_of(fresh), diff_on_device_);
       }
       Edits edits;
       const auto encode = [&](const Source* before, const Source& after, Edits* found) {
@@ -121,12 +125,15 @@ class Broadcaster::Impl {
   std::shared_ptr<Group> group_;
   unsigned source_;
   Transfer transfer_;
+  bool diff_on_device_;
   std::string views_;
   std::unique_ptr<Snapshot> snapshot_;
 };
 
-Broadcaster::Broadcaster(std::shared_ptr<Group> group, unsigned source, Transfer transfer)
-    : impl_(std::make_unique<Impl>(std::move(group), source, std::move(transfer))) {}
+Broadcaster::Broadcaster(std::shared_ptr<Group> group, unsigned source, Transfer transfer,
+                         bool diff_on_device)
+    : impl_(std::make_unique<Impl>(std::move(group), source, std::move(transfer), diff_on_device)) {
+}
 Broadcaster::Broadcaster(Broadcaster&&) noexcept = default;
 Broadcaster& Broadcaster::operator=(Broadcaster&&) noexcept = default;
 Broadcaster::~Broadcaster() = default;

@@ -6,7 +6,8 @@
 #include <array>
 #include <bit>
 #include <string_view>
-#include <type_traits>
+
+#include "kernels/lanes.h"
 
 /// The hot loops. Each works on *lanes*: unsigned integers of 1, 2 or 4 bytes at any alignment.
 /// Kernels neither allocate nor throw, and every target gives the same result as the reference.
@@ -14,43 +15,6 @@ namespace weightpulse::kernels {
 
 /// A block stays in cache while it is used, and positions in it fit 15 bits.
 inline constexpr size_t kBlockLanes = 32768;
-inline constexpr size_t kClasses = 16;
-
-/// Sorts floats into classes: 0 for exponents from `top` up, then one for each exponent below.
-struct ClassRule {
-  uint8_t exponent_bits;  ///< 4 to 8.
-  uint8_t top;            ///< At least 15, and below 2^exponent_bits.
-};
-
-template <typename T>
-constexpr unsigned exponent_of(T bits, unsigned exponent_bits) {
-  return static_cast<T>(bits << 1) >> (8 * sizeof(T) - exponent_bits);
-}
-
-template <typename T>
-constexpr unsigned class_of(T bits, ClassRule rule) {
-  const int below = rule.top - static_cast<int>(exponent_of(bits, rule.exponent_bits));
-  return std::clamp<int>(below, 0, kClasses - 1);
-}
-
-/// Maps float bits to integers in numeric order, and back.
-template <typename T>
-constexpr T ordered(T bits) {
-  const auto negative =
-      static_cast<T>(static_cast<std::make_signed_t<T>>(bits) >> (8 * sizeof(T) - 1));
-  return bits ^ (negative >> 1);
-}
-
-/// How many representable values lie from `before` to `after`, wrapping at the lane's width.
-template <typename T>
-constexpr int32_t step_between(T before, T after) {
-  return static_cast<std::make_signed_t<T>>(ordered(after) - ordered(before));
-}
-
-template <typename T>
-constexpr T take_step(T before, int32_t step) {
-  return ordered(static_cast<T>(ordered(before) + static_cast<uint32_t>(step)));
-}
 
 /// Up to kBlockLanes lanes.
 struct Block {
@@ -137,13 +101,5 @@ const Kernels& reference();
 const std::vector<Kernels>& available();
 /// The fastest target, or the one that WEIGHTPULSE_SIMD names.
 const Kernels& active();
-
-/// Calls `body` with a zero of the lane type that has `width` bytes.
-template <typename Body>
-decltype(auto) with_lane_type(unsigned width, Body body) {
-  if (width == 1) return body(uint8_t{});
-  if (width == 2) return body(uint16_t{});
-  return body(uint32_t{});
-}
 
 }  // namespace weightpulse::kernels

@@ -7,30 +7,6 @@ namespace {
 
 uint64_t remainder(ByteView bytes) noexcept { return crc::extend(0, bytes); }
 
-uint32_t shift_rounding_to_even(uint32_t value, unsigned shift) {
-  const uint32_t kept = value >> shift;
-  const uint32_t dropped = value - (kept << shift);
-  const uint32_t half = 1U << (shift - 1);
-  return kept + (dropped > half || (dropped == half && kept % 2 == 1) ? 1 : 0);
-}
-
-uint16_t bf16_of(uint32_t bits) {
-  if ((bits & 0x7FFFFFFF) > 0x7F800000) return bits >> 16 | 0x40;
-  return shift_rounding_to_even(bits, 16);
-}
-
-uint16_t f16_of(uint32_t bits) {
-  const uint32_t sign = bits >> 16 & 0x8000;
-  const uint32_t magnitude = bits & 0x7FFFFFFF;
-  const uint32_t exponent = magnitude >> 23;
-  const uint32_t fraction = magnitude & 0x7FFFFF;
-  if (magnitude > 0x7F800000) return sign | 0x7E00 | fraction >> 13;
-  if (exponent > 142) return sign | 0x7C00;
-  if (exponent > 112) return sign | shift_rounding_to_even(magnitude - (112U << 23), 13);
-  if (exponent > 100) return sign | shift_rounding_to_even(fraction | 0x800000, 126 - exponent);
-  return sign;
-}
-
 template <uint16_t (*Round)(uint32_t)>
 void cast(const uint8_t* from, size_t count, uint8_t* to) noexcept {
   for (size_t i = 0; i < count; ++i) store(to + 2 * i, Round(load<uint32_t>(from + 4 * i)));

@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "patch/gpu_encode.h"
+
 namespace weightpulse {
 
 Encoded write_segments(const Source* before, const Source& after, const Ties& ties, Codec codec,
@@ -13,6 +15,11 @@ Encoded write_segments(const Source* before, const Source& after, const Ties& ti
   std::vector<uint64_t> new_remainders(cells.size());
   std::atomic<uint64_t> changed = 0;
 
+  std::vector<std::optional<GpuSegment>> far;
+  if (before != nullptr)
+    far = encode_on_gpus(*before, after, cells, codec, execution,
+                         edits != nullptr ? &edits->on_gpus : nullptr);
+
   SegmentWriter writer(sink);
   for_each_cell(cells, execution, before != nullptr ? "comparing" : "compressing", [&] {
     return [&, old_reader = before != nullptr ? before->reader() : nullptr,
@@ -20,7 +27,9 @@ Encoded write_segments(const Source* before, const Source& after, const Ties& ti
       const Cell& cell = cells[i];
       const DType dtype = schema[cell.tensor].dtype;
       EncodedSegment segment;
-      if (old_reader) {
+      if (!far.empty() && far[i]) {
+        segment = far[i]->segment;
+      } else if (old_reader) {
         const ByteView old = old_reader->read(cell);
         segment = coder.encode(old, new_reader->peek(cell), dtype, codec);
         if (edits != nullptr) edits->edits[i] = Edit(old, coder.changes());

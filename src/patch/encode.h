@@ -7,7 +7,8 @@ namespace weightpulse {
 /// The changes of a patch, ready to be written over its base.
 struct Edits {
   std::vector<Cell> cells;
-  std::vector<Edit> edits;  ///< One for each cell.
+  std::vector<Edit> edits;  ///< One for each cell. It is empty if the changes are `on_gpus`.
+  GpuEdits on_gpus = {};
 };
 
 /// What encoding some tensors came to, beside the bytes of the segments.

@@ -140,17 +140,23 @@ void CellReplayer::rebuild(const Cell& cell, MutableByteView out) {
 }
 
 void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
-                      const Execution& execution, std::string_view stage,
-                      const CellVisitor& visit) {
+                      const Execution& execution, std::string_view stage, const CellVisitor& visit,
+                      const std::function<const GpuReplay&()>& on_gpus) {
   const Index& last = chain.last();
   const std::optional<Digest>& needed = chain.first().base;
   const std::vector<Cell> cells = cells_of(last.schema, ties);
   std::vector<uint64_t> before(cells.size());
   std::vector<uint64_t> after(cells.size());
   try {
+    const GpuReplay* far = on_gpus ? &on_gpus() : nullptr;
     for_each_cell(cells, execution, stage, [&] {
       return [&, reader = needed ? base->reader() : nullptr,
               replayer = CellReplayer(chain)](size_t i) mutable {
+        if (const GpuReplay::Done* done = far != nullptr ? far->find(i) : nullptr) {
+          before[i] = done->remainders.front().before;
+          after[i] = done->remainders.front().after;
+          return;
+        }
         const ByteView old = reader ? reader->read(cells[i]) : ByteView();
         const CellReplayer::Result result = replayer.run(cells[i], old);
         before[i] = result.remainders.before;

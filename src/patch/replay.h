@@ -1,7 +1,7 @@
 #pragma once
 
 #include "patch/container.h"
-#include "tensor/source.h"
+#include "patch/gpu_replay.h"
 
 namespace weightpulse {
 
@@ -86,7 +86,9 @@ using CellVisitor = std::function<void(size_t number, ByteView old,
 
 /// Takes `cells_of(schema, ties)` through `chain`, shows each result to `visit`, and then proves
 /// the base and target digests from the bytes that were read. Throws BaseMismatch or CorruptData.
+/// Any `on_gpus` goes first, and `visit` does not see the cells that it has done.
 void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
-                      const Execution& execution, std::string_view stage, const CellVisitor& visit);
+                      const Execution& execution, std::string_view stage, const CellVisitor& visit,
+                      const std::function<const GpuReplay&()>& on_gpus = {});
 
 }  // namespace weightpulse

@@ -2,27 +2,52 @@
 
 namespace weightpulse {
 
-MutableWeights Snapshot::lay_out(const Schema& schema, const Ties& ties) {
+MutableWeights Snapshot::lay_out(const Schema& schema, const Ties& ties,
+                                 const std::vector<Gpu*>& gpus, bool is_on_gpus) {
   constexpr uint64_t kAlignment = 64;
-  std::vector<uint64_t> offsets;
-  uint64_t size = 0;
+  std::vector<std::pair<Gpu*, uint64_t>> places;
+  std::map<Gpu*, uint64_t> sizes;
   for (size_t t = 0; t < schema.size(); ++t) {
-    offsets.push_back(ties[t] == t ? size : offsets[ties[t]]);
-    if (ties[t] == t) size += divide_up(schema[t].bytes(), kAlignment) * kAlignment;
+    Gpu* keeper = gpus.empty() || gpus[t] == nullptr ? nullptr : &gpus[t]->keeper(!is_on_gpus);
+    places.push_back(ties[t] == t ? std::pair(keeper, sizes[keeper]) : places[ties[t]]);
+    if (ties[t] == t) sizes[keeper] += divide_up(schema[t].bytes(), kAlignment) * kAlignment;
   }
-  pages_ = Pages(size);
+  std::map<Gpu*, uint8_t*> starts;
+  for (const auto& [keeper, size] : sizes) {
+    if (keeper == nullptr) pages_ = Pages(size);
+    starts[keeper] =
+        keeper == nullptr ? pages_.data() : allocations_.emplace_back(keeper->allocate(size)).get();
+  }
   MutableWeights weights;
-  for (size_t t = 0; t < schema.size(); ++t)
-    weights.push_back({schema[t], {pages_.data() + offsets[t], schema[t].bytes()}});
+  for (const auto& [keeper, offset] : places) {
+    const TensorInfo& tensor = schema[weights.size()];
+    weights.push_back({tensor,
+                       {starts[keeper] + offset, tensor.bytes()},
+                       keeper != nullptr ? keeper->shared_from_this() : nullptr});
+  }
   return weights;
 }
 
-Snapshot::Snapshot(const Source& source, const Ties& ties, const Execution& execution)
-    : weights_(lay_out(source.schema(), ties)), target_(weights_) {
-  const std::vector<Cell> cells = cells_of(source.schema(), ties);
-  for_each_cell(cells, execution, "copying", [&] {
+Snapshot::Snapshot(const Source& source, const Ties& ties, const Execution& execution,
+                   const std::vector<Gpu*>& gpus, bool is_on_gpus)
+    : weights_(lay_out(source.schema(), ties, gpus, is_on_gpus)), target_(weights_) {
+  std::vector<Cell> by_host;
+  GpuWork work;
+  for (const Cell& cell : cells_of(source.schema(), ties)) {
+    const GpuCell from = source.on_gpu(cell);
+    const GpuCell to = target_.on_gpu(cell);
+    if (from.gpu == nullptr || to.gpu == nullptr || !from.gpu->is_beside(*to.gpu)) {
+      by_host.push_back(cell);
+      continue;
+    }
+    work.add(*from.gpu, {{.held = region_of(flat_rows(to.data, cell.size)),
+                          .fresh = from.data,
+                          .narrowing = from.narrowing}});
+  }
+  work.fill();
+  for_each_cell(by_host, execution, "copying", [&] {
     return [&, reader = source.reader()](size_t i) {
-      std::ranges::copy(reader->read(cells[i]), target_.address(cells[i]));
+      target_.panel(by_host[i]).write(reader->read(by_host[i]));
     };
   });
 }
@@ -30,8 +55,15 @@ Snapshot::Snapshot(const Source& source, const Ties& ties, const Execution& exec
 void Snapshot::swap_with(Edits& edits, const Execution& execution) const {
   const InterruptScope uninterrupted({});
   for_each_cell(edits.cells, {execution.threads}, "", [&] {
-    return [&](size_t i) { edits.edits[i].swap_with(target_.address(edits.cells[i])); };
+    return [&, scratch = Buffer<uint8_t>()](size_t i) mutable {
+      if (edits.edits[i].empty()) return;
+      const Panel panel = target_.panel(edits.cells[i]);
+      if (panel.device != nullptr) panel.read(scratch);
+      edits.edits[i].swap_with(panel.device != nullptr ? scratch.data() : panel.memory.data);
+      if (panel.device != nullptr) panel.write(scratch);
+    };
   });
+  edits.on_gpus.swap();
 }
 
 }  // namespace weightpulse

@@ -9,8 +9,10 @@ namespace weightpulse {
 /// A copy of weights, which edits keep up to date.
 class Snapshot {
  public:
-  /// Copies `source`, sharing memory between the tensors that `ties` ties.
-  Snapshot(const Source& source, const Ties& ties, const Execution& execution);
+  /// Copies `source`, sharing memory between the tensors that `ties` ties. A tensor that has a GPU
+  /// in `gpus` is kept there if `is_on_gpus`, and otherwise in memory that is pinned for it.
+  Snapshot(const Source& source, const Ties& ties, const Execution& execution,
+           const std::vector<Gpu*>& gpus = {}, bool is_on_gpus = false);
 
   const MemoryTarget& source() const { return target_; }
   const MutableWeights& weights() const { return weights_; }
@@ -19,9 +21,11 @@ class Snapshot {
   void swap_with(Edits& edits, const Execution& execution) const;
 
  private:
-  MutableWeights lay_out(const Schema& schema, const Ties& ties);
+  MutableWeights lay_out(const Schema& schema, const Ties& ties, const std::vector<Gpu*>& gpus,
+                         bool is_on_gpus);
 
   Pages pages_;
+  std::vector<std::shared_ptr<uint8_t>> allocations_;
   MutableWeights weights_;
   MemoryTarget target_;
 };

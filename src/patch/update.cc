@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "patch/collector.h"
+#include "patch/scatter.h"
 #include "tensor/memory_source.h"
 
 namespace weightpulse {
@@ -9,10 +10,12 @@ namespace weightpulse {
 struct Update::State {
   struct Write {
     Cell cell;
-    Edit edit;
+    size_t number;  ///< Of the cell.
+    Edit edit = {};
     /// Decoded again by `commit`: keeping it would cost a second copy of the model for an anchor.
     bool from_patch = false;
 
+    /// All but what waits on a GPU.
     void run(CellReplayer& replayer, uint8_t* address) const {
       if (from_patch) {
         replayer.rebuild(cell, {address, cell.size});
@@ -20,12 +23,19 @@ struct Update::State {
         edit.write_to(address);
       }
     }
+    bool is_dense() const { return from_patch || !edit.whole().empty(); }
   };
+
+  size_t count_on_gpu(const Write& write) const {
+    const GpuReplay::Done* done = far.find(write.number);
+    return done != nullptr ? done->count : 0;
+  }
 
   Chain chain;
   MemoryTarget target;
   unsigned threads;
-  std::vector<Write> writes;
+  std::vector<Write> writes = {};
+  GpuReplay far = {};
 };
 
 namespace {
@@ -48,7 +58,7 @@ Update prepare(std::span<const Patch> patches, const MutableWeights& weights,
   Chain new_chain(patches);
   MemoryTarget new_target(weights, new_chain.last().schema);
   auto state = std::make_shared<Update::State>(
-      Update::State{std::move(new_chain), std::move(new_target), execution.threads, {}});
+      Update::State{std::move(new_chain), std::move(new_target), execution.threads});
   const Chain& chain = state->chain;
   const MemoryTarget& target = state->target;
   check_same_schema(chain.last().schema, chain.label(), target.schema(), "these weights");
@@ -57,7 +67,17 @@ Update prepare(std::span<const Patch> patches, const MutableWeights& weights,
   // A tensor that is tied only in the patch is still written twice, so it is listed twice.
   const Ties ties = common_ties(chain.ties(&target), target.ties());
   std::vector<Update::State::Write>& writes = state->writes;
-  for (const Cell& cell : cells_of(target.schema(), ties)) writes.push_back({cell, {}});
+  const std::vector<Cell> cells = cells_of(target.schema(), ties);
+  for (const Cell& cell : cells) writes.push_back({cell, writes.size()});
+  const auto panels_of = [&](size_t i) {
+    const size_t t = cells[i].tensor;
+    return std::vector<HeldPanel>{{target.panel(cells[i]), target.ties()[t] == t}};
+  };
+  const auto on_gpus = [&]() -> const GpuReplay& {
+    if (chain.first().base && is_on_gpus(target, cells))
+      state->far = replay_on_gpus(&chain, cells, panels_of, execution);
+    return state->far;
+  };
   replay_and_prove(
       chain, &target, ties, execution, "verifying",
       [&](size_t i, ByteView old, const CellReplayer::Result& result, CellReplayer& replayer) {
@@ -66,8 +86,11 @@ Update prepare(std::span<const Patch> patches, const MutableWeights& weights,
         writes[i].from_patch = result.from_patch;
         if (result.from_patch) return;
         writes[i].edit = replayer.edit_of(result, old, target.schema()[t].dtype);
-      });
-  std::erase_if(writes, [](const auto& write) { return !write.from_patch && write.edit.empty(); });
+      },
+      on_gpus);
+  std::erase_if(writes, [&](const auto& write) {
+    return !write.from_patch && write.edit.empty() && state->count_on_gpu(write) == 0;
+  });
   return Update(std::move(state));
 }
 
@@ -82,14 +105,29 @@ void apply(const Patch& patch, const MutableWeights& weights, const Execution& e
 void Update::commit() const {
   const InterruptScope uninterrupted({});
   std::vector<Cell> cells;
-  cells.reserve(state_->writes.size());
-  for (const State::Write& write : state_->writes) cells.push_back(write.cell);
+  std::vector<const State::Write*> by_host;
+  for (const State::Write& write : state_->writes) {
+    if (state_->count_on_gpu(write) != 0) continue;
+    cells.push_back(write.cell);
+    by_host.push_back(&write);
+  }
   for_each_cell(cells, {state_->threads}, "committing", [&] {
-    return [&, replayer = CellReplayer(state_->chain)](size_t i) mutable {
-      const State::Write& write = state_->writes[i];
-      write.run(replayer, state_->target.address(write.cell));
+    return [&, replayer = CellReplayer(state_->chain), scatter = Scatter(),
+            bytes = Buffer<uint8_t>()](size_t i) mutable {
+      const State::Write& write = *by_host[i];
+      const Panel panel = state_->target.panel(write.cell);
+      if (panel.device == nullptr) {
+        write.run(replayer, panel.memory.data);
+      } else if (write.from_patch) {
+        write.run(replayer, bytes.reset(write.cell.size).data());
+        panel.write(bytes);
+      } else {
+        scatter.add(panel, panel.memory.data, write.edit);
+        scatter.flush();
+      }
     };
   });
+  state_->far.edits.write();
 }
 
 Digest Update::target() const { return state_->chain.last().target; }
@@ -113,32 +151,44 @@ TensorChanges Update::changes(std::string_view name) const {
   const size_t t = target.ties()[*found];
   const auto writes = std::ranges::equal_range(state_->writes, t, {},
                                                [](const auto& write) { return write.cell.tensor; });
-  const auto is_dense = [](const State::Write& write) {
-    return write.from_patch || !write.edit.whole().empty();
-  };
   const unsigned unit = element_bytes(tensor.dtype);
   uint64_t count = 0;
-  for (const State::Write& write : writes)
-    count += is_dense(write) ? write.cell.size / unit : write.edit.changes().count();
+  for (const State::Write& write : writes) {
+    count += write.is_dense() ? write.cell.size / unit
+                              : write.edit.changes().count() + state_->count_on_gpu(write);
+  }
 
   CellReplayer replayer(state_->chain);
+  const std::unique_ptr<Source::Reader> reader = target.reader();
   if (count * (sizeof(int64_t) + unit) > tensor.bytes()) {
-    const uint8_t* old = target.address({t, 0, 0});
-    TensorChanges whole = {tensor, true, {}, Bytes(old, old + tensor.bytes())};
-    for (const State::Write& write : writes) write.run(replayer, &whole.values[write.cell.offset]);
+    TensorChanges whole = {tensor, true, {}, Bytes(tensor.bytes())};
+    for (const Cell& cell : cells_of({tensor}, {0}))
+      std::ranges::copy(reader->read({t, cell.offset, cell.size}), &whole.values[cell.offset]);
+    for (const State::Write& write : writes) {
+      uint8_t* cell = &whole.values[write.cell.offset];
+      write.run(replayer, cell);
+      state_->far.edits.list(write.number, [&](const gpu::Task& task, auto lanes, ByteView values) {
+        for (size_t i = 0; i < lanes.size(); ++i)
+          std::copy_n(&values[i * task.width], task.width,
+                      cell + task.held.skip + size_t{lanes[i]} * task.width);
+      });
+    }
     return whole;
   }
   Collector collector(tensor);
   Buffer<uint32_t> positions;
   for (const State::Write& write : writes) {
-    collector.open(write.cell, {target.address(write.cell), write.cell.size});
-    if (is_dense(write)) {
+    collector.open(write.cell, reader->read(write.cell));
+    if (write.is_dense()) {
       write.run(replayer, collector.cover(0, write.cell.size).data());
     } else {
       const Changes& changes = write.edit.changes();
       changes.positions(positions.reset(changes.count()));
       collector.add(0, {positions, changes.values()}, changes.width());
     }
+    state_->far.edits.list(write.number, [&](const gpu::Task& task, auto lanes, ByteView values) {
+      collector.add(task.held.skip, {lanes, values}, task.width);
+    });
     collector.close();
   }
   return collector.finish();

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "kernels/crc.h"
-#include "placed/scatter.h"
+#include "patch/scatter.h"
 #include "tensor/dtype.h"
 
 namespace weightpulse {
@@ -54,9 +54,7 @@ class PlacedMemory::Stager {
       fresh = read_source(cell);
     } else if (replayer_ && is_touched(cell)) {
       const bool is_whole = pieces.size() == 1 && olds_.front().size() == cell.size;
-      const ByteView old = !renewal_.chain->first().base ? ByteView()
-                           : is_whole                    ? olds_.front()
-                                                         : assemble(cell, pieces);
+      const ByteView old = is_whole ? olds_.front() : assemble(cell, pieces);
       const CellReplayer::Result result = replayer_->run(cell, old);
       if (is_whole && result.changes != nullptr) {
         visit(pieces.front(), old, result.remainders, result.changes);
@@ -152,10 +150,32 @@ std::optional<size_t> PlacedMemory::partly_held() const {
 Staged PlacedMemory::stage(const Renewal& renewal, const Execution& execution,
                            Purpose purpose) const {
   Staged staged = {renewal, Extents(parts_.size()), Extents(parts_.size()), {}};
-  uint64_t imbalance = 0;
+  std::atomic<uint64_t> imbalance = 0;
   std::mutex mutex;
+  const auto add_sums = [&](size_t i, const Piece& piece, Remainders sums) {
+    const uint64_t rest =
+        schema_[cells_[i].tensor].bytes() - piece.panel.end() * piece.panel.memory.width;
+    sums = {crc::join(sums.before, 0, rest), crc::join(sums.after, 0, rest)};
+    const std::scoped_lock lock(mutex);
+    staged.before[piece.part] ^= sums.before;
+    staged.after[piece.part] ^= sums.after;
+  };
+  const auto panels_of = [&](size_t i) {
+    std::vector<HeldPanel> panels;
+    for (const Piece& piece : pieces_[i])
+      panels.push_back({piece.panel, !parts_[piece.part].is_twin});
+    return panels;
+  };
+  GpuReplay far;
+  if (renewal.source == nullptr) far = replay_on_gpus(renewal.chain, cells_, panels_of, execution);
+  staged.on_gpus = std::move(far.edits);
   for_each_cell(cells_, execution, "verifying", [&] {
     return [&, stager = Stager(*this, renewal), lanes = Buffer<uint32_t>()](size_t i) mutable {
+      if (const GpuReplay::Done* done = far.find(i)) {
+        for (size_t p = 0; p < pieces_[i].size(); ++p)
+          add_sums(i, pieces_[i][p], done->remainders[p]);
+        return;
+      }
       Staged::Write write = {i, {}};
       size_t footprint = 0;
       size_t held = 0;
@@ -165,14 +185,8 @@ Staged PlacedMemory::stage(const Renewal& renewal, const Execution& execution,
         write.edits.push_back(keeps ? Edit(old, *changes) : Edit());
         footprint += writes ? changes->footprint() : 0;
         held += old.size();
-        const uint64_t tilt = writes && !keeps ? imbalance_of(old, *changes, lanes) : 0;
-        const uint64_t rest =
-            schema_[cells_[i].tensor].bytes() - piece.panel.end() * piece.panel.memory.width;
-        sums = {crc::join(sums.before, 0, rest), crc::join(sums.after, 0, rest)};
-        const std::scoped_lock lock(mutex);
-        staged.before[piece.part] ^= sums.before;
-        staged.after[piece.part] ^= sums.after;
-        imbalance += tilt;
+        if (writes && !keeps) imbalance += imbalance_of(old, *changes, lanes);
+        add_sums(i, piece, sums);
       });
       if (footprint > held / 4) write.edits.clear();
       const std::scoped_lock lock(mutex);
@@ -186,10 +200,7 @@ Staged PlacedMemory::stage(const Renewal& renewal, const Execution& execution,
 
 void PlacedMemory::write(const Staged& staged, const Execution& execution) const {
   const InterruptScope uninterrupted({});
-  const bool has_device =
-      std::ranges::any_of(parts_, [](const HeldBox& part) { return part.box.device != nullptr; });
-  const unsigned threads =
-      has_device ? 1 : threads_for(execution, staged.writes.size() * kCellBytes);
+  const unsigned threads = threads_for(execution, staged.writes.size() * kCellBytes);
   std::vector<Scatter> scatters(threads);
   std::vector<std::optional<Stager>> stagers(threads);
   parallel_for(staged.writes.size(), threads, [&](size_t index, unsigned thread) {
@@ -206,6 +217,7 @@ void PlacedMemory::write(const Staged& staged, const Execution& execution) const
     });
   });
   for (Scatter& scatter : scatters) scatter.flush();
+  staged.on_gpus.write();
 }
 
 }  // namespace weightpulse

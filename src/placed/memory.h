@@ -1,7 +1,7 @@
 #pragma once
 
 #include "patch/replay.h"
-#include "placed/panel.h"
+#include "tensor/panel.h"
 
 namespace weightpulse {
 
@@ -15,7 +15,7 @@ struct HeldBox {
 
 /// Where new bytes come from. With neither, they are the old ones.
 struct Renewal {
-  const Chain* chain = nullptr;
+  const Chain* chain = nullptr;    ///< It starts with no anchor.
   const Source* source = nullptr;  ///< Tensors that it lacks stay as they are.
 };
 
@@ -33,6 +33,7 @@ struct Staged {
   std::vector<uint64_t> before;
   std::vector<uint64_t> after;
   std::vector<Write> writes;
+  GpuEdits on_gpus = {};
   /// Set by a survey: the elements that differ are the new ones in another order.
   bool is_shuffled = false;
 };

@@ -32,7 +32,8 @@ bool same_layout(const TensorInfo& a, const TensorInfo& b) {
 Weights read_only(const MutableWeights& weights) {
   Weights views;
   views.reserve(weights.size());
-  for (const MutableTensor& tensor : weights) views.push_back({tensor.info, tensor.data});
+  for (const MutableTensor& tensor : weights)
+    views.push_back({tensor.info, tensor.data, tensor.device});
   return views;
 }
 
@@ -44,11 +45,12 @@ class MemorySource::MemoryReader final : public Reader {
  public:
   explicit MemoryReader(const MemorySource& source) : source_(source) {}
   CellView peek(const Cell& cell) override {
-    return {source_.data_[cell.tensor] + cell.offset, cell.size};
+    return {source_.panel(cell).read(scratch_).data(), cell.size};
   }
 
  private:
   const MemorySource& source_;
+  Buffer<uint8_t> scratch_;
 };
 
 MemorySource::MemorySource(const Weights& weights) {
@@ -58,7 +60,7 @@ MemorySource::MemorySource(const Weights& weights) {
     sorted.push_back(&tensor);
   }
   std::ranges::sort(sorted, {}, [](const Tensor* tensor) -> auto& { return tensor->info.name; });
-  std::map<const uint8_t*, size_t> first_at;
+  std::map<std::pair<const Device*, const uint8_t*>, size_t> first_at;
   for (const Tensor* tensor : sorted) {
     const size_t t = schema_.size();
     if (t != 0 && schema_.back().name == tensor->info.name) {
@@ -66,7 +68,9 @@ MemorySource::MemorySource(const Weights& weights) {
     }
     schema_.push_back(tensor->info);
     data_.push_back(tensor->data.data());
-    const size_t first = tensor->data.empty() ? t : first_at.try_emplace(data_[t], t).first->second;
+    devices_.push_back(tensor->device);
+    const std::pair place(devices_[t].get(), data_[t]);
+    const size_t first = tensor->data.empty() ? t : first_at.try_emplace(place, t).first->second;
     ties_.push_back(same_layout(schema_[first], schema_[t]) ? first : t);
   }
   check_limits(schema_);
@@ -76,19 +80,32 @@ std::unique_ptr<Source::Reader> MemorySource::reader() const {
   return std::make_unique<MemoryReader>(*this);
 }
 
+GpuCell MemorySource::on_gpu(const Cell& cell) const {
+  return {Gpu::of(devices_[cell.tensor].get()), data_[cell.tensor] + cell.offset};
+}
+
+Panel MemorySource::panel(const Cell& cell) const {
+  const GpuCell far = on_gpu(cell);
+  const bool is_pinned = far.gpu != nullptr && far.gpu->is_pinned();
+  return {cell.offset, cell.size, flat_rows(far.data, cell.size),
+          is_pinned ? nullptr : devices_[cell.tensor].get()};
+}
+
 MemoryTarget::MemoryTarget(const MutableWeights& weights) : MemorySource(read_only(weights)) {
-  std::vector<std::pair<uintptr_t, size_t>> starts;
+  // Each tensor's device, address and number.
+  std::vector<std::tuple<const Device*, uintptr_t, size_t>> starts;
   for (size_t t = 0; t < schema_.size(); ++t) {
     if (ties_[t] == t && schema_[t].bytes() != 0) {
-      starts.emplace_back(reinterpret_cast<uintptr_t>(data_[t]), t);
+      starts.emplace_back(devices_[t].get(), reinterpret_cast<uintptr_t>(data_[t]), t);
     }
   }
   std::ranges::sort(starts);
   for (size_t i = 1; i < starts.size(); ++i) {
-    const TensorInfo& earlier = schema_[starts[i - 1].second];
-    if (starts[i].first - starts[i - 1].first < earlier.bytes()) {
+    const auto [earlier_device, earlier_start, earlier] = starts[i - 1];
+    const auto [device, start, t] = starts[i];
+    if (device == earlier_device && start - earlier_start < schema_[earlier].bytes()) {
       throw InvalidArgument(
-          concat("tensors ", quote(earlier.name), " and ", quote(schema_[starts[i].second].name),
+          concat("tensors ", quote(schema_[earlier].name), " and ", quote(schema_[t].name),
                  " overlap in memory, so they cannot be written; pass one of them"));
     }
   }
@@ -107,7 +124,7 @@ MemoryTarget::MemoryTarget(const MutableWeights& weights, const Schema& wanted)
   MutableWeights kept;
   for (size_t t = 0; t < schema_.size(); ++t) {
     if (is_wanted(t) || !written.contains(ties_[t])) {
-      kept.push_back({schema_[t], {address({t, 0, 0}), schema_[t].bytes()}});
+      kept.push_back({schema_[t], {address({t, 0, 0}), schema_[t].bytes()}, devices_[t]});
     }
   }
   *this = MemoryTarget(kept);

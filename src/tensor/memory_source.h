@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tensor/panel.h"
 #include "tensor/source.h"
 
 namespace weightpulse {
@@ -9,9 +10,13 @@ class MemorySource : public Source {
  public:
   explicit MemorySource(const Weights& weights);
   std::unique_ptr<Reader> reader() const override;
+  GpuCell on_gpu(const Cell& cell) const override;
+  /// Where a cell lies. Only those of a MemoryTarget may be written.
+  Panel panel(const Cell& cell) const;
 
  protected:
   std::vector<const uint8_t*> data_;
+  std::vector<std::shared_ptr<Device>> devices_;
 
  private:
   class MemoryReader;
@@ -25,6 +30,7 @@ class MemoryTarget final : public MemorySource {
   /// memory shows a tied output head that its checkpoint omits.
   MemoryTarget(const MutableWeights& weights, const Schema& wanted);
 
+  /// For weights that are known to be on the host.
   uint8_t* address(const Cell& cell) const;
 };
 

@@ -49,6 +49,11 @@ RangeSource::RangeSource(const Source& inner, std::vector<Range> ranges)
   ties_ = no_ties(schema_.size());
 }
 
+GpuCell RangeSource::on_gpu(const Cell& cell) const {
+  const Range& range = ranges_[cell.tensor];
+  return inner_.on_gpu({range.tensor, range.offset + cell.offset, cell.size});
+}
+
 std::unique_ptr<Source::Reader> RangeSource::reader() const {
   return std::make_unique<RangeReader>(*this);
 }

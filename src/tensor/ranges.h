@@ -27,6 +27,7 @@ class RangeSource final : public Source {
  public:
   RangeSource(const Source& inner, std::vector<Range> ranges);
   std::unique_ptr<Reader> reader() const override;
+  GpuCell on_gpu(const Cell& cell) const override;
 
  private:
   class RangeReader;

@@ -86,13 +86,82 @@ std::unique_ptr<Source::Reader> CastSource::reader() const {
   return std::make_unique<CastReader>(*this);
 }
 
+GpuCell CastSource::on_gpu(const Cell& cell) const {
+  const DType dtype = schema_[cell.tensor].dtype;
+  if (dtype == inner_.schema()[cell.tensor].dtype) return inner_.on_gpu(cell);
+  GpuCell wide = inner_.on_gpu({cell.tensor, 2 * cell.offset, 2 * cell.size});
+  wide.narrowing = dtype == DType::kBF16 ? gpu::Narrowing::kToBf16 : gpu::Narrowing::kToF16;
+  return wide;
+}
+
+bool is_on_gpus(const Source& source, const std::vector<Cell>& cells) {
+  return std::ranges::any_of(cells,
+                             [&](const Cell& cell) { return source.on_gpu(cell).gpu != nullptr; });
+}
+
+std::vector<Gpu*> gpus_of(const Source& source) {
+  std::vector<Gpu*> gpus;
+  for (size_t t = 0; t < source.schema().size(); ++t) {
+    const Gpu* gpu = source.on_gpu({t, 0, 0}).gpu;
+    gpus.push_back(gpu != nullptr ? &gpu->keeper(false) : nullptr);
+  }
+  return gpus;
+}
+
+void for_each_batch(const std::vector<Cell>& cells, const Execution& execution,
+                    const std::function<void(size_t first, size_t end)>& body) {
+  // Some room is left for the last word of each cell, which counts in full.
+  constexpr uint64_t kMaxBytes = gpu::kBatchBytes - kCellBytes;
+  std::vector<size_t> starts = {0};
+  uint64_t total = 0;
+  uint64_t filled = 0;
+  for (size_t i = 0; i < cells.size(); ++i) {
+    total += cells[i].size;
+    filled += cells[i].size;
+    if (filled <= kMaxBytes) continue;
+    starts.push_back(i);
+    filled = cells[i].size;
+  }
+  starts.push_back(cells.size());
+  parallel_for(starts.size() - 1, threads_for(execution, total),
+               [&](size_t b, unsigned /*thread*/) { body(starts[b], starts[b + 1]); });
+}
+
+namespace {
+
+/// Has an entry for each of `cells`, which is empty unless a GPU hashed it.
+std::vector<std::optional<uint64_t>> hash_on_gpus(const Source& source,
+                                                  const std::vector<Cell>& cells) {
+  GpuWork work;
+  for (size_t i = 0; i < cells.size(); ++i) {
+    const GpuCell far = source.on_gpu(cells[i]);
+    if (far.gpu == nullptr || far.gpu->is_pinned()) continue;
+    // For a cast it needs no old bytes, and any that can be read will do.
+    work.add(*far.gpu, {{.held = region_of(flat_rows(far.data, cells[i].size)),
+                         .fresh = far.narrowing != gpu::Narrowing::kNone ? far.data : nullptr,
+                         .number = i,
+                         .narrowing = far.narrowing}});
+  }
+  std::vector<std::optional<uint64_t>> remainders(cells.size());
+  for (const gpu::Item& item : work.locate(nullptr)) remainders[item.task.number] = item.task.after;
+  return remainders;
+}
+
+}  // namespace
+
 std::vector<uint64_t> scan_crcs(const Source& source, const Execution& execution,
                                 std::string_view stage,
                                 const std::function<void(const Cell&, ByteView)>& visit) {
   const std::vector<Cell> cells = cells_of(source.schema(), source.ties());
   std::vector<uint64_t> remainders(cells.size());
+  std::vector<std::optional<uint64_t>> hashed(cells.size());
+  if (!visit) hashed = hash_on_gpus(source, cells);
   for_each_cell(cells, execution, stage, [&] {
     return [&, reader = source.reader()](size_t i) {
+      if (hashed[i]) {
+        remainders[i] = *hashed[i];
+        return;
+      }
       const ByteView bytes = reader->read(cells[i]);
       remainders[i] = kernels::active().remainder(bytes);
       if (visit) visit(cells[i], bytes);

@@ -5,6 +5,7 @@
 
 #include "base/buffer.h"
 #include "base/parallel.h"
+#include "gpu/work.h"
 #include "kernels/kernels.h"
 #include "tensor/schema.h"
 
@@ -15,6 +16,13 @@ struct CellView {
   const uint8_t* data = nullptr;
   size_t size = 0;  ///< After any cast.
   kernels::CastKernel cast = nullptr;
+};
+
+/// Where a GPU has a cell, or the F32 values that turn into it.
+struct GpuCell {
+  Gpu* gpu = nullptr;
+  const uint8_t* data = nullptr;
+  gpu::Narrowing narrowing = gpu::Narrowing::kNone;
 };
 
 /// Weights that can be read a cell at a time: in memory, in files, or rebuilt from patches.
@@ -34,6 +42,8 @@ class Source {
 
   virtual ~Source() = default;
   virtual std::unique_ptr<Reader> reader() const = 0;
+  /// A reader brings such a cell to the host, but most work is better done where it lies.
+  virtual GpuCell on_gpu(const Cell& /*cell*/) const { return {}; }
   const Schema& schema() const { return schema_; }
   const Ties& ties() const { return ties_; }
 
@@ -66,6 +76,7 @@ class CastSource final : public Source {
   /// Gives each tensor its dtype in `wire`, which came from `cast_schema`.
   CastSource(const Source& inner, Schema wire);
   std::unique_ptr<Reader> reader() const override;
+  GpuCell on_gpu(const Cell& cell) const override;
 
  private:
   class CastReader;
@@ -97,6 +108,13 @@ void for_each_cell(const std::vector<Cell>& cells, const Execution& execution,
     meter.add(cells[index].size);
   });
 }
+
+bool is_on_gpus(const Source& source, const std::vector<Cell>& cells);
+/// The GPU of each tensor, as its keeper, or null.
+std::vector<Gpu*> gpus_of(const Source& source);
+/// Runs in parallel over stretches of `cells` that fill about one of a GPU's batches.
+void for_each_batch(const std::vector<Cell>& cells, const Execution& execution,
+                    const std::function<void(size_t first, size_t end)>& body);
 
 /// Reads all of `source` and returns each tensor's CRC. `visit` is as for `scan`.
 std::vector<uint64_t> scan_crcs(const Source& source, const Execution& execution,

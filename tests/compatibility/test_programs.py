@@ -78,7 +78,11 @@ def test_cpp_declarations():
 def test_commands_and_flags():
     now = pin.commands()
     for name, released in RELEASED["commands"].items():
-        assert now[name]["usage"] == released["usage"]
+        # An argument may become optional.
+        assert released["usage"] in {
+            now[name]["usage"],
+            re.sub(r"\[(\w+)]$", r"\1", now[name]["usage"]),
+        }
         assert now[name]["required"] == released["required"]
         assert set(released["flags"]) - set(now[name]["flags"]) == set()
 

@@ -169,7 +169,7 @@ def everything(folder, engine):
         if engine == "vllm":
             recovers(server, run, client, fresh)
         else:
-            with pytest.raises(wp.TrustError, match="API key"):
+            with pytest.raises(wp.IoError, match="API key"):
                 Client(server.address, run.url).update(1)
         takes_another_run(server, run, client, fresh)
         obeys_the_command(server, run, folder, fresh)

@@ -47,6 +47,19 @@ def run(*command, **options):
     return result.stdout
 
 
+def check_finds_plugin(prefix):
+    """Both the command and the package get as far as asking for a GPU."""
+    in_python = "import weightpulse._core as core; core.Device.cuda(0)"
+    for command in (["weightpulse", "doctor", "--gpu"], ["python", "-I", "-c", in_python]):
+        result = subprocess.run(
+            [prefix / "bin" / command[0], *command[1:]],
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+            capture_output=True,
+            text=True,
+        )
+        assert re.search("no NVIDIA driver|finds no GPU", result.stderr), result.stderr
+
+
 def wheel_from_this_build(folder):
     run(
         TOOLS / "pip",
@@ -79,6 +92,8 @@ def test_a_clean_environment_gets_the_command_and_the_package(source, tmp_path, 
             *tmp_path.glob("clean/lib/**/weightpulse.scripts/weightpulse"),
         ]
         assert len(binaries) == 2
+        check_finds_plugin(tmp_path / "clean")
+        binaries += tmp_path.glob("clean/lib/**/libweightpulse_cuda.so")
         lines = [line.strip() for binary in binaries for line in run("ldd", binary).splitlines()]
         assert [
             line

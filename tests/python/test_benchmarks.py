@@ -53,3 +53,10 @@ def test_every_method_reproduces_a_pair_and_ours_is_smallest(tmp_path):
     sizes = {row["method"]: row["bytes"] for row in rows if "peak MB" in row}
     assert (len(sizes), min(sizes, key=sizes.get)) == (9, "weightpulse relative")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_dry_run_of_the_gpu_benchmark_keeps_every_worker_identical():
+    command = [sys.executable, ROOT / "benchmarks/gpu.py", "--device=cpu", "--gigabytes=0.004"]
+    table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "no GPU" in table
+    assert len([line for line in table.splitlines() if line.startswith("|")]) == 2 + 5

@@ -2,14 +2,14 @@
 
 #include <deque>
 
-#include "placed/panel.h"
 #include "support/model.h"
 #include "tensor/dtype.h"
+#include "tensor/panel.h"
 
 namespace weightpulse::test {
 
 /// Its addresses are no host's, so whatever touches one directly crashes.
-class FarMemory final : public DeviceMemory {
+class FarMemory final : public Device {
  public:
   static uint8_t* flip(uint8_t* address) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -94,7 +94,7 @@ class BoxedModel final : public PlacedModel {
 
   std::deque<Box> boxes;
   Placements lists;
-  std::shared_ptr<DeviceMemory> device;
+  std::shared_ptr<Device> device;
   /// What the loader does to a tensor. False skips it.
   std::function<bool(TensorChanges&)> convert = [](TensorChanges&) { return true; };
   std::function<void()> after_write = [] {};

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-CLI = str(Path(sys.executable).with_name("weightpulse"))
+CLI = shutil.which("weightpulse", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 
 def cli(*arguments, code=0, **options):

@@ -11,6 +11,7 @@ def bits(weights):
             .clone(memory_format=torch.contiguous_format)
             .view(-1)
             .view(torch.uint8)
+            .cpu()
             .numpy()
             .tobytes(),
         )

@@ -77,10 +77,9 @@ class Patch:
 class Update:
     """Decoded and verified changes that have not been written yet."""
 
-    def __init__(self, native: _core.Update, weights: Target, *, from_anchor: bool) -> None:
+    def __init__(self, native: _core.Update, weights: Target) -> None:
         self._native = native
         self._weights = weights
-        self._pass_on = weights.stage(native.changed_tensors(), native, from_anchor)
         self.target: str = native.target()
 
     @property
@@ -94,9 +93,8 @@ class Update:
         The weights must not have changed since `prepare`.
         """
         self._weights.check_in_place()
+        self._weights.join_streams()
         self._native.commit()
-        if self._pass_on:
-            self._pass_on()
 
 
 def diff(
@@ -144,9 +142,8 @@ def prepare(patch: Patch | Sequence[Patch], weights: Weights, threads: int | Non
             "expected a Patch or a list of them; see Patch.from_bytes and Patch.open"
         )
     target = Target(weights)
-    target.read_back()
     native = _core.prepare(natives, target.tensors, _core.Execution(threads=threads))
-    return Update(native, target, from_anchor=natives[0].summary()["base"] is None)
+    return Update(native, target)
 
 
 def apply(patch: Patch | Sequence[Patch], weights: Weights, threads: int | None = None) -> None:

@@ -54,6 +54,7 @@ def publisher_options(
     *,
     background: bool | None = None,
     keep_every_step: bool = False,
+    diff_on_device: bool = False,
 ) -> _core.PublisherOptions:
     return _core.PublisherOptions(
         codec=codec,
@@ -64,6 +65,7 @@ def publisher_options(
         retention=native_retention(retention) if retention else None,
         single_writer=single_writer,
         stream=stream_options(options),
+        diff_on_device=diff_on_device,
     )
 
 
@@ -95,7 +97,8 @@ class Publisher:
         keep: Names or globs of tensors that stay float32.
         peft: For a model with a PEFT adapter: "merged", the default, or "adapter" alone.
         transform: Given a name and a tensor of the state dict, returns those to publish for it.
-        diff_on_device: Keeps a second snapshot on the GPU, and moves only the changes off it.
+        diff_on_device: Keeps the snapshot on the NVIDIA GPU that has the weights, so that only
+            changes leave it. Otherwise it lies in pinned host memory.
         files: A folder whose tokenizer and config files travel with the stream. A model's own
             config does so anyway.
         background: Uploads behind the trainer's back. By default, unless the store is local.
@@ -135,10 +138,11 @@ class Publisher:
             options,
             background=background,
             keep_every_step=keep_every_step,
+            diff_on_device=diff_on_device,
         )
         self._native = _core.Publisher(native_store(url), settings)
         outlet = Outlet(cast, transform, peft, self._native, files)
-        self._feeder = Feeder(self._native, outlet, diff_on_device)
+        self._feeder = Feeder(self._native, outlet)
         self._finish = weakref.finalize(
             self, failing_the_exit()(_finish), self._native, os.getpid()
         )

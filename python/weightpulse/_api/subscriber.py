@@ -68,6 +68,7 @@ class StreamUpdate:
         Raises Conflict, writing nothing, if another update was committed after this was fetched.
         """
         self._weights.check_unmoved(self._target)
+        self._target.join_streams()
         self._native.commit()
         if self._after_commit:
             self._after_commit(self)
@@ -75,10 +76,9 @@ class StreamUpdate:
 
 
 class Subscriber:
-    """Keeps `weights` in step with a stream, in place. Only a GPU's need a copy, on the host.
+    """Keeps `weights` in step with a stream, in place, on the host or on a GPU.
 
-    Start-up, catch-up and repair all take the cheapest route from the bytes that it holds,
-    except that for a GPU `fetch` goes by the host copy, and only `sync` reads the GPU back.
+    Start-up, catch-up and repair all take the cheapest route from the bytes that it holds.
     A call that fails leaves the weights as they were. Warnings go to the "weightpulse" logger.
 
     Args:
@@ -121,7 +121,7 @@ class Subscriber:
         It waits for a download that is making progress, but not for a store that is away. Then it
         warns and returns None, and the download goes on for the next call.
         """
-        self._weights.check_given()
+        self._weights.before_fetch()
         native = self._native.fetch(timeout)
         return StreamUpdate(native, self._weights, self._after_commit) if native else None
 
@@ -133,7 +133,7 @@ class Subscriber:
         Checks the real bytes even if nothing is new. Raises NotFound if the stream is still empty
         after `timeout` seconds, and StoreError if the store is away for that long.
         """
-        self._weights.check_given()
+        self._weights.before_fetch()
         if sequence is None:
             native = self._native.fetch_current(timeout, step)
         elif step is None and sequence >= 0:

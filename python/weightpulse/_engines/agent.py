@@ -91,8 +91,7 @@ class Agent(TracedModel):
 
     def lend_memory(self, is_lent: bool) -> None:
         """Call it before the engine gives its memory back, and once it has it again."""
-        for device in self.devices.values():
-            device.lend(is_lent)
+        self.devices.suspend(is_lent)
         self._job = None
 
     def place(self, tensors: Listed, started_from: Listed) -> Any:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from weightpulse import _core
-from weightpulse._devices.memory import DeviceMemory
-from weightpulse._devices.transfer import mark
+from weightpulse._devices.handles import Devices
 from weightpulse._engines.fit import check_fit
 from weightpulse._engines.state import Snapshot
 from weightpulse._engines.trace import storages_read, trace
@@ -46,7 +45,7 @@ class PlacedModel:
     def __init__(self, placements: Iterable[Placement], unused: Iterable[str] = ()) -> None:
         self._placements, self._unused = list(placements), list(unused)
         self._addresses: list[int] = []
-        self.devices: dict[torch.device, DeviceMemory] = {}
+        self.devices = Devices()
 
     def place(self, tensors: Listed, started_from: Listed) -> _Placements:
         dtypes = {each["name"]: torch_dtype_and_shape(each)[0] for each in tensors}
@@ -64,11 +63,7 @@ class PlacedModel:
                 )
             if min(each.offset or (), default=0) < 0:
                 raise InvalidArgument(f'a placement of tensor "{each.name}" has a negative offset')
-        far = [each.tensor for each in self._placements if is_on_device(each.tensor)]
-        self.devices = {
-            device: DeviceMemory(each for each in far if each.device == device)
-            for device in {each.device for each in far}
-        }
+        self.devices = Devices()
         self._storages = [each.tensor.untyped_storage() for each in self._placements]
         self._addresses = self._look()
         boxes = [
@@ -76,20 +71,22 @@ class PlacedModel:
                 each.name,
                 [0] * each.tensor.dim() if each.offset is None else list(each.offset),
                 tuple(each.tensor.shape),
-                each.tensor.data_ptr(),
                 each.tensor.stride(),
-                self.devices.get(each.tensor.device),
+                *self._reach(each.tensor),
             )
             for each in self._placements
         ]
+        self.devices.join_streams()
         return _Placements(boxes, self._unused)
 
     def has_moved(self) -> bool:
         return self._look() != self._addresses
 
     def refresh(self) -> None:
-        for device in self.devices:
-            mark(device)()
+        self.devices.join_streams()
+
+    def _reach(self, tensor: torch.Tensor) -> tuple[int, _core.Device | None]:
+        return self.devices.reach(tensor) if is_on_device(tensor) else (tensor.data_ptr(), None)
 
     def _look(self) -> list[int]:
         return [each.tensor.data_ptr() for each in self._placements]
@@ -156,6 +153,7 @@ class TracedModel(PlacedModel):
         with torch.no_grad():
             if not is_complete:
                 self.load_some(tensors())
+                self.devices.join_streams()
                 return
             snapshot = Snapshot(self.module)
             try:

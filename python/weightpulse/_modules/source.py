@@ -171,7 +171,7 @@ class ModuleSource:
             return by_pattern
         held = [each for name in wide for each in owners[name]]
         declared = pretrained.kept_wide(model, held, getattr(torch, narrow))
-        listed = [(n, dtype_name(d), self._wires[n].shape, 0, 0) for n, d in dtypes.items()]
+        listed = [(n, dtype_name(d), self._wires[n].shape, 0, 0, None) for n, d in dtypes.items()]
         needed = {name for name in wide if declared.intersection(owners[name])}
         needed.update(_core.rounded_scales(by_pattern, listed))
         found = {name: _core.framework_dtype(each["dtype"]) for name, each in self._found.items()}

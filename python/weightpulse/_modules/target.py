@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from weightpulse import _core
-from weightpulse._devices.transfer import as_integers, mark
+from weightpulse._devices.bits import as_integers
+from weightpulse._devices.portable import wait_for
 from weightpulse._errors import InvalidArgument, SchemaMismatch
 from weightpulse._modules import adapters, pretrained
 from weightpulse._modules.forms import saved_forms
@@ -46,7 +47,7 @@ class _Copy:
             _copy(box.in_memory(dense), box.on_wire(self.host))
             if not tensor.is_contiguous():
                 _copy(tensor.detach(), dense)
-            mark(tensor.device)()
+            wait_for(tensor.device)
 
 
 @torch.inference_mode()
@@ -96,22 +97,16 @@ class Fitted(Target):
         return sorted({each for name in names for each in self._owners[name]})
 
     def read_back(self) -> list[str]:
-        super().read_back()
         return [name for name, copy in self._copies.items() if copy.read_back()]
 
-    def stage(
-        self, names: list[str], update: _core.Update | None, from_anchor: bool
-    ) -> Callable[[], None] | None:
-        pass_on = super().stage(names, update, from_anchor)
+    def stage(self, names: list[str]) -> Callable[[], None] | None:
         copies = [self._copies[name] for name in names if name in self._copies]
 
         def write() -> None:
-            if pass_on:
-                pass_on()
             for copy in copies:
                 copy.write()
 
-        return write if copies else pass_on
+        return write if copies else None
 
 
 def _covers(views: Views, tensors: Weights, wanted: Wanted) -> bool:

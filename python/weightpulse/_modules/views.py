@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from weightpulse._devices.transfer import as_integers
+from weightpulse._devices.bits import as_integers
 from weightpulse._errors import CorruptData
 from weightpulse._tensors.borrowed import stored_shape
 

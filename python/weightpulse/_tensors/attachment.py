@@ -27,11 +27,12 @@ class Attachment:
             self._module = ModuleTarget(weights, transform)
         self._given = self.target = Target({} if self._module else weights, transform)
 
-    def check_given(self) -> None:
+    def before_fetch(self) -> None:
         self._given.check_in_place()
+        self.target.join_streams()
 
     def check_unmoved(self, target: Target) -> None:
-        self.check_given()
+        self._given.check_in_place()
         if self._module and (target is not self.target or self.has_moved()):
             raise InvalidArgument(
                 "the module's tensors have moved in memory since this was fetched; fetch again"
@@ -47,6 +48,7 @@ class Attachment:
             from weightpulse._modules.target import fit_mapping
 
             self.target = fit_mapping(weights, wanted, views, self._is_state_dict) or self._given
+        self.target.join_streams()
         return self.target.tensors
 
     def has_moved(self) -> bool:
@@ -56,10 +58,10 @@ class Attachment:
         return self.target.read_back()
 
     def stage(
-        self, names: list[str], update: _core.Update | None, from_anchor: bool
+        self, names: list[str], _update: _core.Update | None, _from_anchor: bool
     ) -> Callable[[], None] | None:
         target = self.target
-        pass_on = target.stage(names, update, from_anchor)
+        pass_on = target.stage(names)
         if not self._module and target is self._given:
             return pass_on
 

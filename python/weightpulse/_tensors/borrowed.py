@@ -2,14 +2,18 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from weightpulse import _core
 from weightpulse._errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from weightpulse._devices.handles import Devices
 
 Weights = Mapping[str, Any]
 Model = Weights | Any  # A torch.nn.Module too.
 Transform = Callable[[str, Any], Mapping[str, Any]]
-Description = tuple[str, str, tuple[int, ...], int, int]
+Description = tuple[str, str, tuple[int, ...], int, int, _core.Device | None]
 
 ZERO3_ADVICE = ", as DeepSpeed ZeRO-3 leaves of a partitioned parameter; gather it first"
 
@@ -45,7 +49,8 @@ def _extent(tensor: Any) -> tuple[int, int]:
 class Borrowed:
     """The memory of some weights, kept alive for as long as this object is.
 
-    A source that is not plain row-major memory is copied. A target never is: it is refused.
+    A source that is not plain row-major memory is copied, where it lies. A target never is: it is
+    refused.
     """
 
     def __init__(self, weights: Weights, *, writable: bool) -> None:
@@ -54,8 +59,21 @@ class Borrowed:
         self._owners: list[Any] = []
         self._copies: dict[object, Any] = {}
         self.addresses = Addresses()
+        self._devices: Devices | None = None
         self.tensors = [self._describe(name, tensor) for name, tensor in weights.items()]
-        self.has_copies = bool(self._copies)
+        self.join_streams()
+
+    def let_go(self) -> bool:
+        """Leave it to the caller to keep the weights alive, if `tensors` needs nothing else."""
+        if self._copies or (self._devices and self._devices.holds_memory):
+            return False
+        self._owners = []
+        return True
+
+    def join_streams(self) -> None:
+        """Call it before each later use of `tensors`."""
+        if self._devices:
+            self._devices.join_streams()
 
     def _describe(self, name: object, tensor: Any) -> Description:
         if not isinstance(name, str):
@@ -78,25 +96,26 @@ class Borrowed:
         tensor = given.detach()
         if not tensor.numel():
             tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             if self._writable:
                 raise InvalidArgument("is not contiguous, so it cannot be written in place")
             # Tied tensors share one copy, and so stay tied.
             key = tie_key(tensor)
             self._owners.append(tensor)
             if key not in self._copies:
-                self._copies[key] = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+                self._copies[key] = tensor.resolve_conj().resolve_neg().contiguous()
             tensor = self._copies[key]
         elif self._writable:
             self.addresses.watch(name, given)
         self._owners.append(tensor)
-        return (
-            name,
-            dtype_name(tensor.dtype),
-            stored_shape(tensor),
-            tensor.data_ptr(),
-            tensor.nbytes,
-        )
+        address, device = self._reach(tensor) if is_on_device(tensor) else (tensor.data_ptr(), None)
+        return name, dtype_name(tensor.dtype), stored_shape(tensor), address, tensor.nbytes, device
+
+    def _reach(self, tensor: Any) -> tuple[int, _core.Device | None]:
+        from weightpulse._devices.handles import Devices
+
+        self._devices = self._devices or Devices()
+        return self._devices.reach(tensor)
 
     def _describe_numpy(self, name: str, array: Any, numpy: Any) -> Description:
         flags = array.flags
@@ -113,7 +132,7 @@ class Borrowed:
         elif self._writable:
             self.addresses.watch(name, array)
         self._owners.append(array)
-        return name, array.dtype.name, array.shape, array.ctypes.data, array.nbytes
+        return name, array.dtype.name, array.shape, array.ctypes.data, array.nbytes, None
 
 
 def check_mapping(weights: object) -> None:
@@ -188,8 +207,8 @@ def check_has_memory(tensor: Any) -> None:
 
 
 def is_on_device(tensor: Any) -> bool:
-    """Whether the core cannot reach this tensor's memory."""
-    return has_memory(tensor) and not tensor.is_cpu
+    """Whether the host cannot address this torch tensor's memory."""
+    return not tensor.is_cpu and has_memory(tensor)
 
 
 def tie_key(tensor: Any) -> object:

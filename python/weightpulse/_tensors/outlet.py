@@ -110,7 +110,7 @@ class Outlet:
             batch = {n: t for n, t in batch.items() if n not in extra or _tie_key(t) not in sent}
         if self._seen is not None:
             self._seen += [
-                (name, _dtype_of(tensor), tuple(tensor.shape), 0, 0)
+                (name, _dtype_of(tensor), tuple(tensor.shape), 0, 0, None)
                 for name, tensor in batch.items()
                 if hasattr(tensor, "dtype") and not getattr(tensor, "is_nested", False)
             ]

@@ -1,11 +1,8 @@
 """Weights that are written in place, wherever they live."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from weightpulse import _core
 from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.borrowed import (
     Addresses,
@@ -13,18 +10,14 @@ from weightpulse._tensors.borrowed import (
     Transform,
     Weights,
     has_memory,
-    is_on_device,
     transformed,
 )
 
-if TYPE_CHECKING:
-    from weightpulse._devices.mirror import Mirror
-
 
 class Target:
-    """Gives the core host memory for every tensor: its own, or a copy if it is on a device.
+    """Gives the core the memory of every tensor.
 
-    `read_back` and `stage` are those of the core's Mirror.
+    `read_back` and `stage` are those of the core's Mirror, for a subclass that keeps copies.
     """
 
     def __init__(self, weights: Weights, transform: Transform | None = None) -> None:
@@ -34,35 +27,24 @@ class Target:
             for name, tensor in weights.items():
                 if has_memory(tensor):
                     self.originals.watch(name, tensor)
-        self._mirror: Mirror | None = None
-        if far := {name: tensor for name, tensor in self.weights.items() if is_on_device(tensor)}:
-            from weightpulse._devices.mirror import Mirror
-
-            self._mirror = Mirror(far)
-        near = self._mirror.weights if self._mirror else {}
-        self._borrowed = Borrowed({**self.weights, **near}, writable=True)
+        self._borrowed = Borrowed(self.weights, writable=True)
         self.tensors = self._borrowed.tensors
 
     def check_in_place(self) -> None:
         self.originals.check()
         self._borrowed.addresses.check()
-        if self._mirror:
-            self._mirror.addresses.check()
+
+    def join_streams(self) -> None:
+        self._borrowed.join_streams()
 
     def own_names(self, names: list[str]) -> list[str]:
         """What the caller calls the tensors that hold these of the stream."""
         return names
 
     def read_back(self) -> list[str]:
-        if self._mirror:
-            self._mirror.read()
         return []
 
-    def stage(
-        self, names: list[str], update: _core.Update | None, from_anchor: bool
-    ) -> Callable[[], None] | None:
-        if self._mirror and update:
-            return self._mirror.stage(names, update, whole=from_anchor)
+    def stage(self, names: list[str]) -> Callable[[], None] | None:
         return None
 
 

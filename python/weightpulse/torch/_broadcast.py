@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from weightpulse import _core
 from weightpulse._api.patch import Codec, cast_of, diff_options
-from weightpulse._devices.transfer import within_reach
 from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.attachment import Attachment
 from weightpulse._tensors.borrowed import Borrowed, Model
@@ -31,7 +30,7 @@ class Broadcaster:
 
     Args:
         src: The trainer's rank within `group`.
-        dtype: With `keep` and `codec`, as for Publisher. Only the source's count.
+        dtype: With `keep`, `codec` and `diff_on_device`, as for Publisher. Only the source's count.
     """
 
     def __init__(
@@ -42,6 +41,7 @@ class Broadcaster:
         dtype: object = None,
         keep: str | Iterable[str] = (),
         codec: Codec = "relative",
+        diff_on_device: bool = False,
         threads: int | None = None,
     ) -> None:
         self._group = Group(group)
@@ -54,7 +54,7 @@ class Broadcaster:
         self._keep = [keep] if isinstance(keep, str) else list(keep)
         self._outlet: Outlet | None = None
         transfer = functools.partial(self._group.wire.transfer, src)
-        self._native = _core.Broadcaster(self._group.native, src, transfer)
+        self._native = _core.Broadcaster(self._group.native, src, transfer, diff_on_device)
 
     def broadcast(self, weights: Model) -> Broadcast:
         """Every rank calls this: the source with its weights, the others with those to overwrite.
@@ -65,7 +65,7 @@ class Broadcaster:
 
         def send() -> dict[str, Any]:
             outlet = self._outlet = self._outlet or Outlet(cast_of(self._dtype, self._keep))
-            borrowed = Borrowed(within_reach(outlet.whole(weights), outlet.cast), writable=False)
+            borrowed = Borrowed(outlet.whole(weights), writable=False)
             outlet.check()
             options = diff_options(self._codec, outlet.cast, self._threads)
             return self._native.send(borrowed.tensors, options, outlet.views)

@@ -31,8 +31,8 @@ class PlacedUpdate:
         is_complete: `commit` has the model load every tensor, in place of writing the changes.
     """
 
-    def __init__(self, native: _core.PlacedUpdate) -> None:
-        self._native = native
+    def __init__(self, native: _core.PlacedUpdate, model: PlacedModel) -> None:
+        self._native, self._model = native, model
         self.info: Synced = synced_of(native.info())
         self.version: Version = self.info.version
         self.is_empty: bool = native.is_empty()
@@ -43,6 +43,7 @@ class PlacedUpdate:
 
         Raises Conflict, writing nothing, unless this is the update that was fetched last.
         """
+        self._model.devices.join_streams()
         self._native.commit()
 
 
@@ -84,7 +85,7 @@ class PlacedSubscriber:
             started_from=started_from,
             subscriber=subscriber_options(max_age, options, downloads),
         )
-        self._group = Group(group)
+        self._group, self._model = Group(group), placed
         self._stop: Callable[[], bool] | None = None
         self._native = _core.PlacedSubscriber(
             native_store(url), placed, settings, self._group.native
@@ -106,9 +107,11 @@ class PlacedSubscriber:
         if self._group.size > 1:
             self._group.wire.reserve()
         wanted = _core.Wanted(sequence=sequence, complete=complete)
+        self._model.devices.join_streams()
         native = self._native.fetch(timeout, wanted, self._stop)
-        return PlacedUpdate(native) if native else None
+        return PlacedUpdate(native, self._model) if native else None
 
     def prove(self) -> Proof:
         """Read all of the model, and raise BaseMismatch unless it holds `version`."""
+        self._model.devices.join_streams()
         return Proof(**self._native.prove())

@@ -76,6 +76,7 @@ class ShardedPublisher:
         codec: Codec = "relative",
         peft: Peft | None = None,
         transform: Transform | None = None,
+        diff_on_device: bool = False,
         files: StrPath | None = None,
         background: bool | None = None,
         keep_every_step: bool = True,
@@ -95,6 +96,7 @@ class ShardedPublisher:
                 single_writer,
                 options,
                 background=background,
+                diff_on_device=diff_on_device,
             )
             return _core.ShardedPublisher(
                 native_store(url), self._group.native, settings, not keep_every_step
@@ -132,7 +134,7 @@ class ShardedPublisher:
                     bool(anchor),
                 )
             ranges, others = split_by_placement(self._outlet.convert(given))
-            shards = Shards(ranges | shard_by_rows(self._group, others), self._outlet.cast)
+            shards = Shards(ranges | shard_by_rows(self._group, others))
             self._outlet.check()
             return self._native.publish(
                 shards.tensors, shards.offsets, operator.index(step), bool(anchor)
@@ -168,7 +170,7 @@ class ShardedPublisher:
 
     def _fill(self, intake: _core.ShardIntake, pairs: Pairs) -> None:
         def add(weights: Weights) -> None:
-            shards = Shards(weights, self._outlet.cast)
+            shards = Shards(weights)
             intake.add(shards.tensors, shards.offsets)
 
         # Ranks may yield different tensors, so they can meet to reshard only at the end.

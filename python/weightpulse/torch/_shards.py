@@ -7,8 +7,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from weightpulse import _core
-from weightpulse._devices.transfer import within_reach
 from weightpulse._errors import InvalidArgument
 from weightpulse._modules.ranks import Span, first_row, is_by_rows
 from weightpulse._tensors.borrowed import Borrowed, Description, Weights, stored_shape
@@ -18,15 +16,15 @@ from weightpulse.torch._group import Group
 class Shards:
     """Each of `tensors` has the shape of the whole, and the memory of the shard at its offset."""
 
-    def __init__(self, weights: Weights, cast: _core.Cast) -> None:
+    def __init__(self, weights: Weights) -> None:
         local = {
             name: t.to_local() if isinstance(t, DTensor) else t.local if isinstance(t, Span) else t
             for name, t in weights.items()
         }
-        self._borrowed = Borrowed(within_reach(local, cast), writable=False)
+        self._borrowed = Borrowed(local, writable=False)
         self.tensors: list[Description] = []
         self.offsets: list[int] = []
-        for name, dtype, shape, address, size in self._borrowed.tensors:
+        for name, dtype, shape, address, size, device in self._borrowed.tensors:
             whole, offset = weights[name], 0
             if isinstance(whole, Span):
                 offset = whole.start * size // whole.local.numel()
@@ -34,7 +32,7 @@ class Shards:
                 offset = first_row(whole) * size // shape[0]
             is_shard = isinstance(whole, (DTensor, Span))
             self.tensors.append(
-                (name, dtype, stored_shape(whole) if is_shard else shape, address, size)
+                (name, dtype, stored_shape(whole) if is_shard else shape, address, size, device)
             )
             self.offsets.append(offset)
 

@@ -32,7 +32,7 @@ class Baseline {
   ShardPlan plan_;
 };
 
-/// A copy in memory.
-std::unique_ptr<Baseline> snapshot_baseline();
+/// A copy in memory. `is_on_gpus` is as for a Snapshot.
+std::unique_ptr<Baseline> snapshot_baseline(bool is_on_gpus);
 
 }  // namespace weightpulse

@@ -59,29 +59,36 @@ class Changed final : public Source {
   ByteView values_;
 };
 
+[[noreturn]] void refuse_changes(const std::string& name) {
+  throw InvalidArgument(concat("this step has no base, so it needs all of tensor ", quote(name)));
+}
+
 }  // namespace
 
 void CopyingIntake::take(const Share& share) {
   copy_.add(share.source(), options_.stream.execution, "copying");
+  const std::vector<Gpu*> gpus = share.gpus();
   for (size_t i = 0; i < share.wholes().size(); ++i)
-    places_.try_emplace(share.wholes()[i].name, share.wholes()[i], share.offset(i));
+    places_.try_emplace(share.wholes()[i].name, share.wholes()[i], share.offset(i), gpus[i]);
 }
 
 void CopyingIntake::add_changes(const std::string& name, std::span<const int64_t> /*positions*/,
                                 ByteView /*values*/) {
-  throw InvalidArgument(concat("this step has no base, so it needs all of tensor ", quote(name)));
+  refuse_changes(name);
 }
 
 Share CopyingIntake::finish() {
   copy_.finish();
   Schema wholes;
   std::vector<uint64_t> offsets;
+  std::vector<Gpu*> gpus;
   for (const TensorInfo& tensor : copy_.schema()) {
-    const auto& [whole, offset] = places_.at(tensor.name);
+    const auto& [whole, offset, gpu] = places_.at(tensor.name);
     wholes.push_back(whole);
     offsets.push_back(offset);
+    gpus.push_back(gpu);
   }
-  return {copy_, std::move(wholes), std::move(offsets)};
+  return {copy_, std::move(wholes), std::move(offsets), std::move(gpus)};
 }
 
 ComparingIntake::ComparingIntake(const PublisherOptions& options, const ShardPlan& plan,
@@ -94,6 +101,11 @@ ComparingIntake::ComparingIntake(const PublisherOptions& options, const ShardPla
       is_awaited_(plan.is_held),
       edits_{cells_of(snapshot.schema(), snapshot.ties()), {}} {
   edits_.edits.resize(edits_.cells.size());
+}
+
+// `add_changes` builds on the waiting step's edits, and only those on the host are at hand.
+std::optional<Digest> ComparingIntake::base() const {
+  return waiting_.on_gpus.empty() ? std::optional(base_) : std::nullopt;
 }
 
 size_t ComparingIntake::claim(const TensorInfo& tensor) const {
@@ -143,6 +155,7 @@ void ComparingIntake::take(const Share& share) {
         std::ranges::lower_bound(edits_.cells, r, {}, &Cell::tensor) - edits_.cells.begin();
     edits_.edits[first + edits.cells[i].offset / kCellBytes] = std::move(edits.edits[i]);
   }
+  edits_.on_gpus.append(std::move(edits.on_gpus));
   starts_.push_back(start);
   parts_.push_back(std::move(part));
   for (const size_t t : places) is_awaited_[t] = false;
@@ -150,6 +163,7 @@ void ComparingIntake::take(const Share& share) {
 
 void ComparingIntake::add_changes(const std::string& name, std::span<const int64_t> positions,
                                   ByteView values) {
+  if (!base()) refuse_changes(name);
   const std::optional<size_t> found = find_tensor(plan_.schema, name);
   const size_t t = claim(found ? plan_.schema[*found] : TensorInfo{name});
   // Only a lone rank takes changes, so one range holds all of the tensor.

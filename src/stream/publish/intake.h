@@ -34,7 +34,8 @@ class CopyingIntake final : public StepIntake {
   void take(const Share& share) override;
 
   SpooledSource copy_;
-  std::map<std::string, std::pair<TensorInfo, uint64_t>> places_;  ///< Wholes and offsets.
+  /// Each tensor's whole, offset and GPU.
+  std::map<std::string, std::tuple<TensorInfo, uint64_t, Gpu*>> places_;
 };
 
 /// Encodes each tensor against the snapshot as it arrives, and keeps only the result.
@@ -44,7 +45,7 @@ class ComparingIntake final : public StepIntake {
   /// and is `snapshot` with `waiting` written.
   ComparingIntake(const PublisherOptions& options, const ShardPlan& plan, const Source& snapshot,
                   const Edits& waiting, const Digest& base);
-  std::optional<Digest> base() const override { return base_; }
+  std::optional<Digest> base() const override;
   void add_changes(const std::string& name, std::span<const int64_t> positions,
                    ByteView values) override;
 

@@ -13,8 +13,9 @@ void Publisher::Delete::operator()(Impl* impl) const {
 Publisher::Publisher(std::shared_ptr<Store> store, PublisherOptions options) {
   const auto backlog =
       options.keep_every_step ? Writer::Backlog::kOneStep : Writer::Backlog::kCoalesce;
+  std::unique_ptr<Baseline> baseline = snapshot_baseline(options.diff_on_device);
   impl_.reset(new Impl(std::move(store), std::make_shared<Group>(), std::move(options), backlog,
-                       snapshot_baseline()));
+                       std::move(baseline)));
 }
 Publisher::Publisher(Publisher&&) noexcept = default;
 Publisher& Publisher::operator=(Publisher&&) noexcept = default;
@@ -47,10 +48,12 @@ ShardedPublisher::ShardedPublisher(const std::shared_ptr<Store>& store, Ranks ra
     : ShardedPublisher(store, std::make_shared<Group>(std::move(ranks)), std::move(options)) {}
 ShardedPublisher::ShardedPublisher(const std::shared_ptr<Store>& store,
                                    std::shared_ptr<Group> group, PublisherOptions options,
-                                   bool coalesce)
-    : impl_(new Impl(store, std::move(group), std::move(options),
-                     coalesce ? Writer::Backlog::kCoalesce : Writer::Backlog::kNone,
-                     snapshot_baseline())) {}
+                                   bool coalesce) {
+  std::unique_ptr<Baseline> baseline = snapshot_baseline(options.diff_on_device);
+  impl_.reset(new Impl(store, std::move(group), std::move(options),
+                       coalesce ? Writer::Backlog::kCoalesce : Writer::Backlog::kNone,
+                       std::move(baseline)));
+}
 ShardedPublisher::ShardedPublisher(ShardedPublisher&&) noexcept = default;
 ShardedPublisher& ShardedPublisher::operator=(ShardedPublisher&&) noexcept = default;
 ShardedPublisher::~ShardedPublisher() = default;

@@ -8,8 +8,12 @@ namespace weightpulse {
 Share::Share(const Source& source)
     : Share(source, source.schema(), std::vector<uint64_t>(source.schema().size())) {}
 
-Share::Share(const Source& source, Schema wholes, std::vector<uint64_t> offsets)
-    : source_(&source), wholes_(std::move(wholes)), offsets_(std::move(offsets)) {}
+Share::Share(const Source& source, Schema wholes, std::vector<uint64_t> offsets,
+             std::vector<Gpu*> gpus)
+    : source_(&source),
+      wholes_(std::move(wholes)),
+      offsets_(std::move(offsets)),
+      gpus_(std::move(gpus)) {}
 
 void Share::borrow(const Weights& views, const Cast& cast) {
   given_ = std::make_unique<MemorySource>(views);
@@ -23,14 +27,15 @@ Share::Share(const Weights& weights, const Cast& cast) { borrow(weights, cast); 
 
 Share::Share(const std::vector<Shard>& shards, const Cast& cast) {
   Weights views;
-  for (const auto& [info, offset, data] : shards) {
+  for (const Shard& shard : shards) {
+    const auto& [info, offset, data] = shard;
     const unsigned unit = element_bytes(info.dtype);
     if (!data.empty() && (offset > info.bytes() || data.size() > info.bytes() - offset ||
                           offset % unit != 0 || data.size() % unit != 0)) {
       throw InvalidArgument(concat(data.size(), " bytes at ", offset, " are no shard of tensor ",
                                    quote(info.name), ", which is ", describe(info)));
     }
-    views.push_back({flat_tensor(info.name, info.dtype, data.size()), data});
+    views.push_back({flat_tensor(info.name, info.dtype, data.size()), data, shard.device});
   }
   borrow(views, cast);
   for (const Shard& shard : shards) {
@@ -43,7 +48,7 @@ Share::Share(const std::vector<Shard>& shards, const Cast& cast) {
 class ShareRanges::ShareReader final : public Reader {
  public:
   explicit ShareReader(const ShareRanges& source)
-      : source_(source), inner_(source.inner_.reader()) {}
+      : source_(source), inner_(source.share_.source().reader()) {}
 
   CellView peek(const Cell& cell) override {
     const Range& place = source_.places_[cell.tensor];
@@ -56,7 +61,7 @@ class ShareRanges::ShareReader final : public Reader {
 };
 
 ShareRanges::ShareRanges(const Share& share, const Schema& schema, std::span<const Range> ranges)
-    : inner_(share.source()) {
+    : share_(share) {
   schema_ = schema_of_ranges(schema, ranges);
   ties_ = no_ties(schema_.size());
   for (const auto& [t, offset, size] : ranges) {
@@ -66,6 +71,19 @@ ShareRanges::ShareRanges(const Share& share, const Schema& schema, std::span<con
                             " is no longer sharded as it was; publish again"));
     places_.push_back({*i, offset - share.offset(*i), size});
   }
+}
+
+GpuCell ShareRanges::on_gpu(const Cell& cell) const {
+  const Range& place = places_[cell.tensor];
+  return share_.source().on_gpu({place.tensor, place.offset + cell.offset, cell.size});
+}
+
+std::vector<Gpu*> ShareRanges::gpus() const {
+  const std::vector<Gpu*> all = share_.gpus();
+  std::vector<Gpu*> own;
+  own.reserve(places_.size());
+  for (const Range& place : places_) own.push_back(all[place.tensor]);
+  return own;
 }
 
 std::unique_ptr<Source::Reader> ShareRanges::reader() const {

@@ -13,7 +13,9 @@ class Share {
   /// Whole tensors. `source` must outlive it, here and below.
   explicit Share(const Source& source);
   /// Each tensor of `source` is the bytes from `offsets[i]` of `wholes[i]`.
-  Share(const Source& source, Schema wholes, std::vector<uint64_t> offsets);
+  /// If it is a copy, `gpus` are those that it was made from.
+  Share(const Source& source, Schema wholes, std::vector<uint64_t> offsets,
+        std::vector<Gpu*> gpus = {});
   /// Both borrow the caller's memory. They throw InvalidArgument.
   Share(const Weights& weights, const Cast& cast);
   Share(const std::vector<Shard>& shards, const Cast& cast);
@@ -22,6 +24,8 @@ class Share {
   const Schema& wholes() const { return wholes_; }
   uint64_t offset(size_t i) const { return offsets_[i]; }
   uint64_t size(size_t i) const { return source_->schema()[i].bytes(); }
+  /// As `gpus_of`.
+  std::vector<Gpu*> gpus() const { return gpus_.empty() ? gpus_of(*source_) : gpus_; }
 
  private:
   void borrow(const Weights& views, const Cast& cast);
@@ -31,6 +35,7 @@ class Share {
   const Source* source_ = nullptr;
   Schema wholes_;
   std::vector<uint64_t> offsets_;
+  std::vector<Gpu*> gpus_;
 };
 
 /// Ranges of the tensors of `schema`, read from a share, as in RangeSource.
@@ -39,11 +44,14 @@ class ShareRanges final : public Source {
   /// Throws Conflict unless the share holds them all. It must outlive this.
   ShareRanges(const Share& share, const Schema& schema, std::span<const Range> ranges);
   std::unique_ptr<Reader> reader() const override;
+  GpuCell on_gpu(const Cell& cell) const override;
+  /// Of each range, as Share::gpus.
+  std::vector<Gpu*> gpus() const;
 
  private:
   class ShareReader;
-  const Source& inner_;
-  std::vector<Range> places_;  ///< Of each range, in `inner_`.
+  const Share& share_;
+  std::vector<Range> places_;  ///< Of each range, in the share.
 };
 
 }  // namespace weightpulse

@@ -49,7 +49,7 @@ class CarriedRanges final : public Source {
 struct OwnPart {
   Cell cell;  ///< All of it.
   Cell part;
-  uint8_t* bytes;
+  Panel bytes;
 
   std::pair<size_t, uint64_t> key() const { return {cell.tensor, cell.offset}; }
 };
@@ -68,9 +68,8 @@ bool is_straddled(const Chain& chain, const Cell& part) {
 void replay(CellReplayer& replayer, const OwnPart& own, const Cell& range, ByteView old) {
   const CellReplayer::Result result = replayer.run(range, old);
   if (result.touched)
-    std::ranges::copy(
-        replayer.bytes_of(result).subspan(own.part.offset - range.offset, own.part.size),
-        own.bytes);
+    own.bytes.write(
+        replayer.bytes_of(result).subspan(own.part.offset - range.offset, own.part.size));
 }
 
 /// Replays parts whose segments need the old bytes of a whole cell, which the ranks pool.
@@ -88,6 +87,7 @@ void replay_pooled(Group& group, const Chain& chain, const std::vector<OwnPart>&
     }
   }
   CellReplayer replayer(chain);
+  Buffer<uint8_t> scratch;
   while (!asked.empty()) {
     std::vector<std::pair<size_t, uint64_t>> batch;
     while (!asked.empty() && batch.size() < kCellsPerExchange)
@@ -96,8 +96,7 @@ void replay_pooled(Group& group, const Chain& chain, const std::vector<OwnPart>&
       for (const auto& key : batch) {
         const auto found = std::ranges::equal_range(all, key, {}, &OwnPart::key);
         out.varint(found.empty() ? 0 : found.front().part.offset - key.second);
-        out.sized(found.empty() ? ByteView()
-                                : ByteView(found.front().bytes, found.front().part.size));
+        out.sized(found.empty() ? ByteView() : found.front().bytes.read(scratch));
       }
     });
     std::vector<WireReader> readers(messages.begin(), messages.end());
@@ -115,6 +114,8 @@ void replay_pooled(Group& group, const Chain& chain, const std::vector<OwnPart>&
 
 class SnapshotBaseline final : public Baseline {
  public:
+  explicit SnapshotBaseline(bool is_on_gpus) : is_on_gpus_(is_on_gpus) {}
+
   const Source& source() const override { return snapshot_->source(); }
   bool is_kept() const override { return true; }
   void advance(const StreamContext& context, Edits& edits) override {
@@ -151,10 +152,11 @@ class SnapshotBaseline final : public Baseline {
 
  private:
   void lay_out(const StreamContext& context, ShardPlan plan, const Share& share) {
-    const auto copy = [&](const Source& source) {
-      snapshot_ = std::make_unique<Snapshot>(source, source.ties(), context.execution());
-    };
     const ShareRanges fresh(share, plan.schema, plan.own());
+    const auto copy = [&](const Source& source) {
+      snapshot_ = std::make_unique<Snapshot>(source, source.ties(), context.execution(),
+                                             fresh.gpus(), is_on_gpus_);
+    };
     if (!snapshot_ || plan.schema != plan_.schema) {
       snapshot_.reset();
       copy(fresh);
@@ -189,25 +191,28 @@ class SnapshotBaseline final : public Baseline {
       const uint64_t start = part.offset - part.offset % kCellBytes;
       const Cell cell = {part.tensor, start,
                          std::min<uint64_t>(kCellBytes, plan_.schema[part.tensor].bytes() - start)};
-      all.push_back({cell, part, snapshot_->source().address(flat)});
+      all.push_back({cell, part, snapshot_->source().panel(flat)});
       const bool needs_cell = is_straddled(chain, part);
       (needs_cell && has_base ? pooled : alone).push_back(all.back());
       if (!needs_cell || !has_base) replayed.push_back(needs_cell ? cell : part);
     }
     replay_pooled(group, chain, all, pooled);
     for_each_cell(replayed, context.execution(), "rebuilding", [&] {
-      return [&, replayer = CellReplayer(chain)](size_t i) mutable {
+      return [&, replayer = CellReplayer(chain), scratch = Buffer<uint8_t>()](size_t i) mutable {
         replay(replayer, alone[i], replayed[i],
-               has_base ? ByteView(alone[i].bytes, alone[i].part.size) : ByteView());
+               has_base ? alone[i].bytes.read(scratch) : ByteView());
       };
     });
   }
 
+  bool is_on_gpus_;
   std::unique_ptr<Snapshot> snapshot_;
 };
 
 }  // namespace
 
-std::unique_ptr<Baseline> snapshot_baseline() { return std::make_unique<SnapshotBaseline>(); }
+std::unique_ptr<Baseline> snapshot_baseline(bool is_on_gpus) {
+  return std::make_unique<SnapshotBaseline>(is_on_gpus);
+}
 
 }  // namespace weightpulse

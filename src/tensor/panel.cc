@@ -1,4 +1,4 @@
-#include "placed/panel.h"
+#include "tensor/panel.h"
 
 #include "base/text.h"
 #include "kernels/crc.h"
@@ -71,12 +71,16 @@ Extents row_major(const Extents& shape) {
   return strides;
 }
 
-bool Panel::is_dense_in_memory() const {
-  return memory.column_stride == 1 && (memory.rows == 1 || memory.row_stride == memory.columns);
+uint64_t Panel::bytes_before(uint64_t offset) const {
+  offset -= std::min(offset, first * memory.width);
+  if (is_dense_in_tensor()) return std::min(offset, bytes());
+  const uint64_t run = memory.columns * memory.width;
+  const uint64_t stride = pitch * memory.width;
+  return std::min(offset / stride * run + std::min(offset % stride, run), bytes());
 }
 
 ByteView Panel::read(Buffer<uint8_t>& scratch) const {
-  if (device == nullptr && is_dense_in_memory()) return {memory.data, bytes()};
+  if (device == nullptr && memory.is_dense()) return {memory.data, bytes()};
   const MutableByteView out = scratch.reset(bytes());
   if (device != nullptr) {
     device->read(memory, out);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "codec/changes.h"
-#include "placed/panel.h"
+#include "tensor/panel.h"
 
 namespace weightpulse {
 
@@ -16,7 +16,7 @@ class Scatter {
 
  private:
   Buffer<uint32_t> lanes_;
-  DeviceMemory* device_ = nullptr;
+  Device* device_ = nullptr;
   uint8_t* start_ = nullptr;
   unsigned width_ = 1;
   Buffer<int64_t> positions_;

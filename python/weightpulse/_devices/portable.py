@@ -1,31 +1,52 @@
-"""Lets the core read and write placements on a device, in batches that it bounds."""
+"""The core's Device in torch operations, for any accelerator that has no backend of its own."""
 
 import bisect
 import threading
-from collections.abc import Iterable
 
 import torch
 
-from weightpulse._devices.transfer import INTEGERS
+from weightpulse._devices.bits import INTEGERS
 from weightpulse._errors import Conflict
 
 Pair = tuple[int, int]
 
+# Not every device has flat addresses, so storages get made-up ones, which are no host's.
+_FIRST_ADDRESS = 1 << 62
 
-class DeviceMemory:
+
+def wait_for(device: torch.device) -> int:
+    """Wait for all that is on this thread's current stream, and return CUDA's handle for that."""
+    if device.type == "cuda":
+        stream = torch.cuda.current_stream(device)
+        stream.synchronize()
+        return int(stream.cuda_stream)
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return 0
+
+
+class PortableDevice:
     """The storages of some tensors on one device. It keeps them alive."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors}
-        self._starts = sorted(storages)
-        self._storages = [storages[start] for start in self._starts]
+    def __init__(self) -> None:
+        self._start_of: dict[int, int] = {}
+        self._starts = [_FIRST_ADDRESS]
+        self._storages: list[torch.UntypedStorage] = []
         self._lock = threading.Lock()
-        self._is_lent = False
+        self._is_suspended = False
 
-    def lend(self, is_lent: bool) -> None:
-        """While it is lent, as to a sleeping engine that has unmapped it, nothing touches it."""
+    def address_of(self, tensor: torch.Tensor) -> int:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in self._start_of:
+            self._start_of[storage.data_ptr()] = self._starts[-1]
+            self._starts.append(self._starts[-1] + (storage.nbytes() // 64 + 1) * 64)
+            self._storages.append(storage)
+        offset = int(tensor.storage_offset()) * tensor.element_size()
+        return self._start_of[storage.data_ptr()] + offset
+
+    def suspend(self, is_suspended: bool) -> None:
         with self._lock:
-            self._is_lent = is_lent
+            self._is_suspended = is_suspended
 
     def read(self, address: int, width: int, shape: Pair, strides: Pair, out: memoryview) -> None:
         with self._lock:
@@ -36,15 +57,17 @@ class DeviceMemory:
         with self._lock:
             rows = self._from(address, width).as_strided(shape, strides)
             rows.copy_(_on_host(data, width).view(shape))
+            wait_for(rows.device)
 
     def scatter(self, address: int, width: int, positions: memoryview, values: memoryview) -> None:
         with self._lock:
             flat = self._from(address, width)
             flat[_on_host(positions, 8).to(flat.device)] = _on_host(values, width).to(flat.device)
+            wait_for(flat.device)
 
     def _from(self, address: int, width: int) -> torch.Tensor:
         """The integers from `address` to the end of its storage."""
-        if self._is_lent:
+        if self._is_suspended:
             raise Conflict("the model's memory has been given back")
         index = bisect.bisect(self._starts, address) - 1
         storage, start = self._storages[index], (address - self._starts[index]) // width

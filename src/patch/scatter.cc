@@ -1,4 +1,4 @@
-#include "placed/scatter.h"
+#include "patch/scatter.h"
 
 namespace weightpulse {
 
@@ -9,7 +9,7 @@ void Scatter::add(const Panel& panel, uint8_t* start, const Edit& edit) {
   const size_t count = changes.count();
   const unsigned width = changes.width();
   if (count == 0) return;
-  const bool is_dense = panel.is_dense_in_memory();
+  const bool is_dense = panel.memory.is_dense();
   if (panel.device == nullptr && is_dense) {
     changes.write_to(panel.memory.data);
     return;

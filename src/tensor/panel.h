@@ -18,13 +18,14 @@ struct Panel {
   uint64_t first;  ///< The element at which the first run starts.
   uint64_t pitch;  ///< From one run's start to the next.
   StridedRows memory;
-  DeviceMemory* device;
+  Device* device;
 
   uint64_t bytes() const { return memory.rows * memory.columns * memory.width; }
   /// The element after the last.
   uint64_t end() const { return first + (memory.rows - 1) * pitch + memory.columns; }
   bool is_dense_in_tensor() const { return memory.rows == 1 || pitch == memory.columns; }
-  bool is_dense_in_memory() const;
+  /// How many of its bytes precede byte `offset` of the tensor.
+  uint64_t bytes_before(uint64_t offset) const;
 
   /// Its bytes, run after run: either in place, or in `scratch`.
   ByteView read(Buffer<uint8_t>& scratch) const;

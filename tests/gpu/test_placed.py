@@ -8,21 +8,10 @@ import torch
 
 import weightpulse as wp
 from support.weights import bits, clone
-from weightpulse._engines import model as engine_model
 from weightpulse._engines.boxes import boxes_of
+from weightpulse._engines.model import TracedModel
 from weightpulse._engines.settings import VARIABLE, choose_settings, fixed_settings
-from weightpulse._tensors import borrowed
 from weightpulse.torch import PlacedSubscriber, Placement
-
-DEVICES = ["host", "cpu", *(["cuda"] if torch.cuda.is_available() else [])]
-
-
-@pytest.fixture(params=DEVICES)
-def device(request, monkeypatch):
-    """With "cpu", the code for devices runs on the host."""
-    if request.param == "cpu":
-        monkeypatch.setattr(engine_model, "is_on_device", borrowed.has_memory)
-    return request.param.replace("host", "cpu")
 
 
 class Run:
@@ -40,10 +29,10 @@ class Run:
         return self.publisher.publish(self.weights, 0).sequence
 
 
-def test_given_placements_follow_and_are_repaired(tmp_path, device):
+def test_given_placements_follow_and_are_repaired(tmp_path, anywhere):
     run = Run(tmp_path, {"q": (40, 30), "k": (8, 30), "turned": (6, 500), "head": (2,)})
-    fused = torch.zeros(48, 32, dtype=torch.bfloat16, device=device)
-    turned = torch.zeros(500, 6, dtype=torch.bfloat16, device=device)
+    fused = anywhere.put(torch.zeros(48, 32, dtype=torch.bfloat16))
+    turned = anywhere.put(torch.zeros(500, 6, dtype=torch.bfloat16))
     views = {"q": fused[:40, :30], "k": fused[40:, :30], "turned": turned.T}
     placements = [
         Placement("q", views["q"][:, :7]),
@@ -62,9 +51,7 @@ def test_given_placements_follow_and_are_repaired(tmp_path, device):
         update = subscriber.fetch()
         assert update.info.repaired == is_damaged
         update.commit()
-        assert bits({n: t.cpu() for n, t in views.items()}) == bits(
-            {n: run.weights[n] for n in views}
-        )
+        assert bits(views) == bits({n: run.weights[n] for n in views})
     assert subscriber.prove() == wp.Proof(["k", "q", "turned"], [], ["head"])
     assert not fused[:, 30:].any()
     assert subscriber.fetch() is None
@@ -111,12 +98,12 @@ def test_any_view_becomes_boxes_that_copy_the_same():
 class Toy(torch.nn.Module):
     """`loaders` has, for each name, what to do with the model and the tensor."""
 
-    def __init__(self, shapes, loaders, device="cpu"):
+    def __init__(self, shapes, loaders):
         super().__init__()
         self.loaders, self.loads = loaders, 0
         for name, shape in shapes.items():
             dtype = torch.float32 if name == "wide" else torch.bfloat16
-            zeros = torch.zeros(shape, dtype=dtype, device=device)
+            zeros = torch.zeros(shape, dtype=dtype)
             self.register_parameter(name, torch.nn.Parameter(zeros, requires_grad=False))
 
     def load_weights(self, weights):
@@ -170,7 +157,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("case", LOADERS)
-def test_a_traced_model_ends_as_a_fresh_one_does(tmp_path, case, device):
+def test_a_traced_model_ends_as_a_fresh_one_does(tmp_path, case, anywhere):
     loader, shape, outcome = LOADERS[case]
     run = Run(tmp_path, {"w": (6, 4), "a": (5,), "b": (3,), "ignored": (2,)})
 
@@ -182,11 +169,11 @@ def test_a_traced_model_ends_as_a_fresh_one_does(tmp_path, case, device):
             "ignored": lambda m, t: None,
         }
         shapes = {case if case in {"wide", "padded"} else "w": shape, "fused": (8,)}
-        return Toy(shapes, loaders, device).load_weights(clone(run.weights).items())
+        return anywhere.adopt(Toy(shapes, loaders)).load_weights(clone(run.weights).items())
 
     def state(model):
         extra = {"derived": model.derived} if case == "derived" else {}
-        return bits({name: each.cpu() for name, each in (model.state_dict() | extra).items()})
+        return bits(model.state_dict() | extra)
 
     model = fresh()
     subscriber = PlacedSubscriber(run.url, model, started_from=run.first)
@@ -252,7 +239,7 @@ def test_what_post_processing_derives_is_refreshed(tmp_path):
             if self is packers[0]:
                 layer.packed = layer.w.flip(0)
 
-    class Engine(engine_model.TracedModel):
+    class Engine(TracedModel):
         def post_processors(self):
             return [(self.module, each) for each in packers]
 

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <weightpulse/bytes.h>
+
+#include <memory>
+
+namespace weightpulse {
+
+#pragma GCC visibility push(default)
+
+/// Rows of elements of `width` bytes. Strides count elements.
+struct StridedRows {
+  uint8_t* data;
+  unsigned width;
+  uint64_t rows;
+  uint64_t columns;
+  uint64_t row_stride;
+  uint64_t column_stride;
+
+  bool is_dense() const { return column_stride == 1 && (rows == 1 || row_stride == columns); }
+};
+
+/// Memory that the host cannot address. With these three calls, the library can take a tensor on
+/// any device, by reading it to the host piece by piece. They come from any thread, each must be
+/// done when it returns, and none moves more than 16 MiB.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  /// Copies the elements to `out`, row by row.
+  virtual void read(const StridedRows& from, MutableByteView out) = 0;
+  /// The reverse.
+  virtual void write(const StridedRows& to, ByteView bytes) = 0;
+  /// Puts value i, of `width` bytes, at `data + positions[i] * width`.
+  virtual void scatter(uint8_t* data, unsigned width, std::span<const int64_t> positions,
+                       ByteView values) = 0;
+};
+
+/// An NVIDIA GPU. The library compares, hashes and patches its tensors where they lie, and moves
+/// only the changes. When the GPU fails or runs out of memory, calls throw IoError.
+class CudaDevice : public Device {
+ public:
+  /// Later work goes on this `cudaStream_t`, after whatever is there.
+  virtual void use_stream(void* stream) = 0;
+  /// Waits for any pass that is under way. While it is suspended, as when an engine has unmapped
+  /// its weights, whatever would touch them throws Conflict.
+  virtual void suspend(bool is_suspended) = 0;
+};
+
+/// Loads the CUDA plug-in, and at a GPU's first use checks it against the CPU. Throws NotFound if
+/// there is no plug-in, driver or such GPU, and IoError if the check fails.
+std::shared_ptr<CudaDevice> cuda_device(int index, void* stream = nullptr);
+
+#pragma GCC visibility pop
+
+}  // namespace weightpulse

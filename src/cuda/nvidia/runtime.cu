@@ -1,0 +1,98 @@
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <weightpulse/error.h>
+
+#include "cuda/runtime.h"
+
+namespace weightpulse::gpu::runtime {
+namespace {
+
+void check(cudaError_t status, const std::string& what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next launch would report it again.
+  throw IoError("the GPU could not " + what + ": " + cudaGetErrorString(status));
+}
+
+cudaStream_t of(Stream stream) { return static_cast<cudaStream_t>(stream); }
+
+/// The runtime can only go back to a GPU by its number. On a thread that had none, that would start
+/// a context on GPU 0, and every rank would take memory there.
+struct Driver {
+  void* library = ::dlopen("libcuda.so.1", RTLD_NOW);
+  int (*get_context)(void**) = find<void**>("cuCtxGetCurrent");
+  int (*set_context)(void*) = find<void*>("cuCtxSetCurrent");
+
+  template <typename Argument>
+  int (*find(const char* symbol) const)(Argument) {
+    void* found = library != nullptr ? ::dlsym(library, symbol) : nullptr;
+    if (found == nullptr) throw NotFound("there is no NVIDIA driver on this machine");
+    return reinterpret_cast<int (*)(Argument)>(found);
+  }
+};
+
+const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+}  // namespace
+
+int count() {
+  driver();
+  int found = 0;
+  const cudaError_t status = cudaGetDeviceCount(&found);
+  if (status == cudaSuccess && found != 0) return found;
+  throw NotFound("CUDA " + std::to_string(CUDART_VERSION / 1000) +
+                 " finds no GPU that it can use: " +
+                 cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status));
+}
+
+Scope::Scope(int index) {
+  driver().get_context(&outer_);
+  check(cudaSetDevice(index), "be selected");
+}
+
+Scope::~Scope() { driver().set_context(outer_); }
+
+std::string name(int index) {
+  cudaDeviceProp properties = {};
+  check(cudaGetDeviceProperties(&properties, index), "tell its name");
+  return properties.name;
+}
+
+Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "make a stream");
+  return stream;
+}
+
+// cudaFree would wait for the whole GPU, and so for other ranks' collectives.
+uint8_t* allocate(size_t size, Stream stream) {
+  void* data = nullptr;
+  check(cudaMallocAsync(&data, size, of(stream)), "allocate " + std::to_string(size) + " bytes");
+  return static_cast<uint8_t*>(data);
+}
+
+uint8_t* allocate_pinned(size_t size) {
+  void* data = nullptr;
+  check(cudaHostAlloc(&data, size, cudaHostAllocMapped | cudaHostAllocPortable),
+        "pin " + std::to_string(size) + " bytes of the host's memory");
+  return static_cast<uint8_t*>(data);
+}
+
+void release(int index, uint8_t* data, bool is_pinned, Stream stream) noexcept {
+  try {
+    const Scope scope(index);
+    check(is_pinned ? cudaFreeHost(data) : cudaFreeAsync(data, of(stream)), "free memory");
+    synchronize(stream);  // Only then does the pool hand it back, for the framework to use.
+  } catch (const std::exception&) {
+  }
+}
+
+void copy(void* to, const void* from, size_t size, Stream stream) {
+  check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, of(stream)), "copy");
+}
+
+void synchronize(Stream stream) { check(cudaStreamSynchronize(of(stream)), "finish its work"); }
+
+}  // namespace weightpulse::gpu::runtime
