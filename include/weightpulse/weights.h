@@ -108,8 +108,10 @@ struct Cast {
 
 }  // namespace weightpulse
 
+// NOLINTBEGIN(bugprone-std-namespace-modification): the standard asks for these.
 template <typename Byte>
 struct std::tuple_size<weightpulse::BasicTensor<Byte>> : std::integral_constant<size_t, 2> {};
 template <size_t I, typename Byte>
 struct std::tuple_element<I, weightpulse::BasicTensor<Byte>>
     : std::tuple_element<I, std::tuple<weightpulse::TensorInfo, std::span<Byte>>> {};
+// NOLINTEND(bugprone-std-namespace-modification)

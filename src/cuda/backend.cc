@@ -218,8 +218,8 @@ class ThrustBackend final : public Backend {
     ~Turn() {
       try {
         if (std::uncaught_exceptions() != 0) runtime::synchronize(stream_);
-      } catch (
-          const Error&) {  // NOLINT(bugprone-empty-catch): the first failure is the one to tell.
+        // NOLINTNEXTLINE(bugprone-empty-catch): the first failure is the one to tell.
+      } catch (const Error&) {
       }
     }
 

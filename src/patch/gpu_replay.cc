@@ -129,7 +129,8 @@ GpuReplay replay_on_gpus(const Chain* chain, const std::vector<Cell>& cells,
       int64_t bytes = 0;
       for (const auto& [p, item] : planned)
         bytes += static_cast<int64_t>(item.keys.size() * sizeof(uint32_t) + item.values.size());
-      if (planned.empty() || (bytes != 0 && (room -= bytes) < 0)) continue;
+      const int64_t left = room -= bytes;
+      if (planned.empty() || (bytes != 0 && left < 0)) continue;
       replay.cells[i].remainders.resize(panels.size());
       for (auto& [p, item] : planned) {
         item.task.part = p;

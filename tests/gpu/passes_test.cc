@@ -160,7 +160,8 @@ TEST_P(GpuPasses, ACastOnTheWayIsTheCastOfTheCpu) {
 }
 
 TEST_P(GpuPasses, ARoutineStepMovesLittleMoreThanItsChanges) {
-  constexpr int64_t kBytesPerCell = 1024;
+  constexpr int64_t kCells = 5;
+  constexpr int64_t kBytesPerCell = 1000;
   Trainer trainer(4'000'000);
   const GpuModel held(trainer.model());
   const GpuModel fresh(trainer.step());
@@ -173,7 +174,7 @@ TEST_P(GpuPasses, ARoutineStepMovesLittleMoreThanItsChanges) {
   // Both ends together stay within 12 bytes.
   for (const int64_t moved : {sent, taken}) {
     EXPECT_GE(moved, 6 * changes);
-    EXPECT_LE(moved, 6 * changes + 9 * kBytesPerCell);
+    EXPECT_LE(moved, 6 * changes + kCells * kBytesPerCell);
   }
 }
 
@@ -239,7 +240,22 @@ TEST_P(GpuPasses, AlteredSegmentsAreRefusedOrHarmless) {
   EXPECT_GT(refused, 300);
 }
 
-TEST(GpuPasses32, PositionsBeyond32Bits) {
+TEST(GpuMemory, AWorkerKeepsNoMoreThanASixteenthAndTheStagingSize) {
+  Model before;
+  before.add("w", DType::kU8, {40 << 20});
+  Model after = before;
+  for (size_t i = 0; i < after["w"].size(); i += 9) ++after["w"][i];
+  const GpuModel held(before);
+  StandInCounters& counters = *stand_in_counters();
+  const int64_t idle = counters.peak = counters.held;
+  weightpulse::apply(diff(before.view(), after.view(), {Codec::kAbsolute}), held.target());
+  EXPECT_EQ(held.read(), after);
+  // All the changes would take 23 MB.
+  EXPECT_GT(counters.peak - idle, 17 << 20);
+  EXPECT_LE(counters.peak - idle, (40 << 20) / 16 + (16 << 20));
+}
+
+TEST(GpuMemory, PositionsBeyond32Bits) {
   constexpr uint64_t kSize = (uint64_t{1} << 32) + 32;
   const TensorInfo info = {"huge", DType::kBF16, {kSize / 2}};
   const std::shared_ptr<Device> device = stand_in();

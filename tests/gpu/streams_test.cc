@@ -77,7 +77,7 @@ TEST_P(GpuStreams, ARoutineStepBringsOnlyChangesToTheHost) {
   trained.load(trainer.step());
   StandInCounters before = counters_;
   const auto changes = static_cast<int64_t>(publisher.publish(trained.view(), 1).changed);
-  constexpr int64_t kForCells = 9 * 1024;
+  constexpr int64_t kForCells = 5 * 1000;
   EXPECT_LE(counters_.to_host - before.to_host, 6 * changes + kForCells);
   EXPECT_LE(counters_.to_gpu - before.to_gpu, (GetParam() ? 0 : size) + kForCells);
 
@@ -111,6 +111,56 @@ TEST_P(GpuStreams, FailedUploadsAndWaitingStepsLeaveTheSnapshotRight) {
   }
   publisher.flush();
   expect_stream_holds(trainer.model());
+}
+
+TEST_P(GpuStreams, WeightsThatChangeDuringAPublishAreNeverSentTorn) {
+  /// Overwrites some weights once the caller's stream has been synchronised so many times.
+  struct Meddler {
+    static void run(void* given) {
+      Meddler& self = *static_cast<Meddler*>(given);
+      if (self.turns-- != 0) return stand_in_enqueue(0, nullptr, run, given);
+      std::ranges::copy(self.bytes, self.weights.begin());
+    }
+    int turns;
+    Bytes bytes;
+    MutableByteView weights;
+  };
+  Trainer trainer;
+  const GpuModel trained(trainer.model());
+  Publisher publisher(store_, options_);
+  int refused = 0;
+  for (const bool undoes : {false, true}) {
+    for (int turns = 0; turns < 3; ++turns) {
+      const Model before = trainer.model();
+      trained.load(before);
+      publisher.publish(trained.view(), 0);
+      const Model first = trainer.step();
+      Model second = undoes ? before : trainer.step();
+      trained.load(first);
+      Meddler meddler = {turns, second["layer.weight"], trained.target()[1].data};
+      stand_in_enqueue(0, nullptr, Meddler::run, &meddler);
+      const std::string error = error_of([&] { publisher.publish(trained.view(), 1); });
+      while (meddler.turns >= 0) stand_in_synchronize(0, nullptr);
+      EXPECT_THAT(error, testing::ContainsRegex("^no error|^Conflict: the weights changed"));
+      expect_stream_holds(error != "no error" ? before : turns == 0 ? second : first);
+      refused += error != "no error" ? 1 : 0;
+    }
+  }
+  EXPECT_EQ(refused, 2);
+}
+
+TEST_P(GpuStreams, AWorkerTakesCellsThatRanksShared) {
+  options_.codec = GetParam() ? Codec::kRelative : Codec::kAbsolute;
+  Trainer trainer(1'500'000);
+  const GpuModel served(trainer.model());
+  Subscriber subscriber(store_, served.target());
+  Cluster cluster(3, store_, options_);
+  EXPECT_THAT(cluster.publish(trainer.model(), 0), kAllFine);
+  subscriber.sync();
+  EXPECT_THAT(cluster.publish(trainer.step(), 1), kAllFine);
+  EXPECT_LT(traffic_of([&] { subscriber.fetch().value().commit(); }),
+            6 * cluster.last.changed + 5000);
+  EXPECT_EQ(served.read(), trainer.model());
 }
 
 TEST_P(GpuStreams, RanksKeepOnlyTheReplicasThatTheySend) {

@@ -29,7 +29,8 @@ inline int64_t traffic_of(const std::function<void()>& work) {
   return after.to_gpu - before.to_gpu + after.to_host - before.to_host;
 }
 
-/// A model's tensors, dealt out in turn to `gpus`. Each starts `shift` bytes past a page.
+/// A model's tensors, dealt out in turn to `gpus`. Each ends `shift` bytes before a page that
+/// faults.
 class GpuModel {
  public:
   explicit GpuModel(const Model& model, size_t shift = 0, const std::vector<int>& gpus = {0})
@@ -40,7 +41,7 @@ class GpuModel {
       const int gpu = gpus_.emplace_back(gpus[gpus_.size() % gpus.size()]);
       const size_t size = tensor.data.size();
       memory_.emplace_back(stand_in_allocate(gpu, shift + size), stand_in_free);
-      weights_.push_back({tensor.info, {memory_.back().get() + shift, size}, devices[gpu]});
+      weights_.push_back({tensor.info, {memory_.back().get(), size}, devices[gpu]});
     }
     load(model);
   }

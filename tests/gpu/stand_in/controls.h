@@ -22,7 +22,7 @@ struct StandInCounters {
 };
 StandInCounters* stand_in_counters();
 
-/// Zeros, which are not counted.
+/// Zeros, which are not counted. They end at the end of a page.
 uint8_t* stand_in_allocate(int gpu, size_t size);
 void stand_in_free(uint8_t* data);
 void stand_in_enqueue(int gpu, void* stream, void (*work)(void*), void* argument);

@@ -1,4 +1,3 @@
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #include <weightpulse/error.h>
@@ -22,7 +21,8 @@ constexpr int kElsewhere = -2;
 struct Block {
   int gpu;
   size_t size;
-  size_t mapped;  ///< A page that is never open follows.
+  uint8_t* pages;  ///< It ends where these do, and a page that is never open follows.
+  size_t mapped;
 };
 
 struct Machine {
@@ -66,25 +66,25 @@ uint8_t* map_block(int gpu, size_t size, bool has_garbage) {
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   require(start != MAP_FAILED, "it was asked for more than the host has");
   ::madvise(start, mapped, MADV_HUGEPAGE);  // Fewer pages open and close sooner.
-  auto* data = static_cast<uint8_t*>(start);
+  auto* pages = static_cast<uint8_t*>(start);
+  uint8_t* data = pages + mapped - size;
   if (has_garbage) std::memset(data, 0xA5, size);
-  ASAN_POISON_MEMORY_REGION(data + size, mapped - size);
   const size_t open = gpu == kPinned ? mapped : 0;
-  ::mprotect(data + open, mapped + page - open, PROT_NONE);
-  machine().blocks[data] = {gpu, size, mapped};
+  ::mprotect(pages + open, mapped + page - open, PROT_NONE);
+  machine().blocks[data] = {gpu, size, pages, mapped};
   return data;
 }
 
 Block unmap_block(uint8_t* data) {
   const Block block = machine().blocks.at(data);
   machine().blocks.erase(data);
-  ASAN_UNPOISON_MEMORY_REGION(data + block.size, block.mapped - block.size);
-  ::munmap(data, block.mapped + ::getpagesize());
+  ::munmap(block.pages, block.mapped + ::getpagesize());
   return block;
 }
 
 uint8_t* allocate_counted(int gpu, size_t size) {
   const std::scoped_lock lock(machine().mutex);
+  size = (size + 7) / 8 * 8;
   StandInCounters& counters = machine().counters;
   if (++counters.allocations == counters.failing_allocation)
     throw IoError("the GPU could not allocate " + std::to_string(size) + " bytes: out of memory");
@@ -95,7 +95,7 @@ uint8_t* allocate_counted(int gpu, size_t size) {
 
 void protect(int gpu, int access) {
   for (const auto& [data, block] : machine().blocks) {
-    if (block.gpu == gpu) ::mprotect(data, block.mapped, access);
+    if (block.gpu == gpu) ::mprotect(block.pages, block.mapped, access);
   }
 }
 
