@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import functools
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from unittest import mock
@@ -159,13 +160,14 @@ def main() -> None:
         "pinned snapshot": ours(run, diff_on_device=False),
         "portable path": ours(run, has_backend=False),
     }
+    where = torch.cuda.get_device_name() if arguments.device == "cuda" else "no GPU"
+    print(f"{where}; {machine()}")
     rows = []
     for name, method in methods.items():
         with method as calls:
             rows.append(measure(run, name, calls, fixed if "snapshot" in name else 0))
         del calls
-    where = torch.cuda.get_device_name() if arguments.device == "cuda" else "no GPU"
-    print(f"{where}; {machine()}")
+        print(rows[-1], file=sys.stderr)  # In case a time limit ends the run.
     print_table(f"{run.size / 1e9:.3g} GB of synthetic BF16, 1% changed", rows)
     print("\nTargets for an H100 at 14 GB: stall 150 ms, pause 20 ms, extra memory 5%.")
 

@@ -49,7 +49,10 @@ class CudaDevice : public Device {
 
 /// Loads the CUDA plug-in, and at a GPU's first use checks it against the CPU. Throws NotFound if
 /// there is no plug-in, driver or such GPU, and IoError if the check fails.
-std::shared_ptr<CudaDevice> cuda_device(int index, void* stream = nullptr);
+/// From then on, an allocation that fails on any GPU calls `make_room`, from any thread, and is
+/// tried once more. That is the time to empty a framework's cache. It must not call this library.
+std::shared_ptr<CudaDevice> cuda_device(int index, void* stream = nullptr,
+                                        void (*make_room)() = nullptr);
 
 #pragma GCC visibility pop
 

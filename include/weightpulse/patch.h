@@ -100,6 +100,7 @@ class [[nodiscard]] Update {
   /// For the library's own use.
   struct State;
   explicit Update(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+  const State& state() const { return *state_; }
 
  private:
   std::shared_ptr<const State> state_;

@@ -35,7 +35,7 @@ class [[nodiscard]] StreamUpdate {
 
   const Synced& info() const;
   std::vector<std::string> changed_tensors() const;
-  /// As Update::changes, for one of those.
+  /// As Update::changes, for one of those. On a GPU, it throws Conflict after a commit and a fetch.
   TensorChanges changes(std::string_view name) const;
 
  private:

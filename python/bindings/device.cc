@@ -40,6 +40,10 @@ class PythonDevice final : public Device {
   std::shared_ptr<nb::object> object_;
 };
 
+void make_room() {
+  run_python([] { nb::module_::import_("torch.cuda").attr("empty_cache")(); });
+}
+
 CudaDevice& cuda_of(const DeviceHandle& handle) {
   return dynamic_cast<CudaDevice&>(*handle.device);
 }
@@ -50,7 +54,9 @@ void bind_device(nb::module_& module) {
   nb::class_<DeviceHandle>(module, "Device")
       .def_static(
           "cuda",
-          [](int index) { return DeviceHandle{released([&] { return cuda_device(index); })}; })
+          [](int index) {
+            return DeviceHandle{released([&] { return cuda_device(index, nullptr, make_room); })};
+          })
       .def_static("portable",
                   [](nb::object object) {
                     return DeviceHandle{std::make_shared<PythonDevice>(std::move(object))};

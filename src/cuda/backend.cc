@@ -59,7 +59,7 @@ struct Lists {
 
 class ThrustBackend final : public Backend {
  public:
-  explicit ThrustBackend(int index) : index_(index) {
+  ThrustBackend(int index, void (*make_room)()) : index_(index), make_room_(make_room) {
     const runtime::Scope scope(index_);
     name_ = runtime::name(index_);
     own_stream_ = runtime::make_stream();
@@ -78,7 +78,7 @@ class ThrustBackend final : public Backend {
   std::shared_ptr<uint8_t> allocate(size_t size, bool is_pinned) override {
     const runtime::Scope scope(index_);
     std::shared_ptr<uint8_t> memory(
-        is_pinned ? runtime::allocate_pinned(size) : runtime::allocate(size, own_stream_),
+        is_pinned ? runtime::allocate_pinned(size) : allocate_on_gpu(size),
         [index = index_, is_pinned, stream = own_stream_](uint8_t* data) {
           runtime::release(index, data, is_pinned, stream);
         });
@@ -229,6 +229,15 @@ class ThrustBackend final : public Backend {
     Stream stream_;
   };
 
+  uint8_t* allocate_on_gpu(size_t size) const {
+    try {
+      return runtime::allocate(size, own_stream_);
+    } catch (const IoError&) {
+      make_room_();
+      return runtime::allocate(size, own_stream_);
+    }
+  }
+
   static uint32_t chunks_of(const Region& region) {
     return (region.size + kChunkBytes - 1) / kChunkBytes;
   }
@@ -288,7 +297,12 @@ class ThrustBackend final : public Backend {
   void bring_pinned(const Batch& batch) {
     for (Task& task : std::span(near_->tasks, batch.task_count)) {
       if (!task.is_pinned) continue;
-      if (!window_) window_ = allocate(kBatchBytes, false);
+      if (window_words_ < batch.words) {
+        window_words_ = 0;
+        window_.reset();
+        window_ = allocate(size_t{batch.words} * kWordBytes, false);
+        window_words_ = batch.words;
+      }
       uint8_t* place = window_.get() + size_t{task.first_word} * kWordBytes;
       copy(place, std::exchange(task.held.data, place), task.held.size);
     }
@@ -302,6 +316,7 @@ class ThrustBackend final : public Backend {
   }
 
   void conclude(const Batch& batch, const Lists& lists) const {
+    for_each(lists.changes, HashChange{batch});
     accumulate(batch.terms, lists.changes, Xor());
     for_each(batch.task_count, Conclude{batch});
   }
@@ -320,6 +335,7 @@ class ThrustBackend final : public Backend {
   }
 
   const int index_;
+  void (*const make_room_)();
   std::string name_;
   Stream own_stream_ = nullptr;
   std::shared_ptr<uint8_t> near_memory_;
@@ -328,10 +344,11 @@ class ThrustBackend final : public Backend {
   Staging* near_ = nullptr;
   Workspace* far_ = nullptr;
   std::shared_ptr<uint8_t> window_;
+  uint32_t window_words_ = 0;
   Stream stream_ = nullptr;
 };
 
-Backend* open(int index) { return new ThrustBackend(index); }
+Backend* open(int index, void (*make_room)()) { return new ThrustBackend(index, make_room); }
 
 }  // namespace
 }  // namespace weightpulse::gpu

@@ -60,11 +60,10 @@ struct Batch {
     return terms[first + count] ^ terms[first];
   }
 
-  /// Notes what change `i` adds to the remainder, and keeps it.
+  /// Notes change `i` for HashChange, and keeps it.
   constexpr void record(const Task& task, uint32_t i, uint32_t lane, uint32_t old,
                         uint32_t fresh) const {
-    terms[i] = crc->append_zeros(crc->extend(0, old ^ fresh, task.width),
-                                 bytes_after(task.held, (lane + 1) * task.width - 1));
+    terms[i] = uint64_t{lane} << 32 | (old ^ fresh);
     if (kept_positions == nullptr) return;
     kept_positions[i] = lane;
     set(kept_values + value_offset(task, i), task.width, fresh);
@@ -260,6 +259,18 @@ struct Locate : Batch {
       }
     }
     return kNowhere;
+  }
+};
+
+/// For each change: what it adds to the remainder. That takes many steps, and within List the
+/// threads that have no change just there would wait for them.
+struct HashChange : Batch {
+  constexpr void operator()(uint32_t i) const {
+    const Task& task = task_of_change(i);
+    if (task.outcome != Outcome::kDone) return;
+    const uint32_t lane = terms[i] >> 32;
+    terms[i] = crc->append_zeros(crc->extend(0, static_cast<uint32_t>(terms[i]), task.width),
+                                 bytes_after(task.held, (lane + 1) * task.width - 1));
   }
 };
 

@@ -9,7 +9,8 @@ namespace weightpulse::gpu::runtime {
 /// As Plugin::count.
 int count();
 
-/// Makes a GPU this thread's own, and afterwards gives the thread back what it had.
+/// Makes a GPU this thread's own, and keeps its calls from spoiling a CUDA graph that another
+/// thread is capturing. Afterwards it gives the thread back what it had.
 class Scope {
  public:
   explicit Scope(int index);
@@ -19,6 +20,7 @@ class Scope {
 
  private:
   void* outer_ = nullptr;
+  [[maybe_unused]] int outer_capture_mode_ = 0;
 };
 
 std::string name(int index);

@@ -131,8 +131,9 @@ class Backend {
 struct Plugin {
   /// Throws NotFound, saying why, in place of returning 0.
   int (*count)();
-  /// The result is never freed, since CUDA may shut down before the library does.
-  Backend* (*open)(int index);
+  /// The result is never freed, since CUDA may shut down before the library does. When the GPU is
+  /// full, it calls `make_room` and tries once more.
+  Backend* (*open)(int index, void (*make_room)());
 };
 inline constexpr const char* kPluginSymbol = "weightpulse_plugin_1";
 

@@ -24,6 +24,8 @@ const gpu::Plugin& plugin() {
   return loaded;
 }
 
+std::atomic<void (*)()> room_maker = +[] {};
+
 void check_size(uint64_t needed, uint64_t given) {
   if (needed != given || given > gpu::kStagingBytes)
     throw InvalidArgument(concat("a copy of ", needed, " bytes was given ", given,
@@ -42,6 +44,8 @@ struct Gpu::Shared {
 
 int Gpu::count() { return plugin().count(); }
 
+void Gpu::make_room_with(void (*make_room)()) { room_maker = make_room; }
+
 std::shared_ptr<Gpu> Gpu::open(int index, gpu::Stream stream) {
   // Never freed, since a thread may still be uploading while the process exits.
   static auto& opened = *new std::map<int, Shared>;
@@ -50,7 +54,7 @@ std::shared_ptr<Gpu> Gpu::open(int index, gpu::Stream stream) {
   if (!opened.contains(index)) {
     if (const int found = count(); index < 0 || index >= found)
       throw NotFound(concat("there is no GPU ", index, "; CUDA finds ", found));
-    opened.try_emplace(index, *plugin().open(index));
+    opened.try_emplace(index, *plugin().open(index, [] { room_maker.load()(); }));
   }
   return std::make_shared<Gpu>(opened.at(index), stream);
 }

@@ -17,6 +17,8 @@ class Gpu final : public CudaDevice, public std::enable_shared_from_this<Gpu> {
   static int count();
   /// It is not checked against the CPU. Throws NotFound or IoError.
   static std::shared_ptr<Gpu> open(int index, gpu::Stream stream);
+  /// As for `cuda_device`. It holds for every GPU of the process.
+  static void make_room_with(void (*make_room)());
   /// Null for the host, and for any other device.
   static Gpu* of(Device* device) { return dynamic_cast<Gpu*>(device); }
 

@@ -62,6 +62,7 @@ class Examination {
     }
     for (const DType dtype : {DType::kBF16, DType::kF16})
       attempt(concat("compare from F32 to ", to_string(dtype)), [&] { return cast(dtype); });
+    attempt("scatter from the host", [&] { return catch_up(); });
     attempt("pinned snapshot", [&] { return pinned(); });
     attempt("placements", [&] { return placements(); });
     return checks_;
@@ -137,6 +138,15 @@ class Examination {
     return timed([&] { update = prepare(patch, held.weights()); });
   }
 
+  /// The host decodes a chain of patches, and sends the changes.
+  bool catch_up() {
+    const std::unique_ptr<Snapshot> held = upload(host_.before, {});
+    const Patch forth = diff(host_.before, host_.after);
+    const Patch chain[] = {forth, diff(host_.after, host_.before), forth};
+    const Update update = prepare(chain, held->weights());
+    return timed([&] { update.commit(); }) && holds(*held, host_.after);
+  }
+
   bool pinned() {
     const Source& old = before_->source();
     const Snapshot held(old, old.ties(), {}, gpus_of(old));
@@ -205,9 +215,10 @@ std::vector<GpuReport> doctor_gpus() {
   return reports;
 }
 
-std::shared_ptr<CudaDevice> cuda_device(int index, void* stream) {
+std::shared_ptr<CudaDevice> cuda_device(int index, void* stream, void (*make_room)()) {
   static std::mutex mutex;
   static std::set<int> passed;
+  if (make_room != nullptr) Gpu::make_room_with(make_room);
   std::shared_ptr<Gpu> gpu = Gpu::open(index, stream);
   const std::scoped_lock lock(mutex);
   if (passed.contains(index)) return gpu;

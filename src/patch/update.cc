@@ -1,4 +1,4 @@
-#include <weightpulse/patch.h>
+#include "patch/update.h"
 
 #include "base/text.h"
 #include "patch/collector.h"
@@ -35,8 +35,16 @@ struct Update::State {
   MemoryTarget target;
   unsigned threads;
   std::vector<Write> writes = {};
-  GpuReplay far = {};
+  mutable GpuReplay far = {};
+  mutable bool is_freed = false;  ///< Of `far.edits`.
+  std::unique_ptr<std::shared_mutex> freeing = std::make_unique<std::shared_mutex>();
 };
+
+void free_gpu_memory(const Update::State& committed) {
+  const std::scoped_lock lock(*committed.freeing);
+  committed.is_freed |= !committed.far.edits.empty();
+  committed.far.edits = {};
+}
 
 namespace {
 
@@ -127,6 +135,7 @@ void Update::commit() const {
       }
     };
   });
+  const std::shared_lock lock(*state_->freeing);
   state_->far.edits.write();
 }
 
@@ -144,6 +153,9 @@ std::vector<std::string> Update::changed_tensors() const {
 }
 
 TensorChanges Update::changes(std::string_view name) const {
+  const std::shared_lock lock(*state_->freeing);
+  if (state_->is_freed)
+    throw Conflict("the update's changes have left the GPU; ask for them before the next fetch");
   const MemoryTarget& target = state_->target;
   const std::optional<size_t> found = find_tensor(target.schema(), name);
   if (!found) throw NotFound(concat("the update has no tensor ", quote(name)));

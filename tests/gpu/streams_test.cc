@@ -92,6 +92,30 @@ TEST_P(GpuStreams, ARoutineStepBringsOnlyChangesToTheHost) {
   EXPECT_EQ(served.read(), trainer.model());
 }
 
+TEST_P(GpuStreams, AFetchFreesTheLastCommittedUpdateAndNoOther) {
+  Trainer trainer;
+  const GpuModel served(trainer.model());
+  Publisher publisher(store_, options_);
+  Subscriber subscriber(store_, served.target());
+  publisher.publish(trainer.model().view(), 0);
+  subscriber.sync();
+  publisher.publish(trainer.step().view(), 1);
+  const int64_t idle = counters_.held;
+  const StreamUpdate update = subscriber.fetch().value();
+  const int64_t waiting = counters_.held;
+  EXPECT_GT(waiting, idle);
+  EXPECT_TRUE(subscriber.fetch());
+  update.commit();
+  EXPECT_EQ(counters_.held, waiting);
+  EXPECT_FALSE(update.changes("layer.weight").positions.empty());
+
+  EXPECT_FALSE(subscriber.fetch());
+  EXPECT_EQ(counters_.held, idle);
+  EXPECT_ERROR(update.changes("layer.weight"), "^Conflict.*before the next fetch");
+  update.commit();
+  EXPECT_EQ(served.read(), trainer.model());
+}
+
 TEST_P(GpuStreams, FailedUploadsAndWaitingStepsLeaveTheSnapshotRight) {
   Trainer trainer;
   const GpuModel trained(trainer.model());

@@ -56,6 +56,20 @@ def test_a_gpu_that_sums_wrongly_fails():
     assert "a GPU failed these checks: hash, " in result.stderr
 
 
+@no_gpu
+def test_first_use_leaves_only_the_fixed_buffers():
+    program = f"""
+import ctypes, weightpulse
+weightpulse._core.Device.cuda(0)
+counters = ctypes.CDLL({str(STAND_IN)!r}).stand_in_counters
+counters.restype = ctypes.POINTER(ctypes.c_int64)
+print(counters()[2], counters()[4])
+"""
+    environment = os.environ | {"WEIGHTPULSE_CUDA": str(STAND_IN)}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
+    assert [round(int(size) / 1e6) for size in printed.split()] == [59, 18]
+
+
 def test_the_real_plugin_says_that_it_has_no_gpu():
     error = doctor("--gpu", code=3, CUDA_VISIBLE_DEVICES="").stderr
     assert "no NVIDIA driver" in error or "finds no GPU" in error

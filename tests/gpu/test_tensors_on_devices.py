@@ -87,6 +87,22 @@ def test_a_trainer_and_a_worker_stay_identical(device, diff_on_device, tmp_path)
     assert bits(worker) == bits(expected | {"counts": counts + 1})
 
 
+def test_tensors_that_are_not_contiguous_are_copied_a_few_at_a_time(device, tmp_path, monkeypatch):
+    weights = {str(n): device.put(torch.randn(30, 40)).T for n in range(6)}
+    expected = wp.digest({name: tensor.clone().cpu() for name, tensor in weights.items()})
+    contiguous, copies, alive = torch.Tensor.contiguous, [], []
+
+    def watched(tensor):
+        alive.append(sum(copy() is not None for copy in copies))
+        copies.append(weakref.ref(copy := contiguous(tensor)))
+        return copy
+
+    monkeypatch.setattr(torch.Tensor, "contiguous", watched)
+    assert wp.Publisher(tmp_path).publish(weights, 0).digest == expected
+    assert len(alive) == 6
+    assert max(alive) <= 1
+
+
 def test_a_module_is_followed_when_it_moves_and_is_not_kept_alive(device, tmp_path):
     def make():
         return torch.nn.Sequential(torch.nn.Linear(64, 300), torch.nn.LayerNorm(300)).bfloat16()
@@ -190,7 +206,7 @@ def test_a_routine_step_moves_at_most_12_bytes_for_a_change(gpu, codec, tmp_path
 
 
 @counted
-def test_a_full_gpu_is_an_error_that_changes_nothing(gpu):
+def test_a_full_gpu_is_an_error_that_changes_nothing_unless_torch_can_make_room(gpu, monkeypatch):
     trainer = Trainer()
     old, worker = trainer.weights(), gpu.on(trainer.weights())
     patch = wp.diff(old, trainer.step())
@@ -199,6 +215,7 @@ def test_a_full_gpu_is_an_error_that_changes_nothing(gpu):
     with pytest.raises(wp.IoError, match="out of memory"):
         wp.apply(patch, worker)
     assert bits(worker) == bits(old)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(gpu.counters, "failing", 0))
     wp.apply(patch, worker)
     assert bits(worker) == bits(trainer.weights())
 

@@ -21,7 +21,11 @@ def has_backend(gpu: int) -> bool:
     try:
         _core.Device.cuda(gpu)
     except (NotFound, IoError) as error:
-        logger.warning("%s. GPU %d takes the portable path, which is far slower", error, gpu)
+        logger.warning(
+            "%s. GPU %d takes the portable path, which is far slower and ignores diff_on_device",
+            error,
+            gpu,
+        )
         return False
     return True
 

@@ -211,6 +211,10 @@ def is_on_device(tensor: Any) -> bool:
     return not tensor.is_cpu and has_memory(tensor)
 
 
+def needs_copy_on_device(tensor: Any) -> bool:
+    return is_torch(tensor) and is_on_device(tensor) and not tensor.is_contiguous()
+
+
 def tie_key(tensor: Any) -> object:
     """Equal for tensors that show the same memory in the same way."""
     if has_memory(tensor):

@@ -5,7 +5,14 @@ from typing import Any
 
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument
-from weightpulse._tensors.borrowed import Borrowed, Model, Weights, check_mapping, tied_groups
+from weightpulse._tensors.borrowed import (
+    Borrowed,
+    Model,
+    Weights,
+    check_mapping,
+    needs_copy_on_device,
+    tied_groups,
+)
 from weightpulse._tensors.outlet import Outlet, Pairs
 
 
@@ -22,6 +29,8 @@ class Feeder:
             return self._native.publish(self._described[1].tensors, step, anchor)
         weights = self._outlet.open(looked)
         if not isinstance(weights, Mapping) or self._outlet.transform:
+            return self._publish_in_turn(weights, step, anchor)
+        if any(map(needs_copy_on_device, weights.values())):
             return self._publish_in_turn(weights, step, anchor)
         weights = self._outlet.convert(weights)
         borrowed = Borrowed(weights, writable=False)

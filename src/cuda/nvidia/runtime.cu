@@ -15,6 +15,11 @@ void check(cudaError_t status, const std::string& what) {
 
 cudaStream_t of(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
+cudaStreamCaptureMode exchange_capture_mode(cudaStreamCaptureMode mode) {
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return mode;
+}
+
 /// The runtime can only go back to a GPU by its number. On a thread that had none, that would start
 /// a context on GPU 0, and every rank would take memory there.
 struct Driver {
@@ -50,9 +55,13 @@ int count() {
 Scope::Scope(int index) {
   driver().get_context(&outer_);
   check(cudaSetDevice(index), "be selected");
+  outer_capture_mode_ = exchange_capture_mode(cudaStreamCaptureModeRelaxed);
 }
 
-Scope::~Scope() { driver().set_context(outer_); }
+Scope::~Scope() {
+  exchange_capture_mode(static_cast<cudaStreamCaptureMode>(outer_capture_mode_));
+  driver().set_context(outer_);
+}
 
 std::string name(int index) {
   cudaDeviceProp properties = {};

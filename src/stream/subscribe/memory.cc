@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "patch/mirrored.h"
+#include "patch/update.h"
 #include "stream/format/attachments.h"
 #include "stream/read/reader.h"
 #include "tensor/memory_source.h"
@@ -19,6 +20,9 @@ struct Attached {
 
   Reader reader;
   const std::shared_ptr<Mirror> mirror;
+  /// Callers often still hold the last update while they fetch the next, and GPUs are full.
+  std::weak_ptr<const Update> committed;
+  std::mutex committed_mutex;
   // The rest belongs to whichever fetch the reader is running.
   MutableWeights weights;
   MemoryTarget target;
@@ -110,6 +114,11 @@ struct StreamUpdate::State {
 
 std::optional<StreamUpdate> Subscriber::Impl::fetch(const std::shared_ptr<Impl>& self,
                                                     const Reader::Request& request) {
+  std::unique_lock lock(self->committed_mutex);
+  const std::shared_ptr<const Update> last = std::exchange(self->committed, {}).lock();
+  lock.unlock();
+  if (last) free_gpu_memory(last->state());
+
   StreamUpdate update;
   update.state_ = std::make_shared<StreamUpdate::State>(
       StreamUpdate::State{{self, request.kind == Reader::Request::kCurrent}});
@@ -166,6 +175,10 @@ void StreamUpdate::commit() const {
   state_->holder.subscriber->reader.commit(
       state_->holder.ticket,
       state_->holder.update || !state_->holder.differing->empty() ? write : nullptr);
+  if (!state_->holder.update) return;
+  const std::scoped_lock lock(state_->holder.subscriber->committed_mutex);
+  state_->holder.subscriber->committed =
+      std::shared_ptr<const Update>(state_, &*state_->holder.update);
 }
 
 const Synced& StreamUpdate::info() const { return state_->holder.ticket.synced; }

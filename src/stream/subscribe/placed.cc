@@ -79,6 +79,7 @@ class PlacedSubscriber::Impl {
 
   bool fetch(Prepared& update, Seconds timeout, const Wanted& wanted) {
     const auto lock = busy_.acquire();
+    written_edits_ = {};
     std::optional<Record> record;
     group_->together([&] {
       size_ = agree(*group_, "request", [&](WireWriter& out) {
@@ -110,12 +111,14 @@ class PlacedSubscriber::Impl {
     }
     is_mixed_ = false;
     written_ = std::make_shared<Outline>(std::move(update.load.target));
+    written_edits_ = std::move(update.staged.on_gpus);
     update.staged = {};
     update.load = {};
   }
 
   Proof prove() {
     const auto lock = busy_.acquire();
+    written_edits_ = {};
     if (!reader.version()) throw BaseMismatch("the model holds no version");
     group_->together([&] {
       attach(weights_->schema());
@@ -400,6 +403,7 @@ class PlacedSubscriber::Impl {
   std::shared_ptr<const Outline> written_;  ///< By the last commit that ended well.
   bool is_mixed_ = false;                   ///< A commit has failed since.
   uint64_t serial_ = 0;
+  GpuEdits written_edits_;  ///< Freeing them would lengthen the pause, so the next call does.
 };
 
 struct PlacedUpdate::State : Prepared {

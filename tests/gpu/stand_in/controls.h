@@ -18,7 +18,7 @@ struct StandInCounters {
   int64_t peak;
   int64_t pinned;
   int64_t allocations;
-  int64_t failing_allocation;  ///< Its number, counted as `allocations` is. 0 for none.
+  int64_t failing_allocation;  ///< All fail from this one on, counted as above. 0 for none.
 };
 StandInCounters* stand_in_counters();
 

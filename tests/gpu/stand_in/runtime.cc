@@ -86,7 +86,7 @@ uint8_t* allocate_counted(int gpu, size_t size) {
   const std::scoped_lock lock(machine().mutex);
   size = (size + 7) / 8 * 8;
   StandInCounters& counters = machine().counters;
-  if (++counters.allocations == counters.failing_allocation)
+  if (++counters.allocations >= counters.failing_allocation && counters.failing_allocation != 0)
     throw IoError("the GPU could not allocate " + std::to_string(size) + " bytes: out of memory");
   (gpu == kPinned ? counters.pinned : counters.held) += static_cast<int64_t>(size);
   counters.peak = std::max(counters.peak, counters.held);
