@@ -5,6 +5,7 @@
 namespace weightpulse {
 
 using kernels::kBlockLanes;
+using kernels::kStretch;
 
 void Changes::reset(unsigned width) {
   width_ = width;
@@ -54,6 +55,16 @@ void Changes::for_each_lane(uint8_t* range, Visit visit) const noexcept {
       uint8_t* lanes = range + block * kBlockBytes;
       const size_t end = block_ends_[block];
       const size_t next_end = block + 1 < block_ends_.size() ? block_ends_[block + 1] : end;
+      const bool is_dense = end - i > kBlockLanes / 2;
+      for (; is_dense && i + kStretch <= end; i += kStretch) {
+        if (kernels::is_stretch(at + i)) {
+          visit(std::array<decltype(lane), kStretch>(), lanes + at[i] * kWidth,
+                values + i * kWidth);
+          continue;
+        }
+        for (size_t k = i; k < i + kStretch; ++k)
+          visit(lane, lanes + at[k] * kWidth, values + k * kWidth);
+      }
       for (size_t ahead = end; i < end; ++i, ++ahead) {
         if (ahead < next_end) __builtin_prefetch(lanes + kBlockBytes + at[ahead] * kWidth, 1, 2);
         visit(lane, lanes + at[i] * kWidth, values + i * kWidth);

@@ -80,40 +80,81 @@ constexpr auto kSingleBits = [] {
   return bits;
 }();
 
-/// Writes Rice codes four at a time where they are short, which is nearly everywhere.
-void put_rice(std::span<const uint32_t> values, unsigned order, BitWriter::Burst& unary,
-              BitWriter::Burst& binary) {
-  const auto put_each = [&](std::span<const uint32_t> some) {
-    for (const uint32_t value : some) {
-      unary.put_unary(value >> order);
-      binary.put(low_bits(value, order), order);
-    }
-  };
-  const uint64_t unit = uint64_t{1} << order;
-  for (; values.size() >= 4 && 4 * order <= kMaxBits; values = values.subspan(4)) {
+/// Writes the unary parts of Rice codes, eight at a time where they are short.
+void put_quotients(std::span<const uint32_t> values, unsigned order, BitWriter::Burst& bits) {
+  constexpr size_t kGroup = 8;
+  for (; values.size() >= kGroup; values = values.subspan(kGroup)) {
     uint64_t ones = 0;
     uint64_t length = 0;
-    uint64_t digits = 0;
-    for (size_t i = 0; i < 4; ++i) {
+    for (size_t i = 0; i < kGroup; ++i) {
       length += values[i] >> order;
       ones |= uint64_t{1} << length++ % 64;
-      digits = digits * unit + (values[3 - i] & (unit - 1));
     }
-    if (length > kMaxBits) {
-      put_each(values.first(4));
-      continue;
+    if (length <= kMaxBits) {
+      bits.put(ones, length);
+    } else {
+      for (const uint32_t value : values.first(kGroup)) bits.put_unary(value >> order);
     }
-    unary.put(ones, length);
-    binary.put(digits, 4 * order);
   }
-  put_each(values);
+  for (const uint32_t value : values) bits.put_unary(value >> order);
+}
+
+/// Calls `body` with stretches of `values` whose `order` low bits fit one read or write. Nearly all
+/// have a length that is known when compiling.
+template <typename T, typename Body>
+void in_groups(std::span<T> values, unsigned order, Body body) {
+  const auto take = [&]<size_t Size> {
+    for (; values.size() >= Size && Size * order <= kMaxBits; values = values.subspan(Size))
+      body(values.template first<Size>());
+  };
+  take.template operator()<4>();
+  take.template operator()<3>();
+  take.template operator()<2>();
+  take.template operator()<1>();
+}
+
+void put_low_bits(std::span<const uint32_t> values, unsigned order, BitWriter::Burst& bits) {
+  const uint64_t unit = uint64_t{1} << order;
+  in_groups(values, order, [&](auto group) {
+    uint64_t digits = 0;
+    for (size_t i = group.size(); i-- > 0;) digits = digits * unit + (group[i] & (unit - 1));
+    bits.put(digits, group.size() * order);
+  });
+}
+
+// Where nearly all lanes change, nearly all gaps are zero, and are passed this many at a time.
+constexpr size_t kZeroGroup = 32;
+
+bool starts_with_zeros(std::span<const uint32_t> values) {
+  if (values.size() < kZeroGroup) return false;
+  uint32_t all_bits = 0;
+  for (const uint32_t value : values.first<kZeroGroup>()) all_bits |= value;
+  return all_bits == 0;
+}
+
+/// `places` has just the room for them.
+void find_nonzero(std::span<const uint32_t> values, std::span<uint32_t> places) {
+  for (size_t first = 0, found = 0; found < places.size(); first += kZeroGroup) {
+    if (starts_with_zeros(values.subspan(first))) continue;
+    for (size_t i = first; i < first + kZeroGroup && found < places.size(); ++i) {
+      places[found] = static_cast<uint32_t>(i);
+      found += values[i] != 0 ? 1 : 0;
+    }
+  }
 }
 
 void gaps_to_positions(std::span<uint32_t> values, uint64_t limit) {
   uint64_t next = 0;
-  for (uint32_t& value : values) {
-    next += uint64_t{value} + 1;
-    value = static_cast<uint32_t>(next - 1);
+  for (size_t first = 0; first < values.size(); first += kZeroGroup) {
+    if (starts_with_zeros(values.subspan(first))) {
+      for (uint32_t i = 0; i < kZeroGroup; ++i) values[first + i] = static_cast<uint32_t>(next) + i;
+      next += kZeroGroup;
+      continue;
+    }
+    for (uint32_t& value : values.subspan(first, std::min(kZeroGroup, values.size() - first))) {
+      next += uint64_t{value} + 1;
+      value = static_cast<uint32_t>(next - 1);
+    }
   }
   if (next > limit)
     throw CorruptData(concat("position ", next - 1, " is outside its ", limit, " elements"));
@@ -169,10 +210,7 @@ void ListWriter::put_list(std::span<const uint32_t> values, size_t depth) {
       if (nonzero == 0) return;
       const auto gaps = parts_[depth][0].reset(nonzero);
       const auto rest = parts_[depth][1].reset(nonzero);
-      for (size_t i = 0, found = 0; found < nonzero; ++i) {
-        rest[found] = static_cast<uint32_t>(i);
-        found += values[i] != 0 ? 1 : 0;
-      }
+      find_nonzero(values, rest);
       positions_to_gaps(rest, gaps);
       for (uint32_t& at : rest) at = values[at] - 1;
       put_list(gaps, depth + 1);
@@ -234,10 +272,10 @@ void ListWriter::put_run(std::span<const uint32_t> values, uint64_t sum, uint32_
     });
     return;
   }
-  unary_.write(values.size() + (sum >> order), [&](auto& unary) {
-    binary_.write(values.size() * order,
-                  [&](auto& binary) { put_rice(values, order, unary, binary); });
-  });
+  unary_.write(values.size() + (sum >> order),
+               [=](auto& bits) { put_quotients(values, order, bits); });
+  if (order != 0)
+    binary_.write(values.size() * order, [=](auto& bits) { put_low_bits(values, order, bits); });
 }
 
 void ListWriter::finish(WireWriter& out) const {
@@ -329,12 +367,13 @@ void ListReader::get_run(std::span<uint32_t> values, unsigned& previous_mode) {
   } else if (order != 0) {
     BitReader::Burst bits = binary_.take(values.size() * order);
     const auto mask = static_cast<uint32_t>(low_bits(UINT32_MAX, order));
-    for (; values.size() >= 4 && 4 * order <= kMaxBits; values = values.subspan(4)) {
-      uint64_t digits = bits.get(4 * order);
-      for (size_t i = 0; i < 4; ++i, digits >>= order)
-        values[i] = values[i] << order | (digits & mask);
-    }
-    for (uint32_t& value : values) value = value << order | static_cast<uint32_t>(bits.get(order));
+    in_groups(values, order, [&](auto group) {
+      uint64_t digits = bits.get(group.size() * order);
+      for (uint32_t& value : group) {
+        value = value << order | (digits & mask);
+        digits >>= order;
+      }
+    });
   }
 }
 

@@ -13,12 +13,13 @@ unsigned rotation(DType dtype) { return traits(dtype).exponent_bits == 8 ? 1 : 0
 
 /// Whether a sample of a long plane has equal pairs of bytes about as seldom as chance does.
 /// Fractions do, and sparing zstd the look saves two copies of half the model.
-bool looks_like_noise(ByteView plane) {
+/// The plane is every `pitch`-th byte.
+bool looks_like_noise(ByteView plane, size_t pitch = 1) {
   constexpr uint64_t kSamples = 1024;
-  if (plane.size() < 8 * kSamples) return false;
+  if (plane.size() / pitch < 8 * kSamples) return false;
   std::array<uint32_t, 256> seen = {};
   uint64_t equal_pairs = 0;
-  const size_t stride = (plane.size() / kSamples - 1) | 1;
+  const size_t stride = pitch * ((plane.size() / pitch / kSamples - 1) | 1);
   for (size_t i = 0; i < kSamples; ++i) equal_pairs += seen[plane[i * stride]]++;
   return equal_pairs < kSamples * kSamples / 2 / 220;
 }
@@ -28,6 +29,13 @@ bool holds_exponents(DType dtype, size_t plane) {
 }
 
 }  // namespace
+
+size_t PlaneCoder::noise_in(ByteView lanes, unsigned width) {
+  size_t bytes = 0;
+  for (size_t k = 0; k < width; ++k)
+    bytes += looks_like_noise(lanes.subspan(k), width) ? lanes.size() / width : 0;
+  return bytes;
+}
 
 void PlaneCoder::write_plane(ByteView plane, WireWriter& out) {
   if (looks_like_noise(plane)) {

@@ -12,6 +12,8 @@ class PlaneCoder {
  public:
   void encode(ByteView lanes, DType dtype, WireWriter& out);
   void decode(WireReader& in, DType dtype, MutableByteView lanes);
+  /// About how many bytes of some lanes will not compress. There must be at least one lane.
+  static size_t noise_in(ByteView lanes, unsigned width);
 
  private:
   void write_plane(ByteView plane, WireWriter& out);

@@ -44,6 +44,14 @@ uint64_t SegmentCoder::count_changed_elements(ByteView before, DType dtype) {
 
 EncodedSegment SegmentCoder::encode(ByteView before, CellView after, DType dtype, Codec codec) {
   const Coding coding = sparse_coding(dtype, codec);
+  // Setting up a comparison costs more than a look at a small tensor.
+  constexpr size_t kSmall = 4096;
+  if (before.size() <= kSmall && after.cast == nullptr &&
+      std::ranges::equal(before, ByteView(after.data, after.size))) {
+    const uint64_t remainder = kernels::active().remainder({after.data, after.size});
+    changes_.reset(lane_width(dtype, coding));
+    return {.coding = coding, .remainders = {remainder, remainder}};
+  }
   const Remainders remainders = coding == Coding::kSteps
                                     ? steps_.compare(before, after, dtype, changes_)
                                     : compare(before, after, lane_width(dtype, coding));
@@ -74,7 +82,8 @@ EncodedSegment SegmentCoder::code(Coding coding, ByteView before, DType dtype) {
 
   // Real weights never compress to half. Constant ones do, and arrive as a change of most lanes.
   const bool mostly_changed = changes_.count() * changes_.width() > before.size() / 2;
-  if (mostly_changed || might_be_denser(segment.bytes.size(), before.size())) {
+  if ((mostly_changed || might_be_denser(segment.bytes.size(), before.size())) &&
+      PlaneCoder::noise_in(changes_.values(), changes_.width()) < segment.bytes.size()) {
     // Built from the changes, so that it holds the very bytes that were hashed.
     patched_.clear();
     patched_.append(before);

@@ -11,6 +11,8 @@ using kernels::kLowestTop;
 /// Neighbouring classes hold about as many changes as each other.
 unsigned count_order(size_t previous_count) { return std::bit_width(previous_count / 2); }
 
+bool is_dense(size_t changes, size_t lanes) { return changes > lanes / 2; }
+
 }  // namespace
 
 kernels::ClassIndex& StepCoder::index() {
@@ -20,7 +22,7 @@ kernels::ClassIndex& StepCoder::index() {
 
 Remainders StepCoder::compare(ByteView before, CellView after, DType dtype, Changes& changes) {
   const unsigned width = traits(dtype).lane_bytes;
-  const auto kernel = kernels::active().lanes(width).compare_by_class;
+  const kernels::LaneKernels& lanes = kernels::active().lanes(width);
   rule_ = kernels::with_lane_type(width, [&](auto lane) {
     return kernels::choose_rule(before.size() / width, traits(dtype).exponent_bits, [&](size_t i) {
       return load<decltype(lane)>(&before[i * sizeof(lane)]);
@@ -38,7 +40,9 @@ Remainders StepCoder::compare(ByteView before, CellView after, DType dtype, Chan
           cursors[c].ordinal = classes_[c].ordinals.room(block.lanes);
           cursors[c].step = classes_[c].steps.room(block.lanes);
         }
+        const auto kernel = was_dense_ ? lanes.compare_dense : lanes.compare_by_class;
         const kernels::Scanned scanned = kernel(block, fresh, found, rule_, cursors, index());
+        was_dense_ = is_dense(scanned.count, block.lanes);
         for (size_t c = 0; c < kClasses; ++c) {
           const auto added = static_cast<size_t>(cursors[c].ordinal - classes_[c].ordinals.end());
           classes_[c].ordinals.extend(added);
@@ -116,9 +120,9 @@ size_t StepCoder::read_lists(WireReader& in, size_t size, DType dtype) {
     total += count;
     if (total > lanes)
       throw CorruptData(concat(total, " changes do not fit in ", lanes, " elements"));
-    const std::span<uint32_t> ordinals = lists.ordinals.reset(count + 1);
+    const std::span<uint32_t> ordinals = lists.ordinals.reset(count + kernels::kStretch);
     reader_.get_positions(ordinals.first(count), lanes);
-    ordinals.back() = kernels::kNoOrdinal;
+    std::ranges::fill(ordinals.subspan(count), kernels::kNoOrdinal);
     reader_.get_list(sizes_.reset(count));
     std::ranges::transform(sizes_, lists.steps.reset(count).begin(),
                            [](uint32_t less_one) { return static_cast<int32_t>(less_one + 1); });
@@ -137,18 +141,22 @@ Remainders StepCoder::decode(WireReader& in, ByteView before, DType dtype, Chang
 
   const kernels::LaneKernels& lanes = kernels::active().lanes(width);
   const Blocks blocks(before, width);
+  const auto locate = is_dense(total, before.size() / width) ? lanes.locate_dense : lanes.locate;
+  const auto refuse = [] { throw CorruptData("a change lies beyond the elements of its class"); };
   Remainders remainders;
   changes.reset(width);
   for (size_t b = 0; b < blocks.count(); ++b) {
     const kernels::Block block = blocks[b];
     const kernels::Found found = changes.open_block(block.lanes);
-    const kernels::Scanned scanned = lanes.locate(block, found, rule_, cursors, index());
-    if (scanned.count == kernels::kOutOfRange) break;
+    const kernels::Scanned scanned = locate(block, found, rule_, cursors, index());
+    if (scanned.count == kernels::kOutOfRange) refuse();
     changes.close_block(scanned.count);
     const uint64_t change = lanes.remainder_change(block, found, scanned.count);
     remainders.append(scanned.remainder, scanned.remainder ^ change, block.lanes * width);
   }
-  if (changes.count() != total) throw CorruptData("a change lies beyond the elements of its class");
+  for (const kernels::ClassCursor& cursor : cursors) {
+    if (*cursor.ordinal != kernels::kNoOrdinal) refuse();
+  }
   return remainders;
 }
 

@@ -29,6 +29,7 @@ class StepCoder {
   kernels::ClassIndex& index();
 
   kernels::ClassRule rule_ = {};
+  bool was_dense_ = false;  ///< The last block that was compared. It only chooses the kernel.
   std::array<ClassLists, kernels::kClasses> classes_;
   std::unique_ptr<kernels::ClassIndex> index_;
   Buffer<uint32_t> sizes_;

@@ -31,6 +31,16 @@ struct Found {
   uint8_t* values;
 };
 
+/// Where most lanes change, this many in a row are moved as one.
+inline constexpr size_t kStretch = 16;
+
+/// Whether the next kStretch positions follow each other.
+inline bool is_stretch(const uint16_t* at) {
+  uint16_t astray = 0;
+  for (uint16_t i = 0; i < uint16_t{kStretch}; ++i) astray |= at[i] - i - at[0];
+  return astray == 0;
+}
+
 struct Scanned {
   size_t count;        ///< Changes written to `Found`.
   uint64_t remainder;  ///< Of the new block when comparing, and of the old one when locating.
@@ -44,7 +54,7 @@ struct ClassCursor {
 };
 using ClassCursors = std::array<ClassCursor, kClasses>;
 
-/// Ends each list of ordinals that `locate` reads.
+/// kStretch of these end each list of ordinals that `locate` reads.
 inline constexpr uint32_t kNoOrdinal = UINT32_MAX;
 /// The count that `locate` reports for an ordinal beyond the last lane.
 inline constexpr size_t kOutOfRange = SIZE_MAX;
@@ -71,6 +81,10 @@ struct LaneKernels {
   /// Consumes the rising ordinals that fall in the block, and finds those changes, class by class.
   Scanned (*locate)(Block old, Found found, ClassRule rule, ClassCursors& classes,
                     ClassIndex& index) noexcept;
+  /// The last two again, for blocks in which most lanes change. Each list needs room for a whole
+  /// block. Changes are found in rising order.
+  decltype(compare_by_class) compare_dense;
+  decltype(locate) locate_dense;
   /// What `count` changes at distinct positions XOR into the block's remainder.
   uint64_t (*remainder_change)(Block old, Found found, size_t count) noexcept;
   /// Rotates each lane left by `rotate` bits (0 or 1) and puts byte k of it in plane k.

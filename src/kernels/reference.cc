@@ -82,8 +82,8 @@ struct Lanes {
     }
   }
 
-  static constexpr LaneKernels kTable = {compare, compare_by_class, locate, remainder_change, split,
-                                         join};
+  static constexpr LaneKernels kTable = {compare, compare_by_class, locate, compare_by_class,
+                                         locate,  remainder_change, split,  join};
 };
 
 void count_bytes(ByteView bytes, ByteCounts& counts) noexcept {

@@ -41,10 +41,12 @@ HWY_INLINE void store_vector(hn::Vec<D> vector, D /*d*/, uint8_t* to) {
 #include "kernels/simd_count.inc"
 #include "kernels/simd_crc.inc"
 #include "kernels/simd_scan.inc"
+// It builds on those above.
+#include "kernels/simd_dense.inc"
 
 template <typename T>
-constexpr LaneKernels kLanes = {
-    compare<T>, compare_by_class<T>, locate<T>, remainder_change<T>, split<T>, join<T>};
+constexpr LaneKernels kLanes = {compare<T>,      compare_by_class<T>, locate<T>, compare_dense<T>,
+                                locate_dense<T>, remainder_change<T>, split<T>,  join<T>};
 
 constexpr Kernels kTable = {
     "",          remainder,   cast<ToBf16>,

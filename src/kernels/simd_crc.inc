@@ -65,9 +65,34 @@ uint64_t remainder(ByteView bytes) noexcept {
   return folder.finish(bytes.subspan(done));
 }
 
+/// For many changes, it costs less to hash the bits that they flip.
+template <typename T>
+HWY_NOINLINE uint64_t remainder_of_flips(Block old, Found found, size_t count) {
+  T flips[kBlockLanes];
+  std::fill_n(flips, old.lanes, 0);
+  const auto flip = [&](size_t lane, size_t i) {
+    flips[lane] = load<T>(old.data + lane * sizeof(T)) ^ load<T>(found.values + i * sizeof(T));
+  };
+  for (size_t first = 0; first < count; first += kStretch) {
+    if (first + kStretch <= count && is_stretch(found.at + first)) {
+      const hn::CappedTag<uint8_t, kStretch * sizeof(T)> d;
+      const size_t start = found.at[first] * sizeof(T);
+      for (size_t i = 0; i < kStretch * sizeof(T); i += hn::MaxLanes(d)) {
+        hn::StoreU(hn::Xor(hn::LoadU(d, old.data + start + i),
+                           hn::LoadU(d, found.values + first * sizeof(T) + i)),
+                   d, reinterpret_cast<uint8_t*>(flips) + start + i);
+      }
+    } else {
+      for (size_t i = first; i < std::min(count, first + kStretch); ++i) flip(found.at[i], i);
+    }
+  }
+  return remainder({reinterpret_cast<const uint8_t*>(flips), old.lanes * sizeof(T)});
+}
+
 /// Counts 8-byte words back from the end of the block. One product carries a change to the last.
 template <typename T>
 uint64_t remainder_change(Block old, Found found, size_t count) noexcept {
+  if (count > old.lanes / 2) return remainder_of_flips<T>(old, found, count);
   const FoldTag d;
   constexpr size_t kLanes = hn::MaxLanes(FoldTag());
   const uint64_t* factors = word_factors().data();

@@ -44,7 +44,7 @@ struct Comparison {
   ClassCursors cursors() {
     ClassCursors all = {};
     for (size_t c = 0; c < kClasses; ++c) {
-      ordinals[c].resize(kBlockLanes + 1, kNoOrdinal);
+      ordinals[c].resize(kBlockLanes + kStretch, kNoOrdinal);
       steps[c].resize(kBlockLanes);
       all[c] = {ordinals[c].data(), steps[c].data(), static_cast<uint32_t>(1000 * c)};
     }
@@ -53,17 +53,27 @@ struct Comparison {
   bool operator==(const Comparison&) const = default;
 };
 
-Comparison compare_with(const LaneKernels& lanes, Block old, const uint8_t* fresh,
-                        std::optional<ClassRule> rule) {
+using ByClass = decltype(LaneKernels::compare_by_class);
+
+/// With a null `by_class`, it uses `compare`.
+Comparison compare_with(const LaneKernels& lanes, unsigned width, Block old, const uint8_t* fresh,
+                        ClassRule rule, ByClass by_class) {
   Comparison result;
   ClassCursors cursors = result.cursors();
   const auto index = std::make_unique<ClassIndex>();
-  const Scanned scanned =
-      rule ? lanes.compare_by_class(old, fresh, result.found(), *rule, cursors, *index)
-           : lanes.compare(old, fresh, result.found());
+  const Scanned scanned = by_class != nullptr
+                              ? by_class(old, fresh, result.found(), rule, cursors, *index)
+                              : lanes.compare(old, fresh, result.found());
   result.count = scanned.count;
   result.remainder = scanned.remainder;
   result.change = lanes.remainder_change(old, result.found(), scanned.count);
+  // What lies past the end of a list is scratch.
+  result.at.resize(scanned.count);
+  result.values.resize(scanned.count * width);
+  for (size_t c = 0; c < kClasses; ++c) {
+    result.ordinals[c].resize(cursors[c].ordinal - result.ordinals[c].data());
+    result.steps[c].resize(cursors[c].step - result.steps[c].data());
+  }
   return result;
 }
 
@@ -72,23 +82,27 @@ void check_block(const Kernels& target, unsigned width, ClassRule rule, ByteView
   const Block old = {before.data(), before.size() / width};
   const LaneKernels& lanes = target.lanes(width);
   const LaneKernels& plain = reference().lanes(width);
-  ASSERT_TRUE(compare_with(lanes, old, after.data(), {}) ==
-              compare_with(plain, old, after.data(), {}));
-  Comparison by_class = compare_with(lanes, old, after.data(), rule);
-  ASSERT_TRUE(by_class == compare_with(plain, old, after.data(), rule));
+  ASSERT_TRUE(compare_with(lanes, width, old, after.data(), rule, nullptr) ==
+              compare_with(plain, width, old, after.data(), rule, nullptr));
+  Comparison by_class = compare_with(plain, width, old, after.data(), rule, plain.compare_by_class);
   ASSERT_EQ(by_class.remainder ^ by_class.change, crc::extend(0, before));
+  for (const ByClass kernel : {lanes.compare_by_class, lanes.compare_dense})
+    ASSERT_TRUE(by_class == compare_with(lanes, width, old, after.data(), rule, kernel));
 
-  Comparison located;
-  ClassCursors cursors = by_class.cursors();
-  const Scanned scanned =
-      lanes.locate(old, located.found(), rule, cursors, *std::make_unique<ClassIndex>());
-  ASSERT_EQ(scanned.count, by_class.count);
-  ASSERT_EQ(scanned.remainder, crc::extend(0, before));
-  Bytes patched(before.begin(), before.end());
-  for (size_t i = 0; i < scanned.count; ++i) {
-    std::copy_n(&located.values[i * width], width, &patched[size_t{located.at[i]} * width]);
+  for (const auto locate : {lanes.locate, lanes.locate_dense}) {
+    Comparison located;
+    ClassCursors cursors = by_class.cursors();
+    const Scanned scanned =
+        locate(old, located.found(), rule, cursors, *std::make_unique<ClassIndex>());
+    ASSERT_EQ(scanned.count, by_class.count);
+    ASSERT_EQ(scanned.remainder, crc::extend(0, before));
+    ASSERT_EQ(lanes.remainder_change(old, located.found(), scanned.count), by_class.change);
+    Bytes patched(before.begin(), before.end());
+    for (size_t i = 0; i < scanned.count; ++i) {
+      std::copy_n(&located.values[i * width], width, &patched[size_t{located.at[i]} * width]);
+    }
+    ASSERT_TRUE(std::ranges::equal(patched, after));
   }
-  ASSERT_TRUE(std::ranges::equal(patched, after));
 }
 
 TEST_P(EveryTarget, ComparesOrdinalsAndLocatesAsTheReferenceDoes) {
@@ -96,7 +110,7 @@ TEST_P(EveryTarget, ComparesOrdinalsAndLocatesAsTheReferenceDoes) {
       {1, {4, 15}}, {1, {5, 24}}, {2, {5, 31}}, {2, {8, 130}}, {4, {8, 15}}, {4, {8, 255}}};
   for (const auto& [width, rule] : kinds) {
     for (const size_t lanes : kLengths) {
-      for (const unsigned one_in : {1, 7, 300, 1 << 30}) {
+      for (const unsigned one_in : {1, 2, 7, 300, 1 << 30}) {
         SCOPED_TRACE(testing::Message()
                      << width << " bytes, " << lanes << " lanes, one in " << one_in);
         const size_t skew = random() % 4;
@@ -114,15 +128,15 @@ TEST_P(EveryTarget, ComparesOrdinalsAndLocatesAsTheReferenceDoes) {
 
 TEST_P(EveryTarget, NeverLocatesAChangePastTheLastLane) {
   const Bytes before(200, 0x7F);
-  Comparison lists;
-  ClassCursors cursors = lists.cursors();
-  lists.ordinals[0][0] = 100;
-  const size_t count = target()
-                           .lanes(2)
-                           .locate({before.data(), 100}, lists.found(), {8, 130}, cursors,
-                                   *std::make_unique<ClassIndex>())
-                           .count;
-  EXPECT_THAT(count, testing::AnyOf(0U, kOutOfRange));
+  for (const auto locate : {target().lanes(2).locate, target().lanes(2).locate_dense}) {
+    Comparison lists;
+    ClassCursors cursors = lists.cursors();
+    lists.ordinals[0][0] = 100;
+    const size_t count = locate({before.data(), 100}, lists.found(), {8, 130}, cursors,
+                                *std::make_unique<ClassIndex>())
+                             .count;
+    EXPECT_TRUE(count == kOutOfRange || (count == 0 && *cursors[0].ordinal == 100));
+  }
 }
 
 TEST_P(EveryTarget, HashesAsTheReferenceDoes) {

@@ -71,6 +71,31 @@ TEST_P(RoundTrip, EveryDtypeShapeAndDensity) {
   }
 }
 
+TEST_P(RoundTrip, DenseStepsOfEverySizeWhicheverKernelCameBefore) {
+  Random random(6);
+  for (const DType dtype : {DType::kF8E5M2, DType::kBF16, DType::kF32}) {
+    for (const unsigned digits : {1, 5, 13, 17, 22, 29}) {
+      SCOPED_TRACE(testing::Message() << to_string(dtype) << ", steps of " << digits << " bits");
+      const unsigned width = traits(dtype).lane_bytes;
+      Model before;
+      for (const char* name : {"a", "b"}) before.add(name, dtype, {100'003});
+      before = scrambled(before, digits);
+      Model after = before;
+      for (auto& [name, tensor] : after.tensors) {
+        for (size_t lane = 0; lane < 100'003; ++lane) {
+          const bool is_quiet = lane / 33'000 == 1 && name == "b";
+          const uint32_t flips = random() % 300 < (is_quiet ? 297 : 1) ? 0 : 1 | random();
+          for (unsigned k = 0; k < width; ++k)
+            tensor.bytes[lane * width + k] ^= flips % (1U << digits) >> 8 * k;
+        }
+      }
+      const Bytes patch = check(before, after).blob().read_all();
+      EXPECT_TRUE(diff(before.view(), after.view(), {GetParam(), {}, {1}}).blob().read_all() ==
+                  patch);
+    }
+  }
+}
+
 TEST_P(RoundTrip, AllBitPatternsWithSignedZerosAndNanPayloads) {
   // Flipping the sign and multiplying by four both leave the low byte alone.
   for (const uint16_t step : {0x8000, 0x0100, 0x0001, 0xFFFF, 0x7FFF, 0x0040}) {

@@ -1,0 +1,144 @@
+// Classes for blocks in which most lanes change. Finding each change's ordinal would cost more than
+// dealing every lane out to its class, so these do that. Included by simd.cc once per target.
+
+/// GCC would turn a memcpy of at most a batch into a string instruction, which is slow to start.
+template <typename T>
+HWY_INLINE void read_lanes(const uint8_t* block, size_t first, size_t count, T* out) {
+  std::copy_n(block + first * sizeof(T), count * sizeof(T), reinterpret_cast<uint8_t*>(out));
+}
+
+template <typename T>
+HWY_INLINE void classes_of(const T* lanes, size_t count, ClassRule rule, uint8_t* classes) {
+  for (size_t i = 0; i < count; ++i) classes[i] = class_of(lanes[i], rule);
+}
+
+HWY_INLINE bool has_zero(const int32_t* stretch) {
+  const hn::CappedTag<int32_t, kStretch> d;
+  auto zeros = hn::FirstN(d, 0);
+  WEIGHTPULSE_UNROLL
+  for (size_t i = 0; i < kStretch; i += hn::MaxLanes(d))
+    zeros = hn::Or(zeros, hn::Eq(hn::LoadU(d, stretch + i), hn::Zero(d)));
+  return !hn::AllFalse(d, zeros);
+}
+
+/// Packs the `values` whose step is not zero, and their numbers, which start at `first`. Returns
+/// how many those are. `kept` may be `values`, and both outputs need room for `count`.
+template <typename T, typename Number>
+HWY_INLINE size_t keep_changed(const int32_t* steps, const T* values, size_t count, size_t first,
+                               uint8_t* kept, Number* numbers) {
+  size_t size = 0;
+  for (size_t at = 0; at < count; at += kStretch) {
+    if (at + kStretch <= count && !has_zero(steps + at)) {
+      T stretch[kStretch];
+      std::memcpy(stretch, values + at, sizeof(stretch));
+      std::memcpy(kept + size * sizeof(T), stretch, sizeof(stretch));
+      const hn::CappedTag<Number, kStretch> d;
+      WEIGHTPULSE_UNROLL
+      for (size_t i = 0; i < kStretch; i += hn::MaxLanes(d)) {
+        const auto start = hn::Set(d, static_cast<Number>(first + at + i));
+        hn::StoreU(hn::Add(hn::Iota(d, 0), start), d, numbers + size + i);
+      }
+      size += kStretch;
+      continue;
+    }
+    for (size_t i = at; i < std::min(count, at + kStretch); ++i) {
+      const bool is_changed = steps[i] != 0;
+      store(kept + size * sizeof(T), values[i]);
+      numbers[size] = static_cast<Number>(first + i);
+      size += is_changed ? 1 : 0;
+    }
+  }
+  return size;
+}
+
+template <typename T>
+Scanned compare_dense(Block old, const uint8_t* fresh, Found found, ClassRule rule,
+                      ClassCursors& classes, ClassIndex& /*index*/) noexcept {
+  const uint64_t hashed = remainder({fresh, old.lanes * sizeof(T)});
+  int32_t* ends[kClasses];
+  for (size_t c = 0; c < kClasses; ++c) ends[c] = classes[c].step;
+  size_t count = 0;
+  for (size_t first = 0; first < old.lanes; first += kBatch) {
+    const size_t size = std::min(kBatch, old.lanes - first);
+    // The steps and the new bits must agree even if the weights are being written, so each lane
+    // is read once.
+    T before[kBatch];
+    T after[kBatch];
+    read_lanes(old.data, first, size, before);
+    read_lanes(fresh, first, size, after);
+    for (size_t line = 0; line < sizeof(before); line += kLine)
+      prefetch(old.data, first * sizeof(T) + kReadAhead + line);
+    uint8_t class_at[kBatch];
+    int32_t steps[kBatch];
+    classes_of(before, size, rule, class_at);
+    for (size_t i = 0; i < size; ++i) steps[i] = step_between(before[i], after[i]);
+    WEIGHTPULSE_UNROLL
+    for (size_t i = 0; i < size; ++i) *ends[class_at[i]]++ = steps[i];
+    count +=
+        keep_changed(steps, after, size, first, found.values + count * sizeof(T), found.at + count);
+  }
+  for (size_t c = 0; c < kClasses; ++c) {
+    auto& [ordinal, step, members] = classes[c];
+    const auto added = static_cast<size_t>(ends[c] - step);
+    const size_t changed =
+        keep_changed(step, step, added, members, reinterpret_cast<uint8_t*>(step), ordinal);
+    ordinal += changed;
+    step += changed;
+    members += added;
+  }
+  return {count, hashed};
+}
+
+template <typename T>
+Scanned locate_dense(Block old, Found found, ClassRule rule, ClassCursors& classes,
+                     ClassIndex& index) noexcept {
+  const uint64_t hashed =
+      Scanner<T, false, true>(nullptr, rule, &index).run(old, old.data).remainder;
+  const uint8_t* following = old.data + old.lanes * sizeof(T);
+  count_members(index, divide_up(old.lanes, kQuadLanes), {following, following});
+
+  // A step for every member, class after class. Should the weights be written meanwhile, a class
+  // may take more than it has, but no more than a block.
+  int32_t dealt[2 * kBlockLanes];
+  std::fill_n(dealt,
+              std::min(divide_up(old.lanes, kGroupWords * 64) * kGroupWords * 64, kBlockLanes), 0);
+  const int32_t* next[kClasses];
+  const int32_t* past_last_change[kClasses];
+  int32_t* start = dealt;
+  for (size_t c = 0; c < kClasses; start += index.members[c++]) {
+    auto [ordinal, step, members] = classes[c];
+    const uint32_t end = members + index.members[c];
+    for (; ordinal[kStretch - 1] < end; ordinal += kStretch, step += kStretch) {
+      if (ordinal[kStretch - 1] - ordinal[0] == kStretch - 1) {
+        std::memcpy(start + (*ordinal - members), step, kStretch * sizeof(*step));
+      } else {
+        for (size_t i = 0; i < kStretch; ++i) start[ordinal[i] - members] = step[i];
+      }
+    }
+    for (; *ordinal < end; ++ordinal, ++step) start[*ordinal - members] = *step;
+    next[c] = start;
+    past_last_change[c] =
+        ordinal == classes[c].ordinal ? start : start + (ordinal[-1] - members) + 1;
+    classes[c] = {ordinal, step, end};
+  }
+
+  size_t count = 0;
+  for (size_t first = 0; first < old.lanes; first += kBatch) {
+    const size_t size = std::min(kBatch, old.lanes - first);
+    T lanes[kBatch];
+    uint8_t class_at[kBatch];
+    int32_t steps[kBatch];
+    read_lanes(old.data, first, size, lanes);
+    classes_of(lanes, size, rule, class_at);
+    WEIGHTPULSE_UNROLL
+    for (size_t i = 0; i < size; ++i) steps[i] = *next[class_at[i]]++;
+    for (size_t i = 0; i < size; ++i) lanes[i] = take_step(lanes[i], steps[i]);
+    count +=
+        keep_changed(steps, lanes, size, first, found.values + count * sizeof(T), found.at + count);
+  }
+  // The index counts the padding of a short block as members.
+  for (size_t c = 0; c < kClasses; ++c) {
+    if (next[c] < past_last_change[c]) return {kOutOfRange, 0};
+  }
+  return {count, hashed};
+}
