@@ -20,7 +20,7 @@ class KeptDownload : public testing::TestWithParam<bool> {
   StoredLink upload(uint64_t from, uint64_t to) {
     plain_.resize(3 * kChunkBytes - 100);
     std::ranges::generate(plain_, Random(to));
-    Upload upload(context_.keyring());
+    Upload upload(context_);
     upload.append(plain_);
     upload.finish();
     return {.from = from, .to = to, .object = upload.send(*store_, to)};
@@ -90,6 +90,20 @@ TEST_P(KeptDownload, IsNotShared) {
   EXPECT_EQ(try_download(second, anchor, 9), 3);
   second.clear();
   EXPECT_TRUE(is_present(file_));
+}
+
+TEST_P(KeptDownload, AnObjectIsTheSameOnAnyNumberOfThreads) {
+  const ObjectRef expected = upload(0, 1).object;
+  for (const unsigned threads : {2, 3, 5}) {
+    StreamOptions several = {.execution = {threads}};
+    if (GetParam()) several.secret = scratch_ / "run.secret";
+    Upload again({store_, several}, expected.salt);
+    again.append(ByteView(plain_).first(5));
+    again.append(ByteView(plain_).subspan(5));
+    again.finish();
+    EXPECT_EQ(again.send(*store_, 1).key, expected.key);
+    EXPECT_TRUE(download(context_, expected)->read_all() == plain_);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, KeptDownload, testing::Bool());

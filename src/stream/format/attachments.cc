@@ -119,7 +119,7 @@ Attachment attach(const StreamContext& context, ByteView content,
   Buffer<uint8_t> packed;
   write_packed(content, packed);
   const auto upload_with = [&](const Bytes& salt) {
-    Upload upload(context.keyring(), salt);
+    Upload upload(context, salt);
     upload.append(packed);
     upload.finish();
     return upload;

@@ -19,7 +19,7 @@ Published summary_of(const Index& index, int64_t step, uint64_t bytes) {
 
 Draft::Draft(const StreamContext& context, int64_t step,
              const std::function<Index(const Sink&)>& write)
-    : upload(context.keyring()) {
+    : upload(context) {
   const Index index = write(upload.sink());
   upload.finish();
   summary = summary_of(index, step, upload.size());

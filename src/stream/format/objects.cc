@@ -1,5 +1,6 @@
 #include "stream/format/objects.h"
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "stream/format/key_names.h"
 
@@ -12,35 +13,43 @@ constexpr size_t kHashBytes = sizeof(Sha256);
 
 }  // namespace
 
-Upload::Upload(const Keyring& keyring, Bytes salt) {
-  if (!keyring.encrypts()) return;
+Upload::Upload(const StreamContext& context, Bytes salt)
+    : threads_(threads_for(context.execution(), UINT64_MAX)), chunks_(threads_) {
+  if (!context.keyring().encrypts()) return;
   salt_ = salt.empty() ? random_bytes(Keyring::kSaltBytes) : std::move(salt);
-  key_ = keyring.derive("object", salt_);
+  key_ = context.keyring().derive("object", salt_);
 }
 
 void Upload::append(ByteView bytes) {
   const size_t capacity = kChunkBytes - tag_bytes(salt_);
   while (!bytes.empty()) {
-    const ByteView part = bytes.first(std::min(bytes.size(), capacity - chunk_.size()));
-    chunk_.insert(chunk_.end(), part.begin(), part.end());
+    Bytes& chunk = chunks_[full_];
+    const ByteView part = bytes.first(std::min(bytes.size(), capacity - chunk.size()));
+    chunk.insert(chunk.end(), part.begin(), part.end());
     bytes = bytes.subspan(part.size());
-    if (chunk_.size() == capacity) close_chunk();
+    if (chunk.size() == capacity && ++full_ == threads_) close_chunks();
   }
 }
 
-void Upload::close_chunk() {
-  Bytes encrypted;
-  if (!salt_.empty()) encrypt(key_, hashes_.size() / kHashBytes, chunk_, encrypted);
-  const Bytes& stored = salt_.empty() ? chunk_ : encrypted;
-  const Sha256 hash = sha256(stored);
-  hashes_.insert(hashes_.end(), hash.begin(), hash.end());
-  stored_.append(stored);
-  chunk_.clear();
+void Upload::close_chunks() {
+  const size_t count = std::ranges::count_if(chunks_, std::not_fn(&Bytes::empty));
+  const size_t first = hashes_.size() / kHashBytes;
+  hashes_.resize((first + count) * kHashBytes);
+  for (size_t i = 0; i < count; ++i) stored_.grow(chunks_[i].size() + tag_bytes(salt_));
+  parallel_for(count, threads_, [&](size_t i, unsigned /*worker*/) {
+    Bytes encrypted;
+    if (!salt_.empty()) encrypt(key_, first + i, chunks_[i], encrypted);
+    const Bytes& stored = salt_.empty() ? chunks_[i] : encrypted;
+    std::ranges::copy(sha256(stored), &hashes_[(first + i) * kHashBytes]);
+    stored_.write((first + i) * kChunkBytes, stored);
+    chunks_[i].clear();
+  });
+  full_ = 0;
 }
 
 void Upload::finish() {
-  if (!chunk_.empty()) close_chunk();
-  chunk_ = Bytes();
+  close_chunks();
+  chunks_.clear();
 }
 
 ObjectRef Upload::ref(uint64_t number) const {

@@ -9,11 +9,11 @@ namespace weightpulse {
 /// What encryption adds to each chunk.
 inline size_t tag_bytes(const Bytes& salt) { return salt.empty() ? 0 : kTagBytes; }
 
-/// An object on its way to the store: encrypted and hashed a chunk at a time as it is written.
+/// An object on its way to the store: encrypted and hashed as it is written, a chunk to a thread.
 class Upload {
  public:
   /// With the `salt` of a stored object, the same bytes make that object again.
-  explicit Upload(const Keyring& keyring, Bytes salt = {});
+  explicit Upload(const StreamContext& context, Bytes salt = {});
 
   void append(ByteView bytes);
   Sink sink() {
@@ -29,11 +29,13 @@ class Upload {
   ObjectRef send(Store& store, uint64_t number) const;
 
  private:
-  void close_chunk();
+  void close_chunks();
 
   Bytes salt_;
   Sha256 key_ = {};
-  Bytes chunk_;
+  unsigned threads_;
+  std::vector<Bytes> chunks_;  ///< They keep their memory from one round to the next.
+  size_t full_ = 0;
   Bytes hashes_;
   Spool stored_;
 };

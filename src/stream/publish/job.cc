@@ -72,7 +72,7 @@ Digest joint_digest(Group& group, const ShardPlan& plan, const std::vector<uint6
 
 Job::Job(const StreamContext& context, Group& group, const ShardPlan& plan, const Label& label,
          const Encode& encode)
-    : context_(context), rank_(plan.rank), part_(context.keyring()) {
+    : context_(context), rank_(plan.rank), part_(context) {
   std::vector<ObjectRef> parts;
   draft_.emplace(context, label.step, [&](const Sink& sink) {
     Joined joined;
