@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +16,14 @@ import safetensors.numpy
 import inputs
 import weightpulse
 from chart import draw
-from inputs import Weights, bf16, lanes, size_of, synthetic
+from inputs import Weights, bf16, copy_of, lanes, size_of, synthetic
+from limits import kernels, through_a_stream
 from measure import (
     Row,
     best_times,
     machine,
     memcmp,
     memcpy,
-    on_two_threads,
     print_table,
     run_program,
     timed,
@@ -33,10 +33,6 @@ from measure import (
 from methods import METHODS, Method
 
 LINK_GBITS = (0.1, 1, 10)
-
-
-def copy_of(weights: Weights) -> Weights:
-    return {name: array.copy() for name, array in weights.items()}
 
 
 def result_row(name: str, size: int, changes: int, seconds: list[float], peak: int) -> Row:
@@ -117,51 +113,6 @@ def compare(old: Weights, new: Weights, rounds: int, *, programs: bool = False) 
     return rows
 
 
-def kernels(elements: int, rounds: int) -> list[Row]:
-    """Time each operation against the plain pass over memory that bounds it."""
-    old, new, master = synthetic(elements, bf16, bf16, np.asarray)
-    held, twin = copy_of(old), copy_of(old)
-    patches = {codec: weightpulse.diff(old, new, codec) for codec in ("relative", "absolute")}
-    anchor = weightpulse.anchor(new)
-
-    def operations(threads: int) -> dict[str, Callable[[], object]]:
-        memcpy(held, old)
-        return {
-            "diff relative": lambda: weightpulse.diff(old, new, "relative", threads),
-            "diff absolute": lambda: weightpulse.diff(old, new, "absolute", threads),
-            "diff relative from FP32": lambda: weightpulse.diff(
-                old, master, "relative", threads, dtype="bfloat16"
-            ),
-            "prepare relative": lambda: weightpulse.prepare(patches["relative"], twin, threads),
-            "prepare absolute": lambda: weightpulse.prepare(patches["absolute"], twin, threads),
-            "commit": weightpulse.prepare(patches["relative"], held, threads).commit,
-            "anchor encode": lambda: weightpulse.anchor(new, threads),
-            "anchor decode": weightpulse.prepare(anchor, held, threads).commit,
-        }
-
-    one, two = operations(1), operations(2)
-    limits = {"memcmp": lambda: memcmp(old, twin), "memcpy": lambda: memcpy(twin, old)}
-    two["memcmp"] = partial(on_two_threads, memcmp, old, twin)
-    two["memcpy"] = partial(on_two_threads, memcpy, twin, old)
-    times = best_times(
-        {**limits, **one, **{f"{name} 2": action for name, action in two.items()}}, rounds
-    )
-    rows = []
-    for name in [*limits, *one]:
-        limit = "memcmp" if name.startswith(("diff", "memcmp")) else "memcpy"
-        rows.append(
-            {
-                "operation": name,
-                "ms": 1000 * times[name],
-                "GB/s": size_of(old) / times[name] / 1e9,
-                "times the limit": times[name] / times[limit],
-                "limit": limit,
-                "speed-up on 2 threads": times[name] / times[f"{name} 2"],
-            }
-        )
-    return rows
-
-
 def kernels_beside(python: Path, arguments: argparse.Namespace) -> list[Row]:
     """This build and the one that `python` imports take turns, and each keeps its best times."""
     best: dict[tuple[str, str], float] = {}
@@ -170,8 +121,8 @@ def kernels_beside(python: Path, arguments: argparse.Namespace) -> list[Row]:
         for _ in range(max(1, arguments.rounds // 3)):
             for side, program in {"ours": sys.executable, "theirs": str(python)}.items():
                 subprocess.check_output([program, __file__, *options, f"--out={out}"])
-                (rows,) = json.loads(Path(out, "results.json").read_text())["tables"].values()
-                for row in rows:
+                tables = json.loads(Path(out, "results.json").read_text())["tables"]
+                for row in chain.from_iterable(tables.values()):
                     key = (row["operation"], side)
                     best[key] = min(row["ms"], best.get(key, row["ms"]))
     return [
@@ -308,6 +259,7 @@ def main() -> None:
     if not arguments.pair:
         label = f"{arguments.gigabytes:g} GiB of synthetic BF16"
         report(f"Against the limits, {label}", kernels(elements, arguments.rounds))
+        report(f"Through a stream, {label}", through_a_stream(elements, arguments.rounds))
     if not (arguments.pair or arguments.kernels):
         old, new = synthetic(elements, bf16, bf16)
         report(f"Against the peers, {label}", compare(old, new, few))

@@ -103,5 +103,9 @@ def lanes(array: Array) -> Array:
     return array.reshape(-1).view(f"u{array.itemsize}")
 
 
+def copy_of(weights: Weights) -> Weights:
+    return {name: array.copy() for name, array in weights.items()}
+
+
 def size_of(weights: Weights) -> int:
     return sum(array.nbytes for array in weights.values())

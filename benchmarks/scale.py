@@ -54,6 +54,9 @@ def on_disk(gigabytes: float, folder: Path) -> list[Row]:
     for path in (old, new):
         evict(path)
     results |= {"diff": run_program([CLI, "diff", old, new, "-o", patch])}
+    stream, worker = folder / "on-disk", folder / "worker"
+    weightpulse.publish(old, stream, 0)
+    weightpulse.publish(new, stream, 1, base=old)
     new.unlink()
     evict(old)
     results["apply"] = run_program([CLI, "apply", old, patch, "-o", new])
@@ -62,8 +65,17 @@ def on_disk(gigabytes: float, folder: Path) -> list[Row]:
     results["limit: dd with fsync"] = run_program(
         ["dd", f"if={old}", f"of={new}", "bs=2M", "conv=fsync", "status=none"]
     )
-    for path in (old, new, patch):
-        path.unlink()
+    worker.mkdir()
+    for source, flags in ((new, []), (old, ["--in-place"])):
+        weights = source.replace(worker / "model.safetensors")
+        # The note of an earlier sync spares it a pass to find out what the folder holds.
+        weightpulse.sync(stream, worker, step=0)
+        evict(weights)
+        results[" ".join(["sync", *flags])] = run_program([CLI, "sync", stream, worker, *flags])
+        (worker / ".weightpulse.json").unlink()
+    patch.unlink()
+    for path in (stream, worker):
+        shutil.rmtree(path)
     return [
         {
             "command": name,
@@ -154,7 +166,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    if shutil.disk_usage(arguments.folder).free < (needed := 2.1 * arguments.gigabytes + 3) * 1e9:
+    if shutil.disk_usage(arguments.folder).free < (needed := 3.8 * arguments.gigabytes + 3) * 1e9:
         sys.exit(f"this needs {needed:.0f} GB of free disk in {arguments.folder}")
     print(machine())
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:

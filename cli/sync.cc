@@ -10,6 +10,7 @@ struct Arguments {
   uint64_t sequence = 0;
   bool follow = false;
   bool as_published = false;
+  bool in_place = false;
   Hooks hooks;
   std::string post_key_file;
   SubscriberArguments stream;
@@ -30,7 +31,8 @@ void run(const Arguments& given, bool has_sequence, Console& console) {
       .synced = [&](const Synced& result) { console.result(json_of(result), text_of(result)); },
       .hooks = hooks,
       .subscriber = given.stream.subscriber(console),
-      .as_published = given.as_published};
+      .as_published = given.as_published,
+      .in_place = given.in_place};
   if (given.follow) {
     run_until_signal([&] { follow_folder(given.stream.open(), given.folder, options); });
   } else {
@@ -50,6 +52,8 @@ void define_sync(Command& command) {
   command.flag("--follow", given.follow, "Keep the folder current until a signal");
   command.flag("--as-published", given.as_published,
                "Give back a published checkpoint's own shards and index, byte for byte");
+  command.flag("--in-place", given.in_place,
+               "Write only what changed, into files that nothing may be reading");
   command.optional("--exec", given.hooks.command,
                    "After each version, run this with WEIGHTPULSE_DIR, _STEP, _SEQUENCE, _DIGEST");
   command.optional("--post", given.hooks.post_url, "After each version, POST JSON to this URL");

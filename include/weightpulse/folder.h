@@ -37,6 +37,8 @@ struct FolderOptions {
   SubscriberOptions subscriber = {};
   /// Gives back the files of a checkpoint that was published, byte for byte, shards and all.
   bool as_published = false;
+  /// Writes only what changed, into the files that are there. Nothing may be reading them.
+  bool in_place = false;
 };
 
 /// As `sync` and then `run_hooks`, with the folder locked until the hooks have ended.

@@ -51,6 +51,15 @@ void fail_at_exit() {
       nullptr);
 }
 
+/// Of a NumPy array. It asks for no format, which bfloat16 lacks.
+uintptr_t address_of(nb::handle array) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const auto address = reinterpret_cast<uintptr_t>(view.buf);
+  PyBuffer_Release(&view);
+  return address;
+}
+
 }  // namespace
 
 std::shared_ptr<nb::object> shared_object(nb::object object) {
@@ -99,6 +108,7 @@ NB_MODULE(_core, module) {
   module.def("version", &weightpulse::version);
   module.def("simd_target", &weightpulse::simd_target);
   module.def("fail_at_exit", &fail_at_exit);
+  module.def("address_of", &address_of);
   bind_options(module);
   bind_device(module);
   bind_patch(module);

@@ -139,7 +139,8 @@ void bind_options(nb::module_& module) {
   bind(module, "FolderOptions", Field("step", &FolderOptions::step),
        Field("sequence", &FolderOptions::sequence), Field("hooks", &FolderOptions::hooks),
        Field("subscriber", &FolderOptions::subscriber),
-       Field("as_published", &FolderOptions::as_published));
+       Field("as_published", &FolderOptions::as_published),
+       Field("in_place", &FolderOptions::in_place));
   bind(module, "MergeOptions", Field("spans", &MergeOptions::spans),
        Field("anchor", &MergeOptions::anchor), Field("stream", &MergeOptions::stream));
   bind(module, "ServerOptions", Field("host", &ServerOptions::host),

@@ -5,6 +5,12 @@ namespace {
 
 constexpr const char* kStepEnded = "this step has ended";
 
+/// Tensors that Python keeps from step to step.
+struct Converted {
+  explicit Converted(const Tensors& tensors) : weights(read_only(weights_of(tensors))) {}
+  Weights weights;
+};
+
 void bind_intake(nb::module_& module) {
   nb::class_<Lent<Intake>>(module, "Intake")
       .def("add", [](const Lent<Intake>& self, const Tensors& tensors) {
@@ -103,6 +109,7 @@ nb::dict to_dict(const Published& done) {
 void bind_publisher(nb::module_& module) {
   bind_intake(module);
   bind_sharded(module);
+  nb::class_<Converted>(module, "Weights").def(nb::init<const Tensors&>());
   using Handle = Closable<Publisher>;
   bind_writer<Publisher>(module, "Publisher")
       .def("__init__",
@@ -111,10 +118,10 @@ void bind_publisher(nb::module_& module) {
                  released([&] { return std::make_unique<Publisher>(handle.store, options); }));
            })
       .def("publish",
-           [](const Handle& self, const Tensors& weights, int64_t step, bool anchor) {
+           [](const Handle& self, const Converted& given, int64_t step, bool anchor) {
              const auto publisher = self.get();
-             return to_dict(released(
-                 [&] { return publisher->publish(read_only(weights_of(weights)), step, anchor); }));
+             return to_dict(
+                 released([&] { return publisher->publish(given.weights, step, anchor); }));
            })
       .def("publish_in_turn",
            [](const Handle& self, const nb::callable& fill, int64_t step, bool anchor) {

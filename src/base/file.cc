@@ -26,15 +26,15 @@ fs::path hidden_name_in(const fs::path& folder) {
   return folder / (".weightpulse-" + to_hex(random_bytes(8)) + ".tmp");
 }
 
-void sync_folder(const fs::path& folder) {
+}  // namespace
+
+void sync_names(const fs::path& folder) {
   const int descriptor = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) return;
   // Some network file systems cannot sync a folder, and make renames durable themselves.
   ::fsync(descriptor);
   ::close(descriptor);
 }
-
-}  // namespace
 
 void throw_errno(std::string_view action, const fs::path& path) {
   const int code = errno;
@@ -82,6 +82,12 @@ File File::open(const fs::path& path) {
   std::optional<File> file = open_if_exists(path);
   if (!file) throw NotFound(concat(path, " does not exist"));
   return std::move(*file);
+}
+
+File File::open_to_write(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDWR | O_NOFOLLOW | O_CLOEXEC);
+  if (descriptor < 0) throw_errno("open", path);
+  return {descriptor, path};
 }
 
 File File::open_private(const fs::path& path) {
@@ -157,6 +163,15 @@ void File::write(const Blob& blob) const {
   }
 }
 
+void File::write_back(uint64_t offset, uint64_t size) const {
+  ::sync_file_range(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(size),
+                    SYNC_FILE_RANGE_WRITE);
+}
+
+void File::sync() const {
+  if (::fsync(descriptor_) != 0) throw_errno("write", path_);
+}
+
 void File::discard(uint64_t offset, uint64_t size) const {
   ::fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
               static_cast<off_t>(size));
@@ -198,11 +213,6 @@ PendingFile::~PendingFile() {
   if (!temporary_name_.empty()) ::unlink(temporary_name_.c_str());
 }
 
-void PendingFile::write_back(uint64_t offset, uint64_t size) const {
-  ::sync_file_range(descriptor(), static_cast<off_t>(offset), static_cast<off_t>(size),
-                    SYNC_FILE_RANGE_WRITE);
-}
-
 bool PendingFile::link_to(const fs::path& name) const {
   const std::string source =
       temporary_name_.empty() ? concat("/proc/self/fd/", descriptor()) : temporary_name_.native();
@@ -224,7 +234,7 @@ void PendingFile::close() {
   if (::lstat(path().c_str(), &old) == 0 && S_ISREG(old.st_mode)) {
     ::fchmod(descriptor(), old.st_mode & 0777);
   }
-  if (::fsync(descriptor()) != 0) throw_errno("write", path());
+  sync();
   while (temporary_name_.empty()) {
     const fs::path name = hidden_name_in(folder_of(path()));
     if (link_to(name)) temporary_name_ = name;
@@ -236,13 +246,13 @@ void PendingFile::replace() {
   close();
   if (::rename(temporary_name_.c_str(), path().c_str()) != 0) throw_errno("replace", path());
   temporary_name_.clear();
-  sync_folder(folder_of(path()));
+  sync_names(folder_of(path()));
 }
 
 bool PendingFile::create() {
-  if (::fsync(descriptor()) != 0) throw_errno("write", path());
+  sync();
   if (!link_to(path())) return false;
-  sync_folder(folder_of(path()));
+  sync_names(folder_of(path()));
   return true;
 }
 
@@ -262,7 +272,7 @@ PendingFolder::~PendingFolder() {
 
 void PendingFolder::commit() {
   if (::rename(staging_.c_str(), path_.c_str()) != 0) throw_errno("create", path_);
-  sync_folder(folder_of(path_));
+  sync_names(folder_of(path_));
 }
 
 Bytes read_file(const fs::path& path, uint64_t limit) {
@@ -285,7 +295,7 @@ void create_folders(const fs::path& folder) {
   if (::mkdir(folder.c_str(), 0777) != 0 && (errno != EEXIST || !is_folder(folder))) {
     throw_errno("create the folder", folder);
   }
-  sync_folder(folder_of(folder));
+  sync_names(folder_of(folder));
 }
 
 void remove_file(const fs::path& path) {

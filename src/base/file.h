@@ -19,6 +19,8 @@ class File : public Blob {
   /// Opens a regular file for reading, following links.
   static File open(const fs::path& path);
   static std::optional<File> open_if_exists(const fs::path& path);
+  /// Opens a file that exists for reading and writing. It follows no link.
+  static File open_to_write(const fs::path& path);
   /// Opens a file that only its owner may see for reading and writing, creating it if need be.
   static File open_private(const fs::path& path);
   /// An empty, nameless file in `folder` or `temporary_folder()`, which vanishes when closed.
@@ -34,6 +36,10 @@ class File : public Blob {
   void write(uint64_t offset, ByteView bytes) const;
   /// Writes all of `blob` from the start of the file.
   void write(const Blob& blob) const;
+  /// Starts writing a finished range to disk, so that little is left for `sync`.
+  void write_back(uint64_t offset, uint64_t size) const;
+  /// Makes all that was written durable.
+  void sync() const;
   /// Gives the space of a range back, where the file system can.
   void discard(uint64_t offset, uint64_t size) const;
 
@@ -56,8 +62,6 @@ class PendingFile : public File {
   PendingFile& operator=(PendingFile&&) = delete;
   ~PendingFile() override;
 
-  /// Starts writing a finished range to disk, so that little is left for the commit.
-  void write_back(uint64_t offset, uint64_t size) const;
   /// Ends the writing, under a hidden name. Only `replace` may follow.
   void close();
   /// Takes the place and the permissions of any file there. Replaces a link, not its target.
@@ -103,6 +107,8 @@ void remove_pending_files(const fs::path& folder);
 Bytes read_file(const fs::path& path, uint64_t limit);
 void replace_file(const fs::path& path, ByteView bytes);
 void create_folders(const fs::path& folder);
+/// Makes it durable which names the folder has.
+void sync_names(const fs::path& folder);
 /// Removes a file or link if it is there.
 void remove_file(const fs::path& path);
 /// The names in `folder`, sorted; none if it does not exist.

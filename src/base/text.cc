@@ -123,6 +123,9 @@ bool is_nested_too_deeply(std::string_view json) {
 }
 
 bool is_utf8(std::string_view text) {
+  uint8_t all_bits = 0;
+  for (const char byte : text) all_bits |= byte;
+  if (all_bits < 0x80) return true;
   while (!text.empty()) {
     if (!take_character(text)) return false;
   }

@@ -254,7 +254,7 @@ void CheckpointFiles::settle(const Omitted& more) {
     const size_t t = *find_tensor(schema_, name);
     kept[t] = find_tensor(schema_, twin).value_or(t);
   }
-  ties_ = omitted_.empty() ? kept : common_ties(kept, kept);
+  ties_ = omitted_.empty() ? kept : common_ties(Ties(kept.size()), kept);
 }
 
 bool CheckpointFiles::fit(const Schema& wanted,

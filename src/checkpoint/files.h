@@ -42,6 +42,10 @@ class CheckpointFiles final : public Source {
   CheckpointFiles(const fs::path& folder, const std::vector<std::string>& weights_names);
   std::unique_ptr<Reader> reader() const override;
   void read(size_t tensor, uint64_t offset, MutableByteView out) const;
+  /// Which of `plan().files` has a tensor, and from which byte.
+  std::pair<size_t, uint64_t> place_of(size_t tensor) const {
+    return {held_[tensor].file, held_[tensor].offset};
+  }
 
   const fs::path& path() const { return path_; }
   bool is_folder() const { return is_folder_; }

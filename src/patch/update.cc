@@ -32,16 +32,16 @@ struct Update::State {
   }
 
   Chain chain;
-  MemoryTarget target;
+  std::shared_ptr<const MemoryTarget> target;
   unsigned threads;
   std::vector<Write> writes = {};
   mutable GpuReplay far = {};
   mutable bool is_freed = false;  ///< Of `far.edits`.
-  std::unique_ptr<std::shared_mutex> freeing = std::make_unique<std::shared_mutex>();
+  mutable std::shared_mutex freeing = {};
 };
 
 void free_gpu_memory(const Update::State& committed) {
-  const std::scoped_lock lock(*committed.freeing);
+  const std::scoped_lock lock(committed.freeing);
   committed.is_freed |= !committed.far.edits.empty();
   committed.far.edits = {};
 }
@@ -61,14 +61,12 @@ void check_ties_agree(const MemoryTarget& target, const Chain& chain) {
 
 }  // namespace
 
-Update prepare(std::span<const Patch> patches, const MutableWeights& weights,
+Update prepare(std::span<const Patch> patches, std::shared_ptr<const MemoryTarget> weights,
                const Execution& execution) {
-  Chain new_chain(patches);
-  MemoryTarget new_target(weights, new_chain.last().schema);
-  auto state = std::make_shared<Update::State>(
-      Update::State{std::move(new_chain), std::move(new_target), execution.threads});
+  auto state =
+      std::make_shared<Update::State>(Chain(patches), std::move(weights), execution.threads);
   const Chain& chain = state->chain;
-  const MemoryTarget& target = state->target;
+  const MemoryTarget& target = *state->target;
   check_same_schema(chain.last().schema, chain.label(), target.schema(), "these weights");
   check_ties_agree(target, chain);
 
@@ -76,6 +74,7 @@ Update prepare(std::span<const Patch> patches, const MutableWeights& weights,
   const Ties ties = common_ties(chain.ties(&target), target.ties());
   std::vector<Update::State::Write>& writes = state->writes;
   const std::vector<Cell> cells = cells_of(target.schema(), ties);
+  writes.reserve(cells.size());
   for (const Cell& cell : cells) writes.push_back({cell, writes.size()});
   const auto panels_of = [&](size_t i) {
     const size_t t = cells[i].tensor;
@@ -102,6 +101,12 @@ Update prepare(std::span<const Patch> patches, const MutableWeights& weights,
   return Update(std::move(state));
 }
 
+Update prepare(std::span<const Patch> patches, const MutableWeights& weights,
+               const Execution& execution) {
+  return prepare(patches, std::make_shared<MemoryTarget>(weights, Chain(patches).last().schema),
+                 execution);
+}
+
 Update prepare(const Patch& patch, const MutableWeights& weights, const Execution& execution) {
   return prepare({&patch, 1}, weights, execution);
 }
@@ -123,7 +128,7 @@ void Update::commit() const {
     return [&, replayer = CellReplayer(state_->chain), scatter = Scatter(),
             bytes = Buffer<uint8_t>()](size_t i) mutable {
       const State::Write& write = *by_host[i];
-      const Panel panel = state_->target.panel(write.cell);
+      const Panel panel = state_->target->panel(write.cell);
       if (panel.device == nullptr) {
         write.run(replayer, panel.memory.data);
       } else if (write.from_patch) {
@@ -135,14 +140,14 @@ void Update::commit() const {
       }
     };
   });
-  const std::shared_lock lock(*state_->freeing);
+  const std::shared_lock lock(state_->freeing);
   state_->far.edits.write();
 }
 
 Digest Update::target() const { return state_->chain.last().target; }
 
 std::vector<std::string> Update::changed_tensors() const {
-  const MemoryTarget& target = state_->target;
+  const MemoryTarget& target = *state_->target;
   std::vector<bool> written(target.schema().size());
   for (const State::Write& write : state_->writes) written[write.cell.tensor] = true;
   std::vector<std::string> names;
@@ -153,10 +158,10 @@ std::vector<std::string> Update::changed_tensors() const {
 }
 
 TensorChanges Update::changes(std::string_view name) const {
-  const std::shared_lock lock(*state_->freeing);
+  const std::shared_lock lock(state_->freeing);
   if (state_->is_freed)
     throw Conflict("the update's changes have left the GPU; ask for them before the next fetch");
-  const MemoryTarget& target = state_->target;
+  const MemoryTarget& target = *state_->target;
   const std::optional<size_t> found = find_tensor(target.schema(), name);
   if (!found) throw NotFound(concat("the update has no tensor ", quote(name)));
   const TensorInfo& tensor = target.schema()[*found];

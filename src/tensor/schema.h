@@ -32,7 +32,7 @@ struct Cell {
 };
 
 Ties no_ties(size_t count);
-/// Ties the tensors that have equal entries in both.
+/// Ties the tensors that `a` ties and that have equal entries in `b`, which may be any numbers.
 Ties common_ties(const Ties& a, const Ties& b);
 
 /// The cells of every tensor that is not tied to an earlier one, in order.

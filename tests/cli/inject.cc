@@ -1,8 +1,10 @@
 // Preloaded into the CLI, this makes the Nth file operation go wrong. INJECT_AT is N, and INJECT is
 // "kill", "EIO", "full" (no space from then on), "short" (a partial read or write) or "cut" (a read
-// that finds the file truncated). It reports on stderr when the moment comes.
+// that finds the file truncated), or "power": a kill, after which every other write that was not
+// synced is lost. It reports on stderr when the moment comes.
 #include <dlfcn.h>
-#include <sys/types.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
@@ -11,12 +13,45 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <vector>
 
 namespace {
 
 std::string_view setting(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
   return value != nullptr ? value : "";
+}
+
+template <typename Result = int, typename... Arguments>
+Result real(const char* name, Arguments... arguments) {
+  return reinterpret_cast<Result (*)(Arguments...)>(dlsym(RTLD_NEXT, name))(arguments...);
+}
+
+ino_t inode_of(int file) {
+  struct stat status = {};
+  fstat(file, &status);
+  return status.st_ino;
+}
+
+/// What a write that is not yet durable has replaced.
+struct Overwritten {
+  int file;
+  off_t at;
+  std::string bytes;
+};
+std::vector<Overwritten> unsynced;
+
+void note_write(int file, size_t size, off_t at) {
+  if (setting("INJECT") != "power") return;
+  Overwritten& old = unsynced.emplace_back(dup(file), at, std::string(size, '\0'));
+  real<ssize_t>("pread", file, old.bytes.data(), size, at);
+}
+
+void cut_power() {
+  for (size_t i = 0; i < unsynced.size(); i += 2) {
+    const auto& [file, at, bytes] = unsynced[i];
+    real<ssize_t>("pwrite", file, bytes.data(), bytes.size(), at);
+  }
 }
 
 /// Returns whether the call must fail, and halves `size` if it must fall short.
@@ -27,17 +62,13 @@ bool fails(bool needs_space, size_t* size = nullptr) {
   const long number = ++count;
   if (number == at) std::fputs("injected\n", stderr);
   if (kind == "full" ? number < at || !needs_space : number != at) return false;
-  if (kind == "kill") std::raise(SIGKILL);
+  cut_power();
+  if (kind == "kill" || kind == "power") std::raise(SIGKILL);
   if (kind == "short" && size != nullptr) *size = (*size + 1) / 2;
   if (kind == "cut" && size != nullptr && !needs_space) *size = 0;
   if (kind == "short" || kind == "cut") return false;
   errno = kind == "full" ? ENOSPC : EIO;
   return true;
-}
-
-template <typename Result = int, typename... Arguments>
-Result real(const char* name, Arguments... arguments) {
-  return reinterpret_cast<Result (*)(Arguments...)>(dlsym(RTLD_NEXT, name))(arguments...);
 }
 
 }  // namespace
@@ -58,9 +89,15 @@ ssize_t pread(int file, void* out, size_t size, off_t at) {
   return fails(false, &size) ? -1 : real<ssize_t>("pread", file, out, size, at);
 }
 ssize_t pwrite(int file, const void* bytes, size_t size, off_t at) {
-  return fails(true, &size) ? -1 : real<ssize_t>("pwrite", file, bytes, size, at);
+  if (fails(true, &size)) return -1;
+  note_write(file, size, at);
+  return real<ssize_t>("pwrite", file, bytes, size, at);
 }
-int fsync(int file) { return fails(true) ? -1 : real("fsync", file); }
+int fsync(int file) {
+  if (fails(true)) return -1;
+  std::erase_if(unsynced, [&](const auto& old) { return inode_of(old.file) == inode_of(file); });
+  return real("fsync", file);
+}
 int flock(int file, int how) { return fails(false) ? -1 : real("flock", file, how); }
 int mkdir(const char* path, mode_t mode) { return fails(true) ? -1 : real("mkdir", path, mode); }
 int unlink(const char* path) { return fails(false) ? -1 : real("unlink", path); }

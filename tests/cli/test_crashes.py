@@ -28,7 +28,9 @@ def run_with_fault(kind, number, arguments):
         text=True,
         timeout=60,
     )
-    allowed = {"kill": {-signal.SIGKILL}, "short": {0}}.get(kind, {0, 8})
+    allowed = {"kill": {-signal.SIGKILL}, "power": {-signal.SIGKILL}, "short": {0}}.get(
+        kind, {0, 8}
+    )
     if "injected" not in result.stderr:
         assert result.returncode == 0, result.stderr
         return None
@@ -93,6 +95,26 @@ def test_a_sync_leaves_the_old_weights_or_the_new_also_if_its_recovery_fails(kin
             "model.safetensors",
             "optimizer.pt",
         ]
+
+
+@pytest.mark.parametrize("kind", ["power", "EIO", "full", "short"])
+def test_a_write_in_place_is_finished_from_its_journal_with_no_anchor(kind, steps, tmp_path):
+    stream, digests = tmp_path / "stream", [wp.digest(file) for file, _ in steps]
+    for step in (0, 1):
+        wp.publish(steps[step][1], stream, step)
+    folder, mixtures = shutil.copytree(steps[0][1], tmp_path / "worker"), 0
+    arguments = ["sync", stream, folder, "--in-place"]
+    for number, code in each_fault(kind, folder, *arguments):
+        mixtures += wp.digest(folder) not in digests
+        if (folder / "config.json").exists() or not code:
+            step = json.loads((folder / "config.json").read_text())["step"]
+            assert wp.digest(folder) == digests[step]
+            assert code or step == 1
+        run_with_fault(kind, number // 2 + 1, arguments)
+        assert not wp.sync(stream, folder, in_place=number % 2 == 0).from_anchor
+        assert wp.digest(folder) == digests[1]
+        assert [name for name in os.listdir(folder) if name[0] == "."] == [".weightpulse.json"]
+    assert mixtures or kind == "short"
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,59 @@ from support.programs import wait_for
 from support.weights import Trainer, bits, blank
 
 
+def reinterpretations():
+    """Each changes what a dict holds in one way, and keeps all else that can be kept."""
+
+    def replace(make):
+        return lambda weights: weights.update(a=make(weights["a"]))
+
+    def swap(weights):
+        weights["a"], weights["b"] = weights["b"], weights["a"]
+
+    def rename(weights):
+        first, second = weights.pop("a"), weights.pop("b")
+        weights.update(b=first, a=second)
+
+    for library in ("torch", "numpy"):
+        yield library, swap
+        yield library, rename
+        yield library, replace(lambda a: a.T)
+        yield library, replace(lambda a: a + 1)
+        yield library, lambda weights: weights.update(a=weights["b"])
+    yield "torch", replace(torch.conj)
+    yield "torch", replace(torch._neg_view)
+    yield "torch", lambda weights: weights["a"].t_()
+    yield "torch", lambda weights: setattr(weights["a"], "data", weights["a"] + 1)
+    yield "numpy", replace(lambda a: a.view(a.dtype.newbyteorder()))
+
+
+@pytest.mark.parametrize(("library", "change"), list(reinterpretations()))
+def test_a_dict_that_is_published_again_is_read_as_it_is_now(library, change, tmp_path):
+    weights = {name: torch.randn(9, 9, dtype=torch.complex64) for name in "ab"}
+    if library == "numpy":
+        weights = {name: tensor.numpy() for name, tensor in weights.items()}
+    publisher = wp.Publisher(tmp_path)
+    for step in range(7):
+        if step == 4:
+            change(weights)
+        else:
+            weights["a"][0, step] += 1
+        assert publisher.publish(weights, step).digest == wp.digest(weights)
+
+
+def test_a_dict_that_is_published_again_is_checked_again(tmp_path):
+    weights, publisher = {"a": torch.randn(8, 8)}, wp.Publisher(tmp_path)
+    for other in (weights["a"].view(torch.int32), weights["a"][:4]):
+        for step in range(3):
+            publisher.publish(weights, step)
+        with pytest.raises(wp.SchemaMismatch):
+            publisher.publish({"a": other}, 3)
+    publisher.publish(weights, 4)
+    weights["a"].untyped_storage().resize_(8)
+    with pytest.raises(wp.InvalidArgument, match="shrunk"):
+        publisher.publish(weights, 5)
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_the_source_is_free_the_moment_publish_returns(tmp_path, background):
     trainer = Trainer()

@@ -101,7 +101,9 @@ class FolderWorker final : public SimulatedWorker {
     if (world_.goes_wrong()) std::filesystem::remove(folder_ / "model.safetensors");
     std::optional<Digest> expected = digest_of_folder(folder_);
     world_.survive([&] {
-      const Version version = sync(view(), folder_, options()).version;
+      const Version version =
+          sync_folder(view(), folder_, {.subscriber = options(), .in_place = held_ % 2 == 1})
+              .version;
       EXPECT_GE(version.sequence, std::exchange(held_, version.sequence));
       expected = digest(world_.truth(version).view(), {1});
     });

@@ -25,6 +25,7 @@ def sync(
     step: int | None = None,
     sequence: int | None = None,
     as_published: bool = False,
+    in_place: bool = False,
     max_age: float | None = None,
     **options: Unpack[StreamOptions],
 ) -> Synced:
@@ -32,10 +33,15 @@ def sync(
 
     `step` names the newest version with that label, and `sequence` a version by its number.
     `as_published` gives back a published checkpoint's own shards and index, byte for byte.
+    `in_place` writes only what changed, into the files that are there. Nothing may be reading them.
     """
     subscriber = subscriber_options(max_age, options)
     settings = _core.FolderOptions(
-        step=step, sequence=sequence, subscriber=subscriber, as_published=as_published
+        step=step,
+        sequence=sequence,
+        subscriber=subscriber,
+        as_published=as_published,
+        in_place=in_place,
     )
     return synced_of(_core.sync(native_store(url), folder, settings))
 
@@ -51,6 +57,7 @@ def follow(
     post_key: str = "",
     stop: threading.Event | None = None,
     as_published: bool = False,
+    in_place: bool = False,
     max_age: float | None = None,
     **options: Unpack[StreamOptions],
 ) -> None:
@@ -71,6 +78,7 @@ def follow(
         ),
         subscriber=subscriber_options(max_age, options),
         as_published=as_published,
+        in_place=in_place,
     )
     with contextlib.suppress(Cancelled):
         _core.follow(

@@ -1,5 +1,7 @@
 """Finds the tensors that a module has right now, through any wrappers."""
 
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 
 from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.borrowed import check_has_memory, is_distributed, tie_key
+from weightpulse._tensors.places import places_of
 
 Tensors = dict[str, torch.Tensor]
 
@@ -67,13 +70,14 @@ def local_if_whole(tensor: Any) -> Any:
     return tensor.detach().to_local() if is_whole else tensor
 
 
-def _place(tensor: Any) -> object:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        return id(tensor) if is_distributed(tensor) else tie_key(tensor)
-    if tensor.layout != torch.strided:
-        return None
-    storage = tensor.untyped_storage().nbytes()
-    return tensor.data_ptr(), storage, tensor.dtype, tensor.shape, tensor.stride()
+def _places(tensors: list[Any]) -> object:
+    is_plain = [type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors]
+    others = itertools.compress(tensors, map(operator.not_, is_plain))
+    return (
+        is_plain,
+        places_of(list(itertools.compress(tensors, is_plain))),
+        [id(tensor) if is_distributed(tensor) else tie_key(tensor) for tensor in others],
+    )
 
 
 class Live:
@@ -94,7 +98,7 @@ class Live:
         if (raw := list(state)) != self._raw:
             self._raw, self._names = raw, [_clean_name(module, name) for name in raw]
         tensors = dict(zip(self._names, map(local_if_whole, state.values()), strict=True))
-        places = (self._names, [_place(tensor) for tensor in tensors.values()])
+        places = (self._names, _places(list(tensors.values())))
         if places != self._places:
             _refuse_placeholders(module, tensors)
             self._places = places

@@ -16,6 +16,7 @@ from weightpulse._modules.live import Live, Tensors, is_flattened, local_if_whol
 from weightpulse._modules.trace import Untraceable
 from weightpulse._modules.views import Box, Views, Wire
 from weightpulse._tensors.borrowed import Transform, Weights, has_memory, is_distributed, tie_key
+from weightpulse._tensors.places import Addresses
 from weightpulse._tensors.target import Target, viewed
 
 Wanted = Mapping[str, Mapping[str, Any]]
@@ -90,8 +91,9 @@ class Fitted(Target):
                 self._copies[name] = _Copy(wire, dtype, list(distinct.values()))
                 weights[name] = self._copies[name].host
         super().__init__(weights)
-        for name in {name for owners in self._owners.values() for name in owners}:
-            self.originals.watch(name, tensors[name])
+        self.originals = Addresses(
+            {name: tensors[name] for owners in self._owners.values() for name in owners}
+        )
 
     def own_names(self, names: list[str]) -> list[str]:
         return sorted({each for name in names for each in self._owners[name]})

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument
+from weightpulse._tensors.places import Addresses
 
 if TYPE_CHECKING:
     from weightpulse._devices.handles import Devices
@@ -16,34 +17,6 @@ Transform = Callable[[str, Any], Mapping[str, Any]]
 Description = tuple[str, str, tuple[int, ...], int, int, _core.Device | None]
 
 ZERO3_ADVICE = ", as DeepSpeed ZeRO-3 leaves of a partitioned parameter; gather it first"
-
-
-class Addresses:
-    """Remembers where tensors are, since their memory may be moved, shrunk or freed."""
-
-    def __init__(self) -> None:
-        self._watched: list[tuple[str, Any, int, int]] = []
-
-    def watch(self, name: str, tensor: Any) -> None:
-        if tensor.nbytes:
-            self._watched.append((name, tensor, *_extent(tensor)))
-
-    def check(self) -> None:
-        for name, tensor, address, size in self._watched:
-            now, left = _extent(tensor)
-            if now != address or left < size:
-                raise InvalidArgument(
-                    f'tensor "{name}" has moved in memory, or shrunk; attach the weights again'
-                )
-
-
-def _extent(tensor: Any) -> tuple[int, int]:
-    """An address that moves when the memory does, and the size of that memory."""
-    if is_torch(tensor):
-        return tensor.data_ptr(), tensor.untyped_storage().nbytes()
-    while isinstance(tensor.base, sys.modules["numpy"].ndarray):
-        tensor = tensor.base
-    return tensor.ctypes.data, tensor.nbytes
 
 
 class Borrowed:
@@ -58,9 +31,9 @@ class Borrowed:
         self._writable = writable
         self._owners: list[Any] = []
         self._copies: dict[object, Any] = {}
-        self.addresses = Addresses()
         self._devices: Devices | None = None
         self.tensors = [self._describe(name, tensor) for name, tensor in weights.items()]
+        self.addresses = Addresses(dict(weights) if writable else None)
         self.join_streams()
 
     def let_go(self) -> bool:
@@ -105,8 +78,6 @@ class Borrowed:
             if key not in self._copies:
                 self._copies[key] = tensor.resolve_conj().resolve_neg().contiguous()
             tensor = self._copies[key]
-        elif self._writable:
-            self.addresses.watch(name, given)
         self._owners.append(tensor)
         address, device = self._reach(tensor) if is_on_device(tensor) else (tensor.data_ptr(), None)
         return name, dtype_name(tensor.dtype), stored_shape(tensor), address, tensor.nbytes, device
@@ -127,10 +98,9 @@ class Borrowed:
             array = numpy.array(array, order="C")
             if not array.dtype.isnative:
                 array = array.byteswap().view(array.dtype.newbyteorder())
+            self._copies[name] = array
         elif self._writable and not flags.writeable:
             raise InvalidArgument("is read-only")
-        elif self._writable:
-            self.addresses.watch(name, array)
         self._owners.append(array)
         return name, array.dtype.name, array.shape, array.ctypes.data, array.nbytes, None
 

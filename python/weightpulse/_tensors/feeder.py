@@ -1,5 +1,6 @@
 """Hands a step to the core a few tensors at a time."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,19 +15,25 @@ from weightpulse._tensors.borrowed import (
     tied_groups,
 )
 from weightpulse._tensors.outlet import Outlet, Pairs
+from weightpulse._tensors.places import places_of
 
 
 class Feeder:
     def __init__(self, native: _core.Publisher, outlet: Outlet) -> None:
         self._native, self._outlet = native, outlet
-        self._described: tuple[object, Borrowed] | None = None
+        self._described: tuple[object, Borrowed, _core.Weights] | None = None
 
     def publish(self, given: Model | Pairs, step: int, anchor: bool) -> dict[str, Any]:
         looked, token = self._outlet.look(given, anchor)
-        # A module with thousands of experts is described only when its memory has moved.
+        if type(given) in (dict, OrderedDict) and not (anchor or self._outlet.transform):
+            alive = list(looked.values())
+            places = places_of(alive)
+            token = places and (list(looked), places)
+        # Thousands of experts are described only when their memory has moved.
         if self._described and token == self._described[0]:
             self._described[1].join_streams()
-            return self._native.publish(self._described[1].tensors, step, anchor)
+            return self._native.publish(self._described[2], step, anchor)
+        self._described = None
         weights = self._outlet.open(looked)
         if not isinstance(weights, Mapping) or self._outlet.transform:
             return self._publish_in_turn(weights, step, anchor)
@@ -35,8 +42,10 @@ class Feeder:
         weights = self._outlet.convert(weights)
         borrowed = Borrowed(weights, writable=False)
         self._outlet.check()
-        self._described = (token, borrowed) if token is not None and borrowed.let_go() else None
-        return self._native.publish(borrowed.tensors, step, anchor)
+        native = _core.Weights(borrowed.tensors)
+        if token is not None and borrowed.let_go():
+            self._described = token, borrowed, native
+        return self._native.publish(native, step, anchor)
 
     def _publish_in_turn(self, weights: Weights | Pairs, step: int, anchor: bool) -> dict[str, Any]:
         pairs = pairs_of(weights)

@@ -5,13 +5,13 @@ from typing import Any
 
 from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.borrowed import (
-    Addresses,
     Borrowed,
     Transform,
     Weights,
     has_memory,
     transformed,
 )
+from weightpulse._tensors.places import Addresses
 
 
 class Target:
@@ -21,12 +21,9 @@ class Target:
     """
 
     def __init__(self, weights: Weights, transform: Transform | None = None) -> None:
-        self.originals = Addresses()
         self.weights = viewed(weights, transform)
-        if transform:
-            for name, tensor in weights.items():
-                if has_memory(tensor):
-                    self.originals.watch(name, tensor)
+        originals = weights.items() if transform else ()
+        self.originals = Addresses({name: each for name, each in originals if has_memory(each)})
         self._borrowed = Borrowed(self.weights, writable=True)
         self.tensors = self._borrowed.tensors
 

@@ -22,7 +22,8 @@ Publisher& Publisher::operator=(Publisher&&) noexcept = default;
 Publisher::~Publisher() = default;
 
 Published Publisher::publish(const Weights& weights, int64_t step, bool anchor) {
-  return impl_->publish([&](const Cast& cast) { return Share(weights, cast); }, step, anchor);
+  return impl_->publish([&](const Cast& cast) { return Share(weights, cast); }, step, anchor,
+                        identity_of(weights));
 }
 
 Published Publisher::publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor) {

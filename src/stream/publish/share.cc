@@ -1,6 +1,7 @@
 #include "stream/publish/share.h"
 
 #include "base/text.h"
+#include "base/wire.h"
 #include "tensor/dtype.h"
 
 namespace weightpulse {
@@ -43,6 +44,19 @@ Share::Share(const std::vector<Shard>& shards, const Cast& cast) {
     wholes_[i] = cast_schema({shard.info}, cast).front();
     offsets_[i] = wholes_[i].dtype == shard.info.dtype ? shard.offset : shard.offset / 2;
   }
+}
+
+Bytes identity_of(const Weights& weights) {
+  Buffer<uint8_t> identity;
+  WireWriter out(identity);
+  for (const Tensor& tensor : weights) {
+    if (tensor.device && Gpu::of(tensor.device.get()) == nullptr) return {};
+    write_tensor_info(tensor.info, out);
+    out.fixed(reinterpret_cast<uintptr_t>(tensor.data.data()));
+    out.varint(tensor.data.size());
+    out.varint(reinterpret_cast<uintptr_t>(tensor.device.get()));
+  }
+  return {identity.begin(), identity.end()};
 }
 
 class ShareRanges::ShareReader final : public Reader {

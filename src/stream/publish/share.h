@@ -38,6 +38,10 @@ class Share {
   std::vector<Gpu*> gpus_;
 };
 
+/// Equal for weights that make the same Share. Empty if keeping that could keep memory alive, as a
+/// caller's own Device may.
+Bytes identity_of(const Weights& weights);
+
 /// Ranges of the tensors of `schema`, read from a share, as in RangeSource.
 class ShareRanges final : public Source {
  public:

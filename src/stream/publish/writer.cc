@@ -80,6 +80,7 @@ void Writer::describe(ModelDescription model) {
     if (!is_side_file(name)) throw InvalidArgument(concat(quote(name), " cannot be a side file"));
   }
   const auto lock = calls_.acquire();
+  fitted_.reset();
   options_.cast.keep = model.keep.value_or(own_keep_);
   model_ = std::make_shared<ModelDescription>(std::move(model));
 }
@@ -92,15 +93,25 @@ void Writer::call(const std::function<void()>& work) {
 }
 
 Published Writer::publish(const std::function<Share(const Cast&)>& make_share, int64_t step,
-                          bool anchor) {
+                          bool anchor, Bytes identity) {
   Published published;
   call([&] {
-    const Share share = make_share(options_.cast);
+    std::optional<Fitted> given = std::exchange(fitted_, std::nullopt);
+    const bool is_known = given && given->identity == identity;
+    if (!is_known) {
+      given.reset();
+      given = {std::move(identity), std::make_unique<Share>(make_share(options_.cast))};
+    }
+    const Share& share = *given->share;
     const ShardPlan& plan = baseline_->plan();
-    const bool routine = is_routine(step, anchor, describe_share(share, plan) == plan.description);
+    const bool routine =
+        is_routine(step, anchor, is_known || describe_share(share, plan) == plan.description);
     published = submit(routine, [&] {
-      return routine ? draft_patch(step, share) : resume_else_anchor(share, step, anchor);
+      if (!routine) return resume_else_anchor(share, step, anchor);
+      if (!is_known) given->ranges = std::make_unique<ShareRanges>(share, plan.schema, plan.own());
+      return draft_patch(step, *given->ranges);
     });
+    if (routine && !given->identity.empty()) fitted_ = std::move(given);
   });
   return published;
 }
@@ -109,6 +120,7 @@ Published Writer::publish_in_turn(const std::function<void(StepIntake&)>& fill, 
                                   bool anchor) {
   Published published;
   call([&] {
+    fitted_.reset();
     if (!is_routine(step, anchor, true)) {
       CopyingIntake intake(options_);
       fill(intake);
@@ -305,7 +317,8 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
       });
       baseline_->resume(*context_, *group_, std::move(plan), share, *head);
       base_ = head->version;
-      job = draft_patch(step, share);
+      job =
+          draft_patch(step, ShareRanges(share, baseline_->plan().schema, baseline_->plan().own()));
     });
     if (!fault) return job;
     context_->warn(*fault + "; publishing an anchor instead of a patch");
@@ -330,8 +343,7 @@ std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Job::Encode& encode
   }
 }
 
-std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Share& share) {
-  const ShareRanges after(share, baseline_->plan().schema, baseline_->plan().own());
+std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Source& after) {
   return draft_patch(step, [&](const Sink& sink, Edits& edits) {
     return write_segments(&baseline_->source(), after, after.ties(), options_.codec,
                           context_->execution(), sink, baseline_->is_kept() ? &edits : nullptr);

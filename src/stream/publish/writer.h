@@ -31,8 +31,10 @@ class Writer {
   const Schema& found_tensors() const { return found_tensors_; }
   void describe(ModelDescription model);
 
-  /// `make_share` is called once, and its failure is thrown on every rank.
-  Published publish(const std::function<Share(const Cast&)>& make_share, int64_t step, bool anchor);
+  /// A failure of `make_share` is thrown on every rank. It is not called if a routine step had the
+  /// same `identity`, as `identity_of` gives it, just before.
+  Published publish(const std::function<Share(const Cast&)>& make_share, int64_t step, bool anchor,
+                    Bytes identity = {});
   Published publish_in_turn(const std::function<void(StepIntake&)>& fill, int64_t step,
                             bool anchor);
   std::optional<Version> flush();
@@ -45,6 +47,12 @@ class Writer {
   /// What to wait for, on every rank.
   enum class Goal : uint8_t { kReplaceable, kNoneWaiting, kNoUploads, kNoWork };
   struct RankStatus;
+  /// A share that fits the plan. With 100,000 tensors, making one costs more than a step.
+  struct Fitted {
+    Bytes identity;
+    std::unique_ptr<Share> share;
+    std::unique_ptr<ShareRanges> ranges = {};
+  };
 
   void find_tensors();
   void call(const std::function<void()>& work);
@@ -61,7 +69,7 @@ class Writer {
   std::shared_ptr<Job> resume_else_anchor(const Share& share, int64_t step, bool anchor);
   std::optional<Record> refresh();
   std::shared_ptr<Job> draft_patch(int64_t step, const Job::Encode& encode);
-  std::shared_ptr<Job> draft_patch(int64_t step, const Share& share);
+  std::shared_ptr<Job> draft_patch(int64_t step, const Source& after);
   std::shared_ptr<Job> draft_anchor(Group& group, uint64_t sequence, int64_t step);
 
   void upload(Job& job);
@@ -80,6 +88,7 @@ class Writer {
   std::optional<StreamContext> context_;
   std::optional<Committer> committer_;  ///< The uploader's while the queue is busy.
   std::unique_ptr<Baseline> baseline_;
+  std::optional<Fitted> fitted_;
   State state_ = State::kLost;
   Version base_;
   std::atomic<bool> anchor_due_ = false;  ///< And left to the next call, which can reach all ranks.

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "stream/read/rebuilt.h"
+#include "stream/subscribe/journal.h"
 #include "stream/subscribe/model_files.h"
 
 namespace weightpulse {
@@ -73,6 +74,7 @@ std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() {
 
 void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*committed*/) {
   wanted_ = wanted;
+  journal_.reset();
   weights_.clear();
   std::set<std::string> subfolders;
   for (const std::string& name : folder_.weights_names(wanted_))
@@ -81,6 +83,7 @@ void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*
     subfolders.insert(subfolder_of(name));
   for (const std::string& subfolder : subfolders) tidy_subfolder(folder_.path(), subfolder);
   old_ = open_weights();
+  if (old_) finish_writing(*old_, folder_.context().execution());
 }
 
 std::optional<Digest> FolderHolder::measure() {
@@ -91,8 +94,15 @@ void FolderHolder::prepare(const std::vector<Patch>& patches) {
   const bool from_old = patches.front().base().has_value();
   if (from_old && (!old_ || old_->schema() != patches.front().tensors()))
     throw BaseMismatch("they are missing, unreadable or have other tensors");
-  const PatchedSource source(old_.get(), patches);
   const Index& index = patches.back().container().index();
+  journal_.reset();
+  if (in_place_ && from_old && can_write_in_place(*old_) && !needs_rewriting() &&
+      choose_omitted(index.schema, index.crcs, index.ties, true) == old_->omitted()) {
+    journal_.emplace(
+        write_changes(*old_, patches, journal_path(folder_.path()), folder_.context().execution()));
+    return;
+  }
+  const PatchedSource source(old_.get(), patches);
   write(source, prover(source, folder_.context().execution()), index.crcs, index.ties, from_old);
 }
 
@@ -186,12 +196,17 @@ void FolderHolder::finish(const Synced& /*synced*/, uint64_t highest) {
   // A version that has no side files at all leaves the earlier ones.
   if (!wanted_.files) note.side_files = note_.side_files;
   for (const auto& [name, bytes] : side_files) note.side_files.push_back(name);
+  std::function<void()> patch;
+  if (journal_) patch = [&] { write_in_place(*old_, *journal_, context.execution()); };
   replace_model(folder_.path(),
                 {.weights = weights_,
+                 .write_in_place = patch,
                  .plan = plan_,
                  .side_files = side_files,
                  .old_weights_names = note_.weights_names,
                  .old_side_files = wanted_.files ? note_.side_files : std::vector<std::string>()});
+  // One is left only if the files that it was for could not be read.
+  if (is_present(journal_path(folder_.path()))) remove_file(journal_path(folder_.path()));
   folder_.write_note(note);
   if (folder_.use() != Use::kHostCopy)
     warn_of_stale_files(context, folder_.path(), plan_, side_files);

@@ -7,10 +7,12 @@
 namespace weightpulse {
 
 /// The holder for a folder, which it keeps locked while it lives. Nobody has to pause for a rename,
-/// so `finish` already puts the new version in place.
+/// and with `in_place` readers have left beforehand, so `finish` already puts the new version in
+/// place.
 class FolderHolder : public Holder {
  public:
-  explicit FolderHolder(SyncedFolder& folder) : folder_(folder) {}
+  explicit FolderHolder(SyncedFolder& folder, bool in_place = false)
+      : folder_(folder), in_place_(in_place) {}
   /// Removes a folder that it made and never filled.
   ~FolderHolder() override;
 
@@ -40,8 +42,10 @@ class FolderHolder : public Holder {
   Omitted choose_omitted(const Schema& schema, const std::vector<uint64_t>& crcs, const Ties& tied,
                          bool from_old);
 
+  const bool in_place_;
   bool is_new_ = false;
   std::unique_ptr<PathLock> lock_;
+  std::optional<PendingFile> journal_;  ///< It takes the place of `weights_`.
   std::vector<PendingFile> weights_;
   FilePlan plan_;       ///< Of `weights_`.
   Schema new_tensors_;  ///< Set only if the folder has no note.

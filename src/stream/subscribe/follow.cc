@@ -32,7 +32,7 @@ class FolderReader {
  private:
   /// Also runs any hooks that are owed, before the holder gives up its lock.
   std::optional<Synced> sync(const Reader::Request& request) {
-    FolderHolder holder(folder_);
+    FolderHolder holder(folder_, options_.in_place);
     std::optional<Reader::Ticket> ticket = reader_.fetch(holder, request);
     if (ticket) {
       reader_.commit(*ticket, {});

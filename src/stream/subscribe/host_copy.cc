@@ -2,8 +2,8 @@
 
 #include "base/mapped_file.h"
 #include "base/text.h"
-#include "patch/encode.h"
 #include "stream/read/rebuilt.h"
+#include "stream/subscribe/journal.h"
 #include "tensor/memory_source.h"
 
 namespace weightpulse {
@@ -16,13 +16,12 @@ class MappedCopy {
  public:
   /// Null if they must be replaced instead.
   static std::unique_ptr<MappedCopy> open(const CheckpointFiles& files) {
-    if (!files.omitted().empty()) return nullptr;
+    if (!files.omitted().empty() || !can_write_in_place(files)) return nullptr;
     auto copy = std::make_unique<MappedCopy>();
     MutableWeights weights;
     for (const auto& [name, subfolder, header] : files.plan().files) {
       const fs::path path = files.path() / name;
-      if (!is_sole_name(path) || !copy->locks_.emplace_back(PathLock::try_take(path)))
-        return nullptr;
+      if (!copy->locks_.emplace_back(PathLock::try_take(path))) return nullptr;
       const MutableByteView bytes = copy->files_.emplace_back(path).bytes();
       if (bytes.size() != header.file_size()) return nullptr;
       for (size_t t = 0; t < header.tensors.size(); ++t) {
@@ -31,7 +30,6 @@ class MappedCopy {
         weights.push_back({tensor, bytes.subspan(header.offsets[t], tensor.bytes())});
       }
     }
-    if (weights.size() != files.schema().size()) return nullptr;
     copy->target_ = std::make_unique<MemoryTarget>(weights);
     return copy;
   }
@@ -39,22 +37,7 @@ class MappedCopy {
   /// Reads the copy once, to prove the patches and to write their changes to `path`.
   void prepare(const std::vector<Patch>& patches, const fs::path& path,
                const Execution& execution) {
-    const PatchedSource patched(target_.get(), patches);
-    PendingFile file(path);
-    uint64_t size = 0;
-    const Sink sink = [&](ByteView bytes) {
-      file.write(std::exchange(size, size + bytes.size()), bytes);
-    };
-    try {
-      const Index index =
-          write_patch(target_.get(), patched, Codec::kAbsolute, execution, sink, &edits_);
-      if (index.base != patches.front().base() || index.target != patches.back().target())
-        throw CorruptData("the host copy changed while it was read");
-    } catch (const CorruptData&) {
-      patched.prove(execution, "verifying");  // It tells wrong weights from a wrong patch.
-      throw;
-    }
-    file.replace();
+    write_changes(*target_, patches, path, execution, &edits_).replace();
   }
 
   /// If this is cut short, the next fetch finds a wrong digest and repairs the copy.

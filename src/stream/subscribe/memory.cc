@@ -16,7 +16,7 @@ struct Attached {
       : reader(std::move(store), std::move(options)),
         mirror(std::move(far)),
         weights(std::move(given)),
-        target(weights) {}
+        target(std::make_shared<MemoryTarget>(weights)) {}
 
   Reader reader;
   const std::shared_ptr<Mirror> mirror;
@@ -25,7 +25,7 @@ struct Attached {
   std::mutex committed_mutex;
   // The rest belongs to whichever fetch the reader is running.
   MutableWeights weights;
-  MemoryTarget target;
+  std::shared_ptr<const MemoryTarget> target;
   std::string attached;       ///< The list of tensors that they were last checked against.
   bool is_read_back = false;  ///< Since then.
 };
@@ -63,8 +63,8 @@ struct MemoryHolder final : Holder {
                                      : wanted.headers ? "{}"
                                                       : "");
     }
-    MemoryTarget target(weights, schema);
-    check_same_schema(schema, concat("the stream ", context.store().name()), target.schema(),
+    auto target = std::make_shared<MemoryTarget>(weights, schema);
+    check_same_schema(schema, concat("the stream ", context.store().name()), target->schema(),
                       "these weights");
     own.weights = std::move(weights);
     own.target = std::move(target);
@@ -72,13 +72,13 @@ struct MemoryHolder final : Holder {
 
   std::optional<Digest> measure() override {
     read_back();
-    return scan(subscriber->target, subscriber->reader.context().execution());
+    return scan(*subscriber->target, subscriber->reader.context().execution());
   }
 
   void prepare(const std::vector<Patch>& patches) override {
     read_back();
-    update = weightpulse::prepare(patches, subscriber->weights,
-                                  subscriber->reader.context().execution());
+    update =
+        weightpulse::prepare(patches, subscriber->target, subscriber->reader.context().execution());
   }
 
   void finish(const Synced& synced, uint64_t /*highest*/) override {

@@ -106,7 +106,8 @@ void move_aside_unrelated(const StreamContext& context, const fs::path& folder,
 }
 
 void replace_model(const fs::path& folder, const Replacement& replacement) {
-  const auto& [weights, plan, side_files, old_weights_names, old_side_files] = replacement;
+  const auto& [weights, write_in_place, plan, side_files, old_weights_names, old_side_files] =
+      replacement;
   // All is written before anything is touched, so a full disk changes nothing.
   std::vector<PendingFile> changed = write_side_files(side_files, folder);
   for (PendingFile& file : weights) file.close();
@@ -123,7 +124,7 @@ void replace_model(const fs::path& folder, const Replacement& replacement) {
     return !is_gate(file) ? 0 : file == folder / file.filename() ? 2 : 1;
   };
   // Unless one rename does it all, the config is away meanwhile.
-  if (changed.size() + dropped.size() + (weights.empty() ? 0 : 1) > 1) {
+  if (write_in_place || changed.size() + dropped.size() + (weights.empty() ? 0 : 1) > 1) {
     std::vector<fs::path> gates;
     for (const auto& [name, bytes] : side_files) {
       if (!is_gate(name)) continue;
@@ -134,8 +135,12 @@ void replace_model(const fs::path& folder, const Replacement& replacement) {
     }
     std::ranges::copy_if(dropped, std::back_inserter(gates), is_gate);
     std::ranges::sort(gates, std::greater(), turn_of);
-    for (const fs::path& gate : gates) remove_file(gate);
+    for (const fs::path& gate : gates) {
+      remove_file(gate);
+      sync_names(gate.parent_path());
+    }
   }
+  if (write_in_place) write_in_place();
   // Old shards must never lie beside new ones.
   if (weights.size() > 1) {
     for (const fs::path& file : old_weights) remove_file(file);

@@ -16,7 +16,8 @@ void move_aside_unrelated(const StreamContext& context, const fs::path& folder,
                           const std::vector<std::string>& weights_names, const Schema& schema);
 
 struct Replacement {
-  std::vector<PendingFile>& weights;  ///< None if the folder already has those of `plan`.
+  std::vector<PendingFile>& weights;     ///< None if the folder already has those of `plan`.
+  std::function<void()> write_in_place;  ///< If set, it changes the weights that are there.
   const FilePlan& plan;
   const SideFiles& side_files;
   // What an earlier sync wrote, and this one may remove.

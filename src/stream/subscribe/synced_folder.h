@@ -5,8 +5,8 @@
 
 namespace weightpulse {
 
-/// A Hugging Face folder that holds a version of a stream. Except in a host copy, files are
-/// replaced and never changed, so whoever has one open keeps a whole version.
+/// A Hugging Face folder that holds a version of a stream. Except in a host copy or on request,
+/// files are replaced and never changed, so whoever has one open keeps a whole version.
 class SyncedFolder {
  public:
   /// A hint, and a guard against rollback. The weights themselves are always proved.

@@ -1,0 +1,79 @@
+"""Tells whether tensors still lie where they did.
+
+A large MoE has 100,000, so each question is put to all at once, with no Python code between.
+"""
+
+import sys
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+from weightpulse import _core
+from weightpulse._errors import InvalidArgument
+
+_size_of = attrgetter("nbytes")
+
+
+def places_of(tensors: list[Any]) -> object:
+    """Equal only while the tensors show the same memory in the same way.
+
+    None unless they are all plain tensors of torch, or all of NumPy.
+    """
+    kinds = set(map(type, tensors))
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    questions: list[Any] = [attrgetter("dtype"), attrgetter("shape")]
+    if numpy and kinds == {numpy.ndarray}:
+        questions += [_core.address_of, attrgetter("strides")]
+        return [list(map(question, tensors)) for question in questions]
+    if not (torch and kinds <= {torch.Tensor, torch.nn.Parameter}):
+        return None
+    plain = torch.Tensor
+    questions += [plain.data_ptr, plain.stride, plain.get_device, plain.is_neg, plain.is_conj]
+    try:
+        sizes = _storage_sizes(map(plain.untyped_storage, tensors))
+        return sizes, [list(map(question, tensors)) for question in questions]
+    except RuntimeError:  # Sparse and nested tensors have no such answers.
+        return None
+
+
+def _storage_sizes(storages: Iterable[Any]) -> list[int]:
+    return list(map(sys.modules["torch"].UntypedStorage.nbytes, storages))
+
+
+class Addresses:
+    """Remembers where tensors are, since their memory may be moved, shrunk or freed."""
+
+    def __init__(self, tensors: dict[str, Any] | None = None) -> None:
+        numpy = sys.modules.get("numpy")
+        self._tensors: dict[str, Any] = {}
+        self._arrays: dict[str, Any] = {}  # Those that own the memory.
+        for name, tensor in (tensors or {}).items():
+            owner = tensor
+            while numpy and isinstance(owner, numpy.ndarray) and tensor.nbytes:
+                self._arrays[name], owner = owner, owner.base
+            if name not in self._arrays and tensor.nbytes:
+                self._tensors[name] = tensor
+        # While a storage is held, no other can take its address.
+        storages = (tensor.untyped_storage() for tensor in self._tensors.values())
+        self._storages = list(storages)
+        self._first = self._look()
+
+    def check(self) -> None:
+        if (now := self._look()) == self._first:
+            return
+        names = [*self._tensors, *self._arrays]
+        for name, address, size, first, most in zip(names, *now, *self._first, strict=True):
+            if address != first or size < most:
+                raise InvalidArgument(
+                    f'tensor "{name}" has moved in memory, or shrunk; attach the weights again'
+                )
+
+    def _look(self) -> tuple[list[int], list[int]]:
+        addresses: list[int] = []
+        sizes: list[int] = []
+        if self._tensors:
+            addresses += map(sys.modules["torch"].Tensor.data_ptr, self._tensors.values())
+            sizes += _storage_sizes(self._storages)
+        addresses += map(_core.address_of, self._arrays.values())
+        sizes += map(_size_of, self._arrays.values())
+        return addresses, sizes
