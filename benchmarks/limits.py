@@ -87,7 +87,7 @@ def fetching(old: Weights, new: Weights) -> Callable[[], object]:
 
 def against(old: Weights, rounds: int, limits: dict[str, str], actions: Actions) -> list[Row]:
     twin = copy_of(old)
-    passes = {"memcmp": partial(memcmp, old, twin), "memcpy": partial(memcpy, twin, old)}
+    passes: Actions = {"memcmp": partial(memcmp, old, twin), "memcpy": partial(memcpy, twin, old)}
     times = best_times(passes | actions, rounds)
     return [
         {

@@ -67,10 +67,10 @@ def on_disk(gigabytes: float, folder: Path) -> list[Row]:
     )
     worker.mkdir()
     for source, flags in ((new, []), (old, ["--in-place"])):
-        weights = source.replace(worker / "model.safetensors")
+        held = source.replace(worker / "model.safetensors")
         # The note of an earlier sync spares it a pass to find out what the folder holds.
         weightpulse.sync(stream, worker, step=0)
-        evict(weights)
+        evict(held)
         results[" ".join(["sync", *flags])] = run_program([CLI, "sync", stream, worker, *flags])
         (worker / ".weightpulse.json").unlink()
     patch.unlink()
