@@ -30,14 +30,14 @@ def places_of(tensors: list[Any]) -> object:
     plain = torch.Tensor
     questions += [plain.data_ptr, plain.stride, plain.get_device, plain.is_neg, plain.is_conj]
     try:
-        sizes = _storage_sizes(map(plain.untyped_storage, tensors))
-        return sizes, [list(map(question, tensors)) for question in questions]
+        return _storage_sizes(tensors), [list(map(question, tensors)) for question in questions]
     except RuntimeError:  # Sparse and nested tensors have no such answers.
         return None
 
 
-def _storage_sizes(storages: Iterable[Any]) -> list[int]:
-    return list(map(sys.modules["torch"].UntypedStorage.nbytes, storages))
+def _storage_sizes(tensors: Iterable[Any]) -> list[int]:
+    torch = sys.modules["torch"]
+    return list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors)))
 
 
 class Addresses:
@@ -54,8 +54,7 @@ class Addresses:
             if name not in self._arrays and tensor.nbytes:
                 self._tensors[name] = tensor
         # While a storage is held, no other can take its address.
-        storages = (tensor.untyped_storage() for tensor in self._tensors.values())
-        self._storages = list(storages)
+        self._storages = [tensor.untyped_storage() for tensor in self._tensors.values()]
         self._first = self._look()
 
     def check(self) -> None:
@@ -73,7 +72,7 @@ class Addresses:
         sizes: list[int] = []
         if self._tensors:
             addresses += map(sys.modules["torch"].Tensor.data_ptr, self._tensors.values())
-            sizes += _storage_sizes(self._storages)
+            sizes += _storage_sizes(self._tensors.values())
         addresses += map(_core.address_of, self._arrays.values())
         sizes += map(_size_of, self._arrays.values())
         return addresses, sizes
