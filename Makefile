@@ -35,7 +35,7 @@ SECONDS_EACH ?= 600
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
-.PHONY: setup demo test test-setup test-build test-programs test-cpp check lint lint-quick format \
+.PHONY: setup demo test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
 	dist gpu-kit study bench bench-engines bench-gpu bench-modules bench-release bench-scale bench-streams fuzz test-checks test-dist test-engines test-long test-neon \
 	test-network test-release test-sanitizers test-simulation clean
 
@@ -82,15 +82,22 @@ test-programs:
 	@scripts/install-packages $(TEST_PACKAGES) $(BENCH_PACKAGES)
 	@scripts/install-test-servers
 
+# The linters take the time that the tests spend waiting.
 test: test-setup
-	@$(MAKE) --no-print-directory -j 2 test-cpp lint
+	@$(MAKE) --no-print-directory -j 2 test-suites lint-idly
+
+test-suites: test-cpp
 	$(PYTEST) -m 'not long'
+
+lint-idly:
+	@nice -n 19 $(MAKE) --no-print-directory lint
 
 test-long: test-setup
 	$(PYTEST) -m long
 
 test-cpp:
-	build/release/tests/weightpulse_tests --gtest_brief=1
+	seq 0 $$(($(JOBS) - 1)) | GTEST_TOTAL_SHARDS=$(JOBS) xargs -P $(JOBS) -I @ \
+		env GTEST_SHARD_INDEX=@ build/release/tests/weightpulse_tests --gtest_brief=1
 
 # The inner loop. It leaves out clang-tidy, mypy, and the tests that need frameworks or real models.
 check: test-setup
