@@ -3,6 +3,7 @@
 #include "base/crypto.h"
 #include "base/text.h"
 #include "stream/format/attachments.h"
+#include "stream/format/keyring.h"
 #include "stream/log/commit_log.h"
 #include "support/watched_store.h"
 
@@ -47,6 +48,24 @@ TEST_F(Trust, OnlyPinnedKeysAreBelieved) {
   EXPECT_ERROR(Publisher(foreign, {.stream = {.sign_key = folder / "run.pub"}}),
                "InvalidArgument.*private key");
   EXPECT_ERROR(keygen(folder / "run"), "InvalidArgument.*never overwritten");
+}
+
+TEST_F(Trust, NoSignatureHoldsUnderAKeyOfSmallOrder) {
+  const std::string zeros(62, '0');
+  const std::string high = std::string(60, 'f') + "7f";
+  // With R the neutral point and S zero, the equation holds for at least one message in eight.
+  const std::string forgery = concat("01", zeros, "00", zeros);
+  for (const std::string& y :
+       {"00" + zeros, "01" + zeros, "ec" + high, "ed" + high, "ee" + high,
+        std::string("26e8958fc2b227b045c3f489f2ef98f0d5dfac05d3c63339b13802886d53fc05"),
+        std::string("c7176a703d4dd84fba3c0b760d10670f2a2053fa2c39ccc64ec7fd7792ac037a")}) {
+    Bytes signature = from_hex(y + forgery).value_or(Bytes());
+    ASSERT_EQ(signature.size(), 96);
+    for (int message = 0; message < 128; ++message) {
+      signature[31] ^= 0x80;
+      EXPECT_FALSE(Keyring::is_valid(as_bytes(concat(message)), signature)) << y;
+    }
+  }
 }
 
 TEST_F(Trust, AForgedRecordWithAGoodChecksumIsRefused) {

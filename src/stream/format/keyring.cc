@@ -22,6 +22,23 @@ constexpr size_t kSignatureBytes = 64;
 constexpr size_t kSecretBytes = 32;
 constexpr uint64_t kMaxKeyFileBytes = 1 << 20;
 
+/// Whether a public key is a point of small order. No private key belongs to one, and OpenSSL lets
+/// anyone sign for it.
+bool is_weak(ByteView key) {
+  // The y coordinates 0, 1, p - 1, p, p + 1, and the two of order 8.
+  constexpr std::array<std::string_view, 7> kWeak = {
+      "0000000000000000000000000000000000000000000000000000000000000000",
+      "0100000000000000000000000000000000000000000000000000000000000000",
+      "ecffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f",
+      "edffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f",
+      "eeffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff7f",
+      "26e8958fc2b227b045c3f489f2ef98f0d5dfac05d3c63339b13802886d53fc05",
+      "c7176a703d4dd84fba3c0b760d10670f2a2053fa2c39ccc64ec7fd7792ac037a"};
+  Bytes y(key.begin(), key.end());
+  y.back() &= 0x7f;  // The top bit is the sign of x.
+  return std::ranges::find(kWeak, to_hex(y)) != kWeak.end();
+}
+
 /// Every Ed25519 key in a PEM file that `read` accepts.
 std::vector<Key> read_keys(const fs::path& path, decltype(&PEM_read_bio_PUBKEY) read,
                            std::string_view wanted) {
@@ -110,6 +127,7 @@ void Keyring::check(ByteView message, ByteView signature) const {
 
 bool Keyring::is_valid(ByteView message, ByteView signature) {
   if (signature.size() != kPublicBytes + kSignatureBytes) return false;
+  if (is_weak(signature.first(kPublicBytes))) return false;
   const Key key(
       EVP_PKEY_new_raw_public_key(EVP_PKEY_ED25519, nullptr, signature.data(), kPublicBytes),
       EVP_PKEY_free);
