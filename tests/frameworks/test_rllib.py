@@ -5,8 +5,9 @@ import pytest
 
 from support.programs import ROOT, isolated
 
+pytestmark = pytest.mark.long
 
-@pytest.mark.long
+
 def test_runners_follow_the_learner_through_kills_and_skipped_versions(tmp_path):
     program = ROOT / "tests/frameworks/programs/runners.py"
     assert "passed" in isolated(sys.executable, program, tmp_path / "checkpoint", HOME=tmp_path)

@@ -13,7 +13,7 @@ import weightpulse as wp
 from support.programs import ROOT, cli, cli_json
 from support.weights import bits
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 # This spares a page fault for each page of every large tensor.
 REUSE_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
