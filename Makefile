@@ -36,7 +36,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
-	dist gpu-kit study bench bench-engines bench-gpu bench-modules bench-release bench-scale bench-streams fuzz test-checks test-dist test-engines test-long test-neon \
+	dist gpu-kit study bench bench-engines bench-gpu bench-modules bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-engines test-long test-neon \
 	test-network test-release test-sanitizers test-simulation clean
 
 $(BIN)/pip:
@@ -55,6 +55,10 @@ $(BIN)/pip:
 	cd .venv/cuda/nvidia/cu13 && ln -sfn lib lib64 && ln -sf libcudart.so.13 lib/libcudart.so
 	@touch $@
 
+.venv/has-verl: requirements/verl.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/verl --requirement $<
+	@touch $@
+
 .venv/has-engines: scripts/install_engine.py | .venv/has-test
 	$(BIN)/python scripts/install_engine.py vllm
 	$(BIN)/python scripts/install_engine.py sglang
@@ -71,7 +75,7 @@ demo: setup .venv/has-demo
 # The downloads go on while it compiles.
 test-setup: .venv/has-build
 	@scripts/install-packages $(BUILD_PACKAGES) $(GTEST_PACKAGES)
-	@$(MAKE) --no-print-directory -j 3 test-build test-programs .venv/has-engines
+	@$(MAKE) --no-print-directory -j 3 test-build test-programs .venv/has-engines .venv/has-verl
 
 test-build: $(NEEDS_NVCC)
 	@echo "Building weightpulse and its tests"
@@ -139,12 +143,16 @@ gpu-kit: $(NEEDS_NVCC)
 # Reusing freed memory spares a page fault for each page of every large tensor.
 study: setup .venv/has-study
 	@scripts/install-packages iproute2
-	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 PYTHONPATH=examples/grpo \
+	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 PYTHONPATH=benchmarks:examples/grpo \
 		$(BIN)/python study/study.py $(ARGS)
 
-bench: setup .venv/has-bench
+bench: setup .venv/has-bench .venv/has-verl
 	@scripts/install-packages $(BENCH_PACKAGES)
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+bench-sync: setup .venv/has-bench .venv/has-verl
+	@scripts/install-packages iproute2
+	$(BIN)/python benchmarks/end_to_end.py $(ARGS)
 
 bench-scale: setup .venv/has-bench
 	@scripts/install-packages $(BENCH_PACKAGES)

@@ -15,8 +15,7 @@ import safetensors.numpy
 
 import inputs
 import weightpulse
-from chart import draw
-from inputs import Weights, bf16, copy_of, lanes, size_of, synthetic
+from inputs import Weights, bf16, copy_of, count_changes, size_of, synthetic
 from limits import kernels, through_a_stream
 from measure import (
     Row,
@@ -32,8 +31,6 @@ from measure import (
 )
 from methods import METHODS, Method
 
-LINK_GBITS = (0.1, 1, 10)
-
 
 def result_row(name: str, size: int, changes: int, seconds: list[float], peak: int) -> Row:
     row: Row = {"method": name, "bytes": size, "B/change": size / max(1, changes)}
@@ -41,18 +38,14 @@ def result_row(name: str, size: int, changes: int, seconds: list[float], peak: i
         f"{stage} ms": 1000 * time
         for stage, time in zip(("encode", "prepare", "pause"), seconds, strict=False)
     }
-    row["peak MB"] = peak / 1e6
-    return row | {
-        f"s at {rate} Gbit/s (modelled)": sum(seconds) + 8 * size / (rate * 1e9)
-        for rate in LINK_GBITS
-    }
+    return row | {"peak MB": peak / 1e6}
 
 
 def run_method(
     method: Method, old: Weights, new: Weights, held: Weights
 ) -> tuple[int, list[float]]:
-    payload, encode = timed(lambda: method.encode(old, new))
-    commit, prepare = timed(lambda: method.prepare(payload, held))
+    payload, encode = timed(lambda: list(method.encode(old, new)))
+    commit, prepare = timed(lambda: method.prepare(iter(payload), held))
     _, pause = timed(commit)
     if not memcmp(held, new):
         raise AssertionError(f"{method.name} did not reproduce the weights")
@@ -80,7 +73,7 @@ def run_programs(old: Weights, new: Weights, changes: int) -> list[Row]:
 
 
 def compare(old: Weights, new: Weights, rounds: int, *, programs: bool = False) -> list[Row]:
-    changes = sum(int(np.count_nonzero(lanes(old[name]) != lanes(new[name]))) for name in old)
+    changes = count_changes(old, new)
     held, rows = copy_of(old), []
     for method in METHODS:
         runs = []
@@ -88,7 +81,7 @@ def compare(old: Weights, new: Weights, rounds: int, *, programs: bool = False) 
             memcpy(held, old)
             runs.append(with_peak(partial(run_method, method, old, new, held)))
         seconds = [min(times[stage] for (_, times), _ in runs) for stage in range(3)]
-        rows.append(result_row(method.name, runs[0][0][0], changes, seconds, runs[0][1]))
+        rows.append(result_row(method.name, runs[0][0][0], changes, seconds, runs[-1][1]))
     if programs and size_of(old) < 2e9:  # The limit of --patch-from.
         rows += run_programs(old, new, changes)
     limits = best_times(
@@ -196,7 +189,7 @@ def profiler_speed(paths: list[Path]) -> list[Row]:
 
 def real_sizes(new: Weights) -> list[Row]:
     return [
-        sizes(f"{count} steps", inputs.load(inputs.demo_checkpoint(inputs.DEMO_STEPS - count)), new)
+        sizes(f"{count} steps", inputs.load(inputs.DEMO.checkpoint(count)), new)
         for count in (1, 8, 32)
     ]
 
@@ -218,9 +211,7 @@ def main() -> None:
     )
     parser.add_argument("--gigabytes", type=float, default=1, help="of synthetic BF16")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument(
-        "--out", type=Path, default=inputs.OUT, help="where results.json and chart.png go"
-    )
+    parser.add_argument("--out", type=Path, default=inputs.OUT, help="where results.json goes")
     arguments = parser.parse_args()
     for folder in (inputs.OUT, arguments.out):
         folder.mkdir(parents=True, exist_ok=True)
@@ -239,22 +230,17 @@ def main() -> None:
         report(f"Beside {arguments.beside}", kernels_beside(arguments.beside, arguments))
         return
     if not arguments.kernels:
-        paths = arguments.pair or [
-            inputs.demo_checkpoint(inputs.DEMO_STEPS - back) for back in (1, 0)
-        ]
+        paths = arguments.pair or [inputs.DEMO.checkpoint(back) for back in (1, 0)]
         old, new = map(inputs.load, paths)
         kind = "Your pair" if arguments.pair else "One real GRPO step"
         title = f"{kind}, {size_of(new) / 1e6:,.0f} MB"
         report(title, compare(old, new, few, programs=True))
-        draw(title, tables[title], arguments.out / "chart.png")
         report(
             "Size on real weights",
             [sizes("your pair", old, new)] if arguments.pair else real_sizes(new),
         )
         del old, new
-        run = arguments.pair or [
-            inputs.demo_checkpoint(inputs.DEMO_STEPS - back) for back in range(8, -1, -1)
-        ]
+        run = arguments.pair or [inputs.DEMO.checkpoint(back) for back in range(8, -1, -1)]
         report("The profiler", profiler_speed(run))
     if not arguments.pair:
         label = f"{arguments.gigabytes:g} GiB of synthetic BF16"

@@ -1,4 +1,4 @@
-"""Draws one comparison table."""
+"""Draws the sync times: a row of panels for each step, and a panel for each link."""
 
 from pathlib import Path
 
@@ -6,28 +6,29 @@ from matplotlib.figure import Figure
 
 from measure import Row
 
-OURS, OTHERS, LIMIT = "#1a66c2", "#b4bac2", "#444444"
+OURS, OTHERS = "#1a66c2", "#b4bac2"
 
 
-def draw(title: str, rows: list[Row], path: Path) -> None:
-    methods = sorted((row for row in rows if "peak MB" in row), key=lambda row: -row["bytes"])
-    panels = {
-        "Bytes on the wire (MB)": [row["bytes"] / 1e6 for row in methods],
-        "Trainer stall (ms)": [row["encode ms"] for row in methods],
-        "Worker pause (ms)": [row.get("pause ms", 0) for row in methods],
-    }
-    names = [row["method"] for row in methods]
-    colours = [OURS if name.startswith("weightpulse") else OTHERS for name in names]
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
-    figure.suptitle(f"{title}; one thread, logarithmic scales, shorter is better", color=LIMIT)
-    for axes, (label, values) in zip(
-        figure.subplots(1, 3, sharey=True), panels.items(), strict=True
-    ):
-        bars = axes.barh(names, values, color=colours, log=True)
-        axes.bar_label(
-            bars, [f"{v:,.0f}" if v >= 100 else f"{v:.3g}" if v else "" for v in values], padding=3
-        )
-        axes.set_xlim(min(filter(None, values)) / 2, max(values) * 5)
-        axes.set_title(label, loc="left", fontsize=11)
-        axes.spines[["top", "right"]].set_visible(False)
+def draw(tables: dict[str, list[Row]], links: list[str], path: Path) -> None:
+    figure = Figure(figsize=(11, 0.4 + 2.7 * len(tables)), layout="constrained")
+    figure.supxlabel(
+        "Milliseconds from publish to commit. A hatched bar runs off its panel.", fontsize=10
+    )
+    parts = figure.subfigures(len(tables), squeeze=False)[:, 0]
+    for part, (title, rows) in zip(parts, tables.items(), strict=True):
+        part.suptitle(title, fontweight="bold", fontsize=11)
+        names = [row["method"] for row in rows]
+        colours = [OURS if name.startswith("weightpulse") else OTHERS for name in names]
+        panels = part.subplots(1, len(links), sharey=True)
+        panels[0].invert_yaxis()
+        for axes, link in zip(panels, links, strict=True):
+            times = [row[link] for row in rows]
+            edge = min(max(times), 5 * min(times))
+            bars = axes.barh(names, [min(time, edge) for time in times], color=colours)
+            for bar, time in zip(bars, times, strict=True):
+                bar.set(hatch="//" if time > edge else "", edgecolor="white")
+            axes.bar_label(bars, [f"{time:,.0f}" for time in times], padding=3, fontsize=9)
+            axes.set_xlim(0, 1.3 * edge)
+            axes.set_title(link, loc="left", fontsize=10)
+            axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ ROOT = Path(__file__).parents[1]
 OUT = ROOT / "build" / "bench"
 CLI = Path(sys.executable).with_name("weightpulse")
 TILE = 1 << 23
-DEMO_STEPS = 40
 
 
 def master_weights(elements: int, rng: np.random.Generator) -> Array:
@@ -74,14 +74,35 @@ def quantized(kind: str) -> list[Weights]:
     return pair
 
 
-def demo_checkpoint(step: int) -> Path:
-    """Return the demo's weights at a step. The first call trains, and the result is kept."""
-    stream, folder = OUT / "demo-stream", OUT / f"step-{step}"
-    if not (stream / "head").exists() or weightpulse.inspect(stream).versions[-1].step < DEMO_STEPS:
-        train = [sys.executable, str(ROOT / "examples/grpo/train.py")]
-        subprocess.run([*train, f"--steps={DEMO_STEPS}", f"--stream={stream}"], check=True)
-    weightpulse.sync(stream, folder, step=step)
-    return folder
+@dataclass(frozen=True)
+class Run:
+    """The demo's GRPO on a pretrained model."""
+
+    model: str
+    rate: float
+    steps: int
+
+    @property
+    def name(self) -> str:
+        return self.model.split("/")[1]
+
+    def checkpoint(self, back: int) -> Path:
+        """Return the weights that many steps before the last. The first call trains."""
+        stream, step = OUT / self.name / "stream", self.steps - back
+        if (
+            not (stream / "head").exists()
+            or weightpulse.inspect(stream).versions[-1].step < self.steps
+        ):
+            train = [sys.executable, str(ROOT / "examples/grpo/train.py"), f"--stream={stream}"]
+            options = [f"--model={self.model}", f"--lr={self.rate}", f"--steps={self.steps}"]
+            subprocess.run([*train, *options], check=True)
+        folder = stream.with_name(f"step-{step}")
+        weightpulse.sync(stream, folder, step=step)
+        return folder
+
+
+DEMO = Run("HuggingFaceTB/SmolLM2-135M-Instruct", 1e-6, 40)
+RUNS = [DEMO, Run("EleutherAI/pythia-160m", 3e-6, 12)]
 
 
 def load(path: Path) -> Weights:
@@ -101,6 +122,10 @@ def load(path: Path) -> Weights:
 def lanes(array: Array) -> Array:
     """View a tensor as flat unsigned integers, so that comparing it compares bits."""
     return array.reshape(-1).view(f"u{array.itemsize}")
+
+
+def count_changes(old: Weights, new: Weights) -> int:
+    return sum(int(np.count_nonzero(lanes(old[name]) != lanes(new[name]))) for name in old)
 
 
 def copy_of(weights: Weights) -> Weights:

@@ -18,6 +18,7 @@ import transformers
 import control
 import language
 import report
+from cable import ISOLATED
 from language import Run
 
 ROOT = Path(__file__).parents[1]
@@ -44,12 +45,11 @@ def train(run: Run) -> dict[str, Any]:
 def measure_link() -> dict[str, Any]:
     language.load(Run.model, torch.bfloat16)  # Nothing downloads inside the namespace.
     transformers.AutoTokenizer.from_pretrained(Run.model)
-    command = ["unshare", "--map-root-user", "--net", sys.executable, str(ROOT / "study/link.py")]
+    command = [*ISOLATED, sys.executable, str(ROOT / "study/link.py")]
     variables = {
         **os.environ,
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        "no_proxy": "*",
     }
     return dict(json.loads(subprocess.check_output(command, env=variables)))
 

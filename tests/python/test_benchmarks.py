@@ -31,27 +31,29 @@ def test_relative_patches_stay_near_the_entropy(steps):
     assert len(absolute) <= 2.8 * absolute.changed
 
 
-def test_every_method_reproduces_a_pair_and_ours_is_smallest(tmp_path):
-    pair = [tmp_path / "old.safetensors", tmp_path / "new.safetensors"]
+def run_on_a_pair(program, folder):
+    pair = [folder / "old.safetensors", folder / "new.safetensors"]
     for path, weights in zip(
         pair, inputs.synthetic(1 << 20, inputs.bf16, inputs.bf16), strict=True
     ):
         safetensors.numpy.save_file(weights, path)
-    subprocess.run(
-        [
-            sys.executable,
-            ROOT / "benchmarks/bench.py",
-            "--pair",
-            *pair,
-            "--rounds=1",
-            "--out",
-            tmp_path,
-        ],
-        check=True,
-    )
+    options = ["--pair", *pair, "--rounds=1", "--out", folder]
+    subprocess.run([sys.executable, ROOT / "benchmarks" / program, *options], check=True)
+
+
+def test_every_method_reproduces_a_pair_and_ours_is_smallest(tmp_path):
+    run_on_a_pair("bench.py", tmp_path)
     rows = next(iter(json.loads((tmp_path / "results.json").read_text())["tables"].values()))
     sizes = {row["method"]: row["bytes"] for row in rows if "peak MB" in row}
-    assert (len(sizes), min(sizes, key=sizes.get)) == (9, "weightpulse relative")
+    assert (len(sizes), min(sizes, key=sizes.get)) == (10, "weightpulse relative")
+
+
+def test_every_method_crosses_links_that_are_really_limited(tmp_path):
+    run_on_a_pair("end_to_end.py", tmp_path)
+    (rows,) = json.loads((tmp_path / "sync.json").read_text()).values()
+    dense = rows[-1]
+    assert (len(rows), dense["method"], dense["bytes"]) == (8, "dense copy", 2 << 20)
+    assert dense["0.1 Gbit/s"] > 8 * dense["bytes"] / 100_000
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
