@@ -40,6 +40,11 @@ class Scanner {
       const uint8_t* after = fresh + lane * sizeof(T);
       scan_quad(old.data + lane * sizeof(T), after, lane);
       WEIGHTPULSE_UNROLL
+      for (size_t i = 0; i < kQuadBytes; i += kLine) {
+        prefetch<2>(after, kScanAhead + i);
+        if constexpr (Compare) prefetch<2>(old.data + lane * sizeof(T), kScanAhead + i);
+      }
+      WEIGHTPULSE_UNROLL
       for (size_t i = 0; i < kQuadBytes; i += Folder::kBytes) folder.add(after + i);
     }
     const ByteView tail(fresh + whole * sizeof(T), (old.lanes - whole) * sizeof(T));

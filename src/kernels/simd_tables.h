@@ -13,6 +13,8 @@ namespace weightpulse::kernels {
 inline constexpr size_t kLine = 64;
 /// How far ahead of itself a plain pass over memory prefetches, in bytes.
 inline constexpr size_t kReadAhead = 4096;
+/// The same for a pass that does enough else to need no line in the innermost cache.
+inline constexpr size_t kScanAhead = 8192;
 /// Changes go through several short loops in batches, so that many are in flight at once.
 inline constexpr size_t kBatch = 256;
 
@@ -70,8 +72,9 @@ inline constexpr auto kSelectInByte = [] {
 
 /// Asks for a line, which need not be mapped, so the address is not formed as a pointer sum.
 /// Level 3 brings it all the way in, and level 2 leaves the innermost cache alone.
+/// Unless it is inlined early, GCC takes it for a function with no effect and drops the call.
 template <int Level = 3>
-void prefetch(const uint8_t* base, size_t offset) noexcept {
+[[gnu::always_inline]] inline void prefetch(const uint8_t* base, size_t offset) noexcept {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0,
                      Level);
