@@ -61,7 +61,7 @@ class DirectoryStore final : public Store {
   std::optional<Bytes> watch(const std::string& key, uint64_t limit,
                              const std::optional<Bytes>& known, Seconds timeout) override {
     const bool is_cheap = timeout <= Seconds(0) || is_on_own_disk(folder_);
-    return poll_key(*this, key, limit, known, timeout, Seconds(is_cheap ? 0.01 : 0.5));
+    return poll_key(*this, key, limit, known, timeout, Seconds(is_cheap ? 0.002 : 0.5));
   }
 
   std::string name() const override { return name_; }

@@ -37,9 +37,7 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
       if (group_->rank() == 0) committer_.emplace(*context_, options_);
     });
     find_tensors();
-    // Several ranks upload on threads even in the foreground, to stay in touch meanwhile.
-    const bool on_threads = background_ || size_ > 1;
-    upkeep_.emplace(*context_, on_threads);
+    upkeep_.emplace(*context_, is_on_threads());
     queue_ = &queue_owner_.emplace(
         UploadQueue::Actions{.read_head =
                                  [this] {
@@ -50,11 +48,10 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
                                  },
                              .advance =
                                  [this](Job& job) {
-                                   baseline_->advance(*context_, job.edits());
-                                   base_ = job.version();
+                                   if (is_on_threads()) advance(job);
                                  },
                              .upload = [this](Job& job) { upload(job); }},
-        on_threads);
+        is_on_threads());
     if (!committer_ || !committer_->head()) return;
     queue_->confirm(committer_->head()->version);
     if (baseline_->is_kept()) committer_->doubt_join_cost();
@@ -360,11 +357,18 @@ std::shared_ptr<Job> Writer::draft_anchor(Group& group, uint64_t sequence, int64
                                });
 }
 
+void Writer::advance(Job& job) {
+  baseline_->advance(*context_, job.edits());
+  base_ = job.version();
+}
+
 /// On the uploader's thread.
 void Writer::upload(Job& job) {
   job.store_parts();
   if (!committer_) return;
   queue_->confirm(committer_->commit(job.draft(), job.model()).version);
+  // No step is compared meanwhile, so workers need not wait for the snapshot.
+  if (!is_on_threads()) advance(job);
   job.edits() = {};
   if (backlog_ == Backlog::kCoalesce && !queue_->status().has_waiting) note_caught_up();
   const Committer::Due due = upkeep_->is_idle() ? committer_->due() : Committer::Due::kNothing;

@@ -72,6 +72,9 @@ class Writer {
   std::shared_ptr<Job> draft_patch(int64_t step, const Source& after);
   std::shared_ptr<Job> draft_anchor(Group& group, uint64_t sequence, int64_t step);
 
+  /// Several ranks upload on threads even in the foreground, to stay in touch meanwhile.
+  bool is_on_threads() const { return background_ || size_ > 1; }
+  void advance(Job& job);
   void upload(Job& job);
   void start_anchor(Group& group);
 
