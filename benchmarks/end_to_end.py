@@ -146,13 +146,16 @@ def measure(pair: list[Path], rounds: int) -> list[Row]:
     rows: dict[Method, Row] = {method: {"method": method.name} for method in METHODS}
     with ExitStack() as stack:
         trainer = Trainer(pair, stack)
+        for method in METHODS:  # A first step touches every buffer.
+            trainer.step(method, SHARED, 1)
+            trainer.step(method, SHARED, 0)
         for link, mbit in reversed(LINKS.items()):
             trainer.worker.limit(mbit)
             times: dict[Method, list[float]] = {method: [] for method in METHODS}
             for _ in range(rounds):
                 for method in METHODS:
-                    if isinstance(method, DenseCopy) and times[method] and times[method][0] > 1:
-                        continue
+                    if isinstance(method, DenseCopy) and times[method] and times[method][0] > 2:
+                        continue  # The link alone sets such a time.
                     step = partial(trainer.step, method, link)
                     seconds, rows[method]["bytes"] = step(1)
                     times[method].append(seconds)
