@@ -103,9 +103,11 @@ test-cpp:
 	seq 0 $$(($(JOBS) - 1)) | GTEST_TOTAL_SHARDS=$(JOBS) xargs -P $(JOBS) -I @ \
 		env GTEST_SHARD_INDEX=@ build/release/tests/weightpulse_tests --gtest_brief=1
 
-# The inner loop. It leaves out clang-tidy, mypy, and the tests that need frameworks or real models.
+# The inner loop. It leaves out clang-tidy, mypy, and the tests that need frameworks, real models
+# or gigabytes of memory.
 check: test-setup
-	@WEIGHTPULSE_SEEDS=1-100 $(MAKE) --no-print-directory -j 2 test-cpp lint-quick
+	@WEIGHTPULSE_SEEDS=1-100 GTEST_FILTER='-*Beyond32Bits*' \
+		$(MAKE) --no-print-directory -j 2 test-cpp lint-quick
 	$(PYTEST) -m 'not slow and not long' tests/cli tests/compatibility tests/gpu tests/python
 
 lint-quick:

@@ -14,6 +14,8 @@ import weightpulse as wp
 from support.folders import contents, save
 from support.programs import CLI, ROOT, cli, isolated, running
 
+pytestmark = pytest.mark.slow
+
 INJECT = ROOT / "build/release/tests/libweightpulse_inject.so"
 every_kind = pytest.mark.parametrize("kind", ["kill", "EIO", "full", "short", "cut"])
 
