@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BUILD_PACKAGES := g++ python3-dev python3-venv libcivetweb-dev libcli11-dev libcurl4-openssl-dev \
 	libhwy-dev libpugixml-dev libssl-dev libzstd-dev nlohmann-json3-dev
 GTEST_PACKAGES := libgmock-dev libgtest-dev
-TEST_PACKAGES := iproute2 nftables openssl vde-switch vde-wirefilter chromium curl
+TEST_PACKAGES := iproute2 nftables openssl vde-switch vde-wirefilter chromium curl xfsprogs
 BENCH_PACKAGES := time xdelta3 zstd
 CXX_FILES = $(shell find include src cli python tests examples -name '*.cc' -o -name '*.cu' -o -name '*.h' -o -name '*.inc')
 STUBGEN := $(BIN)/python -m nanobind.stubgen -q -m weightpulse._core -o

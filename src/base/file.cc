@@ -1,6 +1,8 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <weightpulse/error.h>
@@ -161,6 +163,11 @@ void File::write(const Blob& blob) const {
     blob.read(offset, filled);
     write(offset, filled);
   }
+}
+
+bool File::clone(const File& other, uint64_t offset, uint64_t size) const {
+  const file_clone_range range = {other.descriptor_, offset, size, offset};
+  return ::ioctl(descriptor_, FICLONERANGE, &range) == 0;
 }
 
 void File::write_back(uint64_t offset, uint64_t size) const {

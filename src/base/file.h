@@ -13,6 +13,8 @@ namespace fs = std::filesystem;
 /// Throws IoError for `errno`, or NotFound when that is what it says.
 [[noreturn]] void throw_errno(std::string_view action, const fs::path& path);
 
+inline constexpr size_t kPageBytes = 4096;
+
 /// An open file, used through positioned reads and writes, so threads may share it.
 class File : public Blob {
  public:
@@ -36,6 +38,9 @@ class File : public Blob {
   void write(uint64_t offset, ByteView bytes) const;
   /// Writes all of `blob` from the start of the file.
   void write(const Blob& blob) const;
+  /// Shares a range of whole pages with the same range of `other`, until either is written.
+  /// Returns false where the file system cannot.
+  bool clone(const File& other, uint64_t offset, uint64_t size) const;
   /// Starts writing a finished range to disk, so that little is left for `sync`.
   void write_back(uint64_t offset, uint64_t size) const;
   /// Makes all that was written durable.

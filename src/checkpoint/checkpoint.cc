@@ -96,7 +96,7 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
   const PatchedSource result(&files, patches);
   check_same_schema(result.schema(), "the patch", files.schema(), "these weights");
   check_still_tied(files, patches.back());
-  const Prove prove = prover(result, execution);
+  const Prove prove = prover(result, &files, execution);
   if (!files.is_folder()) {
     write_files(result, prove, files.plan(), [&](const std::string& /*name*/) { return out; })
         .front()
@@ -123,7 +123,7 @@ Digest apply(std::span<const Patch> patches, const fs::path& out, const Executio
     throw InvalidArgument(
         concat(result.schema().size(), " tensors are more than one safetensors file can list"));
   }
-  write_files(result, prover(result, execution), plan,
+  write_files(result, prover(result, nullptr, execution), plan,
               [&](const std::string& /*name*/) { return out; })
       .front()
       .replace();

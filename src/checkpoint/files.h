@@ -47,6 +47,8 @@ class CheckpointFiles final : public Source {
     return {held_[tensor].file, held_[tensor].offset};
   }
 
+  const File& file(size_t number) const { return files_[number]; }
+
   const fs::path& path() const { return path_; }
   bool is_folder() const { return is_folder_; }
   const FilePlan& plan() const { return plan_; }

@@ -34,6 +34,19 @@ void plan_model(FilePlan& plan, const std::string& name, const Schema& tensors,
   plan.indexes[name + ".index.json"].assign(text.begin(), text.end());
 }
 
+/// Returns false, having written nothing, if it cannot.
+bool clone_cell(const CheckpointFiles& held, const Cell& cell, ByteView bytes, const File& to,
+                uint64_t offset) {
+  const auto [file, start] = held.place_of(cell.tensor);
+  if (start + cell.offset != offset || bytes.size() < kCellBytes / 4) return false;
+  const size_t head = divide_up(offset, kPageBytes) * kPageBytes - offset;
+  const size_t pages = (bytes.size() - head) / kPageBytes * kPageBytes;
+  if (!to.clone(held.file(file), offset + head, pages)) return false;
+  to.write(offset, bytes.first(head));
+  to.write(offset + head + pages, bytes.subspan(head + pages));
+  return true;
+}
+
 }  // namespace
 
 FilePlan plan_single_files(const Schema& schema, const std::vector<std::string>& weights_names,
@@ -79,8 +92,12 @@ FilePlan plan_cast(FilePlan plan, const Schema& wire) {
   return plan;
 }
 
-Prove prover(const PatchedSource& source, const Execution& execution) {
-  return [&](const auto& visit) { source.prove(execution, "writing", visit); };
+Prove prover(const PatchedSource& source, const CheckpointFiles* base, const Execution& execution) {
+  return [&, base](const CellWriter& write) {
+    source.prove(execution, "writing", [&](const Cell& cell, ByteView bytes) {
+      write(cell, bytes, source.keeps(cell) ? base : nullptr);
+    });
+  };
 }
 
 std::vector<PendingFile> write_files(const Source& source, const Prove& prove, const FilePlan& plan,
@@ -104,9 +121,10 @@ std::vector<PendingFile> write_files(const Source& source, const Prove& prove, c
       destinations.emplace(source.ties()[*t], Destination{&file, header.offsets[i]});
     }
   }
-  prove([&](const Cell& cell, ByteView bytes) {
+  prove([&](const Cell& cell, ByteView bytes, const CheckpointFiles* held) {
     for (auto [to, end] = destinations.equal_range(cell.tensor); to != end; ++to) {
       const uint64_t offset = to->second.offset + cell.offset;
+      if (held != nullptr && clone_cell(*held, cell, bytes, *to->second.file, offset)) continue;
       to->second.file->write(offset, bytes);
       if (bytes.size() >= kCellBytes / 4) to->second.file->write_back(offset, bytes.size());
     }

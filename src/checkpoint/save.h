@@ -12,11 +12,15 @@ FilePlan plan_single_files(const Schema& schema, const std::vector<std::string>&
 /// `plan` with the dtypes that its tensors have in `wire`.
 FilePlan plan_cast(FilePlan plan, const Schema& wire);
 
+/// Gets a cell's bytes, and the files that hold those already, if any do.
+using CellWriter = std::function<void(const Cell&, ByteView, const CheckpointFiles* held)>;
 /// Shows every cell of a source to its argument, and throws unless they have the right digest.
-using Prove = std::function<void(const std::function<void(const Cell&, ByteView)>& visit)>;
-Prove prover(const PatchedSource& source, const Execution& execution);
+using Prove = std::function<void(const CellWriter& write)>;
+/// `base` is that of `source`, or null.
+Prove prover(const PatchedSource& source, const CheckpointFiles* base, const Execution& execution);
 
-/// Writes `source` as `plan` says, and proves it. The caller commits the files, in order.
+/// Writes `source` as `plan` says, and proves it. Cells that other files hold at the same offset
+/// are cloned from there, where the file system can. The caller commits the files, in order.
 std::vector<PendingFile> write_files(const Source& source, const Prove& prove, const FilePlan& plan,
                                      const std::function<fs::path(const std::string&)>& path_of);
 

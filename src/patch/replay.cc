@@ -216,6 +216,12 @@ std::unique_ptr<Source::Reader> PatchedSource::reader() const {
   return std::make_unique<PatchedReader>(*this);
 }
 
+bool PatchedSource::keeps(const Cell& cell) const {
+  return std::ranges::all_of(chain_.patches(), [&](const Patch& patch) {
+    return patch.container().index().segments_in(cell).empty();
+  });
+}
+
 Digest PatchedSource::prove(const Execution& execution, std::string_view stage,
                             const std::function<void(const Cell&, ByteView)>& visit) const {
   const std::vector<Cell> cells = cells_of(schema_, ties_);

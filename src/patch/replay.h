@@ -71,6 +71,9 @@ class PatchedSource final : public Source {
   PatchedSource(const Source* base, std::span<const Patch> patches);
   std::unique_ptr<Reader> reader() const override;
 
+  /// Whether the cell is the base's, since no patch touches it.
+  bool keeps(const Cell& cell) const;
+
   /// Reads everything as `scan` does, and throws unless both base and target are the chain's.
   Digest prove(const Execution& execution, std::string_view stage,
                const std::function<void(const Cell&, ByteView)>& visit = {}) const;

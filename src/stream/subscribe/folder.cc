@@ -103,7 +103,8 @@ void FolderHolder::prepare(const std::vector<Patch>& patches) {
     return;
   }
   const PatchedSource source(old_.get(), patches);
-  write(source, prover(source, folder_.context().execution()), index.crcs, index.ties, from_old);
+  write(source, prover(source, old_.get(), folder_.context().execution()), index.crcs, index.ties,
+        from_old);
 }
 
 /// A loader gives a tensor that it does not find random values, unless it ties that itself.
@@ -182,7 +183,10 @@ bool FolderHolder::needs_rewriting() {
 void FolderHolder::finish(const Synced& /*synced*/, uint64_t highest) {
   const StreamContext& context = folder_.context();
   if (weights_.empty() && needs_rewriting()) {
-    const Prove prove = [&](const auto& visit) {
+    const Prove prove = [&](const CellWriter& write_cell) {
+      const auto visit = [&](const Cell& cell, ByteView bytes) {
+        write_cell(cell, bytes, old_.get());
+      };
       check_rebuilt(scan(*old_, context.execution(), "writing", visit), wanted_.version);
     };
     write(*old_, prove, scan_crcs(*old_, context.execution()), old_->ties(), true);

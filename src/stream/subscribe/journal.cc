@@ -9,7 +9,6 @@ namespace {
 
 /// Writes the pages of `file` in which `fresh` differs from `old`. Those lie at `offset`.
 void write_changed_pages(const File& file, uint64_t offset, ByteView old, ByteView fresh) {
-  constexpr size_t kPageBytes = 4096;
   size_t start = 0;
   for (size_t at = 0; at < old.size();) {
     const size_t size = std::min(kPageBytes - (offset + at) % kPageBytes, old.size() - at);
