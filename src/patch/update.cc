@@ -14,7 +14,16 @@ struct Update::State {
     Edit edit = {};
     /// Decoded again by `commit`: keeping it would cost a second copy of the model for an anchor.
     bool from_patch = false;
+    /// If such a cell is nearly right already, `shortcut` should give it this remainder instead.
+    std::optional<uint64_t> remainder = {};
+    Edit shortcut = {};
 
+    /// The old bytes were never proved, so the new ones are.
+    bool take_shortcut(uint8_t* address) const {
+      if (!remainder) return false;
+      shortcut.write_to(address);
+      return kernels::active().remainder({address, cell.size}) == remainder;
+    }
     /// All but what waits on a GPU.
     void run(CellReplayer& replayer, uint8_t* address) const {
       if (from_patch) {
@@ -59,6 +68,23 @@ void check_ties_agree(const MemoryTarget& target, const Chain& chain) {
   }
 }
 
+/// Spares the pause a second decoding, for a worker that joins with a related model.
+void find_shortcut(Update::State::Write& write, const Panel& panel, DType dtype,
+                   const CellReplayer::Result& result, CellReplayer& replayer) {
+  constexpr size_t kSampleBytes = 4096;
+  constexpr size_t kMaxShare = 8;
+  if (panel.device != nullptr) return;
+  const ByteView held(panel.memory.data, write.cell.size);
+  const size_t sample = std::min(held.size(), kSampleBytes);
+  size_t differing = 0;
+  for (size_t i = 0; i < sample; ++i) differing += held[i] != result.bytes[i] ? 1 : 0;
+  if (differing > sample / kMaxShare) return;
+  Edit edit = replayer.edit_of(result, held, dtype);
+  if (edit.footprint() > held.size() / kMaxShare) return;
+  write.shortcut = std::move(edit);
+  write.remainder = result.remainders.after;
+}
+
 }  // namespace
 
 Update prepare(std::span<const Patch> patches, std::shared_ptr<const MemoryTarget> weights,
@@ -91,8 +117,12 @@ Update prepare(std::span<const Patch> patches, std::shared_ptr<const MemoryTarge
         const size_t t = writes[i].cell.tensor;
         if (target.ties()[t] != t) return;
         writes[i].from_patch = result.from_patch;
-        if (result.from_patch) return;
-        writes[i].edit = replayer.edit_of(result, old, target.schema()[t].dtype);
+        const DType dtype = target.schema()[t].dtype;
+        if (result.from_patch) {
+          find_shortcut(writes[i], target.panel(cells[i]), dtype, result, replayer);
+        } else {
+          writes[i].edit = replayer.edit_of(result, old, dtype);
+        }
       },
       on_gpus);
   std::erase_if(writes, [&](const auto& write) {
@@ -130,7 +160,7 @@ void Update::commit() const {
       const State::Write& write = *by_host[i];
       const Panel panel = state_->target->panel(write.cell);
       if (panel.device == nullptr) {
-        write.run(replayer, panel.memory.data);
+        if (!write.take_shortcut(panel.memory.data)) write.run(replayer, panel.memory.data);
       } else if (write.from_patch) {
         write.run(replayer, bytes.reset(write.cell.size).data());
         panel.write(bytes);

@@ -1,6 +1,7 @@
 #include "base/buffer.h"
 #include "base/pages.h"
 #include "codec/integer_list.h"
+#include "patch/container.h"
 #include "support/model.h"
 #include "tensor/dtype.h"
 
@@ -26,6 +27,36 @@ class RoundTrip : public testing::TestWithParam<Codec> {
 };
 
 INSTANTIATE_TEST_SUITE_P(Codecs, RoundTrip, testing::Values(Codec::kRelative, Codec::kAbsolute));
+
+/// A patch whose bytes can be taken away.
+struct Vanishing final : Blob {
+  explicit Vanishing(Bytes all) : bytes(std::move(all)) {}
+  uint64_t size() const override { return bytes.size(); }
+  void read(uint64_t offset, MutableByteView out) const override {
+    if (is_gone) throw IoError("decoded again");
+    BlobView(bytes).read(offset, out);
+  }
+  Bytes bytes;
+  bool is_gone = false;
+};
+
+TEST(Anchor, IsDecodedOnceOverNearWeightsAndStillOverwritesAnything) {
+  Trainer trainer(1'500'000);
+  Model held = trainer.model();
+  const Model& wanted = trainer.step();
+  const auto blob = std::make_shared<Vanishing>(anchor(wanted.view()).blob().read_all());
+  const Update update = prepare(open_patch(blob, "the anchor"), held.target());
+  blob->is_gone = true;
+  update.commit();
+  EXPECT_EQ(held, wanted);
+
+  blob->is_gone = false;
+  for (auto& [name, tensor] : held.tensors) {
+    if (!tensor.bytes.empty()) tensor.bytes.back() ^= 0x10;
+  }
+  update.commit();
+  EXPECT_EQ(held, wanted);
+}
 
 /// Counts differing elements bit by bit. For 6-bit types the library counts bytes.
 uint64_t count_changed(const Bytes& a, const Bytes& b, unsigned bits) {
