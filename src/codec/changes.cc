@@ -97,6 +97,13 @@ Edit::Edit(ByteView old, const Changes& changes) {
   }
 }
 
+Edit Edit::copy() const {
+  Edit same;
+  same.changes_ = changes_.compact();
+  same.whole_.append(whole_);
+  return same;
+}
+
 void Edit::write_to(uint8_t* cell) const noexcept {
   changes_.write_to(cell);
   std::ranges::copy(whole_, cell);

@@ -50,6 +50,8 @@ class Edit {
   bool empty() const { return changes_.count() == 0 && whole_.empty(); }
   const Changes& changes() const { return changes_; }
   ByteView whole() const { return whole_; }
+  size_t footprint() const { return changes_.footprint() + whole_.size(); }
+  Edit copy() const;
   void write_to(uint8_t* cell) const noexcept;
   /// As Changes::swap_with.
   void swap_with(uint8_t* cell) noexcept;

@@ -15,6 +15,7 @@ class WatchedStore final : public Store {
 
   Hook before = [](std::string_view, const std::string&) {};
   Hook after = before;
+  bool is_far = false;
   std::atomic<uint64_t> read_bytes = 0;
   std::atomic<uint64_t> written_bytes = 0;
 
@@ -40,7 +41,7 @@ class WatchedStore final : public Store {
     return watched("list", folder, [&] { return inner_->list(folder); });
   }
   std::string name() const override { return inner_->name(); }
-  bool is_local() const override { return true; }
+  bool is_local() const override { return !is_far; }
 
  private:
   template <typename Call>

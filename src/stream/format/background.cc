@@ -9,9 +9,10 @@ std::shared_ptr<Task> Background::replace_left(std::shared_ptr<Task> task) {
   return std::exchange(left_, std::move(task));
 }
 
-void Background::run_task(std::function<void()> step) {
+void Background::run_task(std::function<void()> step, const std::function<void()>& meanwhile) {
   const auto task = std::make_shared<Task>(std::move(step));
   try {
+    if (meanwhile) meanwhile();
     task->wait(Seconds::max());
   } catch (const GaveUp&) {
     replace_left(task);

@@ -18,12 +18,13 @@ class Background {
   void turn(bool on) { is_on_ = on; }
 
   /// Returns what `step` does. If the wait is interrupted, `step` is left behind, so it must own
-  /// what it uses. It is then cancelled, unless the caller merely GaveUp.
+  /// what it uses. It is then cancelled, unless the caller merely GaveUp. Any `meanwhile` runs
+  /// on the caller's thread, as the first part of the wait.
   template <typename Step>
-  std::invoke_result_t<Step> run(Step step) {
-    if (!is_on_) return step();
+  std::invoke_result_t<Step> run(Step step, const std::function<void()>& meanwhile = {}) {
+    if (!is_on_ && !meanwhile) return step();
     const auto result = std::make_shared<std::optional<std::invoke_result_t<Step>>>();
-    run_task([result, step = std::move(step)] { result->emplace(step()); });
+    run_task([result, step = std::move(step)] { result->emplace(step()); }, meanwhile);
     return std::move(**result);
   }
 
@@ -33,7 +34,7 @@ class Background {
   void stop();
 
  private:
-  void run_task(std::function<void()> step);
+  void run_task(std::function<void()> step, const std::function<void()>& meanwhile);
   std::shared_ptr<Task> replace_left(std::shared_ptr<Task> task);
 
   bool is_on_ = false;

@@ -39,10 +39,7 @@ class Fetch {
   /// The plain bytes of a whole chunk.
   uint64_t unit() const { return kChunkBytes - tag_bytes(object_.salt); }
   /// All the plain bytes, as far as they have been fetched.
-  Slice plain() const {
-    const uint64_t tags = chunk_count(object_) * tag_bytes(object_.salt);
-    return {place_.spool, place_.bytes, object_.size - std::min(object_.size, tags)};
-  }
+  Slice plain() const { return {place_.spool, place_.bytes, plain_size(object_)}; }
 
   void fetch_hashes() {
     const std::string named = object_.key.substr(object_.key.size() - kHashDigits);

@@ -23,7 +23,7 @@ struct Draft {
   Published summary;
   std::optional<Digest> base;
   Bytes tensors;
-  std::vector<ObjectRef> parts;  ///< Objects that ranks store by themselves.
+  std::vector<ObjectRef> parts;  ///< Objects that are stored beforehand.
 };
 
 }  // namespace weightpulse

@@ -13,6 +13,11 @@ constexpr size_t kHashBytes = sizeof(Sha256);
 
 }  // namespace
 
+uint64_t plain_size(const ObjectRef& object) {
+  const uint64_t tags = divide_up(object.size, kChunkBytes) * tag_bytes(object.salt);
+  return object.size - std::min(object.size, tags);
+}
+
 Upload::Upload(const StreamContext& context, Bytes salt)
     : threads_(threads_for(context.execution(), UINT64_MAX)), chunks_(threads_) {
   if (!context.keyring().encrypts()) return;

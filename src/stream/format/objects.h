@@ -8,6 +8,8 @@ namespace weightpulse {
 
 /// What encryption adds to each chunk.
 inline size_t tag_bytes(const Bytes& salt) { return salt.empty() ? 0 : kTagBytes; }
+/// The size of an object without that.
+uint64_t plain_size(const ObjectRef& object);
 
 /// An object on its way to the store: encrypted and hashed as it is written, a chunk to a thread.
 class Upload {

@@ -2,8 +2,8 @@
 
 #include "patch/join.h"
 
-/// A patch whose segments lie in several objects, one from each rank. One more object holds the
-/// list of runs that puts them in order, and the patch's header and index.
+/// A patch whose segments lie in several objects, its parts. One more object holds the list
+/// of runs that puts them in order, and the patch's header and index.
 namespace weightpulse {
 
 /// Writes that object. The parts of `runs` count from 0, and none is empty.

@@ -28,6 +28,12 @@ class Baseline {
   /// Moves on by one step. Where it is kept, a second call with the same `edits` undoes the first.
   virtual void advance(const StreamContext& context, Edits& edits) = 0;
 
+  /// What `source` is now, for another thread to read while steps go on. Null if it cannot be kept
+  /// so. `take` and `resume` wait until it is dropped.
+  virtual std::shared_ptr<const Source> pin() { return nullptr; }
+  /// Waits until it is dropped, if another step would make it keep too much.
+  virtual void bound_pin() {}
+
  protected:
   ShardPlan plan_;
 };

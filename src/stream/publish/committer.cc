@@ -119,6 +119,7 @@ const Record& Committer::commit(const Draft& draft,
   }
   audit_.note_commit(stored);
   ++commits_since_upkeep_;
+  if (!draft.base) note_anchor(draft);
   context_.store().put(key_names::kHead, BlobView(sealed));
   return head_.emplace(std::move(stored));
 }
@@ -130,11 +131,11 @@ Committer::Due Committer::due() const {
   return publisher_anchor_due(*head_, head_->join_bytes) ? Due::kAnchor : Due::kPrune;
 }
 
-void Committer::note_upkeep_started(const Draft* anchor) {
+void Committer::note_upkeep_started(bool has_anchor) {
   upkeep_due_ = false;
   commits_since_upkeep_ = 0;
-  if (anchor == nullptr) return;
-  head_->join_bytes = anchor->summary.bytes;
+  if (!has_anchor) return;
+  head_->join_bytes = anchor_bytes_ != 0 ? anchor_bytes_.load() : head_->dense_bytes;
   attacher_.doubt();
 }
 

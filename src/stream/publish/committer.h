@@ -33,9 +33,11 @@ class Committer {
                        const std::shared_ptr<const ModelDescription>& model = {});
 
   Due due() const;
-  /// Counts an anchor of the head, if any, at once. Otherwise every step during its upload would
-  /// find another one due.
-  void note_upkeep_started(const Draft* anchor);
+  /// Counts an anchor of the head at once, at the size of the last one that was noted. Otherwise
+  /// every step during its upload would find another one due.
+  void note_upkeep_started(bool has_anchor);
+  /// Any thread may call this.
+  void note_anchor(const Draft& anchor) { anchor_bytes_ = anchor.summary.bytes; }
   /// Makes the next commit work out the real cost of joining, in case an anchor never landed. Any
   /// thread may call this.
   void doubt_join_cost() { join_in_doubt_ = true; }
@@ -56,6 +58,7 @@ class Committer {
   Attacher attacher_;
   std::optional<Record> head_;
   bool upkeep_due_ = false;
+  std::atomic<uint64_t> anchor_bytes_ = 0;
   std::atomic<unsigned> upkeep_failures_ = 0;
   uint64_t commits_since_upkeep_ = 0;
   std::atomic<bool> join_in_doubt_ = false;

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "group/collectives.h"
-#include "patch/snapshot.h"
+#include "patch/pinned.h"
 #include "stream/publish/baseline.h"
 #include "stream/publish/job.h"
 #include "stream/read/rebuilt.h"
@@ -12,6 +12,8 @@ namespace {
 
 // The ranks pass each other this many cells at a time, which bounds their memory.
 constexpr size_t kCellsPerExchange = 8;
+// A pin keeps about this fraction of the weights at most.
+constexpr uint64_t kPinnedShare = 8;
 
 /// New ranges, read from an earlier snapshot where that has them and from `fresh` elsewhere.
 class CarriedRanges final : public Source {
@@ -119,10 +121,39 @@ class SnapshotBaseline final : public Baseline {
   const Source& source() const override { return snapshot_->source(); }
   bool is_kept() const override { return true; }
   void advance(const StreamContext& context, Edits& edits) override {
-    snapshot_->swap_with(edits, context.execution());
+    const std::scoped_lock lock(pin_mutex_);
+    step_bytes_ = 0;
+    for (const Edit& edit : edits.edits) step_bytes_ += edit.footprint();
+    pinned_bytes_ += step_bytes_;
+    if (pinned_) {
+      pinned_->swap_with(edits, context.execution());
+    } else {
+      snapshot_->swap_with(edits, context.execution());
+    }
+  }
+
+  std::shared_ptr<const Source> pin() override {
+    const std::scoped_lock lock(pin_mutex_);
+    if (!snapshot_->is_on_host()) return nullptr;
+    pinned_bytes_ = 0;
+    return {&pinned_.emplace(*snapshot_), [this](const Source* /*pinned*/) {
+              const std::scoped_lock dropping(pin_mutex_);
+              pinned_.reset();
+              unpinned_.notify_all();
+            }};
+  }
+
+  void bound_pin() override {
+    std::unique_lock lock(pin_mutex_);
+    if (!pinned_ || pinned_bytes_ + step_bytes_ <=
+                        untied_bytes(source().schema(), source().ties()) / kPinnedShare)
+      return;
+    lock.unlock();
+    await_unpinned();
   }
 
   void take(const StreamContext& context, ShardPlan plan, const Share& share) override {
+    await_unpinned();
     snapshot_.reset();
     lay_out(context, std::move(plan), share);
   }
@@ -131,6 +162,7 @@ class SnapshotBaseline final : public Baseline {
   /// from a retained step downloads only patches. Each rank downloads only what it holds.
   void resume(const StreamContext& context, Group& group, ShardPlan plan, const Share& share,
               const Record& head) override {
+    await_unpinned();
     lay_out(context, std::move(plan), share);
     const Digest held = measure(context, group);
     if (held == head.version.digest) return;
@@ -151,6 +183,11 @@ class SnapshotBaseline final : public Baseline {
   }
 
  private:
+  void await_unpinned() {
+    std::unique_lock lock(pin_mutex_);
+    wait_until(unpinned_, lock, [&] { return !pinned_; });
+  }
+
   void lay_out(const StreamContext& context, ShardPlan plan, const Share& share) {
     const ShareRanges fresh(share, plan.schema, plan.own());
     const auto copy = [&](const Source& source) {
@@ -207,6 +244,11 @@ class SnapshotBaseline final : public Baseline {
 
   bool is_on_gpus_;
   std::unique_ptr<Snapshot> snapshot_;
+  std::mutex pin_mutex_;  ///< Guards the rest.
+  std::condition_variable unpinned_;
+  std::optional<PinnedSnapshot> pinned_;
+  uint64_t step_bytes_ = 0;    ///< Of the last edits.
+  uint64_t pinned_bytes_ = 0;  ///< Of all since the pin.
 };
 
 }  // namespace

@@ -22,19 +22,24 @@ void Upkeep::report(Committer* committer, std::string_view cause) const {
   context_.warn(concat("an anchor or prune failed, and will be tried again: ", cause));
 }
 
-void Upkeep::start(Committer* committer, const std::shared_ptr<Job>& anchor) {
-  if (committer != nullptr) committer->note_upkeep_started(anchor ? &anchor->draft() : nullptr);
-  const auto work = [this, committer, anchor,
-                     head = committer != nullptr ? committer->head() : std::nullopt] {
+void Upkeep::start(Committer* committer, const std::shared_ptr<Job>& anchor, DraftAnchor draft) {
+  if (committer != nullptr && anchor) committer->note_anchor(anchor->draft());
+  if (committer != nullptr) committer->note_upkeep_started(anchor || draft);
+  auto work = [this, committer, job = anchor, draft = std::move(draft),
+               head = committer != nullptr ? committer->head() : std::nullopt]() mutable {
     try {
-      if (anchor) anchor->store_parts();
+      if (draft) {
+        job = std::exchange(draft, {})();
+        committer->note_anchor(job->draft());
+      }
+      if (job) job->store_parts();
       if (!head) return;
       const uint64_t sequence = head->version.sequence;
-      if (anchor)
-        add_link(context_, *head, anchor->draft().send(context_.store(), 0, sequence, sequence));
+      if (job)
+        add_link(context_, *head, job->draft().send(context_.store(), 0, sequence, sequence));
       if (head->retention.versions != kKeepAll)
         prune_stream(context_, *head, head->retention, false);
-      if (anchor) committer->note_upkeep_ended(true);
+      if (job) committer->note_upkeep_ended(true);
     } catch (const Cancelled&) {
       throw;
     } catch (const Error& error) {
@@ -49,7 +54,7 @@ void Upkeep::start(Committer* committer, const std::shared_ptr<Job>& anchor) {
     work();
     return;
   }
-  auto task = std::make_shared<Task>([this, committer, work] {
+  auto task = std::make_shared<Task>([this, committer, work = std::move(work)]() mutable {
     try {
       work();
     } catch (...) {

@@ -321,17 +321,16 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
     context_->warn(*fault + "; publishing an anchor instead of a patch");
   }
   baseline_->take(*context_, plan_after({}), share);
-  return draft_anchor(*group_, head ? head->version.sequence + 1 : 1, step);
+  return draft_anchor(*group_, baseline_->source(), head ? head->version.sequence + 1 : 1, step);
 }
 
 std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Job::Encode& encode) {
   try {
-    auto job =
-        std::make_shared<Job>(*context_, *group_, baseline_->plan(),
-                              Job::Label{base_.sequence + 1, step, options_.codec, false}, encode);
+    auto job = std::make_shared<Job>(*context_, *group_, baseline_->plan(),
+                                     label(base_.sequence + 1, step, false), encode);
     if (!baseline_->is_kept()) check_rebuilt(job->draft().base, base_);
     if (job->draft().base != base_.digest)
-      throw Conflict("the weights changed while they were being published; nothing was sent");
+      throw Conflict("the weights changed while they were being published; no version was made");
     return job;
   } catch (const Error& error) {
     // The baseline may be at fault, so the next call checks it.
@@ -347,14 +346,26 @@ std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Source& after) {
   });
 }
 
-std::shared_ptr<Job> Writer::draft_anchor(Group& group, uint64_t sequence, int64_t step) {
-  const Source& weights = baseline_->source();
-  return std::make_shared<Job>(*context_, group, baseline_->plan(),
-                               Job::Label{sequence, step, options_.codec, true},
+std::shared_ptr<Job> Writer::draft_anchor(Group& group, const Source& weights, uint64_t sequence,
+                                          int64_t step) {
+  return std::make_shared<Job>(*context_, group, baseline_->plan(), label(sequence, step, true),
                                [&](const Sink& sink, Edits& /*edits*/) {
                                  return write_segments(nullptr, weights, weights.ties(),
                                                        options_.codec, context_->execution(), sink);
                                });
+}
+
+std::shared_ptr<Job> Writer::draft_anchor(Group& group, const Source& weights,
+                                          const Version& version) {
+  std::shared_ptr<Job> anchor = draft_anchor(group, weights, version.sequence, version.step);
+  check_rebuilt(anchor->version().digest, version);
+  return anchor;
+}
+
+/// A step behind another would only take the link from it, and may yet be replaced.
+Job::Label Writer::label(uint64_t sequence, int64_t step, bool is_anchor) const {
+  return {sequence, step, options_.codec, is_anchor,
+          !context_->store().is_local() && sequence <= queue_->status().committed.sequence + 1};
 }
 
 void Writer::advance(Job& job) {
@@ -374,10 +385,21 @@ void Writer::upload(Job& job) {
   const Committer::Due due = upkeep_->is_idle() ? committer_->due() : Committer::Due::kNothing;
   anchor_due_ = due == Committer::Due::kAnchor && size_ > 1;
   if (due == Committer::Due::kPrune) upkeep_->start(committer(), nullptr);
-  if (due == Committer::Due::kAnchor && size_ == 1) {
+  if (due == Committer::Due::kAnchor && size_ == 1) start_lone_anchor();
+  baseline_->bound_pin();
+}
+
+void Writer::start_lone_anchor() {
+  std::shared_ptr<const Source> pinned = background_ ? baseline_->pin() : nullptr;
+  if (!pinned) {
     Group alone;
     start_anchor(alone);
+    return;
   }
+  upkeep_->start(committer(), nullptr, [this, pinned = std::move(pinned), version = base_] {
+    Group alone;
+    return draft_anchor(alone, *pinned, version);
+  });
 }
 
 void Writer::start_anchor(Group& group) {
@@ -386,10 +408,8 @@ void Writer::start_anchor(Group& group) {
   const auto unless_cancelled = [](const Error& error) {
     return error.kind() != ErrorKind::kCancelled;
   };
-  const std::optional<std::string> fault = tolerate(group, unless_cancelled, [&] {
-    anchor = draft_anchor(group, base_.sequence, base_.step);
-    check_rebuilt(anchor->version().digest, base_);
-  });
+  const std::optional<std::string> fault = tolerate(
+      group, unless_cancelled, [&] { anchor = draft_anchor(group, baseline_->source(), base_); });
   if (fault) upkeep_->report(committer(), *fault);
   upkeep_->start(committer(), fault ? nullptr : anchor);
 }

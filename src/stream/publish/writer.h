@@ -70,13 +70,17 @@ class Writer {
   std::optional<Record> refresh();
   std::shared_ptr<Job> draft_patch(int64_t step, const Job::Encode& encode);
   std::shared_ptr<Job> draft_patch(int64_t step, const Source& after);
-  std::shared_ptr<Job> draft_anchor(Group& group, uint64_t sequence, int64_t step);
+  std::shared_ptr<Job> draft_anchor(Group& group, const Source& weights, uint64_t sequence,
+                                    int64_t step);
+  std::shared_ptr<Job> draft_anchor(Group& group, const Source& weights, const Version& version);
+  Job::Label label(uint64_t sequence, int64_t step, bool is_anchor) const;
 
   /// Several ranks upload on threads even in the foreground, to stay in touch meanwhile.
   bool is_on_threads() const { return background_ || size_ > 1; }
   void advance(Job& job);
   void upload(Job& job);
   void start_anchor(Group& group);
+  void start_lone_anchor();
 
   PublisherOptions options_;  ///< Only `describe` changes them, and only the cast.
   const std::vector<std::string> own_keep_ = options_.cast.keep;

@@ -62,7 +62,8 @@ class Reader::Attempt {
   }
 
  private:
-  /// Downloads stay outside this, and a commit interrupts it, so that no pause includes a fetch.
+  /// A commit interrupts this, and while one is expected downloads stay outside it, so that no
+  /// pause includes a fetch.
   void read_weights(const std::function<void()>& work) {
     if (note_) {
       work();
@@ -90,12 +91,43 @@ class Reader::Attempt {
     return held;
   }
 
+  /// Decodes the patches while the rest of them comes. Returns false if that turns out bad.
+  bool prepare(const std::vector<Patch>& patches) {
+    const auto decode = [&] { read_weights([&] { holder_.prepare(patches); }); };
+    bool is_done = false;
+    std::exception_ptr mismatch;
+    // Whatever else goes wrong here may be the download's fault, and is settled once that has
+    // ended.
+    const auto decode_early = [&] {
+      try {
+        decode();
+        is_done = true;
+      } catch (const Overtaken&) {  // NOLINT(bugprone-empty-catch)
+      } catch (const BaseMismatch&) {
+        mismatch = std::current_exception();
+      } catch (const Error& error) {
+        if (error.kind() == ErrorKind::kCancelled) throw;
+      }
+    };
+    if (routes_->is_fetching() &&
+        !reader_.context_.background().run([routes = routes_] { return routes->finish_fetch(); },
+                                           decode_early))
+      return false;
+    if (mismatch) std::rethrow_exception(mismatch);
+    if (!is_done) decode();
+    return true;
+  }
+
   Synced go_from(const std::optional<Digest>& held, const Version& wanted, bool repaired) {
-    const std::vector<Patch> patches = reader_.context_.background().run(
-        [routes = routes_, held, wanted, needs = holder_.needs()] {
-          return routes->fetch(held, wanted, needs);
-        });
-    if (!patches.empty()) read_weights([&] { holder_.prepare(patches); });
+    std::vector<Patch> patches;
+    do {
+      patches = reader_.context_.background().run([routes = routes_, held, wanted,
+                                                   needs = holder_.needs(),
+                                                   at_once = !note_ && reader_.expects_commit()] {
+        return needs || at_once ? routes->fetch(held, wanted, needs)
+                                : routes->start_fetch(held, wanted);
+      });
+    } while (!patches.empty() && !prepare(patches));
     const bool from_anchor = !patches.empty() && !patches.front().base();
     return {wanted, routes_->downloaded(), patches.size() - (from_anchor ? 1 : 0), from_anchor,
             repaired};
@@ -243,6 +275,7 @@ std::optional<Reader::Ticket> Reader::fetch_locked(Holder& holder, const Request
     }
   });
   downloads_.clear();
+  if (ticket) offered_epoch_ = ticket->epoch;
   return ticket;
 }
 
@@ -316,6 +349,11 @@ std::pair<std::optional<Version>, uint64_t> Reader::settled() {
   if (use_ != Use::kNone) check_not_forked(using_process_);
   wait_until(changed_, lock, [&] { return use_ != Use::kWriting && waiting_commits_ == 0; });
   return {version_, epoch_};
+}
+
+bool Reader::expects_commit() const {
+  const std::scoped_lock lock(mutex_);
+  return offered_epoch_ == epoch_;
 }
 
 std::optional<Version> Reader::version() const {

@@ -65,6 +65,8 @@ class Reader {
 
   /// The version and the epoch, once no commit is under way.
   std::pair<std::optional<Version>, uint64_t> settled();
+  /// Whether the last ticket may still be committed.
+  bool expects_commit() const;
   std::optional<Ticket> fetch_locked(Holder& holder, const Request& request);
   std::optional<Record> wait_for_head(uint64_t after, Seconds timeout);
   Record current_head(Seconds timeout);
@@ -74,11 +76,12 @@ class Reader {
              const std::function<void(const Routes&, const Record&)>& attempt);
 
   const StreamContext context_;
-  Mutex fetching_;  ///< Guards the next four.
+  Mutex fetching_;  ///< Guards the next five.
   HeadTracker tracker_;
   DownloadArea downloads_;
   TroubleLog relay_outages_;
   int repairs_in_a_row_ = 0;
+  uint64_t offered_epoch_ = 0;  ///< Of the last ticket.
   std::atomic<bool> is_awaiting_news_ = false;
 
   mutable std::mutex mutex_;  ///< Guards the rest.

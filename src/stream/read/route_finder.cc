@@ -4,7 +4,7 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "patch/container.h"
-#include "stream/format/download.h"
+#include "stream/format/key_names.h"
 #include "stream/format/splice.h"
 
 namespace weightpulse {
@@ -13,6 +13,10 @@ namespace {
 constexpr uint64_t kMaxBatch = 32;
 // Without a catalog, this is how the start of a pruned stream shows.
 constexpr uint64_t kMaxGap = 1024;
+// Opening a patch takes its first and last chunks anyway.
+constexpr uint64_t kLargeBytes = 2 * key_names::kChunkBytes;
+// No chunk holds fewer plain bytes, but for an object's last.
+constexpr uint64_t kTouchBytes = key_names::kChunkBytes - kTagBytes;
 
 std::string label_of(const StoredLink& link) {
   return link.from == 0 ? concat("anchor ", link.to) : concat("patch ", link.from, "->", link.to);
@@ -198,59 +202,73 @@ Route RouteFinder::plan(const std::optional<Digest>& held, const Version& wanted
                         context_.store().name()));
 }
 
-void RouteFinder::download_missing(const Route& route, const Needs& needs) {
+void RouteFinder::strike_out(const StoredLink& link, const Error& error) {
+  if (!is_bad_data(error)) throw;
+  if (history_.unusable.empty()) {
+    context_.warn_once(error, "looking for another route");
+    // A bad object on the route says more than a bad record beside it.
+    fault_ = std::current_exception();
+    missing_record_ = 0;
+  }
+  avoid(link);
+}
+
+void RouteFinder::download_missing(const Route& route, const Needs& needs, bool leave_large) {
   const auto is_end = [&](const StoredLink& link) {
     return &link == &route.links.front() || &link == &route.links.back();
   };
+  const auto is_lazy = [&](const StoredLink& link) {
+    return needs || (leave_large && link.bytes() > kLargeBytes);
+  };
   std::vector<const StoredLink*> links;
-  std::vector<ObjectRef> objects;
+  std::vector<ObjectRef> at_once;
   for (const StoredLink& link : route.links) {
     const auto held = patches_.find(link.object.key);
     if (held != patches_.end() && !(is_end(link) && held->second.container().index().like))
       continue;
     links.push_back(&link);
-    std::ranges::move(link.objects(), std::back_inserter(objects));
+    if (!is_lazy(link)) std::ranges::move(link.objects(), std::back_inserter(at_once));
   }
   DownloadArea temporary;
   DownloadArea& area = area_ != nullptr ? *area_ : temporary;
   area.make_room(route.links, 2 * history_.records[newest_]->dense_bytes);
   const std::vector<Downloaded> results =
-      needs ? download_lazily(context_, objects, area, downloaded_)
-            : download(context_, objects, area);
+      at_once.empty() ? std::vector<Downloaded>() : download(context_, at_once, area);
+  auto next = results.begin();
   std::optional<Patch> previous;
-  for (size_t i = 0, first = 0; i < links.size(); first += 1 + links[i++]->parts.size()) {
-    const StoredLink& link = *links[i];
+  for (const StoredLink* each : links) {
+    const StoredLink& link = *each;
+    std::vector<Downloaded> objects;
+    if (is_lazy(link)) objects = download_lazily(context_, link.objects(), area, downloaded_);
+    while (objects.size() <= link.parts.size()) objects.push_back(*next++);
     try {
-      Patch patch = open_link(link, std::span(results).subspan(first, 1 + link.parts.size()));
+      Patch patch = open_link(link, objects);
       if (needs) {
         read_needed(patch.container(), needs,
                     context_.store().is_local() ? threads_for(context_.execution(), link.bytes())
                                                 : MonitoredStore::kConnections);
+      } else if (is_lazy(link)) {
+        arriving_.push_back({link, std::move(objects)});
       } else {
         *downloaded_ += link.bytes();
       }
       previous = previous && !is_end(link) ? share_outline(patch, *previous) : patch;
       patches_.insert_or_assign(link.object.key, *previous);
     } catch (const Error& error) {
-      if (!is_bad_data(error)) throw;
-      if (history_.unusable.empty()) {
-        context_.warn_once(error, "looking for another route");
-        // A bad object on the route says more than a bad record beside it.
-        fault_ = std::current_exception();
-        missing_record_ = 0;
-      }
-      avoid(link);
+      strike_out(link, error);
     }
   }
 }
 
-std::vector<Patch> RouteFinder::fetch(const std::optional<Digest>& held, const Version& wanted,
-                                      const Needs& needs) {
+std::vector<Patch> RouteFinder::fetch_route(const std::optional<Digest>& held,
+                                            const Version& wanted, const Needs& needs,
+                                            bool leave_large) {
   if (area_ != nullptr) history_.at_hand = area_->progress();
   while (true) {
+    for (const Arriving& each : std::exchange(arriving_, {})) patches_.erase(each.link.object.key);
     const Route route = plan(held, wanted);
     const size_t unusable = history_.unusable.size();
-    download_missing(route, needs);
+    download_missing(route, needs, leave_large);
     if (history_.unusable.size() != unusable) continue;
     std::vector<Patch> chain;
     chain.reserve(route.links.size());
@@ -260,6 +278,52 @@ std::vector<Patch> RouteFinder::fetch(const std::optional<Digest>& held, const V
     patches_ = std::move(kept);
     return chain;
   }
+}
+
+std::vector<Patch> RouteFinder::fetch(const std::optional<Digest>& held, const Version& wanted,
+                                      const Needs& needs) {
+  return fetch_route(held, wanted, needs, false);
+}
+
+std::vector<Patch> RouteFinder::start_fetch(const std::optional<Digest>& held,
+                                            const Version& wanted) {
+  return fetch_route(held, wanted, {}, !context_.store().is_local());
+}
+
+bool RouteFinder::finish_fetch() {
+  // A chain is replayed a cell at a time, so all its patches are wanted from their start.
+  struct Touch {
+    double share;
+    const StoredLink* link;
+    const Blob* blob;
+    uint64_t offset;
+  };
+  std::vector<Touch> touches;
+  const auto add = [&](const StoredLink& link, const Blob& blob, double from) {
+    for (uint64_t at = 0; at < blob.size() + kTouchBytes - 1; at += kTouchBytes)
+      touches.push_back({from + static_cast<double>(at) / static_cast<double>(blob.size()), &link,
+                         &blob, std::min(at, blob.size() - 1)});
+  };
+  for (const auto& [link, objects] : arriving_) {
+    add(link, patches_.at(link.object.key).blob(), 0);
+    // Where the runs of several ranks alternate, that passes over some chunks.
+    for (const Downloaded& object : objects) add(link, *object.blob, 2);
+  }
+  std::ranges::stable_sort(touches, {}, &Touch::share);
+  std::mutex mutex;
+  std::atomic<bool> is_sound = true;
+  parallel_for(touches.size(), MonitoredStore::kConnections, [&](size_t i, unsigned /*worker*/) {
+    try {
+      uint8_t byte = 0;
+      if (is_sound) touches[i].blob->read(touches[i].offset, {&byte, 1});
+    } catch (const Error& error) {
+      const std::scoped_lock lock(mutex);
+      strike_out(*touches[i].link, error);
+      is_sound = false;
+    }
+  });
+  if (is_sound) arriving_.clear();
+  return is_sound;
 }
 
 }  // namespace weightpulse

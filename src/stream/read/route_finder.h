@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "stream/format/download_area.h"
+#include "stream/format/download.h"
 #include "stream/log/catalog.h"
 #include "stream/read/route.h"
 #include "tensor/schema.h"
@@ -47,17 +47,32 @@ class RouteFinder {
   /// used only while the context lives. Those in the middle serve only as part of the Chain.
   std::vector<Patch> fetch(const std::optional<Digest>& held, const Version& wanted,
                            const Needs& needs = {});
+  /// As `fetch`, but of a large patch from afar only the index has come. Reading it fetches more.
+  std::vector<Patch> start_fetch(const std::optional<Digest>& held, const Version& wanted);
+  bool is_fetching() const { return !arriving_.empty(); }
+  /// Downloads the rest of those, in order, while other threads may read them. Returns false if an
+  /// object proves bad; the next fetch then goes round it.
+  bool finish_fetch();
   uint64_t downloaded() const { return *downloaded_; }
 
   /// Lets later routes take a link that was just added.
   void add_link(const StoredLink& link) { history_.catalog.links.push_back(link); }
 
  private:
+  struct Arriving {
+    StoredLink link;
+    std::vector<Downloaded> objects;
+  };
+
   void load_catalog();
   /// Reads up to `count` records that are still unknown, from `last` down.
   void read_records(uint64_t last, uint64_t count);
   void note_pruned_start();
-  void download_missing(const Route& route, const Needs& needs);
+  void download_missing(const Route& route, const Needs& needs, bool leave_large);
+  std::vector<Patch> fetch_route(const std::optional<Digest>& held, const Version& wanted,
+                                 const Needs& needs, bool leave_large);
+  /// From a handler.
+  void strike_out(const StoredLink& link, const Error& error);
 
   const StreamContext& context_;
   uint64_t newest_;
@@ -69,6 +84,7 @@ class RouteFinder {
   std::exception_ptr fault_;
   uint64_t missing_record_ = 0;           ///< The one that `fault_` is about, if any.
   std::map<std::string, Patch> patches_;  ///< Of the last route, by key.
+  std::vector<Arriving> arriving_;        ///< Those among them that have yet to come.
 };
 
 }  // namespace weightpulse
