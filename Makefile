@@ -36,7 +36,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
-	dist gpu-kit study bench bench-engines bench-gpu bench-modules bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-engines test-long test-neon \
+	dist gpu-kit study bench bench-engines bench-gpu bench-modules bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-edge test-engines test-long test-neon \
 	test-network test-release test-sanitizers test-simulation clean
 
 $(BIN)/pip:
@@ -91,7 +91,7 @@ test: test-setup
 	@$(MAKE) --no-print-directory -j 2 test-suites lint-idly
 
 test-suites: test-cpp
-	$(PYTEST) -m 'not long'
+	$(PYTEST) -m 'not long and not edge'
 
 lint-idly:
 	@nice -n 19 $(MAKE) --no-print-directory lint
@@ -174,6 +174,10 @@ bench-streams: setup .venv/has-bench
 
 test-network: test-setup
 	WEIGHTPULSE_LONG=1 $(BIN)/pytest -q -s tests/network/test_bad_link.py
+
+test-edge: test-setup
+	scripts/install-test-servers llama.cpp
+	$(BIN)/pytest -q -m edge tests/network
 
 test-neon: .venv/has-build
 	scripts/test-neon

@@ -6,7 +6,8 @@ namespace {
 
 /// Adds a line and an entry for each tensor. `bytes_of` gives what each one takes.
 void list_tensors(const std::vector<TensorInfo>& tensors,
-                  const std::function<uint64_t(size_t)>& bytes_of, Json& data, std::string& text) {
+                  const std::function<uint64_t(size_t)>& bytes_of, Json& data, std::string& text,
+                  const Checkpoint* checkpoint = nullptr) {
   data["tensors"] = Json::array();
   for (size_t t = 0; t < tensors.size(); ++t) {
     const TensorInfo& tensor = tensors[t];
@@ -17,6 +18,9 @@ void list_tensors(const std::vector<TensorInfo>& tensors,
     const std::string size = human_bytes(bytes_of(t));
     text += "\n" + std::string(10 - size.size(), ' ') + size + "  " + printable(tensor.name) +
             "  " + std::string(to_string(tensor.dtype)) + Json(tensor.shape).dump();
+    if (checkpoint == nullptr || checkpoint->stored_type(t) == to_string(tensor.dtype)) continue;
+    data["tensors"].back()["stored_type"] = checkpoint->stored_type(t);
+    text += " of " + std::string(checkpoint->stored_type(t));
   }
 }
 
@@ -41,7 +45,7 @@ void inspect_checkpoint(const Checkpoint& checkpoint, Console& console) {
   Json data = {{"kind", "checkpoint"}, {"bytes", bytes}, {"elements", elements}};
   std::string text = "checkpoint of " + human_bytes(bytes) + ", " + std::to_string(elements) +
                      " elements in " + std::to_string(tensors.size()) + " tensors";
-  list_tensors(tensors, [&](size_t t) { return tensors[t].bytes(); }, data, text);
+  list_tensors(tensors, [&](size_t t) { return tensors[t].bytes(); }, data, text, &checkpoint);
   console.result(data, text);
 }
 

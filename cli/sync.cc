@@ -45,7 +45,8 @@ void run(const Arguments& given, bool has_sequence, Console& console) {
 void define_sync(Command& command) {
   auto& given = command.state<Arguments>();
   command.required("URL", given.stream.url, "The stream");
-  command.required("DIR", given.folder, "The Hugging Face folder to create or update");
+  command.required("DIR", given.folder,
+                   "The Hugging Face folder, or the .gguf file, to create or update");
   command.optional("--step", given.step,
                    "Go to the newest version with this step, not to the newest of all");
   command.optional("--sequence", given.sequence, "Go to the version with this number");
@@ -54,6 +55,9 @@ void define_sync(Command& command) {
                "Give back a published checkpoint's own shards and index, byte for byte");
   command.flag("--in-place", given.in_place,
                "Write only what changed, into files that nothing may be reading");
+  command.optional(
+      "--exec-before", given.hooks.before_command,
+      "Before a version is written, run this with WEIGHTPULSE_DIR, as to drain a server");
   command.optional("--exec", given.hooks.command,
                    "After each version, run this with WEIGHTPULSE_DIR, _STEP, _SEQUENCE, _DIGEST");
   command.optional("--post", given.hooks.post_url, "After each version, POST JSON to this URL");

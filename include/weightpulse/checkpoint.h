@@ -11,7 +11,8 @@ class CheckpointFiles;
 
 #pragma GCC visibility push(default)
 
-/// Weights on disk: a safetensors file, or a Hugging Face folder with or without shards.
+/// Weights on disk: a safetensors file, a Hugging Face folder with or without shards, or a GGUF
+/// file. Of a split GGUF model, inputs and outputs name the first file.
 /// Tensors in a subfolder that the folder's manifest names are called "SUBFOLDER/NAME".
 /// Files are read a piece at a time and never written, so they may exceed memory.
 /// Cheap to copy, and safe to share between threads.
@@ -22,6 +23,8 @@ class Checkpoint {
 
   /// In order of name.
   const std::vector<TensorInfo>& tensors() const;
+  /// What its file calls the type of one of those, such as "Q4_K" for blocks that count as U8.
+  std::string_view stored_type(size_t tensor) const;
 
   /// For the library's own use.
   const CheckpointFiles& files() const { return *files_; }
@@ -48,7 +51,8 @@ Patch anchor(const Checkpoint& checkpoint, const std::filesystem::path& out,
 Digest apply(const Checkpoint& base, std::span<const Patch> patches,
              const std::filesystem::path& out, const Execution& execution = {});
 
-/// The same for patches that start with an anchor. Writes a safetensors file.
+/// The same for patches that start with an anchor. Writes a safetensors file, or the GGUF that the
+/// anchor was made of.
 Digest apply(std::span<const Patch> patches, const std::filesystem::path& out,
              const Execution& execution = {});
 

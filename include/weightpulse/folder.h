@@ -8,7 +8,8 @@ namespace weightpulse {
 
 /// Brings a Hugging Face folder to the newest version, or to the newest one labelled `step`.
 /// The weights become one safetensors file, or one in each subfolder. If it is interrupted, the
-/// folder is the old one, the new one, or fails to load.
+/// folder is the old one, the new one, or fails to load. For a stream of GGUF files, `folder` is
+/// instead the path of the first, which ends in ".gguf"; that goes for every call below.
 Synced sync(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
             const SubscriberOptions& options = {}, std::optional<int64_t> step = {});
 
@@ -22,9 +23,12 @@ struct Hooks {
   std::string post_body = {};
   /// Sent with the POST as a bearer token.
   std::string post_key = {};
+  /// Run by the shell once a version is proved, before anything is written, with WEIGHTPULSE_DIR
+  /// set. It is the place to drain a server, and may run more than once for a version.
+  std::string before_command = {};
 };
 
-/// Throws IoError if a hook fails.
+/// Runs those that come after a version. Throws IoError if one fails.
 void run_hooks(const Hooks& hooks, const std::filesystem::path& folder, const Version& version);
 
 struct FolderOptions {

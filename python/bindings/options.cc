@@ -129,7 +129,8 @@ void bind_options(nb::module_& module) {
   bind(module, "Wanted", Field("sequence", &Wanted::sequence),
        Field("complete", &Wanted::complete));
   bind(module, "Hooks", Field("command", &Hooks::command), Field("post_url", &Hooks::post_url),
-       Field("post_body", &Hooks::post_body), Field("post_key", &Hooks::post_key));
+       Field("post_body", &Hooks::post_body), Field("post_key", &Hooks::post_key),
+       Field("before_command", &Hooks::before_command));
   bind(module, "PlacedOptions", Field("host_copy", &PlacedOptions::host_copy),
        Field("started_from", &PlacedOptions::started_from),
        Field("subscriber", &PlacedOptions::subscriber));

@@ -1,6 +1,8 @@
 #include <weightpulse/checkpoint.h>
 
 #include "base/text.h"
+#include "checkpoint/gguf.h"
+#include "checkpoint/gguf_model.h"
 #include "checkpoint/save.h"
 #include "checkpoint/side_files.h"
 
@@ -17,8 +19,10 @@ void refuse_same_file(const fs::path& out, const fs::path& input) {
 
 void refuse_overwriting(const fs::path& out, const CheckpointFiles& input) {
   refuse_same_file(out, input.path());
+  for (size_t i = 0; i < input.plan().files.size(); ++i)
+    refuse_same_file(out, input.file(i).path());
   if (!input.is_folder()) return;
-  for (const std::string& name : input.plan().names()) refuse_same_file(out, input.path() / name);
+  for (const auto& [name, bytes] : input.plan().indexes) refuse_same_file(out, input.path() / name);
   for (const std::string& name : list_side_files(input.path(), input.subfolders()))
     refuse_same_file(out, input.path() / name);
 }
@@ -34,6 +38,7 @@ Patch encode_checkpoint(const CheckpointFiles* before, const CheckpointFiles& af
                         const fs::path& out, const DiffOptions& options) {
   if (before != nullptr) before->check_whole();
   after.check_whole();
+  refuse_gguf_cast(after.schema(), options.cast);
   if (before != nullptr) refuse_overwriting(out, *before);
   refuse_overwriting(out, after);
   write_patch_file(before, CastSource(after, options.cast), options.codec, out, options.execution);
@@ -63,6 +68,18 @@ void check_still_tied(const CheckpointFiles& base, const Patch& last) {
   }
 }
 
+Digest apply_to_gguf(const CheckpointFiles* base, std::span<const Patch> patches,
+                     const fs::path& out, const Execution& execution) {
+  const PatchedSource result(base, patches);
+  for (const std::string& name : gguf_file_names(out, count_gguf_files(result.schema()))) {
+    if (base != nullptr) refuse_overwriting(out.parent_path() / name, *base);
+    refuse_overwriting(out.parent_path() / name, patches);
+  }
+  std::vector<PendingFile> files = write_gguf_files(result, base, out, execution);
+  replace_gguf_files(files);
+  return patches.back().target();
+}
+
 }  // namespace
 
 Checkpoint Checkpoint::open(const fs::path& path) {
@@ -73,7 +90,15 @@ Checkpoint Checkpoint::open(const fs::path& path) {
 
 const std::vector<TensorInfo>& Checkpoint::tensors() const { return files_->schema(); }
 
+std::string_view Checkpoint::stored_type(size_t tensor) const {
+  const TensorInfo& info = tensors().at(tensor);
+  const auto& types = files_->plan().files[files_->place_of(tensor).first].header.types;
+  const auto found = types.find(info.name);
+  return found != types.end() ? found->second : to_string(info.dtype);
+}
+
 Digest digest(const Checkpoint& checkpoint, const Execution& execution, const Cast& cast) {
+  refuse_gguf_cast(checkpoint.tensors(), cast);
   checkpoint.files().check_whole();
   return scan(CastSource(checkpoint.files(), cast), execution);
 }
@@ -95,6 +120,7 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
   const CheckpointFiles& files = top ? *top : base.files();
   const PatchedSource result(&files, patches);
   check_same_schema(result.schema(), "the patch", files.schema(), "these weights");
+  if (files.is_gguf()) return apply_to_gguf(&files, patches, out, execution);
   check_still_tied(files, patches.back());
   const Prove prove = prover(result, &files, execution);
   if (!files.is_folder()) {
@@ -118,6 +144,8 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
 Digest apply(std::span<const Patch> patches, const fs::path& out, const Execution& execution) {
   refuse_overwriting(out, patches);
   const PatchedSource result(nullptr, patches);
+  if (count_gguf_files(result.schema()) != 0)
+    return apply_to_gguf(nullptr, patches, out, execution);
   const FilePlan plan = plan_single_files(result.schema(), {});
   if (plan.files.size() > 1) {
     throw InvalidArgument(

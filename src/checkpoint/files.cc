@@ -5,6 +5,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "checkpoint/gguf.h"
+#include "checkpoint/gguf_model.h"
 
 namespace weightpulse {
 namespace {
@@ -99,7 +101,7 @@ Metadata FilePlan::metadata(const std::string& subfolder) const {
   return all;
 }
 
-CheckpointFiles::CheckpointFiles(const fs::path& path)
+CheckpointFiles::CheckpointFiles(const fs::path& path, Accept accept)
     : path_(path), is_folder_(weightpulse::is_folder(path)) {
   if (is_folder_) {
     try {
@@ -120,8 +122,15 @@ CheckpointFiles::CheckpointFiles(const fs::path& path)
     if (files_.empty()) throw NotFound(concat(path_, " holds no safetensors file"));
   } else if (path.native().ends_with(kIndexEnding)) {
     throw InvalidArgument(concat(path, " is an index of shards; name its folder instead"));
+  } else if (File file = File::open(path); is_meant_as_gguf(file)) {
+    add_gguf(std::move(file));
   } else {
     add_single(path, path.filename(), "");
+  }
+  if (is_unfinished_ && accept == kIfFinished) {
+    throw CorruptData(concat(path,
+                             " is being written in place, or that was cut short; "
+                             "`weightpulse sync` will finish it"));
   }
   add_noted_ties();
 }
@@ -159,7 +168,8 @@ std::unique_ptr<Source::Reader> CheckpointFiles::reader() const {
 }
 
 void CheckpointFiles::read(size_t tensor, uint64_t offset, MutableByteView out) const {
-  files_[held_[tensor].file].read(held_[tensor].offset + offset, out);
+  const auto [file, place] = place_of(tensor);
+  place.read(files_[file], offset, out);
 }
 
 void CheckpointFiles::add_file(const fs::path& path, const std::string& name,
@@ -173,11 +183,42 @@ void CheckpointFiles::add_single(const fs::path& path, const std::string& name,
                                  const std::string& subfolder) {
   add_file(path, name, subfolder);
   plan_.weights_names.push_back(name);
-  const SafetensorsHeader& header = plan_.files.back().header;
+  hold_last_file();
+}
+
+void CheckpointFiles::hold_last_file() {
+  const auto& [name, subfolder, header] = plan_.files.back();
   for (size_t t = 0; t < header.tensors.size(); ++t) {
-    held_.push_back({header.tensors[t], files_.size() - 1, header.offsets[t]});
+    held_.push_back({header.tensors[t], files_.size() - 1, t});
     held_.back().tensor.name.insert(0, subfolder);
   }
+}
+
+void CheckpointFiles::add_gguf(File first) {
+  constexpr uint64_t kMaxSplit = 65'535;
+  is_gguf_ = true;
+  files_.push_back(std::move(first));
+  GgufHeader header = read_gguf_header(files_.front(), 1, concat(path_));
+  is_unfinished_ = header.is_unfinished;
+  const uint64_t count = header.split_count;
+  if (count > kMaxSplit || header.split_number > count)
+    throw CorruptData(concat(path_, " claims to be file ", header.split_number, " of ", count));
+  if (header.split_number != 1) {
+    throw InvalidArgument(concat(path_, " is file ", header.split_number, " of ", count,
+                                 " of a split model; name the first"));
+  }
+  for (const std::string& name : gguf_file_names(path_, count)) {
+    if (const fs::path path = path_.parent_path() / name; !plan_.files.empty()) {
+      files_.push_back(File::open(path));
+      header = read_gguf_header(files_.back(), files_.size(), concat(path));
+      if (header.split_count != count || header.split_number != files_.size() ||
+          header.is_unfinished)
+        throw CorruptData(concat(path, " is not file ", files_.size(), " of ", count));
+    }
+    plan_.files.push_back({name, "", std::exchange(header.file, {})});
+    hold_last_file();
+  }
+  plan_.weights_names = {plan_.files.front().name};
 }
 
 void CheckpointFiles::follow_index(const std::string& name, const std::string& subfolder) {
@@ -188,13 +229,13 @@ void CheckpointFiles::follow_index(const std::string& name, const std::string& s
   for (const auto& [tensor, shard_name] : shards) {
     const auto [shard, is_new] = opened.try_emplace(shard_name, files_.size());
     if (is_new) add_file(path_ / subfolder / shard_name, subfolder + shard_name, subfolder);
-    const SafetensorsHeader& header = plan_.files[shard->second].header;
+    const FileHeader& header = plan_.files[shard->second].header;
     const std::optional<size_t> t = find_tensor(header.tensors, tensor);
     if (!t) {
       throw CorruptData(concat(path_ / name, " puts tensor ", quote(tensor), " in ",
                                quote(shard_name), ", which does not hold it"));
     }
-    held_.push_back({header.tensors[*t], shard->second, header.offsets[*t]});
+    held_.push_back({header.tensors[*t], shard->second, *t});
     held_.back().tensor.name.insert(0, subfolder);
   }
   // Loaders read whole shards, so leaving out an unlisted tensor would lose part of the model.

@@ -19,7 +19,7 @@ struct FilePlan {
   struct WeightFile {
     std::string name;
     std::string subfolder;  ///< Empty, or ending in a slash. It comes before each tensor's name.
-    SafetensorsHeader header;
+    FileHeader header;
   };
 
   /// For the folder and each subfolder, the file that a loader looks for first.
@@ -33,24 +33,31 @@ struct FilePlan {
   Metadata metadata(const std::string& subfolder) const;
 };
 
-/// The open safetensors files of a checkpoint, as one Source.
+/// The open safetensors or GGUF files of a checkpoint, as one Source.
 class CheckpointFiles final : public Source {
  public:
-  /// A file, or a folder with the subfolders that its manifest names.
-  explicit CheckpointFiles(const fs::path& path);
+  enum Accept : uint8_t { kIfFinished, kEvenIfUnfinished };
+
+  /// A file, the first of a split GGUF model, or a folder with the subfolders that its manifest
+  /// names.
+  explicit CheckpointFiles(const fs::path& path, Accept accept = kIfFinished);
   /// Only these models of a folder, each under its name or whatever else a loader would take.
   CheckpointFiles(const fs::path& folder, const std::vector<std::string>& weights_names);
   std::unique_ptr<Reader> reader() const override;
   void read(size_t tensor, uint64_t offset, MutableByteView out) const;
-  /// Which of `plan().files` has a tensor, and from which byte.
-  std::pair<size_t, uint64_t> place_of(size_t tensor) const {
-    return {held_[tensor].file, held_[tensor].offset};
+  /// Which of `plan().files` has a tensor, and where.
+  std::pair<size_t, const FilePlace&> place_of(size_t tensor) const {
+    const Held& held = held_[tensor];
+    return {held.file, plan_.files[held.file].header.places[held.entry]};
   }
 
   const File& file(size_t number) const { return files_[number]; }
 
   const fs::path& path() const { return path_; }
   bool is_folder() const { return is_folder_; }
+  bool is_gguf() const { return is_gguf_; }
+  /// Whether a GGUF file is marked as being written in place.
+  bool is_unfinished() const { return is_unfinished_; }
   const FilePlan& plan() const { return plan_; }
   const Omitted& omitted() const { return omitted_; }
   const std::vector<std::string>& subfolders() const { return subfolders_; }
@@ -71,11 +78,13 @@ class CheckpointFiles final : public Source {
   struct Held {
     TensorInfo tensor;
     size_t file;
-    uint64_t offset;
+    size_t entry;  ///< In its header.
   };
 
   void add_file(const fs::path& path, const std::string& name, const std::string& subfolder);
   void add_single(const fs::path& path, const std::string& name, const std::string& subfolder);
+  void hold_last_file();
+  void add_gguf(File first);
   void follow_index(const std::string& name, const std::string& subfolder);
   void add_model(const std::string& subfolder);
   void add_noted_ties();
@@ -84,6 +93,8 @@ class CheckpointFiles final : public Source {
 
   fs::path path_;
   bool is_folder_;
+  bool is_gguf_ = false;
+  bool is_unfinished_ = false;
   FilePlan plan_;
   std::vector<File> files_;
   std::vector<Held> held_;

@@ -147,29 +147,6 @@ class HeaderParser final : public json::json_sax_t {
   Field field_ = kUnknown;
 };
 
-/// Says what a file is, if it is one that people mistake for safetensors.
-void refuse_lookalikes(std::string_view start, const std::string& label) {
-  constexpr std::string_view kPickle =
-      "a pickle checkpoint; load it with torch and save it with safetensors";
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kKinds = {{
-      {"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to get the weights"},
-      {"PK\x03\x04",
-       "a zip archive, such as a pickle checkpoint from torch.save; save the weights with "
-       "safetensors"},
-      {"\x80\x02", kPickle},
-      {"\x80\x04", kPickle},
-      {"GGUF", "a GGUF file; use the safetensors checkpoint that it was made from"},
-      {"\x89HDF", "an HDF5 file; save the weights with safetensors"},
-      {"\x93NUMPY", "a NumPy file; save the weights with safetensors"},
-      {"WPULSE", "a weightpulse patch; `weightpulse apply` turns it into a checkpoint"},
-      {"<", "an HTML or XML page, perhaps an error from a download; fetch the file again"},
-  }};
-  for (const auto& [signature, kind] : kKinds) {
-    if (trim(start).starts_with(signature))
-      throw UnsupportedFormat(concat(label, " is not a safetensors file but ", kind));
-  }
-}
-
 void check_entry(Entry& entry, const std::string& label) {
   const std::string name = quote(entry.tensor.name);
   if (entry.fields != HeaderParser::kAllFields || entry.range.size() != 2) refuse_incomplete(entry);
@@ -185,7 +162,7 @@ void check_entry(Entry& entry, const std::string& label) {
   }
 }
 
-SafetensorsHeader parse(const Blob& file, ByteView start, const std::string& label) {
+FileHeader parse(const Blob& file, ByteView start, const std::string& label) {
   const uint64_t size = file.size();
   if (size < 8) throw CorruptData(size == 0 ? "it is empty" : "it is cut short");
   const auto length = load<uint64_t>(start.data());
@@ -194,7 +171,7 @@ SafetensorsHeader parse(const Blob& file, ByteView start, const std::string& lab
     throw CorruptData(
         concat("its header claims ", length, " bytes; the limit is ", kMaxHeaderBytes));
   if (length > size - 8) throw CorruptData("it is cut short inside its header");
-  SafetensorsHeader header;
+  FileHeader header;
   header.raw.resize(8 + length);
   file.read(0, header.raw);
   HeaderParser parser;
@@ -225,21 +202,22 @@ SafetensorsHeader parse(const Blob& file, ByteView start, const std::string& lab
       throw CorruptData(concat("tensor ", quote(entry.tensor.name), " appears twice"));
     }
     header.tensors.push_back(std::move(entry.tensor));
-    header.offsets.push_back(header.raw.size() + entry.range[0]);
+    header.places.push_back({header.raw.size() + entry.range[0]});
   }
   return header;
 }
 
 }  // namespace
 
-SafetensorsHeader read_safetensors_header(const Blob& file, const std::string& label) {
+FileHeader read_safetensors_header(const Blob& file, const std::string& label) {
   Bytes start(std::min<uint64_t>(64, file.size()));
   file.read(0, start);
   const auto damaged = [&](const Error& error) {
     // A real header's length can begin like a signature, and has zeros in its upper half.
     if (start.size() < 8 || load<uint32_t>(&start[4]) != 0)
-      refuse_lookalikes(as_text(start), label);
-    if (as_text(start).starts_with("PK\x03\x04")) refuse_lookalikes(as_text(start), label);
+      refuse_lookalikes(as_text(start), label, "safetensors");
+    if (as_text(start).starts_with("PK\x03\x04"))
+      refuse_lookalikes(as_text(start), label, "safetensors");
     return CorruptData(concat(label, " is not a valid safetensors file: ", error.what(),
                               "; copy or save it again"));
   };
@@ -252,21 +230,20 @@ SafetensorsHeader read_safetensors_header(const Blob& file, const std::string& l
   }
 }
 
-std::vector<SafetensorsHeader> make_safetensors_headers(const Schema& tensors,
-                                                        const Metadata& metadata) {
+std::vector<FileHeader> make_safetensors_headers(const Schema& tensors, const Metadata& metadata) {
   std::vector<size_t> order = no_ties(tensors.size());
   std::ranges::stable_sort(order, std::greater(),
                            [&](size_t t) { return traits(tensors[t].dtype).bits; });
-  SafetensorsHeader header = {Bytes(8), tensors, std::vector<uint64_t>(tensors.size()), metadata};
+  FileHeader header = {Bytes(8), tensors, std::vector<FilePlace>(tensors.size()), metadata};
   // transformers refuses a file whose metadata names no framework.
   header.metadata.try_emplace("format", "pt");
   std::string text = R"({"__metadata__":)" + json(header.metadata).dump();
   uint64_t end = 0;
   for (const size_t t : order) {
-    header.offsets[t] = std::exchange(end, end + tensors[t].bytes());
+    header.places[t].offset = std::exchange(end, end + tensors[t].bytes());
     const json entry = {{"dtype", to_string(tensors[t].dtype)},
                         {"shape", tensors[t].shape},
-                        {"data_offsets", {header.offsets[t], end}}};
+                        {"data_offsets", {header.places[t].offset, end}}};
     text += concat(",", json(tensors[t].name).dump(), ":", entry.dump());
   }
   text += "}";
@@ -275,16 +252,15 @@ std::vector<SafetensorsHeader> make_safetensors_headers(const Schema& tensors,
     if (tensors.size() == 1)
       throw InvalidArgument("a tensor's name is longer than a safetensors file can hold");
     const auto middle = tensors.begin() + std::ssize(tensors) / 2;
-    std::vector<SafetensorsHeader> headers =
-        make_safetensors_headers({tensors.begin(), middle}, metadata);
+    std::vector<FileHeader> headers = make_safetensors_headers({tensors.begin(), middle}, metadata);
     std::ranges::move(make_safetensors_headers({middle, tensors.end()}, metadata),
                       std::back_inserter(headers));
     return headers;
   }
   store<uint64_t>(header.raw.data(), text.size());
   header.raw.insert(header.raw.end(), text.begin(), text.end());
-  for (uint64_t& offset : header.offsets) offset += header.raw.size();
-  std::vector<SafetensorsHeader> headers;
+  for (FilePlace& place : header.places) place.offset += header.raw.size();
+  std::vector<FileHeader> headers;
   headers.push_back(std::move(header));
   return headers;
 }

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "base/text.h"
+#include "checkpoint/gguf_model.h"
 #include "patch/encode.h"
 
 namespace weightpulse {
@@ -16,7 +17,7 @@ using nlohmann::json;
 void plan_model(FilePlan& plan, const std::string& name, const Schema& tensors,
                 const Metadata& metadata) {
   const std::string subfolder = subfolder_of(name);
-  std::vector<SafetensorsHeader> headers = make_safetensors_headers(tensors, metadata);
+  std::vector<FileHeader> headers = make_safetensors_headers(tensors, metadata);
   plan.weights_names.push_back(name);
   if (headers.size() == 1) {
     plan.files.push_back({name, subfolder, std::move(headers.front())});
@@ -36,9 +37,10 @@ void plan_model(FilePlan& plan, const std::string& name, const Schema& tensors,
 
 /// Returns false, having written nothing, if it cannot.
 bool clone_cell(const CheckpointFiles& held, const Cell& cell, ByteView bytes, const File& to,
-                uint64_t offset) {
-  const auto [file, start] = held.place_of(cell.tensor);
-  if (start + cell.offset != offset || bytes.size() < kCellBytes / 4) return false;
+                const FilePlace& place) {
+  const auto [file, old_place] = held.place_of(cell.tensor);
+  if (place.extents || old_place != place || bytes.size() < kCellBytes / 4) return false;
+  const uint64_t offset = place.offset + cell.offset;
   const size_t head = divide_up(offset, kPageBytes) * kPageBytes - offset;
   const size_t pages = (bytes.size() - head) / kPageBytes * kPageBytes;
   if (!to.clone(held.file(file), offset + head, pages)) return false;
@@ -104,7 +106,7 @@ std::vector<PendingFile> write_files(const Source& source, const Prove& prove, c
                                      const std::function<fs::path(const std::string&)>& path_of) {
   struct Destination {
     const PendingFile* file;
-    uint64_t offset;
+    const FilePlace* place;
   };
   std::vector<PendingFile> files;
   files.reserve(plan.files.size() + plan.indexes.size());
@@ -118,19 +120,47 @@ std::vector<PendingFile> write_files(const Source& source, const Prove& prove, c
       tensor.name.insert(0, subfolder);
       const std::optional<size_t> t = find_tensor(source.schema(), tensor.name);
       check_same_schema(t ? Schema{source.schema()[*t]} : Schema(), "the model", {tensor}, name);
-      destinations.emplace(source.ties()[*t], Destination{&file, header.offsets[i]});
+      destinations.emplace(source.ties()[*t], Destination{&file, &header.places[i]});
     }
   }
   prove([&](const Cell& cell, ByteView bytes, const CheckpointFiles* held) {
     for (auto [to, end] = destinations.equal_range(cell.tensor); to != end; ++to) {
-      const uint64_t offset = to->second.offset + cell.offset;
-      if (held != nullptr && clone_cell(*held, cell, bytes, *to->second.file, offset)) continue;
-      to->second.file->write(offset, bytes);
-      if (bytes.size() >= kCellBytes / 4) to->second.file->write_back(offset, bytes.size());
+      const PendingFile& file = *to->second.file;
+      const FilePlace& place = *to->second.place;
+      if (held != nullptr && clone_cell(*held, cell, bytes, file, place)) continue;
+      place.check_fits(cell.offset, bytes);
+      place.for_each_stretch(cell.offset, cell.size,
+                             [&](uint64_t offset, size_t skip, size_t size) {
+                               file.write(offset, bytes.subspan(skip, size));
+                               if (size >= kCellBytes / 4) file.write_back(offset, size);
+                             });
     }
   });
   for (const auto& [name, bytes] : plan.indexes) files.emplace_back(path_of(name)).write(0, bytes);
   return files;
+}
+
+FilePlan plan_patched_gguf(const PatchedSource& source, const fs::path& first,
+                           const Execution& execution) {
+  try {
+    return plan_gguf(source, first);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kCorruptData || error.kind() == ErrorKind::kUnsupportedFormat)
+      source.prove(execution, "verifying");
+    throw;
+  }
+}
+
+std::vector<PendingFile> write_gguf_files(const PatchedSource& source, const CheckpointFiles* base,
+                                          const fs::path& first, const Execution& execution) {
+  const FilePlan plan = plan_patched_gguf(source, first, execution);
+  try {
+    return write_files(source, prover(source, base, execution), plan,
+                       [&](const std::string& name) { return first.parent_path() / name; });
+  } catch (const CorruptData&) {
+    source.prove(execution, "verifying");
+    throw;
+  }
 }
 
 void write_patch_file(const Source* before, const Source& after, Codec codec, const fs::path& path,

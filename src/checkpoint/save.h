@@ -24,6 +24,13 @@ Prove prover(const PatchedSource& source, const CheckpointFiles* base, const Exe
 std::vector<PendingFile> write_files(const Source& source, const Prove& prove, const FilePlan& plan,
                                      const std::function<fs::path(const std::string&)>& path_of);
 
+/// As `plan_gguf`, but it tells wrong weights from a wrong patch.
+FilePlan plan_patched_gguf(const PatchedSource& source, const fs::path& first,
+                           const Execution& execution);
+/// As `write_files`, for a source that stands for GGUF files. `base` is as for `prover`.
+std::vector<PendingFile> write_gguf_files(const PatchedSource& source, const CheckpointFiles* base,
+                                          const fs::path& first, const Execution& execution);
+
 /// As `write_patch`, to a file that appears whole or not at all.
 void write_patch_file(const Source* before, const Source& after, Codec codec, const fs::path& path,
                       const Execution& execution);

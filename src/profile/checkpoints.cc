@@ -1,7 +1,7 @@
 #include <deque>
 
 #include "base/text.h"
-#include "checkpoint/files.h"
+#include "checkpoint/gguf_model.h"
 #include "profile/series.h"
 #include "profile/tally.h"
 
@@ -19,6 +19,7 @@ Profile profile(std::vector<fs::path> checkpoints, const ProfileOptions& options
   Series series;
   for (const fs::path& path : checkpoints) {
     sources.emplace_back(files.emplace_back(path), options.cast);
+    refuse_gguf_cast(files.back().schema(), options.cast);
     check_same_schema(sources.front().schema(), concat(checkpoints.front()),
                       sources.back().schema(), concat(path));
     series.labels.push_back(path);

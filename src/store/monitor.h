@@ -40,6 +40,10 @@ class MonitoredStore final : public Store {
   std::string name() const override { return inner_->name(); }
   bool is_local() const override { return inner_->is_local(); }
 
+  /// How many connections to spend on a large download.
+  unsigned connections() const { return connections_; }
+  /// Before any download.
+  void limit_connections(unsigned most) { connections_ = most; }
   /// How many connections to spend on `count` small reads. A store that has answered quickly gains
   /// little from several, and a crowd that is a little behind would open them all at once.
   unsigned connections_for(uint64_t count) const;
@@ -67,6 +71,7 @@ class MonitoredStore final : public Store {
   auto monitored(std::optional<uint64_t> bytes_to_read, Body body);
 
   const std::shared_ptr<Store> inner_;
+  unsigned connections_ = kConnections;
   TroubleLog outages_;
   TroubleLog refusals_;
   std::atomic<bool> has_read_head_ = false;

@@ -20,7 +20,7 @@ std::string entry(const std::string& name, const std::string& shape, const std::
          "]" + more + "}";
 }
 
-SafetensorsHeader read(const std::string& file) {
+FileHeader read(const std::string& file) {
   return read_safetensors_header(BlobView(as_bytes(file)), "FILE");
 }
 
@@ -28,10 +28,10 @@ TEST(Safetensors, AcceptsUntidyHeaders) {
   const std::string header = " {\"__metadata__\":null," +
                              entry("b", "2", "0,4", R"(,"x":{"shape":[-1.5,null]})") + "," +
                              entry("a", "", "4,6") + "," + entry("e", "0,5", "4,4") + "} ";
-  const SafetensorsHeader parsed = read(file_of(header, 6));
+  const FileHeader parsed = read(file_of(header, 6));
   EXPECT_EQ(parsed.tensors,
             (Schema{{"a", DType::kF16, {}}, {"b", DType::kF16, {2}}, {"e", DType::kF16, {0, 5}}}));
-  EXPECT_EQ(parsed.offsets[0], 8 + header.size() + 4);
+  EXPECT_EQ(parsed.places[0].offset, 8 + header.size() + 4);
 }
 
 TEST(Safetensors, RefusesBadHeaders) {

@@ -151,7 +151,6 @@ def test_the_verdict_is_that_of_the_reference_reader(header, tmp_path):
             "pickle",
         ),
         ("model.ckpt", lambda path: torch.save({}, path), "pickle"),
-        ("model.gguf", lambda path: path.write_bytes(b"GGUF\3\0\0\0" + bytes(99)), "GGUF"),
         (
             "model.safetensors",
             lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),

@@ -8,9 +8,11 @@ import shutil
 import signal
 import subprocess
 
+import gguf
 import pytest
 
 import weightpulse as wp
+from support import ggufs
 from support.folders import contents, save
 from support.programs import CLI, ROOT, cli, isolated, running
 
@@ -117,6 +119,42 @@ def test_a_write_in_place_is_finished_from_its_journal_with_no_anchor(kind, step
         assert wp.digest(folder) == digests[1]
         assert [name for name in os.listdir(folder) if name[0] == "."] == [".weightpulse.json"]
     assert mixtures or kind == "short"
+
+
+@pytest.mark.parametrize(
+    ("kind", "split", "flags"),
+    [
+        ("power", 0, ["--in-place"]),
+        ("power", 1, ["--in-place"]),
+        ("EIO", 0, ["--in-place"]),
+        ("full", 0, ["--in-place"]),
+        ("power", 0, []),
+    ],
+)
+def test_a_gguf_is_whole_or_does_not_load_and_is_finished_offline(kind, split, flags, tmp_path):
+    stream, wholes = tmp_path / "stream", []
+    for step in (0, 1):
+        (tmp_path / str(step)).mkdir()
+        first = ggufs.write(tmp_path / f"{step}/m.gguf", step, rows=200, split_max_tensors=split)
+        wp.publish(first, stream, step)
+        wholes.append(ggufs.files(first.parent))
+    folder, unfinished = shutil.copytree(tmp_path / "0", tmp_path / "worker"), 0
+    held = folder / first.name
+    arguments = ["sync", stream, held, *flags]
+    for number, code in each_fault(kind, folder, *arguments):
+        if ggufs.files(folder) not in (wholes if code else wholes[1:]):
+            unfinished += 1
+            with pytest.raises(ValueError, match="magic"):
+                gguf.GGUFReader(held)
+            with pytest.raises(wp.CorruptData, match="cut short"):
+                wp.digest(held)
+            run_with_fault(kind, number // 2 + 1, arguments)
+            cli("sync", tmp_path / "no stream", held, code=3)
+            assert ggufs.files(folder) == wholes[1]
+        assert not wp.sync(stream, held, in_place=bool(flags)).from_anchor
+        assert ggufs.files(folder) == wholes[1]
+        assert len(list(folder.rglob("*"))) == len(wholes[1]) + 2
+    assert bool(unfinished) == bool(flags)
 
 
 @pytest.mark.parametrize(

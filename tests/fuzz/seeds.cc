@@ -35,6 +35,27 @@ Bytes index_seed(const Patch& patch) {
   return join({ByteView(file).subspan(8, file.size() - size - 24), start, layout}, in.rest());
 }
 
+/// A string, a long array and a nested one; then an F32 and a Q8_0 tensor.
+Bytes gguf_seed() {
+  Buffer<uint8_t> file(as_bytes("GGUF"));
+  WireWriter out(file);
+  const auto put = [&](std::string_view name, std::initializer_list<uint32_t> words) {
+    out.fixed<uint64_t>(name.size());
+    file.append(as_bytes(name));
+    for (const uint32_t word : words) out.fixed(word);
+  };
+  for (const uint32_t word : {3, 2, 0, 4, 0}) out.fixed(word);
+  put("general.alignment", {4, 8});
+  put("general.name", {8, 4, 0, 0x61616161});
+  put("long", {9, 0, 1024, 0});
+  file.append(Bytes(1024, 1));
+  put("nested", {9, 9, 1, 0, 5, 1, 0, 7});
+  put("a", {1, 3, 0, 0, 0, 0});
+  put("b", {2, 32, 0, 1, 0, 8, 16, 0});
+  file.append(Bytes(64, 2));
+  return {file.begin(), file.end()};
+}
+
 }  // namespace
 
 const Model& fuzz_model(bool after) {
@@ -110,6 +131,7 @@ std::multimap<std::string, Bytes> fuzz_seeds() {
   seeds.emplace("attachment",
                 encode_attachment(FolderFiles{.side_files = {{"config.json", Bytes(9)}}}));
   seeds.emplace("attachment", *encode_attachment(plan_single_files(schema, {})));
+  seeds.emplace("gguf", gguf_seed());
   seeds.emplace("splice", Bytes{1, 100, 2, 50, 1, 20});
   const Bytes half(4);
   seeds.emplace("shards",

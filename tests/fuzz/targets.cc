@@ -7,7 +7,8 @@
 #include "base/compress.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "checkpoint/files.h"
+#include "checkpoint/gguf.h"
+#include "checkpoint/gguf_model.h"
 #include "kernels/crc.h"
 #include "patch/collector.h"
 #include "serve/exchange.h"
@@ -100,9 +101,31 @@ void run_index(ByteView input) {
 void run_container(ByteView input) { apply_checked({input.begin(), input.end()}); }
 
 void run_safetensors(ByteView input) {
-  const SafetensorsHeader header = read_safetensors_header(BlobView(input), "input");
+  const FileHeader header = read_safetensors_header(BlobView(input), "input");
   for (size_t t = 0; t < header.tensors.size(); ++t)
-    require(header.offsets[t] + header.tensors[t].bytes() <= input.size());
+    require(header.places[t].offset + header.tensors[t].bytes() <= input.size());
+}
+
+/// Whatever is accepted comes back, byte for byte, from its tensors alone.
+void run_gguf(ByteView input) {
+  error_of([&] { read_gguf_header_tensor(BlobView(input), 1, input.size() % 64); });
+  read_gguf_header(BlobView(input), 1, "input");
+  write_quickly(scratch() / "model.gguf", input);
+  const CheckpointFiles files(scratch() / "model.gguf");
+  FilePlan plan;
+  require(error_of([&] { plan = plan_gguf(files, "model.gguf"); }) == "no error");
+  const FileHeader& header = plan.files.front().header;
+  Bytes again = header.raw;
+  again.resize(input.size(), 0xEE);
+  for (size_t t = 0; t < header.tensors.size(); ++t) {
+    Bytes tensor(header.tensors[t].bytes());
+    files.read(t, 0, tensor);
+    header.places[t].for_each_stretch(0, tensor.size(), [&](uint64_t to, size_t skip, size_t size) {
+      require(size == 0 || to + size <= again.size());
+      if (size != 0) std::copy_n(&tensor[skip], size, &again[to]);
+    });
+  }
+  require(std::ranges::equal(again, input));
 }
 
 /// A folder's JSON files.
@@ -209,18 +232,14 @@ void run_text(ByteView input) {
 }  // namespace
 
 const std::vector<FuzzTarget>& fuzz_targets() {
-  static const std::vector<FuzzTarget> targets = {{"attachment", run_attachment},
-                                                  {"container", run_container},
-                                                  {"envelope", run_envelope},
-                                                  {"index", run_index},
-                                                  {"leftovers", run_leftovers},
-                                                  {"record", run_record},
-                                                  {"safetensors", run_safetensors},
-                                                  {"segment", run_segment},
-                                                  {"shards", run_shards},
-                                                  {"splice", run_splice},
-                                                  {"text", run_text},
-                                                  {"weight_map", run_weight_map}};
+  static const std::vector<FuzzTarget> targets = {
+      {"attachment", run_attachment}, {"container", run_container},
+      {"envelope", run_envelope},     {"gguf", run_gguf},
+      {"index", run_index},           {"leftovers", run_leftovers},
+      {"record", run_record},         {"safetensors", run_safetensors},
+      {"segment", run_segment},       {"shards", run_shards},
+      {"splice", run_splice},         {"text", run_text},
+      {"weight_map", run_weight_map}};
   return targets;
 }
 

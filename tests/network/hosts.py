@@ -63,8 +63,9 @@ def build_link(folder):
     return switch, delay
 
 
-def start_worker(number, last_step):
-    command = ["unshare", "--net", sys.executable, __file__, "worker", str(number), str(last_step)]
+def start_host(number, program, *arguments):
+    """Return its process, and how long it took to connect to the origin."""
+    command = ["unshare", "--net", sys.executable, __file__, program, str(number), *arguments]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     process.stdout.readline()
     sh(
@@ -84,13 +85,13 @@ def origin(folder, versions, partition):
         wp.Publisher(folder / "stream", dtype="bfloat16") as publisher,
         wp.Server(folder / "stream", host=ORIGIN, port=PORT),
     ):
-        workers = [start_worker(number, versions - 1) for number in (0, 1)]
+        workers = [start_host(number, "worker", str(versions - 1)) for number in (0, 1)]
         for step in range(versions):
             master += rng.normal(0, 2.4e-7, ELEMENTS).astype(np.float32)
             hashes.append(sha256(master.astype(ml_dtypes.bfloat16)))
             publisher.publish({"w": master}, step=step)
             if step == versions // 4:
-                workers.append(start_worker(2, versions - 1))
+                workers.append(start_host(2, "worker", str(versions - 1)))
             if step == versions // 3:
                 filter_input("partition", 'iifname "far" counter drop comment "partitioned"')
                 sh(
@@ -118,7 +119,7 @@ def origin(folder, versions, partition):
     print(json.dumps(result))
 
 
-def worker(number, last_step):
+def plug_in(number):
     print(flush=True)
     input()
     sh(
@@ -132,6 +133,14 @@ def worker(number, last_step):
         assert time.monotonic() < started + 60
     print(time.monotonic() - started, flush=True)
 
+
+def idle(number):
+    plug_in(number)
+    sys.stdin.read()
+
+
+def worker(number, last_step):
+    plug_in(number)
     url = f"http://{ORIGIN}:{PORT}"
     relay = wp.Server(url) if number == "1" else None
     weights, reports = np.zeros(ELEMENTS, ml_dtypes.bfloat16), []
@@ -143,4 +152,4 @@ def worker(number, last_step):
 
 
 if __name__ == "__main__":
-    {"origin": origin, "worker": worker}[sys.argv[1]](*sys.argv[2:])
+    {"origin": origin, "idle": idle, "worker": worker}[sys.argv[1]](*sys.argv[2:])

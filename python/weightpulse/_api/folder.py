@@ -34,6 +34,7 @@ def sync(
     `step` names the newest version with that label, and `sequence` a version by its number.
     `as_published` gives back a published checkpoint's own shards and index, byte for byte.
     `in_place` writes only what changed, into the files that are there. Nothing may be reading them.
+    For a stream of GGUF files, `folder` is the path of the first, which ends in ".gguf".
     """
     subscriber = subscriber_options(max_age, options)
     settings = _core.FolderOptions(
@@ -55,6 +56,7 @@ def follow(
     post_url: str = "",
     post_body: str = "",
     post_key: str = "",
+    before_command: str = "",
     stop: threading.Event | None = None,
     as_published: bool = False,
     in_place: bool = False,
@@ -65,7 +67,7 @@ def follow(
 
     After each version it calls `after_sync`, runs `command` and posts to `post_url`, as
     `weightpulse sync --follow` does. `post_key` goes with the post as a bearer token. The folder
-    stays locked until they have ended.
+    stays locked until they have ended. `before_command` runs before each version is written.
     """
 
     def report(fields: dict[str, Any]) -> None:
@@ -74,7 +76,11 @@ def follow(
 
     settings = _core.FolderOptions(
         hooks=_core.Hooks(
-            command=command, post_url=post_url, post_body=post_body, post_key=post_key
+            command=command,
+            post_url=post_url,
+            post_body=post_body,
+            post_key=post_key,
+            before_command=before_command,
         ),
         subscriber=subscriber_options(max_age, options),
         as_published=as_published,

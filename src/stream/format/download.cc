@@ -164,7 +164,7 @@ std::vector<Downloaded> download(const StreamContext& context, std::span<const O
     }
   };
   const unsigned threads = context.store().is_local() ? threads_for(context.execution(), total)
-                           : total > kChunkBytes      ? MonitoredStore::kConnections
+                           : total > kChunkBytes      ? context.store().connections()
                                                  : context.store().connections_for(objects.size());
   Meter meter(context.execution().progress, "downloading", total);
   parallel_for(

@@ -1,4 +1,5 @@
 #include "base/text.h"
+#include "checkpoint/gguf_model.h"
 #include "checkpoint/save.h"
 #include "stream/publish/writer.h"
 #include "stream/read/rebuilt.h"
@@ -79,6 +80,7 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
                   const std::optional<Checkpoint>& base) {
   const CheckpointFiles& given = checkpoint.files();
   check_keep(given.schema(), options.cast);
+  refuse_gguf_cast(given.schema(), options.cast);
   SideFiles side_files;
   if (given.is_folder() && options.files.empty())
     side_files = read_side_files(given.path(), given.subfolders());
@@ -131,8 +133,8 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
   } else if (!is_plain_path(plan.files[0].name) || !plan.files[0].name.ends_with(".safetensors")) {
     plan.weights_names[0] = plan.files[0].name = kWeightsName;
   }
-  writer.committer()->attacher().set_checkpoint(std::move(folder),
-                                                top_only ? std::nullopt : encode_attachment(plan));
+  writer.committer()->attacher().set_checkpoint(
+      std::move(folder), top_only || files.is_gguf() ? std::nullopt : encode_attachment(plan));
   return writer.publish([&](const Cast& /*cast*/) { return Share(weights); }, step, anchor);
 }
 

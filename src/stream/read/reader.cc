@@ -96,8 +96,7 @@ class Reader::Attempt {
     const auto decode = [&] { read_weights([&] { holder_.prepare(patches); }); };
     bool is_done = false;
     std::exception_ptr mismatch;
-    // Whatever else goes wrong here may be the download's fault, and is settled once that has
-    // ended.
+    // What may be the download's fault is settled once that has ended.
     const auto decode_early = [&] {
       try {
         decode();
@@ -106,7 +105,7 @@ class Reader::Attempt {
       } catch (const BaseMismatch&) {
         mismatch = std::current_exception();
       } catch (const Error& error) {
-        if (error.kind() == ErrorKind::kCancelled) throw;
+        if (!is_bad_data(error) && error.kind() != ErrorKind::kStoreError) throw;
       }
     };
     if (routes_->is_fetching() &&

@@ -246,7 +246,7 @@ void RouteFinder::download_missing(const Route& route, const Needs& needs, bool 
       if (needs) {
         read_needed(patch.container(), needs,
                     context_.store().is_local() ? threads_for(context_.execution(), link.bytes())
-                                                : MonitoredStore::kConnections);
+                                                : context_.store().connections());
       } else if (is_lazy(link)) {
         arriving_.push_back({link, std::move(objects)});
       } else {
@@ -312,7 +312,7 @@ bool RouteFinder::finish_fetch() {
   std::ranges::stable_sort(touches, {}, &Touch::share);
   std::mutex mutex;
   std::atomic<bool> is_sound = true;
-  parallel_for(touches.size(), MonitoredStore::kConnections, [&](size_t i, unsigned /*worker*/) {
+  parallel_for(touches.size(), context_.store().connections(), [&](size_t i, unsigned /*worker*/) {
     try {
       uint8_t byte = 0;
       if (is_sound) touches[i].blob->read(touches[i].offset, {&byte, 1});

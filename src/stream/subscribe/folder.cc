@@ -3,8 +3,8 @@
 #include <set>
 
 #include "base/text.h"
+#include "checkpoint/gguf.h"
 #include "stream/read/rebuilt.h"
-#include "stream/subscribe/journal.h"
 #include "stream/subscribe/model_files.h"
 
 namespace weightpulse {
@@ -83,7 +83,7 @@ void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*
     subfolders.insert(subfolder_of(name));
   for (const std::string& subfolder : subfolders) tidy_subfolder(folder_.path(), subfolder);
   old_ = open_weights();
-  if (old_) finish_writing(*old_, folder_.context().execution());
+  if (old_) finish_writing(*old_, folder_.path(), writing_, folder_.context().execution());
 }
 
 std::optional<Digest> FolderHolder::measure() {
@@ -96,7 +96,7 @@ void FolderHolder::prepare(const std::vector<Patch>& patches) {
     throw BaseMismatch("they are missing, unreadable or have other tensors");
   const Index& index = patches.back().container().index();
   journal_.reset();
-  if (in_place_ && from_old && can_write_in_place(*old_) && !needs_rewriting() &&
+  if (writing_.in_place && from_old && can_write_in_place(*old_) && !needs_rewriting() &&
       choose_omitted(index.schema, index.crcs, index.ties, true) == old_->omitted()) {
     journal_.emplace(
         write_changes(*old_, patches, journal_path(folder_.path()), folder_.context().execution()));
@@ -137,6 +137,10 @@ void FolderHolder::write(const Source& source, const Prove& prove,
   weights_.clear();
   const Schema& schema = source.schema();
   const FolderFiles& files = folder_.files(wanted_);
+  if (count_gguf_files(schema) != 0) {
+    throw InvalidArgument(concat(folder_.context().store().name(),
+                                 " holds a GGUF model, so name a file that ends in .gguf"));
+  }
   if (folder_.use() == Use::kModel && !wanted_.headers &&
       is_wrapped_by_peft(files.side_files, schema)) {
     throw InvalidArgument(concat(
@@ -200,6 +204,7 @@ void FolderHolder::finish(const Synced& /*synced*/, uint64_t highest) {
   // A version that has no side files at all leaves the earlier ones.
   if (!wanted_.files) note.side_files = note_.side_files;
   for (const auto& [name, bytes] : side_files) note.side_files.push_back(name);
+  if (journal_ || !weights_.empty() || note_.version != wanted_.version) writing_.before();
   std::function<void()> patch;
   if (journal_) patch = [&] { write_in_place(*old_, *journal_, context.execution()); };
   replace_model(folder_.path(),

@@ -2,17 +2,18 @@
 
 #include "base/path_lock.h"
 #include "checkpoint/save.h"
+#include "stream/subscribe/journal.h"
 #include "stream/subscribe/synced_folder.h"
 
 namespace weightpulse {
 
 /// The holder for a folder, which it keeps locked while it lives. Nobody has to pause for a rename,
-/// and with `in_place` readers have left beforehand, so `finish` already puts the new version in
-/// place.
+/// and for a write in place readers have left beforehand, so `finish` already puts the new version
+/// in place.
 class FolderHolder : public Holder {
  public:
-  explicit FolderHolder(SyncedFolder& folder, bool in_place = false)
-      : folder_(folder), in_place_(in_place) {}
+  explicit FolderHolder(SyncedFolder& folder, FileWriting writing = {})
+      : folder_(folder), writing_(std::move(writing)) {}
   /// Removes a folder that it made and never filled.
   ~FolderHolder() override;
 
@@ -42,7 +43,7 @@ class FolderHolder : public Holder {
   Omitted choose_omitted(const Schema& schema, const std::vector<uint64_t>& crcs, const Ties& tied,
                          bool from_old);
 
-  const bool in_place_;
+  const FileWriting writing_;
   bool is_new_ = false;
   std::unique_ptr<PathLock> lock_;
   std::optional<PendingFile> journal_;  ///< It takes the place of `weights_`.

@@ -1,5 +1,6 @@
+#include "stream/subscribe/hooks.h"
+
 #include <weightpulse/error.h>
-#include <weightpulse/folder.h>
 
 #include <nlohmann/json.hpp>
 
@@ -58,10 +59,20 @@ void post(const Hooks& hooks, const std::string& folder, const Version& version)
   }
 }
 
+std::string full_path(const fs::path& path) {
+  return fs::absolute(expand_home(path)).lexically_normal();
+}
+
 }  // namespace
 
+void run_hook_before(const Hooks& hooks, const fs::path& folder) {
+  if (hooks.before_command.empty()) return;
+  run_shell(hooks.before_command, "the command before the write",
+            {{"WEIGHTPULSE_DIR", full_path(folder)}}, false, kHookTimeout);
+}
+
 void run_hooks(const Hooks& hooks, const std::filesystem::path& folder, const Version& version) {
-  const std::string path = std::filesystem::absolute(expand_home(folder)).lexically_normal();
+  const std::string path = full_path(folder);
   if (!hooks.command.empty()) {
     run_shell(hooks.command, "the command",
               {{"WEIGHTPULSE_DIR", path},

@@ -27,7 +27,7 @@ class MappedCopy {
       for (size_t t = 0; t < header.tensors.size(); ++t) {
         TensorInfo tensor = header.tensors[t];
         tensor.name.insert(0, subfolder);
-        weights.push_back({tensor, bytes.subspan(header.offsets[t], tensor.bytes())});
+        weights.push_back({tensor, bytes.subspan(header.places[t].offset, tensor.bytes())});
       }
     }
     copy->target_ = std::make_unique<MemoryTarget>(weights);

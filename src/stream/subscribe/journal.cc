@@ -2,6 +2,7 @@
 
 #include "base/mapped_file.h"
 #include "base/text.h"
+#include "checkpoint/gguf.h"
 #include "patch/replay.h"
 
 namespace weightpulse {
@@ -40,8 +41,14 @@ Replayed replay_journal(const CheckpointFiles& files, const Patch& journal,
       before[i] = result.remainders.before;
       after[i] = result.remainders.after;
       if (targets.empty() || !result.touched) return;
-      const auto [file, offset] = files.place_of(cells[i].tensor);
-      write_changed_pages(targets[file], offset + cells[i].offset, old, replayer.bytes_of(result));
+      const auto place = files.place_of(cells[i].tensor);
+      const ByteView fresh = replayer.bytes_of(result);
+      place.second.check_fits(cells[i].offset, fresh);
+      place.second.for_each_stretch(
+          cells[i].offset, old.size(), [&](uint64_t offset, size_t skip, size_t size) {
+            write_changed_pages(targets[place.first], offset, old.subspan(skip, size),
+                                fresh.subspan(skip, size));
+          });
     };
   });
   const auto digest = [&](const std::vector<uint64_t>& remainders) {
@@ -50,25 +57,29 @@ Replayed replay_journal(const CheckpointFiles& files, const Patch& journal,
   return {digest(before), digest(after)};
 }
 
-void carry_out(const CheckpointFiles& files, const Execution& execution) {
+void carry_out(const CheckpointFiles& files, const fs::path& path, const Execution& execution) {
   const InterruptScope uninterrupted({});
-  const Patch journal = Patch::open(journal_path(files.path()));
+  const Patch journal = Patch::open(path);
   std::vector<File> targets;
-  for (const FilePlan::WeightFile& file : files.plan().files)
-    targets.push_back(File::open_to_write(files.path() / file.name));
+  targets.reserve(files.plan().files.size());
+  for (size_t i = 0; i < files.plan().files.size(); ++i)
+    targets.push_back(File::open_to_write(files.file(i).path()));
+  if (files.is_gguf()) mark_gguf(files, kUnfinishedGgufMagic);
   if (replay_journal(files, journal, targets, {execution.threads}).after != journal.target())
     throw IoError(concat("something else wrote to ", files.path(), " during an update in place"));
   for (const File& file : targets) file.sync();
-  remove_file(journal_path(files.path()));
+  if (files.is_gguf()) mark_gguf(files, kGgufMagic);
+  remove_file(path);
 }
 
 /// Whether the files are on their way from the journal's base to its target.
-bool is_under_way(const CheckpointFiles& files, const Execution& execution) {
+bool is_under_way(const CheckpointFiles& files, const fs::path& path, const Execution& execution) {
   try {
-    const Patch journal = Patch::open(journal_path(files.path()));
+    const Patch journal = Patch::open(path);
     if (!can_write_in_place(files) || journal.tensors() != files.schema()) return false;
     const Replayed found = replay_journal(files, journal, {}, execution);
-    return found.before != journal.base() && found.after == journal.target();
+    return (found.before != journal.base() || files.is_unfinished()) &&
+           found.after == journal.target();
   } catch (const Error& error) {
     if (!is_bad_data(error)) throw;
     return false;
@@ -79,9 +90,9 @@ bool is_under_way(const CheckpointFiles& files, const Execution& execution) {
 
 bool can_write_in_place(const CheckpointFiles& files) {
   size_t stored = 0;
-  for (const FilePlan::WeightFile& file : files.plan().files) {
-    if (!is_sole_name(files.path() / file.name)) return false;
-    stored += file.header.tensors.size();
+  for (size_t i = 0; i < files.plan().files.size(); ++i) {
+    if (!is_sole_name(files.file(i).path())) return false;
+    stored += files.plan().files[i].header.tensors.size();
   }
   return stored + files.omitted().size() == files.schema().size();
 }
@@ -96,7 +107,8 @@ PendingFile write_changes(const Source& base, const std::vector<Patch>& patches,
   };
   try {
     const Index index = write_patch(&base, patched, Codec::kAbsolute, execution, sink, edits);
-    if (index.base != patches.front().base() || index.target != patches.back().target())
+    const std::optional<Digest> needed = patches.front().base();
+    if ((needed && index.base != needed) || index.target != patches.back().target())
       throw CorruptData(concat(path.parent_path(), " changed while it was read"));
   } catch (const CorruptData&) {
     patched.prove(execution, "verifying");  // It tells wrong weights from a wrong patch.
@@ -111,16 +123,25 @@ fs::path journal_path(const fs::path& folder) { return folder / ".weightpulse.jo
 void write_in_place(const CheckpointFiles& files, PendingFile& journal,
                     const Execution& execution) {
   journal.replace();
-  carry_out(files, execution);
+  carry_out(files, journal.path(), execution);
 }
 
-void finish_writing(const CheckpointFiles& files, const Execution& execution) {
-  if (!is_present(journal_path(files.path()))) return;
-  if (is_under_way(files, execution)) {
-    carry_out(files, execution);
+void finish_writing(const CheckpointFiles& files, const fs::path& folder,
+                    const FileWriting& writing, const Execution& execution) {
+  const fs::path path = journal_path(folder);
+  if (!is_present(path)) return;
+  if (is_under_way(files, path, execution)) {
+    writing.before();
+    carry_out(files, path, execution);
   } else {
-    remove_file(journal_path(files.path()));
+    remove_file(path);
   }
+}
+
+void mark_gguf(const CheckpointFiles& files, std::string_view magic) {
+  const File first = File::open_to_write(files.file(0).path());
+  first.write(0, as_bytes(magic));
+  first.sync();
 }
 
 }  // namespace weightpulse

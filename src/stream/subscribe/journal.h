@@ -3,9 +3,16 @@
 #include "checkpoint/files.h"
 #include "patch/encode.h"
 
-/// Changes a folder's weights where they lie. The changes first go into a *journal*: an absolute
+/// Changes weights files where they lie. The changes first go into a *journal*: an absolute
 /// patch, which gives its target from any mixture of the old bytes and the new.
 namespace weightpulse {
+
+/// How a holder writes its files.
+struct FileWriting {
+  bool in_place = false;
+  /// Called once a version is proved, before a byte of the model changes.
+  std::function<void()> before = [] {};
+};
 
 /// Whether each tensor lies in one place, in a file that has no other name.
 bool can_write_in_place(const CheckpointFiles& files);
@@ -21,7 +28,12 @@ fs::path journal_path(const fs::path& folder);
 /// durable. Nothing interrupts it.
 void write_in_place(const CheckpointFiles& files, PendingFile& journal, const Execution& execution);
 
-/// Ends such a write, if one was cut short. A journal that does not fit the files is dropped.
-void finish_writing(const CheckpointFiles& files, const Execution& execution);
+/// Ends such a write, if one was cut short. A journal in `folder` that does not fit the files is
+/// dropped.
+void finish_writing(const CheckpointFiles& files, const fs::path& folder,
+                    const FileWriting& writing, const Execution& execution);
+
+/// Durably gives a GGUF model this magic.
+void mark_gguf(const CheckpointFiles& files, std::string_view magic);
 
 }  // namespace weightpulse

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <weightpulse/weights.h>
+
+namespace weightpulse {
+
+/// One of GGUF's tensor types.
+struct GgufType {
+  uint32_t number;
+  std::string_view name;
+  unsigned block_elements;
+  unsigned block_bytes;
+  DType dtype = DType::kU8;  ///< Blocks with scales inside travel as their bytes.
+};
+
+/// Null if it is unknown.
+const GgufType* find_gguf_type(uint64_t number);
+
+}  // namespace weightpulse
