@@ -12,6 +12,72 @@ HWY_INLINE void classes_of(const T* lanes, size_t count, ClassRule rule, uint8_t
   for (size_t i = 0; i < count; ++i) classes[i] = class_of(lanes[i], rule);
 }
 
+#if HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX3
+/// AVX-512 moves 16 lanes of a class at once. That pays for the classes that hold nearly all.
+constexpr size_t kCommonClasses = 8;
+
+/// Calls `move(c, quarter, mask)` for each common class of a word, and returns the other lanes.
+template <typename Move>
+HWY_INLINE uint64_t move_common(const uint8_t* class_at, Move move) {
+  const __m512i classes = _mm512_loadu_si512(class_at);
+  WEIGHTPULSE_UNROLL
+  for (size_t c = 0; c < kCommonClasses; ++c) {
+    const uint64_t members =
+        _mm512_cmpeq_epi8_mask(classes, _mm512_set1_epi8(static_cast<char>(c)));
+    WEIGHTPULSE_UNROLL
+    for (size_t quarter = 0; quarter < 4; ++quarter)
+      move(c, quarter, static_cast<__mmask16>(members >> 16 * quarter));
+  }
+  return _mm512_cmpge_epu8_mask(classes, _mm512_set1_epi8(kCommonClasses));
+}
+
+/// Both return how many lanes they have done.
+HWY_INLINE size_t deal_words(const uint8_t* class_at, const int32_t* steps, size_t count,
+                             int32_t** ends) {
+  int32_t* common[kCommonClasses];
+  std::copy_n(ends, kCommonClasses, common);
+  for (size_t first = 0; first + 64 <= count; first += 64) {
+    uint64_t rest =
+        move_common(class_at + first, [&](size_t c, size_t quarter, __mmask16 mask) HWY_ATTR {
+          const __m512i all = _mm512_loadu_si512(steps + first + 16 * quarter);
+          _mm512_storeu_si512(common[c], _mm512_mask_compress_epi32(all, mask, all));
+          common[c] += hwy::PopCount(mask);
+        });
+    for (; rest != 0; rest &= rest - 1) {
+      const size_t i = first + hwy::Num0BitsBelowLS1Bit_Nonzero64(rest);
+      *ends[class_at[i]]++ = steps[i];
+    }
+  }
+  std::copy_n(common, kCommonClasses, ends);
+  return count - count % 64;
+}
+
+HWY_INLINE size_t gather_words(const uint8_t* class_at, const int32_t** next, size_t count,
+                               int32_t* steps) {
+  const int32_t* common[kCommonClasses];
+  std::copy_n(next, kCommonClasses, common);
+  for (size_t first = 0; first + 64 <= count; first += 64) {
+    __m512i all[4] = {};
+    uint64_t rest =
+        move_common(class_at + first, [&](size_t c, size_t quarter, __mmask16 mask) HWY_ATTR {
+          all[quarter] =
+              _mm512_mask_expand_epi32(all[quarter], mask, _mm512_loadu_si512(common[c]));
+          common[c] += hwy::PopCount(mask);
+        });
+    std::memcpy(steps + first, all, sizeof(all));
+    for (; rest != 0; rest &= rest - 1) {
+      const size_t i = first + hwy::Num0BitsBelowLS1Bit_Nonzero64(rest);
+      steps[i] = *next[class_at[i]]++;
+    }
+  }
+  std::copy_n(common, kCommonClasses, next);
+  return count - count % 64;
+}
+#else
+constexpr auto deal_words = [](auto&&... /*unused*/) { return size_t{0}; };
+constexpr auto gather_words = deal_words;
+#endif
+
 HWY_INLINE bool has_zero(const int32_t* stretch) {
   const hn::CappedTag<int32_t, kStretch> d;
   auto zeros = hn::FirstN(d, 0);
@@ -73,7 +139,8 @@ Scanned compare_dense(Block old, const uint8_t* fresh, Found found, ClassRule ru
     classes_of(before, size, rule, class_at);
     for (size_t i = 0; i < size; ++i) steps[i] = step_between(before[i], after[i]);
     WEIGHTPULSE_UNROLL
-    for (size_t i = 0; i < size; ++i) *ends[class_at[i]]++ = steps[i];
+    for (size_t i = deal_words(class_at, steps, size, ends); i < size; ++i)
+      *ends[class_at[i]]++ = steps[i];
     count +=
         keep_changed(steps, after, size, first, found.values + count * sizeof(T), found.at + count);
   }
@@ -131,7 +198,8 @@ Scanned locate_dense(Block old, Found found, ClassRule rule, ClassCursors& class
     read_lanes(old.data, first, size, lanes);
     classes_of(lanes, size, rule, class_at);
     WEIGHTPULSE_UNROLL
-    for (size_t i = 0; i < size; ++i) steps[i] = *next[class_at[i]]++;
+    for (size_t i = gather_words(class_at, next, size, steps); i < size; ++i)
+      steps[i] = *next[class_at[i]]++;
     for (size_t i = 0; i < size; ++i) lanes[i] = take_step(lanes[i], steps[i]);
     count +=
         keep_changed(steps, lanes, size, first, found.values + count * sizeof(T), found.at + count);
