@@ -36,7 +36,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
-	dist gpu-kit study bench bench-engines bench-gpu bench-modules bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-edge test-engines test-long test-neon \
+	dist gpu-kit study bench bench-edge bench-engines bench-gpu bench-modules bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-edge test-engines test-long test-neon \
 	test-network test-release test-sanitizers test-simulation clean
 
 $(BIN)/pip:
@@ -159,6 +159,10 @@ bench-sync: setup .venv/has-bench .venv/has-verl
 bench-scale: setup .venv/has-bench
 	@scripts/install-packages $(BENCH_PACKAGES)
 	$(BIN)/python benchmarks/scale.py $(ARGS)
+
+bench-edge: setup .venv/has-bench
+	@scripts/install-packages $(BENCH_PACKAGES)
+	$(BIN)/python benchmarks/edge.py $(ARGS)
 
 bench-engines: test-setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/serving.py $(ARGS)

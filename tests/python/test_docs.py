@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 import weightpulse
+from support import ggufs
 from support.programs import ROOT, isolated
 from support.weights import Trainer, bits
 
@@ -69,6 +70,7 @@ def test_commands(tmp_path):
     for step in (70, 71):
         (tmp_path / f"step-{step}").mkdir()
         safetensors.torch.save_file(trainer.step(), tmp_path / f"step-{step}/model.safetensors")
+        ggufs.write(tmp_path / f"step-{step}.gguf", step)
     script = "".join(snippet for page in PAGES for snippet in snippets(page, "sh"))
     # tests/engines runs `update`, which needs real servers.
     (tmp_path / "commands").write_text(
@@ -82,6 +84,7 @@ def test_commands(tmp_path):
         '/update_weights_from_disk {"model_path": "/dev/shm/model", "weight_version": "1"}' in posts
     )
     assert "/resume" in posts
+    assert (tmp_path / "model.gguf").read_bytes() == (tmp_path / "step-71.gguf").read_bytes()
     names = ("step-71", "rebuilt-71", "worker", "model")
     assert {weightpulse.digest(tmp_path / name) for name in names} == {
         weightpulse.digest(trainer.weights())

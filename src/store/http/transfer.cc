@@ -13,6 +13,7 @@ namespace weightpulse {
 namespace {
 
 constexpr size_t kMaxErrorBytes = 64 << 10;
+constexpr uint64_t kMaxReservedBytes = 4 << 20;
 
 /// Sorts what a server sends into headers, wanted content, and the text of an error.
 class Receiver {
@@ -80,6 +81,8 @@ class Receiver {
         return false;
       }
       to_skip_ = asked_ - *start;
+      // Growing by steps would hold a chunk twice.
+      if (range_.length <= kMaxReservedBytes) content_.reserve(range_.length);
     }
     const size_t skipped = std::min<uint64_t>(*to_skip_, data.size());
     *to_skip_ -= skipped;

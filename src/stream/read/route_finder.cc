@@ -287,7 +287,9 @@ std::vector<Patch> RouteFinder::fetch(const std::optional<Digest>& held, const V
 
 std::vector<Patch> RouteFinder::start_fetch(const std::optional<Digest>& held,
                                             const Version& wanted) {
-  return fetch_route(held, wanted, {}, !context_.store().is_local());
+  // Whoever reads a patch early takes a connection too.
+  return fetch_route(held, wanted, {},
+                     !context_.store().is_local() && context_.store().connections() > 1);
 }
 
 bool RouteFinder::finish_fetch() {
