@@ -53,7 +53,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         try:
             self._publish(model, state.global_step)
         except Untraceable as error:
-            if self._options.get("peft"):
+            if self._options.get("peft") or self._options.get("quantize") is not None:
                 raise
             logger.warning("sending the state dict, which a folder may not load from: %s", error)
             self._close()

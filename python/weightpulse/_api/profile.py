@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weightpulse import _core
 from weightpulse._api.patch import StrPath, cast_of
 from weightpulse._api.store import Location, native_store
 from weightpulse._api.stream import StreamOptions, stream_options
+from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.borrowed import Borrowed, Model
-from weightpulse._tensors.outlet import Outlet
+from weightpulse._tensors.order import natural_key
+from weightpulse._tensors.outlet import Outlet, Recipe, quantizer_for
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -40,6 +44,7 @@ class Profiler:
 
     Args:
         dtype: Views float32 tensors as "bfloat16" or "float16", except those that match `keep`.
+        quantize: Views the weights as a Publisher would with this recipe.
         max_gap: Compares weights up to this many steps apart: 1 to 32.
         learning_rate: Reports the weights too large to show an update of this size.
         step_time: With `utilisation`, the seconds of a step for which to size the link.
@@ -50,13 +55,15 @@ class Profiler:
         *,
         dtype: object = None,
         keep: str | Iterable[str] = (),
+        quantize: Recipe | None = None,
         max_gap: int = 32,
         learning_rate: float = 1e-6,
         step_time: float = 50,
         utilisation: float = 0.9,
         threads: int | None = None,
     ) -> None:
-        self._outlet = Outlet(cast_of(dtype, keep))
+        cast = cast_of(dtype, keep)
+        self._outlet = Outlet(cast, quantizer=quantizer_for(quantize, cast))
         self._start: Callable[[_core.Cast], _core.Profiler] = lambda cast: _core.Profiler(
             _options(cast, max_gap, learning_rate, step_time, utilisation, threads)
         )
@@ -65,15 +72,18 @@ class Profiler:
 
     def add(self, weights: Model, step: int, *, gradient_density: float | None = None) -> None:
         """Take the weights of the next step: a mapping, or a module as it would be published."""
-        borrowed = Borrowed(self._outlet.whole(weights), writable=False)
-        if self._is_empty:
-            self._native = self._start(self._outlet.cast)  # A module may keep more in float32.
-        self._native.add(borrowed.tensors, f"step {step}", gradient_density)
-        self._is_empty = False
+        self._add(weights, f"step {step}", gradient_density)
 
     def profile(self) -> Profile:
         """Report on the steps so far."""
         return Profile(self._native.profile())
+
+    def _add(self, weights: Model, label: str, gradient_density: float | None = None) -> None:
+        borrowed = Borrowed(self._outlet.whole(weights), writable=False)
+        if self._is_empty:
+            self._native = self._start(self._outlet.cast)  # A module may keep more in float32.
+        self._native.add(borrowed.tensors, label, gradient_density)
+        self._is_empty = False
 
 
 def _options(
@@ -99,6 +109,7 @@ def profile(
     *,
     dtype: object = None,
     keep: str | Iterable[str] = (),
+    quantize: Recipe | None = None,
     max_gap: int = 32,
     learning_rate: float = 1e-6,
     step_time: float = 50,
@@ -110,6 +121,24 @@ def profile(
     settings = _options(
         cast_of(dtype, keep), max_gap, learning_rate, step_time, utilisation, threads
     )
-    if isinstance(source, Sequence) and not isinstance(source, str):
+    if not isinstance(source, Sequence) or isinstance(source, str):
+        if quantize is not None:
+            raise InvalidArgument("a stream is profiled as it was published, so it takes no recipe")
+        return Profile(_core.profile_stream(native_store(source), settings, stream))
+    if quantize is None:
         return Profile(_core.profile(source, settings))
-    return Profile(_core.profile_stream(native_store(source), settings, stream))
+    profiler = Profiler(
+        dtype=dtype,
+        keep=keep,
+        quantize=quantize,
+        max_gap=max_gap,
+        learning_rate=learning_rate,
+        step_time=step_time,
+        utilisation=utilisation,
+        threads=threads,
+    )
+    from weightpulse._quantize.checkpoints import map_tensors
+
+    for path in sorted(source, key=lambda path: natural_key(os.path.abspath(path))):
+        profiler._add(map_tensors(Path(path).expanduser()), os.fspath(path))
+    return profiler.profile()

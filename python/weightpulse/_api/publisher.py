@@ -24,10 +24,12 @@ from weightpulse._api.stream import (
 )
 from weightpulse._tensors.borrowed import Model, Transform
 from weightpulse._tensors.feeder import Feeder
-from weightpulse._tensors.outlet import Outlet, Pairs, Peft, check_peft
+from weightpulse._tensors.outlet import Outlet, Pairs, Peft, Recipe, check_peft, quantizer_for
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+    from weightpulse._quantize.quantizer import Quantizer
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,12 @@ def publisher_options(
     background: bool | None = None,
     keep_every_step: bool = False,
     diff_on_device: bool = False,
+    quantizer: Quantizer | None = None,
 ) -> _core.PublisherOptions:
     return _core.PublisherOptions(
         codec=codec,
-        cast=cast,
-        files=files,
+        cast=_core.Cast() if quantizer else cast,
+        files=quantizer.files if quantizer else files,
         background=background,
         keep_every_step=keep_every_step,
         retention=native_retention(retention) if retention else None,
@@ -96,6 +99,8 @@ class Publisher:
         dtype: Rounds float32 tensors to "bfloat16" or "float16"; other dtypes pass unchanged.
         keep: Names or globs of tensors that stay float32.
         peft: For a model with a PEFT adapter: "merged", the default, or "adapter" alone.
+        quantize: Publishes the FP8 or integer checkpoint that this recipe gives: a Hugging Face
+            `quantization_config`, or the folder of a rollout checkpoint that has one.
         transform: Given a name and a tensor of the state dict, returns those to publish for it.
         diff_on_device: Keeps the snapshot on the NVIDIA GPU that has the weights, so that only
             changes leave it. Otherwise it lies in pinned host memory.
@@ -118,6 +123,7 @@ class Publisher:
         keep: str | Iterable[str] = (),
         codec: Codec = "relative",
         peft: Peft | None = None,
+        quantize: Recipe | None = None,
         transform: Transform | None = None,
         diff_on_device: bool = False,
         files: StrPath | None = None,
@@ -129,6 +135,7 @@ class Publisher:
     ) -> None:
         check_peft(peft)
         cast = cast_of(dtype, keep)
+        quantizer = quantizer_for(quantize, cast, peft, files)
         settings = publisher_options(
             codec,
             cast,
@@ -139,9 +146,10 @@ class Publisher:
             background=background,
             keep_every_step=keep_every_step,
             diff_on_device=diff_on_device,
+            quantizer=quantizer,
         )
         self._native = _core.Publisher(native_store(url), settings)
-        outlet = Outlet(cast, transform, peft, self._native, files)
+        outlet = Outlet(cast, transform, peft, self._native, files, quantizer=quantizer)
         self._feeder = Feeder(self._native, outlet)
         self._finish = weakref.finalize(
             self, failing_the_exit()(_finish), self._native, os.getpid()

@@ -1,7 +1,6 @@
 """A rank's model as the core sees it: placements that are given, or traced from its loader."""
 
 import functools
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +15,7 @@ from weightpulse._engines.trace import storages_read, trace
 from weightpulse._errors import InvalidArgument, SchemaMismatch
 from weightpulse._tensors.borrowed import check_has_memory, is_on_device
 from weightpulse._tensors.decoded import positions_and_values, torch_dtype_and_shape
+from weightpulse._tensors.order import natural_key
 
 Listed = list[dict[str, Any]]
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -126,7 +126,7 @@ class TracedModel(PlacedModel):
         kinds = {each["name"]: torch_dtype_and_shape(each) for each in tensors}
         blanks = {
             name: torch.empty(kinds[name][1], dtype=kinds[name][0], device="meta")
-            for name in sorted(kinds, key=_natural)
+            for name in sorted(kinds, key=natural_key)
         }
         found = trace(self.module, self.load_some, blanks)
         shapes, first = ({e["name"]: e["shape"] for e in each} for each in (tensors, started_from))
@@ -184,7 +184,3 @@ class TracedModel(PlacedModel):
 def _post_process(layer: Any, method: Any) -> None:
     vars(layer).pop("_already_called_process_weights_after_loading", None)
     method.process_weights_after_loading(layer)
-
-
-def _natural(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

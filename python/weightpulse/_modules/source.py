@@ -16,6 +16,7 @@ from weightpulse import _core
 from weightpulse._errors import InvalidArgument, logger
 from weightpulse._modules import adapters, pretrained, ranks
 from weightpulse._modules.forms import Form, saved_forms
+from weightpulse._modules.layers import Layer, layers_of
 from weightpulse._modules.live import Live, Tensors, is_flattened, unwrapped
 from weightpulse._modules.trace import Untraceable
 from weightpulse._modules.views import Views
@@ -82,6 +83,15 @@ class ModuleSource:
         pairs = self._pairs(tensors)
         return dict(pairs) if self.is_all_views else pairs
 
+    def layers(self, module: Any) -> tuple[dict[str, Layer], dict[str, str]]:
+        """Return the layer of each matrix, and the tied names that the checkpoint leaves out."""
+        twins = self._form.views.twins
+        if self._layers is None:
+            tensors = {name: (w.shape, w.boxes[0].memory) for name, w in self._wires.items()}
+            tensors |= {name: (self._form.views.shapes[name], name) for name in twins}
+            self._layers = layers_of(self._form.model_of(module), tensors)
+        return self._layers, twins
+
     def new_files(self, module: Any, given: Path | None) -> dict[str, bytes] | None:
         """Return the config files to lay over those in `given`, unless they are as last time."""
         form, model = self._form, self._form.model_of(module)
@@ -138,6 +148,7 @@ class ModuleSource:
         memory = form.memory(tensors)
         self._wires = form.views.all_wires(memory)
         self._splits: dict[str, bool] = {}
+        self._layers: dict[str, Layer] | None = None
         dtypes = {name: memory[wire.boxes[0].memory].dtype for name, wire in self._wires.items()}
         self.cast = (
             self._cast_for(form, form.model_of(model), dtypes) if not self._is_live else self._asked

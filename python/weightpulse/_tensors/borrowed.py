@@ -16,6 +16,7 @@ Model = Weights | Any  # A torch.nn.Module too.
 Transform = Callable[[str, Any], Mapping[str, Any]]
 Description = tuple[str, str, tuple[int, ...], int, int, _core.Device | None]
 
+DTENSOR_ADVICE = "is a DTensor, with no memory of its own; use weightpulse.torch.ShardedPublisher"
 ZERO3_ADVICE = ", as DeepSpeed ZeRO-3 leaves of a partitioned parameter; gather it first"
 
 
@@ -150,7 +151,7 @@ def has_memory(tensor: Any) -> bool:
 def _why_no_memory(tensor: Any) -> str:
     torch = sys.modules["torch"]
     if is_distributed(tensor):
-        return "is a DTensor, with no memory of its own; use weightpulse.torch.ShardedPublisher"
+        return DTENSOR_ADVICE
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return f"is a {type(tensor).__name__}, a tensor subclass with no plain memory of its own"
     if tensor.is_meta:

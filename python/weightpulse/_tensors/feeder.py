@@ -35,7 +35,7 @@ class Feeder:
             return self._native.publish(self._described[2], step, anchor)
         self._described = None
         weights = self._outlet.open(looked)
-        if not isinstance(weights, Mapping) or self._outlet.transform:
+        if not isinstance(weights, Mapping) or self._outlet.transform or self._outlet.quantizer:
             return self._publish_in_turn(weights, step, anchor)
         if any(map(needs_copy_on_device, weights.values())):
             return self._publish_in_turn(weights, step, anchor)
@@ -61,9 +61,14 @@ class Feeder:
             raise
 
     def _fill(self, intake: _core.Intake, batches: Iterable[Weights]) -> None:
+        def add(made: Iterable[Weights]) -> None:
+            for batch in made:
+                borrowed = Borrowed(batch, writable=False)
+                intake.add(borrowed.tensors)
+
         for batch in batches:
-            borrowed = Borrowed(self._outlet.convert(batch), writable=False)
-            intake.add(borrowed.tensors)
+            add(self._outlet.coded(self._outlet.convert(batch)))
+        add(self._outlet.held_back())
         self._outlet.check()
 
 

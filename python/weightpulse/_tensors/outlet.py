@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument, logger
 from weightpulse._tensors.borrowed import (
+    DTENSOR_ADVICE,
     ZERO3_ADVICE,
     Description,
     Model,
@@ -23,14 +25,32 @@ from weightpulse._tensors.borrowed import (
 
 if TYPE_CHECKING:
     from weightpulse._modules.source import ModuleSource
+    from weightpulse._quantize.quantizer import Quantizer
 
 Pairs = Iterable[tuple[str, Any]]
+Recipe = Mapping[str, Any] | str | os.PathLike[str] | Any  # A library's config object too.
 Peft = Literal["merged", "adapter"]
 
 
 def check_peft(peft: object) -> None:
     if peft not in (None, "merged", "adapter"):
         raise InvalidArgument(f'peft must be "merged" or "adapter", not {peft!r}')
+
+
+def quantizer_for(
+    recipe: Recipe | None, cast: _core.Cast, peft: Peft | None = None, files: Any = None
+) -> Quantizer | None:
+    if recipe is None:
+        return None
+    if peft == "adapter":
+        raise InvalidArgument('an adapter cannot be quantised; use peft="merged"')
+    try:
+        from weightpulse._quantize.quantizer import Quantizer
+    except ImportError as error:
+        raise InvalidArgument(
+            f'quantize needs the packages of the extra "quantize": {error}'
+        ) from error
+    return Quantizer(recipe, cast, files)
 
 
 def warn_of_scales(cast: _core.Cast, tensors: list[Description]) -> None:
@@ -41,6 +61,8 @@ def warn_of_scales(cast: _core.Cast, tensors: list[Description]) -> None:
 class Outlet:
     """For each step, call `open`, then `convert` on each batch of what that gave, then `check`.
 
+    With a `quantizer`, each converted batch must pass through `coded`, and the step ends with
+    `held_back`. The quantizer then does the casting too, and `cast` leaves the core none to do.
     A `publisher` is told of a module's config, and its stream decides between a module's forms.
     """
 
@@ -53,28 +75,35 @@ class Outlet:
         files: Any = None,
         *,
         in_ranks: bool = False,
+        quantizer: Quantizer | None = None,
     ) -> None:
-        self._asked = self.cast = cast
+        self.quantizer = quantizer
+        self._asked, files = (quantizer.cast, quantizer.files) if quantizer else (cast, files)
+        self.cast = _core.Cast() if quantizer else cast
         self.transform = transform
         self._peft, self._publisher, self._in_ranks = peft, publisher, in_ranks
         self._files = Path(files).expanduser().absolute() if files else None
         self._found = (
             {each["name"]: each for each in publisher.found_tensors()} if publisher else {}
         )
-        self._names = set(self._found)
+        self._names = set(self._found or (quantizer.names if quantizer else ()))
         self._source: ModuleSource | None = None
         self._seen: list[Description] | None = []
+        self._untold: dict[str, bytes] | None = None  # Config files, until the publisher has them.
         self.views = ""
 
     def look(self, weights: Model | Pairs, anchor: bool = False) -> tuple[Any, object]:
         """Return what `open` takes, and any token that changes whenever its views would."""
         if anchor:
-            self._names.clear()
+            self._names = set(self.quantizer.names if self.quantizer else ())
         if anchor or self._seen is not None:
             self._seen = []
         if not is_module(weights):
             if self._peft:
                 raise InvalidArgument("peft needs the model itself, not its tensors")
+            if self.quantizer:
+                self._look_at_tensors(self.quantizer, weights, anchor)
+                return weights, None
             if self._source and self._publisher:
                 self._publisher.describe({}, None, "")
             self._source, self.cast, self.views = None, self._asked, ""
@@ -89,9 +118,15 @@ class Outlet:
             in_ranks=self._in_ranks,
         )
         tensors = source.look(weights)
-        self.cast, self.views = source.cast, source.views
+        if self.quantizer:
+            layers, twins = source.layers(weights)
+            wanted = {name: first for name, first in twins.items() if name in self._names}
+            self.quantizer.begin(source.cast, layers, wanted, anchor)
+        else:
+            self.cast, self.views = source.cast, source.views
         if self._publisher and (files := source.new_files(weights, self._files)) is not None:
-            self._publisher.describe(files, source.cast.keep, source.views)
+            self._untold = files
+        self._describe({})
         return tensors, (source.places, source.cast) if source.is_in_place else None
 
     def open(self, looked: Any) -> Weights | Pairs:
@@ -100,7 +135,8 @@ class Outlet:
     def whole(self, weights: Model) -> Weights:
         """All at once, for callers that cannot take a tensor at a time."""
         opened = self.open(self.look(weights)[0])
-        return self.convert(dict(opened) if self._source else opened)  # type: ignore[arg-type]
+        batch = self.convert(dict(opened) if self._source else opened)  # type: ignore[arg-type]
+        return {n: t for each in (*self.coded(batch), *self.held_back()) for n, t in each.items()}
 
     def convert(self, batch: Weights) -> Weights:
         batch = transformed(batch, self.transform)
@@ -116,6 +152,21 @@ class Outlet:
             ]
         return batch
 
+    def coded(self, batch: Weights, *, is_lasting: bool = False) -> Iterator[Weights]:
+        """Yield batches that stand for this one. Say if its memory lasts until `held_back`."""
+        if not self.quantizer:
+            return iter([batch])
+        for name, tensor in batch.items():
+            if is_distributed(tensor) and not self._in_ranks:
+                raise InvalidArgument(f'tensor "{name}" {DTENSOR_ADVICE}')
+        return self.quantizer.take(batch, is_lasting=is_lasting)
+
+    def held_back(
+        self, exchange: Callable[[bytes], list[bytes]] = lambda own: [own]
+    ) -> Iterator[Weights]:
+        """Yield the batches that had to wait for other ranks."""
+        return self.quantizer.finish(exchange) if self.quantizer else iter(())
+
     def check(self) -> None:
         """Judge the tensors of a first step, or of an anchor."""
         if self._seen is None:
@@ -128,6 +179,21 @@ class Outlet:
             logger.warning("%s", message)
         warn_of_scales(self.cast, self._seen)
         self._seen = None
+
+    def _look_at_tensors(
+        self, quantizer: Quantizer, weights: Weights | Pairs, anchor: bool
+    ) -> None:
+        quantizer.begin(self._asked, {}, {}, anchor)
+        if self._source or self._seen is not None:
+            self._source, self._untold = None, {}
+        self._describe(weights if isinstance(weights, Mapping) and not self.transform else {})
+
+    def _describe(self, given: Weights) -> None:
+        if self._publisher and (files := self._untold) is not None:
+            if self.quantizer:
+                files = self.quantizer.with_config(files, given, self._found)
+            self._publisher.describe(files, self.cast.keep, self.views)
+            self._untold = None
 
 
 def _dtype_of(tensor: Any) -> str:

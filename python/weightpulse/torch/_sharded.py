@@ -28,7 +28,7 @@ from weightpulse._api.stream import (
 from weightpulse._errors import InvalidArgument, StoreError, logger
 from weightpulse._tensors.borrowed import Model, Transform, Weights
 from weightpulse._tensors.feeder import alone, pairs_of
-from weightpulse._tensors.outlet import Outlet, Pairs, Peft, check_peft
+from weightpulse._tensors.outlet import Outlet, Pairs, Peft, Recipe, check_peft, quantizer_for
 from weightpulse.torch._group import Group
 from weightpulse.torch._shards import Shards, shard_by_rows, split_by_placement
 
@@ -75,6 +75,7 @@ class ShardedPublisher:
         keep: str | Iterable[str] = (),
         codec: Codec = "relative",
         peft: Peft | None = None,
+        quantize: Recipe | None = None,
         transform: Transform | None = None,
         diff_on_device: bool = False,
         files: StrPath | None = None,
@@ -85,9 +86,12 @@ class ShardedPublisher:
         **options: Unpack[StreamOptions],
     ) -> None:
         self._group = Group(group)
+        quantizer = None
 
         def start() -> _core.ShardedPublisher:
+            nonlocal quantizer
             check_peft(peft)
+            quantizer = quantizer_for(quantize, cast_of(dtype, keep), peft, files)
             settings = publisher_options(
                 codec,
                 cast_of(dtype, keep),
@@ -97,6 +101,7 @@ class ShardedPublisher:
                 options,
                 background=background,
                 diff_on_device=diff_on_device,
+                quantizer=quantizer,
             )
             return _core.ShardedPublisher(
                 native_store(url), self._group.native, settings, not keep_every_step
@@ -104,7 +109,13 @@ class ShardedPublisher:
 
         self._native = self._group.together(start)
         self._outlet = Outlet(
-            cast_of(dtype, keep), transform, peft, self._native, files, in_ranks=True
+            cast_of(dtype, keep),
+            transform,
+            peft,
+            self._native,
+            files,
+            in_ranks=True,
+            quantizer=quantizer,
         )
         self._unflushed: list[Published] = []
         check = functools.partial(inspect, url, **options) if self._group.rank == 0 else None
@@ -124,11 +135,12 @@ class ShardedPublisher:
             given = self._outlet.open(self._outlet.look(weights, anchor)[0])
             pairs = pairs_of(given)
             # A module's tensors may have to come in turn on only some stages of a pipeline.
-            if any(self._group.native.exchange(b"" if isinstance(given, Mapping) else b"1")):
-                given = pairs = iter(given.items()) if isinstance(given, Mapping) else pairs
-            if not isinstance(given, Mapping):
+            is_whole = isinstance(given, Mapping)
+            is_in_turn = any(self._group.native.exchange(b"" if is_whole else b"1"))
+            if is_in_turn or self._outlet.quantizer or not isinstance(given, Mapping):
+                batches = [given] if isinstance(given, Mapping) else map(alone, pairs)
                 return self._native.publish_in_turn(
-                    lambda intake: self._fill(intake, pairs),
+                    lambda intake: self._fill(intake, batches, is_whole),
                     pairs,
                     operator.index(step),
                     bool(anchor),
@@ -168,19 +180,21 @@ class ShardedPublisher:
             self._abandon.detach()
         self.close()
 
-    def _fill(self, intake: _core.ShardIntake, pairs: Pairs) -> None:
-        def add(weights: Weights) -> None:
-            shards = Shards(weights)
-            intake.add(shards.tensors, shards.offsets)
+    def _fill(self, intake: _core.ShardIntake, batches: Iterable[Weights], is_whole: bool) -> None:
+        def add(made: Iterable[Weights]) -> None:
+            for weights in made:
+                shards = Shards(weights)
+                intake.add(shards.tensors, shards.offsets)
 
         # Ranks may yield different tensors, so they can meet to reshard only at the end.
         put_off: dict[str, Any] = {}
-        for pair in pairs:
-            ranges, others = split_by_placement(self._outlet.convert(alone(pair)))
-            add(ranges)
+        for batch in batches:
+            ranges, others = split_by_placement(self._outlet.convert(batch))
+            add(self._outlet.coded(ranges, is_lasting=is_whole))
             for name, tensor in others.items():
                 if name in put_off:
                     raise InvalidArgument(f'the name "{name}" appears twice')
-                put_off[name] = tensor.clone()
-        add(shard_by_rows(self._group, put_off))
+                put_off[name] = tensor if is_whole else tensor.clone()
+        add(self._outlet.coded(shard_by_rows(self._group, put_off), is_lasting=True))
+        add(self._outlet.held_back(self._group.native.exchange))
         self._outlet.check()

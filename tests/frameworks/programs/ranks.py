@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import quantized_shards
 import sharded_modules
 import torch
 import torch.distributed as dist
@@ -259,5 +260,6 @@ if __name__ == "__main__":
     broadcast()
     callback(folder / "callback")
     sharded_modules.run(folder)
+    quantized_shards.run(folder)
     print("passed")
     dist.destroy_process_group()

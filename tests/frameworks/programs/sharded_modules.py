@@ -50,7 +50,7 @@ def check(url, whole, mesh, *, gathers=False, **options):
             train(whole, model)
             assert publisher.publish(model, step).digest == alone.publish(whole, step).digest
     assert warning.call_count == gathers
-    assert options or full.called == gathers
+    assert "peft" in options or full.called == gathers
 
 
 def one_rank(url):

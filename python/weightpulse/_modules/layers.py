@@ -1,0 +1,74 @@
+"""What kind of layer each matrix of a checkpoint belongs to."""
+
+import enum
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from weightpulse._modules.live import walk
+from weightpulse._modules.views import Shape
+
+
+class Kind(str, enum.Enum):
+    LINEAR = "linear"  # One expert's matrix too.
+    HEAD = "head"
+    EMBEDDING = "embedding"
+    FUSED_EXPERTS = "fused experts"
+    OTHER = "other"
+
+
+class Layer(NamedTuple):
+    kind: Kind
+    names: tuple[str, ...]  # In the checkpoint, and then in memory if that differs.
+
+
+_KINDS_BY_NAME = {
+    Kind.HEAD: re.compile("lm_head|embed_out"),
+    Kind.EMBEDDING: re.compile(".*embed.*|wte|wpe|shared"),
+    Kind.OTHER: re.compile("gate|router|shared_expert_gate"),
+}
+
+
+def layer_by_name(name: str, shape: Shape) -> Layer | None:
+    """For a tensor that comes without its module. None unless it is a layer's matrix."""
+    layer, _, last = name.rpartition(".")
+    if len(shape) == 3 and "experts" in layer.split("."):
+        return Layer(Kind.FUSED_EXPERTS, (layer,))
+    if len(shape) != 2 or last != "weight":
+        return None
+    own = layer.rpartition(".")[2]
+    kinds = (kind for kind, pattern in _KINDS_BY_NAME.items() if pattern.fullmatch(own))
+    return Layer(next(kinds, Kind.LINEAR), (layer,))
+
+
+def layers_of(model: Any, tensors: Mapping[str, tuple[Shape, str]]) -> dict[str, Layer]:
+    """`tensors` gives each one of the checkpoint its shape, and its name in `model`."""
+    modules = dict(walk(model))
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    layers = {}
+    for name, (shape, in_memory) in tensors.items():
+        owner = in_memory.rpartition(".")[0]
+        layer, module = layer_by_name(name, shape), modules.get(f"{owner}." if owner else "")
+        if not layer:
+            continue
+        if layer.kind == Kind.FUSED_EXPERTS:
+            kind = layer.kind
+        elif module is head or layer.kind == Kind.HEAD:
+            kind = Kind.HEAD
+        else:
+            kind = Kind.LINEAR if owner.endswith("experts") else _kind_of(module)
+        layers[name] = Layer(kind, tuple(dict.fromkeys([*layer.names, owner])))
+    return layers
+
+
+def _kind_of(module: Any) -> Kind:
+    # PEFT's wrappers hold the layer.
+    while inner := getattr(module, "base_layer", getattr(module, "original_module", None)):
+        module = inner
+    if isinstance(module, torch.nn.Embedding):
+        return Kind.EMBEDDING
+    # A subclass computes in its own way, so loaders leave it as it is.
+    own = next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
+    return Kind.LINEAR if own is torch.nn.Linear else Kind.OTHER

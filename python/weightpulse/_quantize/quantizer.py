@@ -1,0 +1,266 @@
+"""The last stage of a step: it decides each tensor's dtype on the wire, and codes it."""
+
+import collections
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from weightpulse import _core
+from weightpulse._errors import InvalidArgument, SchemaMismatch, logger
+from weightpulse._modules.layers import Kind, Layer, layer_by_name
+from weightpulse._modules.ranks import Span
+from weightpulse._quantize.checkpoints import read_json
+from weightpulse._quantize.recipe import read_recipe
+from weightpulse._quantize.rows import Rows, local_part
+from weightpulse._quantize.scheme import FLOATS, Scheme
+from weightpulse._tensors.borrowed import Weights, check_has_memory, dtype_name, tie_key
+
+Exchange = Callable[[bytes], list[bytes]]
+_USUAL_HEAD = Layer(Kind.HEAD, ("lm_head",))  # Where it is tied, it may not be among the tensors.
+_CODED = re.compile("weight_(packed|scale|scale_inv|shape|zero_point)$")
+
+
+class Quantizer:
+    """For each step, call `begin`, then `take` on each batch, then `finish`.
+
+    Attributes:
+        cast: As asked, or else to the rollout model's dtype.
+        files: As asked, or else the rollout checkpoint.
+        names: Those of the rollout checkpoint, if there is one.
+    """
+
+    def __init__(self, recipe: object, cast: _core.Cast, files: Any) -> None:
+        self._recipe = read_recipe(recipe)
+        self._method, self._stored = self._recipe.method, self._recipe.tensors
+        self._usual = self._recipe.usual_dtype()
+        usual = dtype_name(self._usual or torch.float32)
+        if self._stored and self._usual and cast.dtype not in ("float32", usual):
+            raise InvalidArgument(f"dtype is {cast.dtype}, but {self._recipe.folder} is {usual}")
+        self.cast = _core.Cast(dtype=usual, keep=cast.keep) if cast.dtype == "float32" else cast
+        self.files = files or self._recipe.folder
+        self.names = set(self._stored)
+        self._layers: Mapping[str, Layer] = {}
+        self._schemes: dict[Layer, Scheme | None] = {}
+        self._listed: set[str] | None = None  # What was added to the config, if one travels.
+        self._is_judged = False
+
+    def begin(
+        self,
+        cast: _core.Cast,
+        layers: Mapping[str, Layer],
+        twins: Mapping[str, str],
+        anchor: bool,
+    ) -> None:
+        """`layers` are a module's, and `twins` tied names to send though it would not save them."""
+        self._cast, self._layers, self._twins = cast, layers, twins
+        self._is_judged &= not anchor
+        self._seen: dict[str, Layer | None] = {}
+        self._waiting: list[Rows] = []
+
+    def with_config(
+        self, files: dict[str, bytes], given: Weights, found: Iterable[str]
+    ) -> dict[str, bytes]:
+        """Return `files` with the result's config, if a model's config is known.
+
+        `given` are the step's tensors, where they are all at hand, and `found` the stream's names.
+        """
+        config = self._recipe.model_config
+        if not self._stored or not config:
+            path = self.files and Path(self.files).expanduser() / "config.json"
+            if "config.json" in files:
+                config = json.loads(files["config.json"])
+            elif path and path.exists():
+                config = read_json(path)
+        if not config:
+            if found and not any(name.endswith(self._method.scale_name) for name in found):
+                raise InvalidArgument(
+                    "the stream is not quantised in this way, and would keep a config that says "
+                    "so; start a new stream, or pass the model's folder as files"
+                )
+            return files
+        if not self._stored or config is not self._recipe.model_config:
+            shapes = {name: tuple(getattr(t, "shape", ())) for name, t in given.items()}
+            by_name = (layer_by_name(*each) for each in shapes.items() if isinstance(each[0], str))
+            layers = self._layers.values() or [*filter(None, by_name), _USUAL_HEAD]
+            self._listed = self._unlisted(layers)
+            config = config | {"quantization_config": self._method.config(self._listed)}
+        return files | {"config.json": json.dumps(config, indent=2).encode() + b"\n"}
+
+    def take(self, batch: Weights, *, is_lasting: bool = False) -> Iterator[Weights]:
+        """Yield what stands for `batch`, a tensor at a time, with any that are tied to it.
+
+        Rows that share a block with another rank's wait for `finish`. They are copied, unless the
+        batch `is_lasting` until then.
+        """
+        twins = {name: batch[first] for name, first in self._twins.items() if first in batch}
+        groups: dict[object, dict[str, Any]] = collections.defaultdict(dict)
+        for name, tensor in (twins | dict(batch)).items():
+            groups[tie_key(local_part(tensor))][name] = tensor
+        for group in groups.values():
+            made: dict[str, Any] = {}
+            casts: dict[torch.dtype, Any] = {}
+            for name, given in group.items():
+                tensor = _as_torch(name, given)
+                if not isinstance(tensor, (torch.Tensor, Span)) or not isinstance(name, str):
+                    made[name] = given  # What describes it to the core has the words for this.
+                elif scheme := self._scheme_for(name, tensor):
+                    rows = Rows(name, tensor, scheme, self._dtype_before(name, tensor))
+                    if not rows.straddles:
+                        made |= self._encode(rows)
+                        continue
+                    if not is_lasting:
+                        rows.copy()
+                    self._waiting.append(rows)
+                else:
+                    dtype = self._dtype_left(name, tensor)
+                    if dtype not in casts:
+                        casts[dtype] = _to(tensor, dtype)
+                    made[name] = casts[dtype]
+            if made:
+                yield self._checked(made)
+
+    def finish(self, exchange: Exchange) -> Iterator[Weights]:
+        """Meet the other ranks, once, and yield what waited for them."""
+        bounds = {key: b for rows in self._waiting for key, b in rows.shared_bounds().items()}
+        own = [bounds, {} if self._is_judged else self._seen]
+        shared, seen = zip(*map(json.loads, exchange(json.dumps(own).encode())), strict=True)
+        if not self._is_judged:
+            self._judge(
+                {
+                    name: layer and Layer(Kind(layer[0]), tuple(layer[1]))
+                    for each in seen
+                    for name, layer in each.items()
+                }
+            )
+            self._is_judged = True
+        while self._waiting:
+            yield self._checked(self._encode(self._waiting.pop(), shared))
+
+    def _scheme_for(self, name: str, tensor: Any) -> Scheme | None:
+        if ".base_layer." in name:
+            raise InvalidArgument(
+                f'tensor "{name}" is within a PEFT adapter; pass the model, with peft="merged"'
+            )
+        layer = self._seen[name] = self._layers.get(name) or layer_by_name(name, tensor.shape)
+        if not layer or 0 in tensor.shape:
+            return None
+        scheme = self._scheme_of(layer)
+        if self._stored and layer.kind != Kind.FUSED_EXPERTS:
+            is_quantised = name.removesuffix("weight") + self._method.scale_name in self._stored
+            scheme = self._scheme_of(layer._replace(kind=Kind.LINEAR)) if is_quantised else None
+        if not scheme:
+            return None
+        if layer.kind == Kind.FUSED_EXPERTS:
+            raise InvalidArgument(
+                f'tensor "{name}" holds fused experts, which cannot be quantised; pass a model '
+                f'that saves them apart, or add "{layer.names[0]}" to {self._method.skip_list}'
+            )
+        if layer.kind == Kind.EMBEDDING and not self._stored:
+            raise InvalidArgument(f'the recipe quantises the embedding "{name}"; ignore that layer')
+        if tensor.dtype not in FLOATS:
+            raise InvalidArgument(
+                f'tensor "{name}" is {dtype_name(tensor.dtype)}, so it cannot be quantised; '
+                "publish weights that are quantised already without a recipe"
+            )
+        return scheme
+
+    def _scheme_of(self, layer: Layer) -> Scheme | None:
+        if layer not in self._schemes:
+            self._schemes[layer] = self._method.scheme_for(layer)
+        return self._schemes[layer]
+
+    def _unlisted(self, layers: Iterable[Layer]) -> set[str]:
+        return self._method.unlisted(layer for layer in layers if not self._scheme_of(layer))
+
+    def _dtype_before(self, name: str, tensor: Any) -> torch.dtype:
+        """The weights are rounded to this first, which hides what the wire dtype would hide."""
+        if tensor.dtype == torch.float32 and self._cast.keeps(name):
+            raise InvalidArgument(
+                f'tensor "{name}" must stay float32, but the recipe quantises it; '
+                f"add its layer to {self._method.skip_list}"
+            )
+        return self._usual if self._stored and self._usual else self._rounded(name, tensor)
+
+    def _dtype_left(self, name: str, tensor: Any) -> torch.dtype:
+        stored = self._stored.get(name)
+        if stored and stored.dtype in FLOATS and tensor.dtype in FLOATS:
+            return stored.dtype
+        return self._rounded(name, tensor)
+
+    def _rounded(self, name: str, tensor: Any) -> torch.dtype:
+        is_cast = tensor.dtype == torch.float32 and not self._cast.keeps(name)
+        dtype: torch.dtype = getattr(torch, self._cast.dtype) if is_cast else tensor.dtype
+        return dtype
+
+    def _encode(self, rows: Rows, shared: Iterable[dict[str, str]] = ()) -> dict[str, Any]:
+        stem = rows.name.removesuffix("weight")
+        scale = self._stored.get(stem + self._method.scale_name)
+        return rows.encode(scale.dtype if scale else None, shared)
+
+    def _checked(self, made: Weights) -> Weights:
+        for name, tensor in made.items() if self._stored else ():
+            if not hasattr(tensor, "dtype"):
+                continue
+            ours, theirs = (tensor.dtype, tuple(tensor.shape)), self._stored.get(name)
+            if ours != theirs:
+                raise SchemaMismatch(
+                    f'the recipe gives tensor "{name}" as {_spelt(*ours)}, but '
+                    f"{self._recipe.folder} has {_spelt(*theirs) if theirs else 'no such tensor'}"
+                )
+        return made
+
+    def _judge(self, seen: Mapping[str, Layer | None]) -> None:
+        """Every rank comes to the same verdict, since `seen` is what they all saw."""
+        for pattern in self._cast.keep:
+            if not any(map(_core.Cast(keep=[pattern]).keeps, seen)):
+                raise InvalidArgument(f'no tensor matches the keep pattern "{pattern}"')
+        if self._stored:
+            self._judge_beside_checkpoint(seen)
+            return
+        layers = list(filter(None, seen.values()))
+        used = set(map(self._scheme_of, layers))
+        for scheme in self._method.schemes:
+            if scheme not in used:
+                raise InvalidArgument(f"the recipe's {scheme.name} applies to none of the layers")
+        if self._listed is not None and (more := self._unlisted(layers) - self._listed):
+            raise InvalidArgument(
+                f'layer "{min(more)}" is not quantised, but the config would not say so; '
+                f"add its whole name to {self._method.skip_list}"
+            )
+
+    def _judge_beside_checkpoint(self, seen: Mapping[str, Layer | None]) -> None:
+        """A trainer may lack whole layers, as transformers lacks a draft head."""
+        lacking = sorted(n for n in self._stored if _CODED.sub("weight", n) not in seen)
+        if lacking:
+            logger.warning(
+                'the weights lack %d of the tensors in %s, such as "%s"',
+                len(lacking),
+                self._recipe.folder,
+                lacking[0],
+            )
+
+
+def _as_torch(name: str, given: Any) -> Any:
+    if hasattr(given, "__array_interface__") and given.dtype.name in map(dtype_name, FLOATS):
+        bits = given.astype(given.dtype.newbyteorder("="), order="C").view(f"i{given.itemsize}")
+        return torch.asarray(bits, device="cpu").view(getattr(torch, given.dtype.name))
+    if isinstance(local := local_part(given), torch.Tensor):
+        try:
+            check_has_memory(local)
+        except InvalidArgument as error:
+            raise InvalidArgument(f'tensor "{name}" {error}') from None
+    return given
+
+
+def _to(tensor: Any, dtype: torch.dtype) -> Any:
+    if isinstance(tensor, Span):
+        return tensor._replace(local=tensor.local.to(dtype))
+    return tensor.detach().to(dtype)
+
+
+def _spelt(dtype: object, shape: Iterable[int]) -> str:
+    return f"{dtype_name(dtype)} {list(shape)}"

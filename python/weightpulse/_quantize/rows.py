@@ -1,0 +1,128 @@
+"""Quantises the rows of a matrix that one rank holds, which may be all of them."""
+
+import array
+import collections
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from weightpulse._errors import InvalidArgument
+from weightpulse._modules.ranks import Span, first_row
+from weightpulse._quantize.scheme import Scheme
+from weightpulse._tensors.borrowed import is_distributed
+
+# The work takes several float32 copies, which on a CPU should stay in its cache.
+_ELEMENTS_AT_ONCE_ON_HOST = 1 << 18
+_ELEMENTS_AT_ONCE_ON_DEVICE = 1 << 24
+
+
+def local_part(tensor: Any) -> Any:
+    if isinstance(tensor, Span):
+        return tensor.local
+    return tensor.to_local() if is_distributed(tensor) else tensor
+
+
+class Rows:
+    """`tensor` is a plain one, a Span, or a DTensor that is sharded by rows.
+
+    Of a band that straddles ranks, only the bounds pass between them.
+    """
+
+    def __init__(self, name: str, tensor: Any, scheme: Scheme, dtype: torch.dtype) -> None:
+        self.name, self._scheme, self._dtype = name, scheme, dtype
+        self._height, width = self._shape = tuple(tensor.shape)
+        local = local_part(tensor).detach()
+        self._is_plain = not (isinstance(tensor, Span) or is_distributed(tensor))
+        start = tensor.start if isinstance(tensor, Span) else 0
+        if start % width or local.numel() % width:
+            raise InvalidArgument(f'tensor "{name}" is sharded within a row, so it has no scales')
+        if width % (scheme.group_size or 1):
+            raise InvalidArgument(
+                f'tensor "{name}" has {width} columns, which groups of {scheme.group_size} do not '
+                "divide; choose another group_size, or ignore the layer"
+            )
+        self._local = local.reshape(-1, width)
+        self._first = first_row(tensor) if is_distributed(tensor) else start // width
+        self._end = self._first + len(self._local)
+        edges = [(self._first, self._first), (self._end, self._end - 1)]
+        self._shared_bands = {
+            row - row % scheme.band
+            for edge, row in edges
+            if edge % scheme.band and edge != self._height and len(self._local)
+        }
+
+    @property
+    def straddles(self) -> bool:
+        return bool(self._shared_bands)
+
+    def copy(self) -> None:
+        """Stop depending on the caller's memory."""
+        self._local = self._local.to(self._dtype, copy=True)
+
+    def shared_bounds(self) -> dict[str, str]:
+        """What the other ranks need, as text."""
+        bounds = {
+            f"{top} {self.name}": self._scheme.bounds(self._padded(top, top + self._scheme.band))
+            for top in self._shared_bands
+        }
+        return {
+            k: array.array("f", b.flatten().tolist()).tobytes().hex() for k, b in bounds.items()
+        }
+
+    def encode(
+        self, scale_dtype: torch.dtype | None, shared: Iterable[dict[str, str]] = ()
+    ) -> dict[str, Any]:
+        """Return this rank's share of each tensor. `shared` is every rank's `shared_bounds`."""
+        if not len(self._local):
+            return {}
+        pieces = collections.defaultdict(list)
+        is_finite = []
+        for top, bottom in self._runs():
+            rows = self._padded(top, bottom)
+            bounds = self._scheme.bounds(rows)
+            for text in filter(None, (each.get(f"{top} {self.name}") for each in shared)):
+                theirs = torch.frombuffer(bytearray.fromhex(text), dtype=torch.float32)
+                bounds = bounds.maximum(theirs.view(bounds.shape).to(bounds.device))
+            is_finite.append(bounds.isfinite().all())
+            for part, piece in self._scheme.encode(rows, bounds, scale_dtype).items():
+                pieces[part].append(piece)
+        if not torch.stack(is_finite).all():
+            raise InvalidArgument(
+                f'tensor "{self.name}" has a NaN or an infinity, which no scale can cover'
+            )
+        shares = {part: self._share(part, each) for part, each in pieces.items()}
+        stem = self.name.removesuffix("weight")
+        return {stem + part: share for part, share in shares.items() if share is not None}
+
+    def _runs(self) -> Iterator[tuple[int, int]]:
+        """Whole bands, a few at a time. A shared one comes alone."""
+        band = self._scheme.band
+        most = _ELEMENTS_AT_ONCE_ON_HOST if self._local.is_cpu else _ELEMENTS_AT_ONCE_ON_DEVICE
+        step = band * max(1, most // self._shape[1] // band)
+        top, end = self._first - self._first % band, self._end + -self._end % band
+        cuts = {*range(top, end, step), end, *self._shared_bands}
+        cuts = cuts.union(each + band for each in self._shared_bands)
+        return zip(sorted(cuts), sorted(cuts)[1:], strict=False)
+
+    def _padded(self, top: int, bottom: int) -> torch.Tensor:
+        """These rows of the matrix, with zeros for those of other ranks."""
+        bottom = min(bottom, self._height)
+        own = self._local[max(0, top - self._first) : bottom - self._first].to(self._dtype)
+        padding = (0, 0, max(0, self._first - top), max(0, bottom - self._end))
+        return torch.nn.functional.pad(own, padding) if any(padding) else own
+
+    def _share(self, part: str, pieces: list[torch.Tensor]) -> Any:
+        """A row that stands for several goes to the rank that holds the first of those."""
+        if part == "weight_shape":
+            return torch.tensor(self._shape, device="cpu") if self._first == 0 else None
+        coded = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        if self._is_plain:
+            return coded
+        ratio, top = self._scheme.rows_for_each(part), self._first - self._first % self._scheme.band
+        top, first, end, height = (
+            math.ceil(row * ratio) for row in (top, self._first, self._end, self._height)
+        )
+        own, width = coded[first - top : end - top], coded.shape[1]
+        return Span(own, (height, width), first * width) if len(own) else None
