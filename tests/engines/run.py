@@ -21,7 +21,7 @@ FAMILIES = {
     "tied": lambda **more: tf.Qwen3Config(**SIZES | more, tie_word_embeddings=True),
     "llama": lambda **more: tf.LlamaConfig(**SIZES | more, attention_bias=True),
     "moe": lambda **more: tf.Qwen3MoeConfig(
-        **SIZES | more, moe_intermediate_size=64, num_experts=4, num_experts_per_tok=2
+        **SIZES | {"moe_intermediate_size": 64} | more, num_experts=4, num_experts_per_tok=2
     ),
     "mamba2": lambda: tf.Mamba2Config(
         vocab_size=512, hidden_size=128, num_hidden_layers=2, num_heads=8, head_dim=32, n_groups=2
@@ -43,6 +43,14 @@ def save_model(family, folder, **sizes):
             if parameter.dim() == 1:
                 parameter += 0.1 * torch.randn(parameter.shape)
     model.save_pretrained(folder)
+    return folder
+
+
+def save_quantized(model, recipe, folder):
+    """The rollout checkpoint for the one in `model`."""
+    with wp.Publisher(f"memory://{folder}", quantize=recipe) as publisher:
+        publisher.publish(tf.AutoModelForCausalLM.from_pretrained(model), 0)
+        wp.sync(f"memory://{folder}", folder)
     return folder
 
 

@@ -14,12 +14,23 @@ import safetensors.torch
 import transformers
 
 import weightpulse as wp
-from engines.run import Run, save_model
+from engines.run import Run, save_model, save_quantized
 from support.engines import Sglang, Vllm
 from support.programs import CLI, ROOT, cli, cli_json, running, wait_for
+from support.recipes import fp8, int4
 from weightpulse.vllm import Client
 
 ENGINES = {"vllm": Vllm, "sglang": Sglang}
+RECIPES = {
+    "fp8": fp8(),
+    "fp8_ue8m0": fp8(scale_fmt="ue8m0"),
+    "fp8_compressed": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"FP8_BLOCK": ["Linear"]},
+    },
+    "int4": int4(),
+    "int4_asymmetric": int4(symmetric=False),
+}
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
 QKV = "model.layers.1.self_attn.qkv_proj.weight"
 
@@ -264,6 +275,55 @@ def rearranged(folder, family):
             with pytest.raises(wp.UnsupportedFormat, match="restart it"):
                 Client(server.address, folder / "run", threads=threads).update(sequence)
         assert (server.call("is_paused")["is_paused"], server.version()) == (True, "unproved")
+
+
+def quantized(folder, recipe, family, how, *options):
+    """A BF16 trainer, and a server that starts from its rollout checkpoint."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
+    model = save_model(family, folder / "model", **sizes, moe_intermediate_size=256)
+    rollout = save_quantized(model, RECIPES[recipe], folder / "rollout")
+    variables = {
+        "SHIM_QUANTIZED": 1,
+        "VLLM_CPU_INT4_W4A8": 0,
+        "SHIM_PACKED": how == "packed" or None,
+    }
+    with Vllm(rollout, *Vllm.EXTENSION, *options, **variables) as server:
+        fresh = answers(server)
+        for other in [None, "int4" if recipe != "int4" else "int4_asymmetric"]:
+            url = folder / f"as {other}"
+            weights = transformers.AutoModelForCausalLM.from_pretrained(model)
+            with wp.Publisher(url, codec="absolute", quantize=RECIPES.get(other)) as publisher:
+                publisher.publish(weights, 0)
+            with pytest.raises(wp.SchemaMismatch):
+                Client(server.address, url).update(1)
+        assert answers(server) == fresh
+
+        run = Run(model, folder / "run", quantize=rollout)
+        client = Client(server.address, run.url)
+        for publish in (run.step, run.go_back, run.step, run.step):
+            done = server.while_generating(lambda: client.update(publish()))  # noqa: B023
+            assert (server.logprobs() == fresh) == (publish == run.go_back)
+            assert done.was_complete == (how != "in_place")
+            if how == "in_place":
+                # The loader widens the scales of compressed-tensors.
+                cast = [name for name in run.first if "proj" in name and recipe == "fp8_compressed"]
+                assert (done.info.from_anchor, len(done.proof.reloaded)) == (False, len(cast))
+        last = answers(server)
+    wp.sync(run.url, folder / "synced")
+    with Vllm(folder / "synced", *options, **variables) as server:
+        assert answers(server) == last
+
+
+def quantized_trl(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = save_model("tied", folder / "model", vocab_size=len(tokenizer), head_dim=64)
+    rollout = save_quantized(model, fp8(), folder / "rollout")
+    for each in (model, rollout):
+        tokenizer.save_pretrained(each)
+    options = [*Vllm.EXTENSION, "--logprobs-mode", "processed_logprobs"]
+    with Vllm(rollout, *options, SHIM_QUANTIZED=1) as server:
+        train = runpy.run_module("engines.with_trl")["train_quantized"]
+        train(server, model, rollout, folder / "run")
 
 
 def restart(folder):

@@ -24,6 +24,13 @@ LONG = [
     "hybrid qwen3.5",
     "rearranged dense",
     "rearranged moe",
+    "quantized fp8 dense in_place",
+    "quantized fp8_ue8m0 moe in_place --tensor-parallel-size 2",
+    "quantized fp8_compressed dense in_place",
+    "quantized fp8 dense packed",
+    "quantized int4 dense reloaded",
+    "quantized int4_asymmetric tied reloaded",
+    "quantized_trl",
     "restart",
     "no_adapter",
 ]
@@ -34,6 +41,7 @@ def test_a_real_server(scenario, tmp_path):
     # The namespace reaches no hub.
     transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     # TRL needs vLLM beside it.
-    python = ROOT / "build/vllm/bin/python" if scenario == "everything vllm" else sys.executable
+    has_trl = scenario in ("everything vllm", "quantized_trl")
+    python = ROOT / "build/vllm/bin/python" if has_trl else sys.executable
     command = [python, "-m", "engines.scenarios", tmp_path, *scenario.split()]
     assert "passed" in isolated(*command, timeout=1200)

@@ -33,7 +33,8 @@ def build(engine, model, url, reward, use_vllm=True, **more):
         vllm_mode="server",
         vllm_server_base_url=engine.address,
     )
-    kind = wp.trl.use(trl.GRPOTrainer, url, dtype="bfloat16", worker=more.pop("worker", None))
+    options = {name: more.pop(name, None) for name in ("worker", "quantize")}
+    kind = wp.trl.use(trl.GRPOTrainer, url, dtype="bfloat16", **options)
     return kind(
         str(model),
         reward,
@@ -56,6 +57,19 @@ def train(engine, model, url, **more):
     assert len({version.digest for version in wp.inspect(url).versions}) == 4
     assert holds(engine, trainer.vllm_generation._iter_named_params())
     assert trainer.published.bytes < trainer.published.dense_bytes / 2
+
+
+def train_quantized(engine, model, rollout, url):
+    def reward(completion_ids, **_):
+        return [float(ids[0] % 7) for ids in completion_ids]
+
+    trainer = build(engine, model, url, reward, quantize=rollout)
+    trainer.train()
+    digests = [version.digest for version in wp.inspect(url).versions]
+    last = wp.Publisher("memory://last", quantize=rollout).publish(trainer.model, 0)
+    assert (digests[0], digests[-1], len(set(digests))) == (wp.digest(rollout), last.digest, 4)
+    proof = wp.vllm.Client(engine.address, url).update(4).proof
+    assert (engine.version(), proof.reloaded, proof.unused) == ("4", [], [])
 
 
 def train_asynchronously(engine, model, url):

@@ -1,6 +1,7 @@
 """Placements that are given, or traced from loaders like those of engines."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -274,3 +275,72 @@ def test_settings_that_fix_nothing_by_mistake_are_refused(monkeypatch, given):
     monkeypatch.setenv(VARIABLE, given)
     with pytest.raises(wp.InvalidArgument, match=VARIABLE):
         fixed_settings()
+
+
+BF16, FP8 = {"weight": torch.bfloat16}, {"weight": torch.float8_e4m3fn}
+SCALED = FP8 | {"weight_scale": torch.float32}
+
+
+class Lenient(torch.nn.Module):
+    """Like an engine's, its loader casts what it knows and skips the rest."""
+
+    def __init__(self, parts):
+        super().__init__()
+        self.layer = torch.nn.ParameterDict(
+            {part: torch.nn.Parameter(t, requires_grad=False) for part, t in parts.items()}
+        )
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            if name in (own := dict(self.named_parameters())):
+                own[name].copy_(tensor)
+
+
+@pytest.mark.parametrize("knows_its_start", [True, False])
+@pytest.mark.parametrize(
+    ("held", "sent"),
+    [
+        (SCALED, BF16),
+        (SCALED, FP8),
+        (BF16, SCALED),
+        (SCALED | {"weight_zero_point": torch.int8}, SCALED),
+        (SCALED, SCALED | {"weight_zero_point": torch.int8}),
+        (SCALED, SCALED | {"weight": torch.int8}),
+        (SCALED, SCALED | {"weight_scale": torch.uint8}),
+    ],
+)
+def test_a_stream_that_is_quantised_otherwise_is_refused(tmp_path, held, sent, knows_its_start):
+    def tensors(dtypes, prefix="layer."):
+        return {prefix + part: torch.ones(4, 4).to(dtype) for part, dtype in dtypes.items()}
+
+    safetensors.torch.save_file(tensors(held), first := tmp_path / "first.safetensors")
+    wp.Publisher(tmp_path / "run", background=False).publish(tensors(sent), 0)
+    model, start = Lenient(tensors(held, "")), first if knows_its_start else None
+    with pytest.raises(wp.SchemaMismatch, match="layer"):
+        PlacedSubscriber(tmp_path / "run", model, started_from=start).fetch()
+
+
+def test_a_quantised_model_whose_loader_cannot_be_traced_needs_scales(tmp_path):
+    module = Toy({"w": (4, 4)}, {"layer.weight": lambda model, tensor: tensor.max().item()})
+    model = TracedModel(module)
+    model.is_converted, model.stored_as = True, "fp8"
+    with pytest.raises(wp.SchemaMismatch, match="the stream is not"):
+        PlacedSubscriber(Run(tmp_path, {"layer.weight": (4, 4)}).url, model).fetch()
+
+
+def test_packed_shapes_that_share_a_place_and_numbers_that_are_copied_do_no_harm(tmp_path):
+    """As vLLM does for a fused INT4 layer, and for the scales of an FP8 model's attention."""
+    run = Run(tmp_path, {"w": (4, 4), "q.weight_shape": (2,), "k.weight_shape": (2,)})
+    loaders = dict.fromkeys(run.weights, lambda model, tensor: model.shape.copy_(tensor))
+    module = Toy({"w": (4, 4), "shape": (2,)}, loaders | {"w": lambda m, t: m.w.copy_(t)})
+    model, scale = TracedModel(module.load_weights(run.weights.items())), torch.zeros(())
+    method = SimpleNamespace(process_weights_after_loading=lambda layer: scale.copy_(1.0))
+    model.post_processors = lambda: [(module, method)]
+    subscriber = PlacedSubscriber(run.url, model, started_from=run.first)
+    run.step()
+    update = subscriber.fetch()
+    update.commit()
+    assert (update.is_complete, subscriber.prove().proved) == (False, ["w"])
+    assert bits({"w": module.w, "scale": scale}) == bits(
+        {"w": run.weights["w"], "scale": torch.ones(())}
+    )

@@ -14,6 +14,7 @@ import transformers as tf
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import weightpulse as wp
+from support.devices import BACKEND, device_of
 from support.models import CAUSAL, SIZES, build, held, load, logits, nudge, stored
 from support.recipes import compressed, compressed_by_the_library, fp8, int4, plain_fp8, spread
 from support.weights import bits
@@ -167,6 +168,15 @@ def test_layers_that_are_left_are_named_whole_in_the_config(tmp_path):
     assert "lm_head" in listed
 
 
+def test_layers_that_a_model_keeps_precise_are_left_and_named(tmp_path):
+    model = build("dense")
+    model._keep_in_fp32_modules = ["o_proj"]
+    folder = synced(model, tmp_path, SMALL)
+    names = [f"model.layers.{layer}.self_attn.o_proj" for layer in (0, 1)]
+    assert config_in(folder)["quantization_config"]["modules_to_not_convert"] == ["lm_head", *names]
+    assert [name for name in stored(folder) if "o_proj" in name] == [f"{n}.weight" for n in names]
+
+
 def test_presets_and_mixed_groups_become_a_config_that_loads(tmp_path):
     groups = {"FP8_DYNAMIC": ["re:.*self_attn.*proj"], "W4A16": ["Linear"]}
     model = wide(hidden_size=128, intermediate_size=128, num_hidden_layers=1)
@@ -206,6 +216,18 @@ def test_a_version_depends_only_on_its_weights_and_a_restart_needs_no_anchor(tmp
     assert done.digest == wp.Publisher(tmp_path / "fresh", **options).publish(model, 0).digest
     with pytest.raises(wp.SchemaMismatch):
         wp.Subscriber(tmp_path / "run", build("moe")).fetch()
+
+
+@pytest.mark.parametrize("diff_on_device", [False, True])
+def test_weights_on_a_gpu_or_its_stand_in_give_the_same_version(diff_on_device, tmp_path):
+    recipe = SMALL | {"scale_fmt": "ue8m0"}  # Dividing by these is exact on any device.
+    with device_of(BACKEND) as device:
+        publisher = wp.Publisher(tmp_path / "gpu", quantize=recipe, diff_on_device=diff_on_device)
+        for step in range(2):
+            state = build("dense").state_dict()
+            expected = digest_of(state, recipe, tmp_path / str(step))
+            assert publisher.publish(device.on(state), step).digest == expected
+        publisher.close()
 
 
 def test_an_adapter_is_merged_first(tmp_path):
@@ -336,7 +358,10 @@ def test_weights_that_do_not_suit_the_recipe_publish_nothing(tmp_path):
     model.config.save_pretrained(tmp_path / "files")
     embeddings = int4(8)
     embeddings["config_groups"]["group_0"]["targets"].append("Embedding")
+    heads = int4(8) | {"ignore": []}
+    heads["config_groups"]["group_0"]["targets"].append("lm_head")
     for weights, recipe, options, cause in [
+        (build("tied"), heads, {}, "lm_head.*tied"),
         (model, int4(32), {}, "down_proj.*48 columns"),
         (model, SMALL, {"keep": "*up_proj*", "dtype": "bfloat16"}, "must stay float32"),
         (state, SMALL, {"keep": "typo"}, "keep pattern"),

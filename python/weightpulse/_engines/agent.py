@@ -51,9 +51,11 @@ class Agent(TracedModel):
     a rank that waited on the engine's thread could block another's step, and so itself.
     """
 
-    def __init__(self, module: torch.nn.Module, started_from: str | None) -> None:
-        """`started_from` is a folder or a name on the Hub."""
+    def __init__(self, module: torch.nn.Module, started_from: str | None, config: Any) -> None:
+        """`started_from` is a folder or a name on the Hub, and `config` that of transformers."""
         super().__init__(module)
+        if isinstance(recipe := getattr(config, "quantization_config", None), dict):
+            self.stored_as = recipe.get("quant_method")
         self._started_from = started_from
         self._job: _Job | None = None
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()

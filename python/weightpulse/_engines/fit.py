@@ -1,6 +1,7 @@
 """Checks a traced stream against its model, before anything is paused or written."""
 
 import collections
+import re
 from collections.abc import Mapping
 
 import torch
@@ -9,8 +10,66 @@ from weightpulse._engines.trace import Trace
 from weightpulse._errors import SchemaMismatch, logger
 from weightpulse._modules.trace import storage_of
 from weightpulse._modules.views import Shape
+from weightpulse._tensors.borrowed import dtype_name
 
 Shapes = Mapping[str, Shape]
+Dtypes = Mapping[str, torch.dtype]
+
+_CODED_PART = re.compile(r"weight(_packed|_scale|_scale_inv|_global_scale|_zero_point)?")
+
+
+def check_quantization(found: Trace, stream: Dtypes, first: Dtypes, needs_codes: bool) -> None:
+    """Raise SchemaMismatch unless the stream is quantised as the model is.
+
+    A loader casts whatever it is given, and keeps or skips a scale without a word.
+
+    Args:
+        first: As for `check_fit`.
+        needs_codes: The model's config says that its checkpoint is quantised.
+    """
+    advice = "; publish with the model's own recipe as `quantize`, or with none if it has none"
+    ours, theirs = _coded_parts(stream), _coded_parts(first)
+    for layer, parts in ours.items():
+        if (wanted := theirs.get(layer, parts)) != parts:
+            raise SchemaMismatch(
+                f'layer "{layer}" has {_spelt(parts)} in the stream, '
+                f"but {_spelt(wanted)} in the model's checkpoint{advice}"
+            )
+    used = found.boxes.keys() | found.computed
+    taken = used | found.failed.keys() | found.kept
+    for name in sorted(stream.keys() - first.keys()):
+        layer, _, part = name.rpartition(".")
+        if part not in ours.get(layer, ()):
+            continue
+        if name not in taken and f"{layer}.weight" in used:
+            raise SchemaMismatch(f'the model\'s loader ignores tensor "{name}"{advice}')
+        sorts = [_sort_of(part, each) for each in found.casts.get(name, ())]
+        if len(set(sorts)) > 1:
+            raise SchemaMismatch(
+                f'the model\'s loader casts tensor "{name}" from {sorts[0]} to {sorts[1]}{advice}'
+            )
+    if needs_codes and not first and not any(len(parts) > 1 for parts in ours.values()):
+        raise SchemaMismatch(f"the model is quantised, but the stream is not{advice}")
+
+
+def _coded_parts(dtypes: Dtypes) -> dict[str, dict[str, str]]:
+    """For each layer, the tensors that make up its weight."""
+    layers: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name, dtype in dtypes.items():
+        layer, _, part = name.rpartition(".")
+        if _CODED_PART.fullmatch(part):
+            layers[layer][part] = _sort_of(part, dtype)
+    return dict(layers)
+
+
+def _sort_of(part: str, dtype: torch.dtype) -> str:
+    """A cast within a sort keeps the meaning."""
+    is_plain = dtype.is_floating_point and (dtype.itemsize > 1 or "scale" in part)
+    return "float" if is_plain else dtype_name(dtype)
+
+
+def _spelt(parts: dict[str, str]) -> str:
+    return " and ".join(f"{dtype} {part}" for part, dtype in sorted(parts.items()))
 
 
 def check_fit(

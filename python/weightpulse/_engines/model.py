@@ -9,7 +9,7 @@ import torch
 
 from weightpulse import _core
 from weightpulse._devices.handles import Devices
-from weightpulse._engines.fit import check_fit
+from weightpulse._engines.fit import check_fit, check_quantization
 from weightpulse._engines.state import Snapshot
 from weightpulse._engines.trace import storages_read, trace
 from weightpulse._errors import InvalidArgument, SchemaMismatch
@@ -99,6 +99,8 @@ class TracedModel(PlacedModel):
     is_offloaded = False
     # See `check_fit`.
     is_converted = False
+    # The `quant_method` in the model's config, if it has one.
+    stored_as: str | None = None
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__(())
@@ -130,6 +132,12 @@ class TracedModel(PlacedModel):
         }
         found = trace(self.module, self.load_some, blanks)
         shapes, first = ({e["name"]: e["shape"] for e in each} for each in (tensors, started_from))
+        dtypes, first_dtypes = (
+            {e["name"]: torch_dtype_and_shape(e)[0] for e in each}
+            for each in (tensors, started_from)
+        )
+        needs_codes = self.stored_as in ("fp8", "compressed-tensors")
+        check_quantization(found, dtypes, first_dtypes, needs_codes)
         check_fit(self.module, found, shapes, first, self.is_converted)
         rearranged = set(blanks) if self.is_offloaded else found.failed.keys() | found.kept
         by_loader = rearranged | found.computed

@@ -29,6 +29,7 @@ class Trace:
 
     boxes: dict[str, dict[object, tuple[Shape, torch.Tensor]]] = field(default_factory=dict)
     computed: set[str] = field(default_factory=set)
+    casts: dict[str, tuple[torch.dtype, torch.dtype]] = field(default_factory=dict)  # From, to.
     kept: set[str] = field(default_factory=set)  # It holds on to the tensor, or was not tried.
     failed: dict[str, Exception] = field(default_factory=dict)
     # For each storage of the model, the bytes of each view that is written, and who writes any.
@@ -102,6 +103,8 @@ class _Tracer(Watch):
             return func(*args, **kwargs)
         if func is aten.copy_.default and live and names and self._place(args[1], args[0]):
             return args[0]
+        if func is aten.copy_.default and live and names:
+            self.trace.casts |= dict.fromkeys(names, (args[1].dtype, args[0].dtype))
         if written:
             self.trace.computed |= names
             for each in written:
@@ -186,6 +189,10 @@ def trace(module: torch.nn.Module, load: Load, blanks: Mapping[str, torch.Tensor
             if twin in found.boxes and blanks[twin].shape == blanks[name].shape:
                 found.boxes[name] = found.boxes[twin]
                 writers.add(name)
+    # A fused layer has one place for the shapes of all its packed parts, and the last one stays.
+    for writers in found.writers.values():
+        if len(writers) > 1:
+            found.computed.update(name for name in writers if name.endswith(".weight_shape"))
     # Whatever the loader works out from the model's memory must be worked out again.
     for storage in tracer.read:
         found.computed |= found.writers.get(storage, set())
@@ -198,8 +205,9 @@ class _Reads(Watch):
         self.storages: set[int] = set()
 
     def handle(self, func: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]) -> Any:
-        if func is not aten.copy_.default or view_key(args[0]) != view_key(args[1]):
-            self.storages.update(map(storage_of, read))
+        if func is aten.copy_.default:  # Its source may be a number, or the target itself.
+            read = [each for each in read if view_key(each) != view_key(args[0])]
+        self.storages.update(map(storage_of, read))
         return func(*args, **kwargs)
 
 

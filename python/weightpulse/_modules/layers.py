@@ -47,18 +47,24 @@ def layers_of(model: Any, tensors: Mapping[str, tuple[Shape, str]]) -> dict[str,
     """`tensors` gives each one of the checkpoint its shape, and its name in `model`."""
     modules = dict(walk(model))
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    delicate = [
+        re.compile(each.replace("*", ".*"))
+        for key in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for each in getattr(model, key, None) or ()
+    ]
     layers = {}
     for name, (shape, in_memory) in tensors.items():
         owner = in_memory.rpartition(".")[0]
         layer, module = layer_by_name(name, shape), modules.get(f"{owner}." if owner else "")
         if not layer:
             continue
-        if layer.kind == Kind.FUSED_EXPERTS:
+        kind = Kind.LINEAR if owner.endswith("experts") else _kind_of(module)
+        if layer.kind in (Kind.FUSED_EXPERTS, Kind.HEAD):
             kind = layer.kind
-        elif module is head or layer.kind == Kind.HEAD:
+        elif module is head and head is not None:
             kind = Kind.HEAD
-        else:
-            kind = Kind.LINEAR if owner.endswith("experts") else _kind_of(module)
+        elif kind == Kind.LINEAR and any(each.search(in_memory) for each in delicate):
+            kind = Kind.OTHER
         layers[name] = Layer(kind, tuple(dict.fromkeys([*layer.names, owner])))
     return layers
 

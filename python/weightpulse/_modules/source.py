@@ -49,6 +49,8 @@ class ModuleSource:
         self._module: weakref.ref[Any] | None = None
         self._outline: object = None
         self._settings: object = None
+        self._layers: dict[str, Layer] | None = None
+        self.is_all_views = False
         self.cast = cast
         self.views = ""
         self.places: object = None
@@ -148,7 +150,7 @@ class ModuleSource:
         memory = form.memory(tensors)
         self._wires = form.views.all_wires(memory)
         self._splits: dict[str, bool] = {}
-        self._layers: dict[str, Layer] | None = None
+        self._layers = None
         dtypes = {name: memory[wire.boxes[0].memory].dtype for name, wire in self._wires.items()}
         self.cast = (
             self._cast_for(form, form.model_of(model), dtypes) if not self._is_live else self._asked

@@ -63,7 +63,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _read(files: list[Path], get: Callable[[Any, str], Entry]) -> dict[str, Entry]:
-    entries = {}
+    entries: dict[str, Entry] = {}
     for path in files:
         if not path.exists():
             raise NotFound(f"{path} does not exist")

@@ -76,7 +76,7 @@ class _Fp8:
             config, {"quant_method", "weight_block_size", "dequantize", *self._LISTS}, choices
         )
         # vLLM would take a missing size for one scale to a tensor.
-        self._config = {"activation_scheme": "dynamic", "weight_block_size": [128, 128], **config}
+        self._config = {"weight_block_size": [128, 128], **config, "activation_scheme": "dynamic"}
         block = self._config["weight_block_size"]
         if not (isinstance(block, list) and len(block) == 2):
             _refuse("weight_block_size", block, "give rows and columns, such as [128, 128]")

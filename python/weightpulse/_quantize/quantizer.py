@@ -3,7 +3,7 @@
 import collections
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +51,20 @@ class Quantizer:
     def begin(
         self,
         cast: _core.Cast,
+        anchor: bool,
         layers: Mapping[str, Layer],
         twins: Mapping[str, str],
-        anchor: bool,
+        wanted: Container[str] = (),
     ) -> None:
-        """`layers` are a module's, and `twins` tied names to send though it would not save them."""
-        self._cast, self._layers, self._twins = cast, layers, twins
+        """`layers` are a module's, and `twins` its tied names, which are sent only if `wanted`."""
+        self._cast, self._layers = cast, layers
+        self._twins = {name: first for name, first in twins.items() if name in wanted}
+        for name in twins.keys() & layers.keys() if not self._stored else ():
+            if self._scheme_of(layers[name]):
+                raise InvalidArgument(
+                    f'the recipe quantises "{name}", which is tied to "{twins[name]}"; '
+                    f"add its layer to {self._method.skip_list}"
+                )
         self._is_judged &= not anchor
         self._seen: dict[str, Layer | None] = {}
         self._waiting: list[Rows] = []

@@ -22,7 +22,9 @@ class Scheme:
     def __init__(self, name: str, scheme: QuantizationScheme) -> None:
         self.name, self._scheme, self._weights = name, scheme, scheme.weights
         self.group_size = self._weights.group_size if self._weights.strategy == "group" else None
-        self._height, self._width = self._weights.block_structure or (1, self.group_size)
+        block = self._weights.block_structure or (1, self.group_size)
+        self._height: int = block[0]
+        self._width: int | None = block[1]  # None for a whole row.
         self._packs_zeros = scheme.format == "pack-quantized" and not self._weights.symmetric
         self.band: int = 32 if self._packs_zeros else self._height
         self._compressor = BaseCompressor.get_value_from_registry(scheme.format)
@@ -32,7 +34,7 @@ class Scheme:
         height, width = self._height, self._width or rows.shape[1]
         padding = (0, -rows.shape[1] % width, 0, -len(rows) % height)
         padded = torch.nn.functional.pad(rows, padding) if any(padding) else rows
-        blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+        blocks: torch.Tensor = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
         if self._weights.symmetric:
             return blocks.abs().amax(1).amax(2).expand(2, -1, -1).float().contiguous()
         return torch.stack([-blocks.amin((1, 3)), blocks.amax((1, 3))]).float()

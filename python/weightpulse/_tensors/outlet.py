@@ -119,9 +119,7 @@ class Outlet:
         )
         tensors = source.look(weights)
         if self.quantizer:
-            layers, twins = source.layers(weights)
-            wanted = {name: first for name, first in twins.items() if name in self._names}
-            self.quantizer.begin(source.cast, layers, wanted, anchor)
+            self.quantizer.begin(source.cast, anchor, *source.layers(weights), self._names)
         else:
             self.cast, self.views = source.cast, source.views
         if self._publisher and (files := source.new_files(weights, self._files)) is not None:
@@ -183,7 +181,7 @@ class Outlet:
     def _look_at_tensors(
         self, quantizer: Quantizer, weights: Weights | Pairs, anchor: bool
     ) -> None:
-        quantizer.begin(self._asked, {}, {}, anchor)
+        quantizer.begin(self._asked, anchor, {}, {})
         if self._source or self._seen is not None:
             self._source, self._untold = None, {}
         self._describe(weights if isinstance(weights, Mapping) and not self.transform else {})

@@ -19,7 +19,9 @@ class SglangAgent(Agent):
         self._refusal = manager._weight_update_error
         config, offload = self._runner.model_config, get_exec().offload
         is_dummy = get_model().load_format == "dummy"
-        super().__init__(self._runner.model, None if is_dummy else config.model_path)
+        super().__init__(
+            self._runner.model, None if is_dummy else config.model_path, config.hf_config
+        )
         self.is_offloaded = offload.cpu_offload_gb > 0 or offload.offload_group_size > 0
         self.is_converted = config.quantization is not None
 

@@ -20,9 +20,10 @@ class VllmAgent(Agent):
     def __init__(self, worker: Any) -> None:
         self._worker, self._config = worker, worker.vllm_config
         is_dummy = self._config.load_config.load_format == "dummy"
-        super().__init__(worker.get_model(), None if is_dummy else self._config.model_config.model)
+        model = self._config.model_config
+        super().__init__(worker.get_model(), None if is_dummy else model.model, model.hf_config)
         self.is_offloaded = direct.direct_reload_refusal(self._config) == "weight offloading"
-        self.is_converted = self._config.model_config.quantization is not None or any(
+        self.is_converted = model.quantization is not None or any(
             not each.numel() for each in self.module.parameters()
         )
         self._is_asleep = False
