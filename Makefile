@@ -36,7 +36,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
-	dist gpu-kit study bench bench-engines bench-gpu bench-modules bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-engines test-long test-neon \
+	dist gpu-kit study bench bench-engines bench-gpu bench-modules bench-quantize bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-engines test-long test-neon \
 	test-network test-release test-sanitizers test-simulation clean
 
 $(BIN)/pip:
@@ -168,6 +168,10 @@ bench-gpu: setup .venv/has-bench
 
 bench-modules: setup .venv/has-bench
 	$(BIN)/python benchmarks/modules.py
+
+bench-quantize: setup .venv/has-bench
+	@scripts/install-packages $(BENCH_PACKAGES)
+	$(BIN)/python benchmarks/quantize.py $(ARGS)
 
 bench-streams: setup .venv/has-bench
 	$(BIN)/python benchmarks/streams.py $(ARGS)

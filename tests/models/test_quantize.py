@@ -29,6 +29,7 @@ COMPRESSED = {
     "int3": int4(32, num_bits=3),
     "int8 by channel": compressed("int-quantized", DYNAMIC | {"type": "int"}, strategy="channel"),
     "fp8 by channel": compressed("float-quantized", DYNAMIC, type="float", strategy="channel"),
+    "fp8 weights alone": compressed("naive-quantized", type="float", strategy="channel"),
     "fp8 by block": compressed(
         "float-quantized", DYNAMIC, type="float", strategy="block", block_structure=[24, 32]
     ),
@@ -333,7 +334,8 @@ def test_a_rollout_checkpoint_that_the_recipe_cannot_give_is_refused(tmp_path, c
         (int4(actorder="group"), "actorder"),
         (int4(rounding="up"), "rounding"),
         (int4(16, type="float", strategy="tensor_group"), "tensor_group"),
-        (int4(type="float"), "float4 weights in the format 'pack-quantized'"),
+        (int4(type="float"), "format for float4 weights is 'pack-quantized'"),
+        (compressed("mxfp8-quantized", **MX | {"group_size": 64}), "group_size is 64"),
         (int4() | {"format": "marlin-24"}, "marlin-24"),
         (int4() | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         (int4() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),

@@ -5,9 +5,11 @@ import sys
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 import inputs
 import measure
+import quantize
 import weightpulse as wp
 from support.programs import ROOT
 
@@ -62,3 +64,12 @@ def test_a_dry_run_of_the_gpu_benchmark_keeps_every_worker_identical():
     table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "no GPU" in table
     assert len([line for line in table.splitlines() if line.startswith("|")]) == 2 + 5
+
+
+def test_the_share_that_rounding_hides_is_that_of_a_known_step(tmp_path):
+    # INT4's scale is 1 here, so of each three weights that move, one gets another code.
+    old = {"up.weight": torch.tensor([[7.5, 1, 1, 1] * 32]).bfloat16()}
+    new = {"up.weight": old["up.weight"] + torch.tensor([0, 0.25, 0.25, 1] * 32).bfloat16()}
+    _, files = quantize.measure([old, new], quantize.recipes(old)["INT4 by 128"], tmp_path, 1)
+    row = quantize.within_layers([old, new], list(map(quantize.load, files)))
+    assert row["hidden, %"] == pytest.approx(200 / 3)

@@ -15,6 +15,16 @@ from weightpulse._quantize.scheme import BlockFp8, Scheme
 
 Config = dict[str, Any]
 
+_INTEGERS = {f"int{bits}" for bits in range(2, 9)}
+_WEIGHTS_IN_FORMAT = {
+    "pack-quantized": _INTEGERS,
+    "int-quantized": _INTEGERS,
+    "float-quantized": {"float8"},
+    "naive-quantized": {"float8", *_INTEGERS},
+    "mxfp4-pack-quantized": {"float4"},
+    "mxfp8-quantized": {"float8"},
+}
+
 
 class Method(Protocol):
     schemes: list[Scheme]
@@ -53,12 +63,14 @@ def _refuse(key: str, value: object, reason: str = "") -> NoReturn:
     )
 
 
-def _check_keys(config: Config, free: set[str], choices: dict[str, tuple[object, ...]]) -> None:
+def _check_keys(
+    config: Config, free: set[str], choices: dict[str, tuple[object, ...]], within: str = ""
+) -> None:
     """Any other key must ask for nothing."""
     for key, value in config.items():
         if value and key not in free and value not in choices.get(key, ()):
             known = " or ".join(map(repr, choices.get(key, ())))
-            _refuse(key, value, known and f"use {known}")
+            _refuse(within + key, value, known and f"use {known}")
 
 
 class _Fp8:
@@ -118,14 +130,6 @@ class _Fp8:
 class _Compressed:
     scale_name = "weight_scale"
     skip_list = "ignore"
-    # The type and the widths of the weights that each format holds.
-    _FORMATS: dict[str, tuple[str, range]] = {  # noqa: RUF012
-        "pack-quantized": ("int", range(2, 9)),
-        "int-quantized": ("int", range(2, 9)),
-        "float-quantized": ("float", range(8, 9)),
-        "mxfp4-pack-quantized": ("float", range(4, 5)),
-        "mxfp8-quantized": ("float", range(8, 9)),
-    }
 
     def __init__(self, config: Config) -> None:
         free = {"quant_method", "config_groups", "format", "ignore", "quantization_status"}
@@ -205,32 +209,21 @@ class _Compressed:
                 dynamic = getattr(activations.dynamic, "value", activations.dynamic)
                 _refuse(f"{name}.{key}.dynamic", dynamic, "their scales need calibration")
 
-    def _check_weights(self, name: str, group: QuantizationScheme) -> None:
-        weights = group.weights.model_dump(mode="json")
-        strategies = ("channel", "group", "block") if weights["symmetric"] else ("channel", "group")
-        _check_keys(
-            {f"{name}.weights.{key}": value for key, value in weights.items()},
-            {
-                f"{name}.weights.{key}"
-                for key in ("num_bits", "type", "symmetric", "group_size", "block_structure")
-            }
-            | {f"{name}.weights.zp_dtype"},
-            {
-                f"{name}.weights.strategy": strategies,
-                f"{name}.weights.observer": ("minmax", "memoryless_minmax", "static_minmax"),
-                f"{name}.weights.scale_dtype": ("torch.uint8",) * group.format.startswith("mx"),
-            },
-        )
-        kind, widths = self._FORMATS.get(group.format, ("", range(0)))
-        is_mx = (weights["group_size"], weights.get("scale_dtype")) == (32, "torch.uint8")
-        if not (
-            weights["type"] == kind
-            and weights["num_bits"] in widths
-            and is_mx == group.format.startswith("mx")
-            and (weights["symmetric"] or kind == "int")
-        ):
-            sort = "" if weights["symmetric"] else "asymmetric "
-            raise InvalidArgument(
-                f"the recipe's {name} has {sort}{weights['type']}{weights['num_bits']} weights in "
-                f"the format {group.format!r}, which weightpulse does not support"
-            )
+    @staticmethod
+    def _check_weights(name: str, group: QuantizationScheme) -> None:
+        weights, is_mx = group.weights.model_dump(mode="json"), group.format.startswith("mx")
+        free = {"num_bits", "type", "symmetric", "group_size", "block_structure", "zp_dtype"}
+        choices: dict[str, tuple[object, ...]] = {
+            "strategy": ("channel", "group", "block")[: 3 if weights["symmetric"] else 2],
+            "observer": ("minmax", "memoryless_minmax", "static_minmax"),
+            "scale_dtype": ("torch.uint8",) if is_mx else (),
+        }
+        _check_keys(weights, free, choices, f"{name}.weights.")
+        sort = f"{weights['type']}{weights['num_bits']}"
+        if weights["type"] == "float" and not weights["symmetric"]:
+            sort = f"asymmetric {sort}"
+        if sort not in _WEIGHTS_IN_FORMAT.get(group.format, ()):
+            _refuse(f"format for {sort} weights", group.format)
+        for key, needed in {"group_size": 32, "scale_dtype": "torch.uint8"}.items():
+            if is_mx and weights.get(key) != needed:
+                _refuse(f"{name}.weights.{key}", weights.get(key), f"use {needed!r}")
