@@ -64,6 +64,13 @@ def test_the_snippet_for_other_engines(tmp_path):
     )
 
 
+def test_the_snippet_for_quantised_rollouts(tmp_path):
+    names = surroundings() | {"url": tmp_path}
+    exec(*snippets(ROOT / "docs/quantization.md", "python"), names)
+    dtypes = {each.name: each.dtype for each in weightpulse.inspect(tmp_path).tensors}
+    assert dtypes == {"weight": "F8_E4M3", "weight_scale_inv": "F32", "bias": "BF16"}
+
+
 def test_commands(tmp_path):
     trainer = Trainer()
     for step in (70, 71):
