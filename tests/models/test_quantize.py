@@ -293,6 +293,7 @@ def test_a_rollout_checkpoint_that_the_recipe_cannot_give_is_refused(tmp_path, c
     edits = {
         "input_scale.*calibration": lambda t: t.update({UP[:-6] + "input_scale": torch.ones(1)}),
         r"scale_inv.*\[6, 4\].*\[1\]": lambda t: t.update({f"{UP}_scale_inv": torch.ones(1)}),
+        "zero_point.*symmetric": lambda t: t.update({f"{UP}_zero_point": torch.ones(1)}),
         "model.norm.weight.*no such tensor": lambda t: t.pop("model.norm.weight"),
         "no tensor .weight_scale_inv": lambda t: [t.pop(n) for n in list(t) if "scale" in n],
     }
@@ -372,6 +373,7 @@ def test_weights_that_do_not_suit_the_recipe_publish_nothing(tmp_path):
         (moe.state_dict(), int4(8), {}, "fused experts"),
         ({"norm.weight": torch.ones(4)}, SMALL, {}, "none of the layers"),
         (state | {UP: state[UP].to(torch.float8_e4m3fn)}, SMALL, {}, "quantised already"),
+        (state | {UP: state[UP].double().numpy()}, SMALL, {}, "up_proj.*float64"),
         (state | {UP: state[UP].to("meta")}, SMALL, {}, "up_proj.*meta"),
         (state | {"extra": [1]}, SMALL, {}, "extra.*list"),
         (

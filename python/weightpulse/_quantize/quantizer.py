@@ -113,9 +113,8 @@ class Quantizer:
             casts: dict[torch.dtype, Any] = {}
             for name, given in group.items():
                 tensor = _as_torch(name, given)
-                if not isinstance(tensor, (torch.Tensor, Span)) or not isinstance(name, str):
-                    made[name] = given  # What describes it to the core has the words for this.
-                elif scheme := self._scheme_for(name, tensor):
+                is_named_array = isinstance(name, str) and hasattr(tensor, "shape")
+                if is_named_array and (scheme := self._scheme_for(name, tensor)):
                     rows = Rows(name, tensor, scheme, self._dtype_before(name, tensor))
                     if not rows.straddles:
                         made |= self._encode(rows)
@@ -123,6 +122,8 @@ class Quantizer:
                     if not is_lasting:
                         rows.copy()
                     self._waiting.append(rows)
+                elif not is_named_array or not isinstance(tensor, (torch.Tensor, Span)):
+                    made[name] = given  # If it is no tensor, the core's description will say so.
                 else:
                     dtype = self._dtype_left(name, tensor)
                     if dtype not in casts:
@@ -157,9 +158,10 @@ class Quantizer:
         if not layer or 0 in tensor.shape:
             return None
         scheme = self._scheme_of(layer)
+        if name in self._stored and self._stored[name].dtype in FLOATS:
+            return None
         if self._stored and layer.kind != Kind.FUSED_EXPERTS:
-            is_quantised = name.removesuffix("weight") + self._method.scale_name in self._stored
-            scheme = self._scheme_of(layer._replace(kind=Kind.LINEAR)) if is_quantised else None
+            scheme = self._scheme_of(layer._replace(kind=Kind.LINEAR))
         if not scheme:
             return None
         if layer.kind == Kind.FUSED_EXPERTS:
@@ -169,10 +171,15 @@ class Quantizer:
             )
         if layer.kind == Kind.EMBEDDING and not self._stored:
             raise InvalidArgument(f'the recipe quantises the embedding "{name}"; ignore that layer')
-        if tensor.dtype not in FLOATS:
+        if dtype_name(tensor.dtype) not in map(dtype_name, FLOATS):
             raise InvalidArgument(
-                f'tensor "{name}" is {dtype_name(tensor.dtype)}, so it cannot be quantised; '
-                "publish weights that are quantised already without a recipe"
+                f'tensor "{name}" is {dtype_name(tensor.dtype)}, but a recipe takes floats of 16 '
+                "or 32 bits; weights that are quantised already need none"
+            )
+        zeros = f"{name}_zero_point"
+        if zeros in self._stored and scheme.is_symmetric:
+            raise SchemaMismatch(
+                f'{self._recipe.folder} has "{zeros}", but its recipe is symmetric'
             )
         return scheme
 
@@ -211,13 +218,11 @@ class Quantizer:
 
     def _checked(self, made: Weights) -> Weights:
         for name, tensor in made.items() if self._stored else ():
-            if not hasattr(tensor, "dtype"):
-                continue
-            ours, theirs = (tensor.dtype, tuple(tensor.shape)), self._stored.get(name)
-            if ours != theirs:
+            theirs = _spelt(self._stored[name]) if name in self._stored else "no such tensor"
+            if hasattr(tensor, "dtype") and _spelt(tensor) != theirs:
                 raise SchemaMismatch(
-                    f'the recipe gives tensor "{name}" as {_spelt(*ours)}, but '
-                    f"{self._recipe.folder} has {_spelt(*theirs) if theirs else 'no such tensor'}"
+                    f'the recipe gives tensor "{name}" as {_spelt(tensor)}, '
+                    f"but {self._recipe.folder} has {theirs}"
                 )
         return made
 
@@ -270,5 +275,5 @@ def _to(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor.detach().to(dtype)
 
 
-def _spelt(dtype: object, shape: Iterable[int]) -> str:
-    return f"{dtype_name(dtype)} {list(shape)}"
+def _spelt(tensor: Any) -> str:
+    return f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"

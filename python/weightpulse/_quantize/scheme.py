@@ -25,7 +25,8 @@ class Scheme:
         block = self._weights.block_structure or (1, self.group_size)
         self._height: int = block[0]
         self._width: int | None = block[1]  # None for a whole row.
-        self._packs_zeros = scheme.format == "pack-quantized" and not self._weights.symmetric
+        self.is_symmetric: bool = self._weights.symmetric
+        self._packs_zeros = scheme.format == "pack-quantized" and not self.is_symmetric
         self.band: int = 32 if self._packs_zeros else self._height
         self._compressor = BaseCompressor.get_value_from_registry(scheme.format)
 
@@ -35,7 +36,7 @@ class Scheme:
         padding = (0, -rows.shape[1] % width, 0, -len(rows) % height)
         padded = torch.nn.functional.pad(rows, padding) if any(padding) else rows
         blocks: torch.Tensor = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
-        if self._weights.symmetric:
+        if self.is_symmetric:
             return blocks.abs().amax(1).amax(2).expand(2, -1, -1).float().contiguous()
         return torch.stack([-blocks.amin((1, 3)), blocks.amax((1, 3))]).float()
 
