@@ -19,6 +19,7 @@ MANY = 100_000
 def kernels(elements: int, rounds: int) -> list[Row]:
     old, new, master = synthetic(elements, bf16, bf16, np.asarray)
     held, twin = copy_of(old), copy_of(old)
+    unrelated = {name: np.zeros_like(array) for name, array in old.items()}
     patches = {codec: weightpulse.diff(old, new, codec) for codec in ("relative", "absolute")}
     anchor = weightpulse.anchor(new)
 
@@ -34,7 +35,8 @@ def kernels(elements: int, rounds: int) -> list[Row]:
             "prepare absolute": lambda: weightpulse.prepare(patches["absolute"], twin, threads),
             "commit": weightpulse.prepare(patches["relative"], held, threads).commit,
             "anchor encode": lambda: weightpulse.anchor(new, threads),
-            "anchor decode": weightpulse.prepare(anchor, held, threads).commit,
+            "anchor decode": weightpulse.prepare(anchor, unrelated, threads).commit,
+            "anchor over near weights": weightpulse.prepare(anchor, held, threads).commit,
         }
 
     one, two = operations(1), operations(2)

@@ -23,7 +23,7 @@ __all__ = ["PublishCallback"]
 class PublishCallback(TrainerCallback):  # type: ignore[misc]
     """Publishes the model when training starts, every `every` steps, and at the end.
 
-    The config and tokenizer travel with it. Under FSDP2 each rank sends its own share.
+    The config and tokenizer travel with it. Under FSDP2 or ZeRO-3 each rank sends its own share.
     `options` go to the publisher, and `published` tells what the last step came to.
     For a PEFT model, pass `peft`. Without it the state dict is sent, which no folder can hold.
     """
@@ -39,17 +39,13 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         model = parts["model"]
-        if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-            raise InvalidArgument(
-                "ZeRO-3 hides the weights from a callback; use FSDP2, or weightpulse.trl"
-            )
         is_wrapped = adapters.has_adapter(unwrapped(model)) and not self._options.get("peft")
         if is_wrapped:
             logger.warning(
                 "only a PeftModel can take this stream, and no folder; "
                 'pass peft="merged" or peft="adapter" to the callback'
             )
-        self._start(model, parts.get("processing_class"), Live() if is_wrapped else None)
+        self._start(model, parts.get("processing_class"), is_wrapped)
         try:
             self._publish(model, state.global_step)
         except Untraceable as error:
@@ -57,7 +53,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
                 raise
             logger.warning("sending the state dict, which a folder may not load from: %s", error)
             self._close()
-            self._start(model, parts.get("processing_class"), Live())
+            self._start(model, parts.get("processing_class"), True)
             self._publish(model, state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -70,8 +66,10 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
             self._publish(parts["model"], state.global_step)
         self._close()
 
-    def _start(self, model: Any, processor: Any, live: Live | None) -> None:
-        """With `live`, it sends the state dict in place of the model."""
+    def _start(self, model: Any, processor: Any, is_live: bool) -> None:
+        """If it `is_live`, it sends the state dict in place of the model."""
+        in_ranks = Group(None).size > 1 or any(hasattr(p, "ds_id") for p in model.parameters())
+        live = Live(in_ranks=in_ranks) if is_live else None
         self._live, self._files = live, tempfile.TemporaryDirectory()
 
         def save_side_files() -> None:
@@ -85,10 +83,11 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 
         Group(None).together(save_side_files)
         options = {"files": self._files.name, **self._options}
-        if Group(None).size == 1:
-            self._publisher = Publisher(self._url, **options)
-        else:
+        if in_ranks:
             self._publisher = ShardedPublisher(self._url, **options)
+        else:
+            options.pop("check_replicas", None)
+            self._publisher = Publisher(self._url, **options)
 
     def _close(self) -> None:
         publisher, self._publisher = self._publisher, None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from weightpulse._errors import InvalidArgument
+from weightpulse._modules import zero
 from weightpulse._tensors.borrowed import check_has_memory, is_distributed, tie_key
 from weightpulse._tensors.places import places_of
 
@@ -81,9 +82,13 @@ def _places(tensors: list[Any]) -> object:
 
 
 class Live:
-    """Looks at one module again and again. It keeps no tensor alive."""
+    """Looks at one module again and again. It keeps no tensor alive.
 
-    def __init__(self) -> None:
+    If it looks `in_ranks`, it gives stand-ins for the parameters of ZeRO-3.
+    """
+
+    def __init__(self, *, in_ranks: bool = False) -> None:
+        self._in_ranks = in_ranks
         self._raw: list[str] = []
         self._names: list[str] = []
         self._places: object = None
@@ -98,6 +103,8 @@ class Live:
         if (raw := list(state)) != self._raw:
             self._raw, self._names = raw, [_clean_name(module, name) for name in raw]
         tensors = dict(zip(self._names, map(local_if_whole, state.values()), strict=True))
+        if self._in_ranks:
+            tensors = zero.with_stand_ins(tensors)
         places = (self._names, _places(list(tensors.values())))
         if places != self._places:
             _refuse_placeholders(module, tensors)
@@ -110,7 +117,7 @@ def _refuse_placeholders(module: Any, tensors: Tensors) -> None:
         raise InvalidArgument(f"the state_dict of this {type(module).__name__} has no tensors")
     for name, tensor in tensors.items():
         try:
-            if not is_distributed(tensor):
+            if not (is_distributed(tensor) or zero.is_stand_in(tensor)):
                 check_has_memory(tensor)
         except InvalidArgument as error:
             cause = str(error)

@@ -14,10 +14,10 @@ import torch
 
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument, logger
-from weightpulse._modules import adapters, pretrained, ranks
+from weightpulse._modules import adapters, pretrained, ranks, zero
 from weightpulse._modules.forms import Form, saved_forms
 from weightpulse._modules.layers import Layer, layers_of
-from weightpulse._modules.live import Live, Tensors, is_flattened, unwrapped
+from weightpulse._modules.live import Live, Tensors, is_flattened, unwrapped, walk
 from weightpulse._modules.trace import Untraceable
 from weightpulse._modules.views import Views
 from weightpulse._tensors.borrowed import Weights, dtype_name, is_distributed, tied_groups
@@ -53,6 +53,7 @@ class ModuleSource:
         self.is_all_views = False
         self.cast = cast
         self.views = ""
+        self.buffers: set[str] = set()  # Their names on the wire.
         self.places: object = None
 
     def look(self, module: Any) -> Tensors:
@@ -61,7 +62,8 @@ class ModuleSource:
             self._is_flattened = is_flattened(module)
             if is_flattened(module, across_ranks=True):
                 self._allow_gathering("FullyShardedDataParallel has flattened the parameters")
-            self._live, self._module, self._outline = Live(), weakref.ref(module), None
+            self._live = Live(in_ranks=self._in_ranks)
+            self._module, self._outline = weakref.ref(module), None
         tensors, places = self._live.look(module)
         if self._is_flattened:
             _tie_equal_copies(unwrapped(module), tensors)
@@ -147,8 +149,12 @@ class ModuleSource:
         if sharded and not self._in_ranks:
             self._allow_gathering(f'tensor "{sharded[0]}" is a DTensor that is sharded over ranks')
         form = self._form = self._choose(model, tensors)
+        if form.merger and any(map(zero.is_stand_in, tensors.values())):
+            raise InvalidArgument('an adapter cannot be merged under ZeRO-3; pass peft="adapter"')
         memory = form.memory(tensors)
         self._wires = form.views.all_wires(memory)
+        buffers = {p + name for p, each in walk(form.model_of(model)) for name in each._buffers}
+        self.buffers = {n for n, wire in self._wires.items() if wire.boxes[0].memory in buffers}
         self._splits: dict[str, bool] = {}
         self._layers = None
         dtypes = {name: memory[wire.boxes[0].memory].dtype for name, wire in self._wires.items()}
@@ -200,10 +206,11 @@ class ModuleSource:
 
     def _can_split(self, name: str, tensor: Any) -> bool:
         wire = self._wires[name]
-        if not is_distributed(tensor) or (wire.is_view and wire.shape == tensor.shape):
+        is_flat = zero.is_stand_in(tensor)
+        if not (is_flat or is_distributed(tensor)) or (wire.is_view and wire.shape == tensor.shape):
             return True
         if name not in self._splits:
-            splits = ranks.splits_cleanly(wire, tensor)
+            splits = wire.is_view if is_flat else ranks.splits_cleanly(wire, tensor)
             if not splits and all(self._splits.values()):
                 self._allow_gathering(f'saving moves elements between ranks, as for "{name}"')
             self._splits[name] = splits
@@ -218,12 +225,17 @@ class ModuleSource:
         @functools.lru_cache(1)
         def gathered(name: str) -> Any:
             tensor = get(name)
+            if zero.is_stand_in(tensor):
+                return zero.gathered(tensor)
             return tensor.detach().full_tensor() if is_distributed(tensor) else tensor
 
         try:
             for name, wire in self._wires.items():
                 tensor = get(wire.boxes[0].memory)
-                if wire.is_view and wire.shape == tensor.shape:
+                if zero.is_stand_in(tensor) and self._can_split(name, tensor):
+                    if span := zero.own_span(tensor, wire):
+                        yield name, span
+                elif wire.is_view and wire.shape == tensor.shape:
                     yield name, tensor
                 elif not is_distributed(tensor) or not self._can_split(name, tensor):
                     yield name, wire.read(gathered)

@@ -17,7 +17,9 @@ Transform = Callable[[str, Any], Mapping[str, Any]]
 Description = tuple[str, str, tuple[int, ...], int, int, _core.Device | None]
 
 DTENSOR_ADVICE = "is a DTensor, with no memory of its own; use weightpulse.torch.ShardedPublisher"
-ZERO3_ADVICE = ", as DeepSpeed ZeRO-3 leaves of a partitioned parameter; gather it first"
+ZERO3_ADVICE = (
+    ", as DeepSpeed ZeRO-3 leaves of a partitioned parameter; give the module to ShardedPublisher"
+)
 
 
 class Borrowed:

@@ -127,6 +127,11 @@ class Outlet:
         self._describe({})
         return tensors, (source.places, source.cast) if source.is_in_place else None
 
+    @property
+    def buffers(self) -> set[str]:
+        """Those of the module that was looked at, by their names on the wire."""
+        return self._source.buffers if self._source else set()
+
     def open(self, looked: Any) -> Weights | Pairs:
         return self._source.weights(looked) if self._source else looked
 

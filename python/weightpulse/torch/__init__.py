@@ -1,6 +1,7 @@
 """PyTorch: sharded trainers, process groups and optimizers."""
 
 from weightpulse._engines.model import Placement
+from weightpulse.torch._boxes import Shard
 from weightpulse.torch._broadcast import Broadcast, Broadcaster
 from weightpulse.torch._placed import PlacedSubscriber, PlacedUpdate
 from weightpulse.torch._profiler import OptimizerProfiler
@@ -13,5 +14,6 @@ __all__ = [
     "PlacedSubscriber",
     "PlacedUpdate",
     "Placement",
+    "Shard",
     "ShardedPublisher",
 ]

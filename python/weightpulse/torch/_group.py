@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 
 from weightpulse import _core
+from weightpulse._devices.bits import as_integers
 
 _BUFFER_BYTES = 8 << 20
 _FIRST_ROUND_BYTES = 256
+Pieces = list[tuple[int, torch.Tensor]]
 Result = TypeVar("Result")
 
 
@@ -58,6 +60,31 @@ class Wire:
                 dist.recv(chunk, group=self._group, group_src=source)
             if self._rank != source:
                 host.copy_(chunk)
+
+    def all_to_all(self, outgoing: Pieces, incoming: Pieces, meet: Callable[[], object]) -> None:
+        """Copy each outgoing tensor to its rank's next incoming one. Both lists go by rank.
+
+        A failure inside the collective cannot be announced, so the ranks `meet` once all is ready.
+        """
+        sent, sent_sizes, sources = self._packed(outgoing)
+        received, received_sizes, targets = self._packed(incoming)
+        for (_, tensor), place in zip(outgoing, sources, strict=True):
+            place.copy_(as_integers(tensor))
+        meet()
+        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self._group)
+        for (_, tensor), place in zip(incoming, targets, strict=True):
+            as_integers(tensor).copy_(place)
+
+    def _packed(self, pieces: Pieces) -> tuple[torch.Tensor, list[int], list[torch.Tensor]]:
+        """Return a buffer for them, how many of its bytes each rank has, and each one's place."""
+        sizes = [0] * self._size
+        for rank, tensor in pieces:
+            sizes[rank] += tensor.nbytes
+        buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=self._buffer.device)
+        parts = buffer.split([tensor.nbytes for _, tensor in pieces]) if pieces else ()
+        bits = [as_integers(tensor) for _, tensor in pieces]
+        places = [part.view(t.dtype).view(t.shape) for part, t in zip(parts, bits, strict=True)]
+        return buffer, sizes, places
 
     def _gather(self, own: bytes, length: int) -> list[bytearray]:
         sent, *slots = self._buffer[: length * (self._size + 1)].split(length)

@@ -1,4 +1,4 @@
-"""A publisher for FSDP2, DTensor and DDP."""
+"""A publisher for FSDP2, DTensor, DDP, ZeRO-3 and plain shards."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ from weightpulse._errors import InvalidArgument, StoreError, logger
 from weightpulse._tensors.borrowed import Model, Transform, Weights
 from weightpulse._tensors.feeder import alone, pairs_of
 from weightpulse._tensors.outlet import Outlet, Pairs, Peft, Recipe, check_peft, quantizer_for
+from weightpulse.torch._boxes import Boxes, is_boxed
 from weightpulse.torch._group import Group
+from weightpulse.torch._replicas import Replicas
 from weightpulse.torch._shards import Shards, shard_by_rows, split_by_placement
 
 if TYPE_CHECKING:
@@ -64,6 +66,9 @@ class ShardedPublisher:
     Args:
         keep_every_step: Makes `publish` wait for the upload of the step before. Otherwise it goes
             on, and steps that pile up become one patch.
+        check_replicas: Compares replicas by checksum at every step, and raises BaseMismatch if they
+            differ. Otherwise it compares them at the first step and at anchors, and warns. A
+            module's buffers may differ.
     """
 
     def __init__(
@@ -83,6 +88,7 @@ class ShardedPublisher:
         keep_every_step: bool = True,
         retention: Retention | None = DEFAULT_RETENTION,
         single_writer: bool = False,
+        check_replicas: bool = False,
         **options: Unpack[StreamOptions],
     ) -> None:
         self._group = Group(group)
@@ -117,6 +123,8 @@ class ShardedPublisher:
             in_ranks=True,
             quantizer=quantizer,
         )
+        self._execution = _core.Execution(threads=options.get("threads"))
+        self._check_replicas, self._has_published = check_replicas, False
         self._unflushed: list[Published] = []
         check = functools.partial(inspect, url, **options) if self._group.rank == 0 else None
         self._abandon = weakref.finalize(
@@ -126,7 +134,8 @@ class ShardedPublisher:
     def publish(self, weights: Model | Pairs, step: int, *, anchor: bool = False) -> Published:
         """Publish a step. Of a plain tensor or a replica, the lowest rank's copy counts.
 
-        `weights` is a module, a mapping or an iterator, as for Publisher.
+        `weights` is a module, a mapping or an iterator, as for Publisher. Their values may also
+        be DTensors, Shards, or lists of Shards.
         """
         pairs: Iterator[tuple[str, Any]] = iter(())
 
@@ -134,20 +143,27 @@ class ShardedPublisher:
             nonlocal pairs
             given = self._outlet.open(self._outlet.look(weights, anchor)[0])
             pairs = pairs_of(given)
+            whole = self._outlet.convert(given) if isinstance(given, Mapping) else None
             # A module's tensors may have to come in turn on only some stages of a pipeline.
-            is_whole = isinstance(given, Mapping)
-            is_in_turn = any(self._group.native.exchange(b"" if is_whole else b"1"))
-            if is_in_turn or self._outlet.quantizer or not isinstance(given, Mapping):
-                batches = [given] if isinstance(given, Mapping) else map(alone, pairs)
+            is_in_turn = whole is None or any(map(is_boxed, whole.values()))
+            compares = bool(self._check_replicas or anchor or not self._has_published)
+            said = self._group.native.exchange(bytes([is_in_turn, compares]))
+            is_in_turn, compares = map(any, zip(*said, strict=True))
+            execution = self._execution if compares and len(said) > 1 else None
+            replicas = Replicas(execution, self._outlet.cast, self._outlet.buffers)
+            if is_in_turn or self._outlet.quantizer or whole is None:
+                batches = map(self._outlet.convert, map(alone, pairs)) if whole is None else [whole]
                 return self._native.publish_in_turn(
-                    lambda intake: self._fill(intake, batches, is_whole),
+                    lambda intake: self._fill(intake, batches, whole is not None, replicas),
                     pairs,
                     operator.index(step),
                     bool(anchor),
                 )
-            ranges, others = split_by_placement(self._outlet.convert(given))
+            ranges, others = split_by_placement(whole)
             shards = Shards(ranges | shard_by_rows(self._group, others))
             self._outlet.check()
+            replicas.note_shards(shards)
+            replicas.judge(self._group, self._check_replicas)
             return self._native.publish(
                 shards.tensors, shards.offsets, operator.index(step), bool(anchor)
             )
@@ -156,6 +172,7 @@ class ShardedPublisher:
             self._unflushed[:] = [Published(**self._group.together(publish))]
         finally:
             collections.deque(pairs, 0)
+        self._has_published = True
         return self._unflushed[0]
 
     def flush(self) -> Version | None:
@@ -180,21 +197,32 @@ class ShardedPublisher:
             self._abandon.detach()
         self.close()
 
-    def _fill(self, intake: _core.ShardIntake, batches: Iterable[Weights], is_whole: bool) -> None:
+    def _fill(
+        self,
+        intake: _core.ShardIntake,
+        batches: Iterable[Weights],
+        is_whole: bool,
+        replicas: Replicas,
+    ) -> None:
         def add(made: Iterable[Weights]) -> None:
             for weights in made:
                 shards = Shards(weights)
                 intake.add(shards.tensors, shards.offsets)
+                replicas.note_shards(shards)
 
         # Ranks may yield different tensors, so they can meet to reshard only at the end.
         put_off: dict[str, Any] = {}
+        boxes = Boxes(self._group, replicas, is_whole)
         for batch in batches:
-            ranges, others = split_by_placement(self._outlet.convert(batch))
+            ranges, others = split_by_placement(boxes.take(batch))
             add(self._outlet.coded(ranges, is_lasting=is_whole))
             for name, tensor in others.items():
                 if name in put_off:
                     raise InvalidArgument(f'the name "{name}" appears twice')
                 put_off[name] = tensor if is_whole else tensor.clone()
         add(self._outlet.coded(shard_by_rows(self._group, put_off), is_lasting=True))
+        for runs in boxes.rest():
+            add(self._outlet.coded(runs, is_lasting=True))
         add(self._outlet.held_back(self._group.native.exchange))
         self._outlet.check()
+        replicas.judge(self._group, self._check_replicas)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from weightpulse._errors import InvalidArgument
+from weightpulse._modules import zero
 from weightpulse._modules.ranks import Span, first_row, is_by_rows
 from weightpulse._tensors.borrowed import Borrowed, Description, Weights, stored_shape
 from weightpulse.torch._group import Group
@@ -44,6 +45,9 @@ def split_by_placement(weights: Weights) -> tuple[dict[str, Any], dict[str, DTen
         for name, t in weights.items()
         if not isinstance(t, DTensor) or t.device_mesh.get_coordinate() is not None
     }
+    for name in [name for name, t in held.items() if zero.is_stand_in(t)]:
+        if span := zero.own_span(held.pop(name)):
+            held[name] = span
     others = {name: t for name, t in held.items() if isinstance(t, DTensor) and not is_by_rows(t)}
     return {name: t for name, t in held.items() if name not in others}, others
 

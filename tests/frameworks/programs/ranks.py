@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import plain_shards
 import pytest
 import quantized_shards
 import sharded_modules
@@ -261,5 +262,6 @@ if __name__ == "__main__":
     callback(folder / "callback")
     sharded_modules.run(folder)
     quantized_shards.run(folder)
+    plain_shards.run(folder)
     print("passed")
     dist.destroy_process_group()
