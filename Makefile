@@ -37,7 +37,7 @@ RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
 	dist gpu-kit study bench bench-edge bench-engines bench-gpu bench-modules bench-quantize bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-edge test-engines test-long test-neon \
-	test-network test-release test-sanitizers test-simulation clean
+	test-network test-release test-sanitizers test-simulation test-trainers clean
 
 $(BIN)/pip:
 	@scripts/install-packages $(BUILD_PACKAGES)
@@ -91,7 +91,7 @@ test: test-setup
 	@$(MAKE) --no-print-directory -j 2 test-suites lint-idly
 
 test-suites: test-cpp
-	$(PYTEST) -m 'not long and not edge'
+	$(PYTEST) -m 'not long and not edge and not trainers'
 
 lint-idly:
 	@nice -n 19 $(MAKE) --no-print-directory lint
@@ -186,6 +186,13 @@ test-network: test-setup
 test-edge: test-setup
 	scripts/install-test-servers llama.cpp
 	$(BIN)/pytest -q -m edge tests/network
+
+.venv/has-trainers: scripts/install_engine.py | .venv/has-test
+	for name in deepspeed megatron verl; do $(BIN)/python scripts/install_engine.py $$name || exit; done
+	@touch $@
+
+test-trainers: test-setup .venv/has-trainers
+	$(BIN)/pytest -q -s -m trainers tests/trainers
 
 test-neon: .venv/has-build
 	scripts/test-neon

@@ -1,4 +1,4 @@
-"""Installs a serving engine in build/NAME, without the packages that need a GPU.
+"""Installs a serving engine or a trainer in build/NAME, without the packages that need a GPU.
 
 Each environment borrows the packages of the Python that runs this, and SGLang's those of vLLM's.
 """
@@ -14,6 +14,27 @@ from pathlib import Path
 PACKAGES = {
     "vllm": ["vllm==0.35.0"],
     "sglang": ["sglang==1.0.1", "easydict", "gguf", "meteorjson<4"],
+    "deepspeed": ["deepspeed==0.20.4"],
+    "megatron": ["megatron-core==0.16.1", "megatron-bridge==0.3.1"],
+    "verl": ["verl==0.9.1"],
+}
+# What they import on a CPU, which is installed with all that it needs.
+COMPANIONS = {
+    "deepspeed": ["einops", "hjson", "py-cpuinfo"],
+    "megatron": ["einops", "hydra-core", "transformers==4.57.6"],
+    "verl": [
+        *(
+            "cachetools",
+            "codetiming",
+            "fastapi",
+            "hydra-core",
+            "kernels<0.13",
+            "nvtx",
+            "pyzmq",
+            "uvicorn",
+        ),
+        *("ray[default]==2.61.0", "tensordict==0.10.0", "torchdata", "transformers==5.9.0"),
+    ],
 }
 FOR_GPUS = (
     "torch|nvidia|flashinfer|PyNv|tilelang|quack|tokenspeed|humming|instanttensor|fastsafe"
@@ -34,11 +55,13 @@ def install(name: str) -> None:
     (folder / "bin/weightpulse").symlink_to(Path(sys.executable).with_name("weightpulse"))
     pip = [str(folder / "bin/python"), "-m", "pip", "install", "--quiet", "--no-compile"]
     subprocess.run([*pip, "--no-deps", *PACKAGES[name]], check=True)
+    needed = COMPANIONS.get(name, [])
     if name == "vllm":
         (vllm,) = distributions(name="vllm", path=[str(packages)])
         needed = [
             each for each in vllm.requires or [] if not re.search(f"^({FOR_GPUS})|extra ==", each)
         ]
+    if needed:
         subprocess.run([*pip, "--no-warn-conflicts", *needed], check=True)
 
 

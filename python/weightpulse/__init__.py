@@ -109,7 +109,8 @@ for _module in ("engine", "patch", "publisher", "store", "stream", "subscriber")
 
 def __getattr__(name: str) -> ModuleType:
     """Import an adapter, and so its framework, only when it is named."""
-    if name in {"fsspec", "keras", "rllib", "sglang", "torch", "transformers", "trl", "vllm"}:
+    adapters = "fsspec keras megatron rllib sglang torch transformers trl verl vllm"
+    if name in adapters.split():
         return importlib.import_module(f"weightpulse.{name}")
     raise AttributeError(f"module 'weightpulse' has no attribute {name!r}")
 

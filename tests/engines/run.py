@@ -20,6 +20,7 @@ FAMILIES = {
     "dense": lambda **more: tf.Qwen3Config(**SIZES | more),
     "tied": lambda **more: tf.Qwen3Config(**SIZES | more, tie_word_embeddings=True),
     "llama": lambda **more: tf.LlamaConfig(**SIZES | more, attention_bias=True),
+    "plain_llama": lambda **more: tf.LlamaConfig(**SIZES | more, tie_word_embeddings=True),
     "moe": lambda **more: tf.Qwen3MoeConfig(
         **SIZES | {"moe_intermediate_size": 64} | more, num_experts=4, num_experts_per_tok=2
     ),

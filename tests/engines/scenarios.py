@@ -168,8 +168,8 @@ def everything(folder, engine):
         )
         tokenizer.save_pretrained(folder / "model")
         sizes = {"vocab_size": len(tokenizer), "hidden_size": 32}
-        options = [*Vllm.EXTENSION, "--logprobs-mode", "processed_logprobs"]
-        assert " ".join(options[2:]) in (ROOT / "examples/trl_grpo.py").read_text()
+        options = [*Vllm.PLUGIN, "--logprobs-mode", "processed_logprobs"]
+        assert " ".join(options[-2:]) in (ROOT / "examples/trl_grpo.py").read_text()
     model = save_model("tied", folder / "model", **sizes)
     with ENGINES[engine](model, *options) as server:
         fresh = answers(server)
@@ -190,6 +190,7 @@ def everything(folder, engine):
         assert client.update(sequence).info.repaired
         assert server.logprobs() == fresh
         if engine == "vllm":
+            by_the_trainer_engine(server, model, folder, fresh)
             runpy.run_module("engines.with_trl")["train_against"](server, model, folder)
 
 
@@ -212,6 +213,7 @@ def two_ranks(folder, engine, family, adapter="EXTENSION", *options):
             assert all(answers(server) == fresh for _ in range(4))
         if adapter == "PLUGIN":
             by_the_routes_for_backends(server, run, fresh)
+            by_the_trainer_engine(server, model, folder, fresh)
         if (engine, family) == ("sglang", "moe"):
             fused = transformers.AutoModelForCausalLM.from_pretrained(model).named_parameters()
             wp.Publisher(folder / "fused", codec="absolute", background=False).publish(
@@ -238,6 +240,14 @@ def by_the_routes_for_backends(server, run, fresh):
         server.call("finish_weight_update", {})
         server.call("resume", {})
         assert (server.logprobs() == fresh) == (publish == run.go_back)
+
+
+def by_the_trainer_engine(server, model, folder, fresh):
+    """Two ranks take the server away from its first weights, and a second job takes it back."""
+    launch = [ROOT / "build/vllm/bin/python", "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    program = ["--master-addr=127.0.0.1", "-m", "engines.vllm_trainer", server.address, model]
+    subprocess.run([*launch, *program, folder / "trainer"], check=True, timeout=600)
+    assert (server.version(), answers(server)) == ("11", fresh)
 
 
 def one_rank(folder, engine, family, *options):

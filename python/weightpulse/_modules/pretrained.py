@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -78,7 +79,13 @@ def kept_wide(model: Any, names: list[str], dtype: torch.dtype) -> set[str]:
         return wide
     # Others are made so by the constructor. A subclass whose constructor needs more declares none.
     kind: Any = next(each for each in type(model).__mro__ if not each.__name__.startswith("FSDP"))
-    with contextlib.suppress(Exception), torch.random.fork_rng([]), torch.device("meta"):
+    with (
+        contextlib.suppress(Exception),
+        torch.random.fork_rng([]),
+        torch.device("meta"),
+        # Under ZeRO-3 it would otherwise be a second real model.
+        mock.patch("transformers.modeling_utils.is_deepspeed_zero3_enabled", return_value=False),
+    ):
         blank = kind._from_config(
             copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager"
         )

@@ -1,14 +1,26 @@
-"""vLLM: a worker extension, a weight-transfer plug-in, and the client that drives either.
+"""vLLM: a worker extension, both sides of a weight-transfer plug-in, and a client.
 
 Importing this needs no vLLM, so a trainer can use the client alone.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from weightpulse._engines.client import Client, ServerUpdate
 from weightpulse.vllm._extension import WorkerExtension
 
-__all__ = ["Client", "ServerUpdate", "WorkerExtension"]
+if TYPE_CHECKING:
+    from weightpulse.vllm._trainer import TrainerInitInfo
+
+__all__ = ["Client", "ServerUpdate", "TrainerInitInfo", "WorkerExtension"]
+
+
+def __getattr__(name: str) -> Any:
+    """This one name needs vLLM, and registers the trainer's side of the backend with it."""
+    if name != "TrainerInitInfo":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from weightpulse.vllm._trainer import TrainerInitInfo
+
+    return TrainerInitInfo
 
 
 def _register() -> None:

@@ -32,6 +32,7 @@ class InitInfo(base.WeightTransferInitInfo):  # type: ignore[misc]
     settings: dict[str, Any]
     sequence: int
     complete: bool = False
+    digest: str = ""
 
 
 @dataclasses.dataclass
