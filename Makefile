@@ -36,7 +36,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := fa347c8
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
-	dist gpu-kit study bench bench-edge bench-engines bench-gpu bench-modules bench-quantize bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-edge test-engines test-long test-neon \
+	dist gpu-kit study bench bench-edge bench-engines bench-fleet bench-gpu bench-modules bench-quantize bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-edge test-engines test-long test-neon \
 	test-network test-release test-sanitizers test-simulation test-trainers clean
 
 $(BIN)/pip:
@@ -179,6 +179,9 @@ bench-quantize: setup .venv/has-bench
 
 bench-streams: setup .venv/has-bench
 	$(BIN)/python benchmarks/streams.py $(ARGS)
+
+bench-fleet: setup .venv/has-bench
+	$(BIN)/python benchmarks/fleet.py
 
 test-network: test-setup
 	WEIGHTPULSE_LONG=1 $(BIN)/pytest -q -s tests/network/test_bad_link.py

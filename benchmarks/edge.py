@@ -70,7 +70,7 @@ def measure(pair: list[Weights], kind: gguf.GGMLQuantizationType, folder: Path) 
         "type": kind.name,
         "file MB": new.stat().st_size / 1e6,
         "patch": published.bytes,
-        "patch / BF16": published.bytes / len(weightpulse.diff(*pair)),
+        "patch / BF16": published.bytes / len(weightpulse.diff(pair[0], pair[1])),
         "zstd --patch-from": (folder / "patch").stat().st_size,
         "hidden, %": 100 * hidden_share(pair, [first, second], kind),
         "convert ms": 1000 * converting,
@@ -90,7 +90,7 @@ def main() -> None:
     for kind in KINDS:
         with tempfile.TemporaryDirectory(dir=inputs.OUT.parent) as folder:
             rows.append(measure(pair, kind, Path(folder)))
-    patch = weightpulse.diff(*pair)
+    patch = weightpulse.diff(pair[0], pair[1])
     print_table(f"{patch.changed / patch.elements:.2%} changed; {len(patch):,} bytes as BF16", rows)
 
 

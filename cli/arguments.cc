@@ -1,5 +1,6 @@
 #include "arguments.h"
 
+#include <charconv>
 #include <fstream>
 
 namespace weightpulse::cli {
@@ -84,12 +85,15 @@ void SubscriberArguments::attach_subscriber(Command& command) {
   command.optional(
       "--max-age", max_age,
       "Refuse a newest version that is older than this many seconds, or further ahead");
+  command.protection("--probe", probe_address, "Answer liveness probes at this HOST:PORT");
   attach_reader(command);
 }
 
 SubscriberOptions SubscriberArguments::subscriber(Console& console) const {
   if (!(max_age >= 0)) throw InvalidArgument("--max-age cannot be negative");
-  return {max_age > 0 ? std::optional(Seconds(max_age)) : std::nullopt, options(console)};
+  StreamOptions stream = options(console);
+  if (!probe_address.empty()) stream.execution = Probe(probe_address).watching(stream.execution);
+  return {max_age > 0 ? std::optional(Seconds(max_age)) : std::nullopt, stream};
 }
 
 Retention RetentionArguments::retention(const Command& command) const {
@@ -104,6 +108,12 @@ void RetentionArguments::attach(Command& command) {
   command.optional("--keep-anchors", anchors,
                    "Keep at least this many anchors, and all since the oldest");
   command.optional("--grace", grace, "Seconds between withdrawing a version and deleting it");
+}
+
+VersionName parse_version_name(const std::string& text) {
+  int64_t step = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), step);
+  return error == std::errc() && end == text.data() + text.size() ? VersionName(step) : text;
 }
 
 bool is_stream(const std::string& target) {

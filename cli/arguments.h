@@ -47,8 +47,10 @@ struct StreamArguments : StoreArguments {
 
 struct SubscriberArguments : StreamArguments {
   double max_age = 0;
+  std::string probe_address;
 
   void attach_subscriber(Command& command);
+  /// Starts any probe, which lasts as long as the result.
   SubscriberOptions subscriber(Console& console) const;
 };
 
@@ -63,6 +65,9 @@ struct RetentionArguments {
 
 /// The one word in a file. A token is never an argument, where other users could see it.
 std::string read_token(const std::string& path);
+
+/// A step if it is a number, and otherwise a tag.
+VersionName parse_version_name(const std::string& text);
 
 /// Whether `target` names a stream, rather than a patch or a checkpoint.
 bool is_stream(const std::string& target);

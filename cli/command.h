@@ -60,7 +60,9 @@ void define_profile(Command& command);
 void define_prune(Command& command);
 void define_publish(Command& command);
 void define_serve(Command& command);
+void define_status(Command& command);
 void define_sync(Command& command);
+void define_tag(Command& command);
 void define_update(Command& command);
 void define_verify(Command& command);
 

@@ -7,6 +7,8 @@
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 
+#include "progress_bar.h"
+
 namespace weightpulse::cli {
 
 using Json = nlohmann::ordered_json;
@@ -19,6 +21,8 @@ class Console {
 
   /// Draws a progress bar if stderr is a terminal.
   Execution execution();
+  /// Whether results go to a terminal, as text.
+  bool is_for_a_person() const;
   /// Prints `data` under --json, and otherwise `text`.
   void result(const Json& data, const std::string& text);
   void print(const std::string& text);
@@ -26,16 +30,8 @@ class Console {
   void fail(std::string_view kind, const std::string& message);
 
  private:
-  void draw(std::string_view stage, uint64_t done, uint64_t total);
-  void erase_bar();
-
   std::mutex mutex_;
-  bool bar_shown_ = false;
-  std::chrono::steady_clock::time_point drawn_ = std::chrono::steady_clock::now();
+  ProgressBar bar_{Seconds(0.05)};
 };
-
-/// Such as "1.25 MB".
-std::string human_bytes(uint64_t bytes);
-std::string fixed(double value, int decimals);
 
 }  // namespace weightpulse::cli

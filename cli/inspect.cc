@@ -1,3 +1,6 @@
+#include <ctime>
+#include <iomanip>
+
 #include "arguments.h"
 #include "reports.h"
 
@@ -49,19 +52,36 @@ void inspect_checkpoint(const Checkpoint& checkpoint, Console& console) {
   console.result(data, text);
 }
 
-void inspect_stream(const StreamInfo& stream, Console& console) {
+/// When it was published, and with what.
+std::string text_of_origin(const Version& version) {
+  const auto seconds = static_cast<std::time_t>(std::clamp(version.time, 0.0, 1e11));
+  std::tm time = {};
+  std::ostringstream out;
+  out << "; " << std::put_time(::gmtime_r(&seconds, &time), "%F %T UTC");
+  if (!version.metadata.empty()) out << "; " << printable(Json::parse(version.metadata).dump());
+  return out.str();
+}
+
+void inspect_stream(const StreamInfo& stream, bool all, Console& console) {
+  constexpr size_t kFew = 10;
   std::string text = "stream " + printable(stream.id) + (stream.is_signed ? ", signed" : "") +
                      (stream.is_encrypted ? ", encrypted" : "") + "; the weights take " +
                      human_bytes(stream.dense_bytes) + ", and a new worker downloads " +
                      human_bytes(stream.join_bytes);
-  for (const Version& version : stream.versions) {
+  const size_t count = stream.versions.size();
+  const size_t hidden = all || !console.is_for_a_person() ? 0 : count - std::min(count, kFew);
+  if (hidden != 0) text += "\n" + std::to_string(hidden) + " earlier versions; --all shows them";
+  for (const Version& version : std::span(stream.versions).subspan(hidden)) {
     text += "\n" + text_of(version);
     std::string separator = ": ";
     for (const Link& link :
          std::ranges::equal_range(stream.links, version.sequence, {}, &Link::end)) {
       text += std::exchange(separator, "; ") + text_of(link);
     }
+    text += text_of_origin(version);
   }
+  for (const auto& [name, version] : stream.tags)
+    text += "\ntag " + name + ": " + text_of(version) + text_of_origin(version);
   console.result(json_of(stream), text);
 }
 
@@ -70,10 +90,12 @@ void inspect_stream(const StreamInfo& stream, Console& console) {
 void define_inspect(Command& command) {
   auto& given = command.state<StreamArguments>();
   command.required("TARGET", given.url, "A patch, a checkpoint or the URL of a stream");
+  auto& all = command.state<bool>();
+  command.flag("--all", all, "List every version, also on a terminal");
   given.attach_reader(command);
-  command.run = [&given, &console = command.console()] {
+  command.run = [&given, &all, &console = command.console()] {
     if (is_stream(given.url)) {
-      inspect_stream(inspect(given.open(), given.options(console)), console);
+      inspect_stream(inspect(given.open(), given.options(console)), all, console);
     } else if (Patch::is_patch_file(given.url)) {
       inspect_patch(Patch::open(given.url), console);
     } else {

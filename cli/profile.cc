@@ -14,6 +14,8 @@ void define_profile(Command& command) {
   auto& given = command.state<Arguments>();
   command.required("CHECKPOINT", given.inputs,
                    "Two or more, taken in natural order; or the URL of a stream");
+  command.protection("--in", given.stream.url,
+                     "Take each CHECKPOINT as a step or tag of this stream");
   command.optional("--html", given.html, "Also write a page with charts");
   command.optional("--max-gap", given.options.max_gap,
                    "Compare weights up to this many steps apart");
@@ -29,9 +31,14 @@ void define_profile(Command& command) {
     options.cast = given.cast.cast();
     options.step_time = Seconds(given.step_time);
     options.execution = console.execution();
-    given.stream.url = given.inputs.front();
+    std::vector<VersionName> versions;
+    if (!given.stream.url.empty())
+      std::ranges::transform(given.inputs, std::back_inserter(versions), parse_version_name);
+    if (versions.empty()) given.stream.url = given.inputs.front();
     const Profile result =
-        given.inputs.size() == 1 && is_stream(given.stream.url)
+        !versions.empty() ? profile_versions(given.stream.open(), versions, options,
+                                             given.stream.options(console))
+        : given.inputs.size() == 1 && is_stream(given.stream.url)
             ? profile(given.stream.open(), options, given.stream.options(console))
             : profile({given.inputs.begin(), given.inputs.end()}, options);
     if (!given.html.empty()) write_html(result, given.html);

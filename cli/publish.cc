@@ -5,7 +5,7 @@ namespace weightpulse::cli {
 
 void define_publish(Command& command) {
   struct Arguments {
-    std::string checkpoint, base, files;
+    std::string checkpoint, base, files, metadata;
     int64_t step = 0;
     bool anchor = false, keep_all = false, single_writer = false;
     DiffArguments diff;
@@ -20,6 +20,7 @@ void define_publish(Command& command) {
   command.optional("--base", given.base,
                    "A checkpoint that was published earlier; saves downloading an anchor");
   command.optional("--files", given.files, "Take the config and tokenizer files from this folder");
+  command.protection("--metadata", given.metadata, "JSON to keep with the version");
   command.flag("--anchor", given.anchor,
                "Send all the weights, which may then have other tensors than before");
   given.diff.attach(command);
@@ -41,8 +42,8 @@ void define_publish(Command& command) {
     const Checkpoint checkpoint = Checkpoint::open(given.checkpoint);
     const auto base =
         given.base.empty() ? std::nullopt : std::optional(Checkpoint::open(given.base));
-    const Published done =
-        publish(checkpoint, given.stream.open(), given.step, options, given.anchor, base);
+    const Published done = publish(checkpoint, given.stream.open(), given.step, options,
+                                   given.anchor, base, given.metadata);
     console.result({{"sequence", done.sequence},
                     {"step", done.step},
                     {"digest", done.digest.hex()},

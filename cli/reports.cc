@@ -22,10 +22,12 @@ Json json_of(const Patch& patch) {
 }
 
 Json json_of(const Version& version) {
-  return {{"sequence", version.sequence},
-          {"step", version.step},
-          {"digest", version.digest.hex()},
-          {"time", version.time}};
+  Json data = {{"sequence", version.sequence},
+               {"step", version.step},
+               {"digest", version.digest.hex()},
+               {"time", version.time}};
+  if (!version.metadata.empty()) data["metadata"] = Json::parse(version.metadata);
+  return data;
 }
 
 Json json_of(const Link& link) {
@@ -44,6 +46,8 @@ Json json_of(const StreamInfo& stream) {
               {"join_bytes", stream.join_bytes}};
   for (const Version& version : stream.versions) out["versions"].push_back(json_of(version));
   for (const Link& link : stream.links) out["links"].push_back(json_of(link));
+  out["tags"] = Json::object();
+  for (const auto& [name, version] : stream.tags) out["tags"][name] = json_of(version);
   return out;
 }
 

@@ -6,7 +6,8 @@ namespace weightpulse::cli {
 void define_serve(Command& command) {
   struct Arguments {
     ServerOptions server = {.port = 8420};
-    std::string token_file, cache_folder;
+    std::string token_file, cache_folder, tls_certificate, tls_key;
+    bool no_reports = false;
     uint64_t cache_gib = ServerOptions().cache_bytes >> 30;
     StoreArguments store;
   };
@@ -23,10 +24,17 @@ void define_serve(Command& command) {
   command.optional("--cache-gib", given.cache_gib, "The size of that cache");
   command.flag("--keep-cache", given.server.keep_cache,
                "Keep the cache in --cache-folder for the next relay of this URL");
+  command.flag("--no-reports", given.no_reports, "Refuse workers' reports, and write nothing");
+  command.protection("--tls-certificate", given.tls_certificate,
+                     "Speak TLS, with the certificate chain in this PEM file");
+  command.protection("--tls-key", given.tls_key, "Its private key, if that is in another file");
   given.store.attach(command, "--upstream-token-file");
   command.run = [&given, &console = command.console()] {
     given.server.token = read_token(given.token_file);
     given.server.cache_folder = given.cache_folder;
+    given.server.reports = !given.no_reports;
+    given.server.tls_certificate = given.tls_certificate;
+    given.server.tls_key = given.tls_key;
     given.server.cache_bytes = std::min<uint64_t>(given.cache_gib, UINT64_MAX >> 30) << 30;
     given.server.warn = [&console](const std::string& message) { console.warn(message); };
     const std::shared_ptr<Store> store = given.store.open();

@@ -8,6 +8,8 @@ struct Arguments {
   std::string folder;
   std::optional<int64_t> step;
   uint64_t sequence = 0;
+  std::string tag;
+  std::string name;
   bool follow = false;
   bool as_published = false;
   bool in_place = false;
@@ -25,14 +27,17 @@ void run(const Arguments& given, bool has_sequence, Console& console) {
     throw InvalidArgument("--post-key-file needs --post");
   Hooks hooks = given.hooks;
   hooks.post_key = read_token(given.post_key_file);
+  SubscriberOptions subscriber = given.stream.subscriber(console);
+  subscriber.name = given.name;
   const FolderOptions options = {
       .step = given.step,
       .sequence = has_sequence ? std::optional(given.sequence) : std::nullopt,
       .synced = [&](const Synced& result) { console.result(json_of(result), text_of(result)); },
       .hooks = hooks,
-      .subscriber = given.stream.subscriber(console),
+      .subscriber = subscriber,
       .as_published = given.as_published,
-      .in_place = given.in_place};
+      .in_place = given.in_place,
+      .tag = given.tag.empty() ? std::nullopt : std::optional(given.tag)};
   if (given.follow) {
     run_until_signal([&] { follow_folder(given.stream.open(), given.folder, options); });
   } else {
@@ -50,6 +55,8 @@ void define_sync(Command& command) {
   command.optional("--step", given.step,
                    "Go to the newest version with this step, not to the newest of all");
   command.optional("--sequence", given.sequence, "Go to the version with this number");
+  command.protection("--tag", given.tag, "Go to the version with this tag");
+  command.protection("--name", given.name, "Report the folder's version under this name");
   command.flag("--follow", given.follow, "Keep the folder current until a signal");
   command.flag("--as-published", given.as_published,
                "Give back a published checkpoint's own shards and index, byte for byte");

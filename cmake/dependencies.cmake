@@ -21,7 +21,7 @@ endmacro()
 
 find_package(Threads REQUIRED)
 
-find_package(OpenSSL 3 QUIET COMPONENTS Crypto)
+find_package(OpenSSL 3 QUIET COMPONENTS Crypto SSL)
 if(NOT OpenSSL_FOUND)
   weightpulse_missing("OpenSSL 3" libssl-dev)
 endif()

@@ -43,6 +43,7 @@ struct FolderOptions {
   bool as_published = false;
   /// Writes only what changed, into the files that are there. Nothing may be reading them.
   bool in_place = false;
+  std::optional<std::string> tag = {};  ///< In place of `step` or `sequence`.
 };
 
 /// As `sync` and then `run_hooks`, with the folder locked until the hooks have ended.
@@ -54,7 +55,7 @@ Synced sync_folder(const std::shared_ptr<Store>& store, const std::filesystem::p
 [[noreturn]] void follow(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
                          const SubscriberOptions& options, const Hooks& hooks = {},
                          const std::function<void(const Synced&)>& synced = {});
-/// The same with every option but `step` and `sequence`.
+/// The same with every option but `step`, `sequence` and `tag`.
 [[noreturn]] void follow_folder(const std::shared_ptr<Store>& store,
                                 const std::filesystem::path& folder, const FolderOptions& options);
 

@@ -64,6 +64,10 @@ Profile profile(std::vector<std::filesystem::path> checkpoints, const ProfileOpt
 /// Takes the retained versions of a stream, since its set of tensors last changed.
 Profile profile(const std::shared_ptr<Store>& store, const ProfileOptions& options = {},
                 const StreamOptions& stream = {});
+/// Takes two or more `versions` of it, in that order.
+Profile profile_versions(const std::shared_ptr<Store>& store,
+                         const std::vector<VersionName>& versions,
+                         const ProfileOptions& options = {}, const StreamOptions& stream = {});
 
 /// Profiles a live run. It holds one snapshot, and keeps the changes of the last `max_gap` steps,
 /// in temporary files where they are large. Threads may share it.

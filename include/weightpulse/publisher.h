@@ -1,7 +1,7 @@
 #pragma once
 
 #include <weightpulse/checkpoint.h>
-#include <weightpulse/stream.h>
+#include <weightpulse/fleet.h>
 
 #include <map>
 
@@ -49,6 +49,16 @@ struct Published {
   uint64_t dense_bytes = 0;
   uint64_t changed = 0;
   uint64_t elements = 0;
+  /// The call's time: waiting for earlier uploads, encoding, and any upload in the foreground.
+  Seconds wait{0};
+  Seconds encode{0};
+  Seconds upload{0};
+
+  static constexpr auto released_fields() {
+    using P = Published;
+    return std::tuple(&P::sequence, &P::step, &P::digest, &P::is_anchor, &P::bytes, &P::dense_bytes,
+                      &P::changed, &P::elements);
+  }
 };
 
 /// Takes one step's tensors a few at a time, in any order. Each must come exactly once.
@@ -87,6 +97,10 @@ class Publisher {
   /// The same for weights that are never all at hand: `fill` passes them in. If it throws, nothing
   /// is published. A first step, an anchor and a step after a failure go through a temporary file.
   Published publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor = false);
+  /// Both, with up to 4,096 bytes of JSON to keep as Version::metadata.
+  Published publish(const Weights& weights, int64_t step, bool anchor, std::string_view metadata);
+  Published publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor,
+                    std::string_view metadata);
 
   /// Holds for the steps that follow.
   void describe(ModelDescription model);
@@ -95,6 +109,15 @@ class Publisher {
 
   /// Waits for every upload, and returns the newest version.
   std::optional<Version> flush();
+
+  /// The workers that have reported within the last 30 s.
+  std::vector<WorkerStatus> workers();
+  /// Whether that many `workers` hold `sequence` or a newer version within `timeout`. By default
+  /// all that report must, and at least one. Throws a failed upload, as `flush` does.
+  bool wait_for(uint64_t sequence, std::optional<uint64_t> workers = {},
+                Seconds timeout = Seconds::max());
+  /// How many steps have been published, but are not committed yet.
+  uint64_t backlog() const;
 
  private:
   class Impl;
@@ -109,6 +132,10 @@ class Publisher {
 Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
                   const PublisherOptions& options = {}, bool anchor = false,
                   const std::optional<Checkpoint>& base = {});
+/// The same with metadata.
+Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
+                  const PublisherOptions& options, bool anchor,
+                  const std::optional<Checkpoint>& base, std::string_view metadata);
 
 #pragma GCC visibility pop
 

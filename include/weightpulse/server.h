@@ -18,10 +18,15 @@ struct ServerOptions {
   /// Gives that file a name, so that the next relay of the same URL starts with it. That needs a
   /// `cache_folder`.
   bool keep_cache = false;
+  /// Takes workers' reports, and passes them on to the store.
+  bool reports = true;
+  /// A certificate chain in PEM, with which it speaks TLS alone. The key may be in the same file.
+  std::filesystem::path tls_certificate = {};
+  std::filesystem::path tls_key = {};
 };
 
-/// Serves one stream over HTTP, read-only, with long polling, /health and /metrics, for as long as
-/// it lives. In front of a store that is not local it is a caching relay, and relays chain.
+/// Serves one stream over HTTP, with long polling, a status page, /health and /metrics, for as long
+/// as it lives. In front of a store that is not local it is a caching relay, and relays chain.
 /// It needs no keys: it passes signed and encrypted objects on unread.
 class Server {
  public:
@@ -39,6 +44,23 @@ class Server {
  private:
   class Impl;
   std::unique_ptr<Impl> impl_;
+};
+
+/// Answers a liveness probe for a follower, on any path, for as long as it lives: 200, or 503 once
+/// the follower has made no progress for `patience`. Waiting for a store counts as progress, since
+/// a restart would not help.
+class Probe {
+ public:
+  /// `address` is HOST:PORT. Throws IoError if it cannot listen.
+  explicit Probe(const std::string& address, Seconds patience = Seconds(300));
+
+  /// Give the result to the follower. It keeps the probe alive.
+  Execution watching(Execution execution) const;
+  std::string url() const;
+
+ private:
+  class Impl;
+  std::shared_ptr<Impl> impl_;
 };
 
 #pragma GCC visibility pop

@@ -14,18 +14,8 @@ struct Shard {
   ByteView data;
   std::shared_ptr<Device> device = {};  ///< Where `data` lies. Null for the host.
 
-  /// Structured bindings give `info`, `offset` and `data`.
-  template <size_t I>
-  auto& get() & {
-    return std::get<I>(std::tie(info, offset, data));
-  }
-  template <size_t I>
-  const auto& get() const& {
-    return std::get<I>(std::tie(info, offset, data));
-  }
-  template <size_t I>
-  auto&& get() && {
-    return std::move(get<I>());
+  static constexpr auto released_fields() {
+    return std::tuple(&Shard::info, &Shard::offset, &Shard::data);
   }
 };
 
@@ -63,8 +53,18 @@ class ShardedPublisher {
   /// The same for shards that are never all at hand, as with Publisher.
   Published publish_in_turn(const std::function<void(ShardIntake&)>& fill, int64_t step,
                             bool anchor = false);
+  /// Both, with metadata. That of rank 0 is kept.
+  Published publish(const std::vector<Shard>& shards, int64_t step, bool anchor,
+                    std::string_view metadata);
+  Published publish_in_turn(const std::function<void(ShardIntake&)>& fill, int64_t step,
+                            bool anchor, std::string_view metadata);
   std::optional<Version> flush();
-  /// As in Publisher. Neither involves other ranks.
+  /// As in Publisher. Rank 0 reads the reports, and every rank gets its answer.
+  std::vector<WorkerStatus> workers();
+  bool wait_for(uint64_t sequence, std::optional<uint64_t> workers = {},
+                Seconds timeout = Seconds::max());
+  /// As in Publisher. None involves other ranks, which learn of commits only during other calls.
+  uint64_t backlog() const;
   void describe(ModelDescription model);
   const std::vector<TensorInfo>& found_tensors() const;
 
@@ -79,10 +79,3 @@ class ShardedPublisher {
 #pragma GCC visibility pop
 
 }  // namespace weightpulse
-
-template <>
-struct std::tuple_size<weightpulse::Shard> : std::integral_constant<size_t, 3> {};
-template <size_t I>
-struct std::tuple_element<I, weightpulse::Shard>
-    : std::tuple_element<I, std::tuple<weightpulse::TensorInfo, uint64_t, weightpulse::ByteView>> {
-};

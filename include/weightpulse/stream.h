@@ -1,7 +1,11 @@
 #pragma once
 
 #include <weightpulse/digest.h>
+#include <weightpulse/released.h>
 #include <weightpulse/store.h>
+
+#include <map>
+#include <variant>
 
 namespace weightpulse {
 
@@ -11,11 +15,19 @@ namespace weightpulse {
 struct Version {
   uint64_t sequence = 0;  ///< From 1, never falling.
   Digest digest;
-  int64_t step = 0;  ///< Only the trainer's label: it may repeat or go backwards.
-  double time = 0;   ///< Of the commit, in seconds since 1970 by the publisher's clock.
+  int64_t step = 0;           ///< Only the trainer's label: it may repeat or go backwards.
+  double time = 0;            ///< Of the commit, in seconds since 1970 by the publisher's clock.
+  std::string metadata = {};  ///< The JSON that it was published with, if any.
 
-  bool operator==(const Version&) const = default;
+  static constexpr auto released_fields() {
+    return std::tuple(&Version::sequence, &Version::digest, &Version::step, &Version::time);
+  }
+  /// Leaves the metadata out.
+  bool operator==(const Version&) const;
 };
+
+/// The newest retained version with a step, or the one with a tag.
+using VersionName = std::variant<int64_t, std::string>;
 
 /// What every user of a stream may set.
 struct StreamOptions {
@@ -52,6 +64,13 @@ struct StreamInfo {
   uint64_t join_bytes = 0;  ///< What a worker that holds nothing downloads.
   bool is_signed = false;   ///< With a valid signature, by a trusted key if any were given.
   bool is_encrypted = false;
+  std::map<std::string, Version> tags = {};
+
+  static constexpr auto released_fields() {
+    using S = StreamInfo;
+    return std::tuple(&S::id, &S::tensors, &S::versions, &S::links, &S::dense_bytes, &S::join_bytes,
+                      &S::is_signed, &S::is_encrypted);
+  }
 };
 
 /// Throws NotFound if nothing has been published.

@@ -14,6 +14,14 @@ struct Synced {
   uint64_t patches = 0;
   bool from_anchor = false;
   bool repaired = false;  ///< The weights were not what the last sync had left.
+  Seconds download{0};
+  Seconds prepare{0};  ///< Decoding and proving, and any download beside that.
+  Seconds pause{0};    ///< Of the commit, once it is made.
+
+  static constexpr auto released_fields() {
+    return std::tuple(&Synced::version, &Synced::bytes, &Synced::patches, &Synced::from_anchor,
+                      &Synced::repaired);
+  }
 };
 
 struct SubscriberOptions {
@@ -23,6 +31,9 @@ struct SubscriberOptions {
   /// A folder in which an unfinished download outlives the process. A synced folder or a host copy
   /// is its own by default. Without one, it outlives only a failed call.
   std::filesystem::path downloads = {};
+  /// With a name, the worker reports the version that it holds, for `status` and `wait_for`. One
+  /// that cannot report warns, and syncs all the same. Of several ranks, the first reports.
+  std::string name = {};
 };
 
 /// A version that is downloaded and verified, but not yet written.
@@ -70,7 +81,10 @@ class Subscriber {
 
   /// The same for one version by its number.
   StreamUpdate fetch_version(uint64_t sequence, Seconds timeout = Seconds(0));
-  /// Ends any download that `fetch` has left running, as the destructor does.
+  /// The same for a tagged version.
+  StreamUpdate fetch_tag(const std::string& tag, Seconds timeout = Seconds(0));
+  /// Ends any download that `fetch` has left running, as the destructor does. Reports end too,
+  /// until the next fetch.
   void stop_download();
 
   /// `fetch_current`, then `commit`.

@@ -6,7 +6,9 @@
 #include <weightpulse/engine.h>
 #include <weightpulse/engine_client.h>
 #include <weightpulse/error.h>
+#include <weightpulse/fleet.h>
 #include <weightpulse/folder.h>
+#include <weightpulse/history.h>
 #include <weightpulse/patch.h>
 #include <weightpulse/placement.h>
 #include <weightpulse/profile.h>

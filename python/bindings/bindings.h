@@ -8,6 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 #include <weightpulse/weightpulse.h>
@@ -119,6 +120,7 @@ nb::dict to_dict(const TensorChanges& changes);
 nb::dict to_dict(const Published& published);
 nb::dict to_dict(const Synced& synced);
 nb::dict to_dict(const Version& version);
+std::vector<nb::dict> to_dicts(const std::vector<WorkerStatus>& workers);
 std::optional<nb::dict> to_dict(const std::optional<Version>& version);
 
 void bind_device(nb::module_& module);

@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "progress_bar.h"
 
 namespace weightpulse::python {
 
@@ -59,6 +60,29 @@ struct Spelling<std::function<Credentials()>> {
   }
 };
 
+template <>
+struct Spelling<Progress> {
+  using Type = std::function<nb::object(std::string_view, uint64_t, uint64_t)>;
+  /// Shared, since copying the function itself takes the GIL.
+  static Progress parse(const Type& tell) {
+    return [shared = std::make_shared<Type>(tell)](std::string_view stage, uint64_t done,
+                                                   uint64_t total) {
+      run_python([&] { (*shared)(stage, done, total); });
+    };
+  }
+};
+
+/// A training loop's own bar should not be disturbed at every step, so only a long stage shows.
+Execution with_bar(const Execution& given) {
+  if (::isatty(STDERR_FILENO) == 0) return given;
+  const auto bar = std::make_shared<std::pair<std::mutex, cli::ProgressBar>>(
+      std::piecewise_construct, std::tuple(), std::tuple(Seconds(2)));
+  return {given.threads, [bar](std::string_view stage, uint64_t done, uint64_t total) {
+            const std::scoped_lock lock(bar->first);
+            bar->second.draw(stage, done, total);
+          }};
+}
+
 template <typename Options, typename T>
 struct Field {
   Field(const char* keyword, T Options::* place) : name(keyword), member(place) {}
@@ -96,7 +120,9 @@ nb::class_<Options> bind(nb::module_& module, const char* name, Field<Options, T
 }  // namespace
 
 void bind_options(nb::module_& module) {
-  bind(module, "Execution", Field("threads", &Execution::threads));
+  bind(module, "Execution", Field("threads", &Execution::threads),
+       Field("progress", &Execution::progress))
+      .def("with_bar", &with_bar);
   bind(module, "Cast", Field("dtype", &Cast::dtype), Field("keep", &Cast::keep))
       .def_prop_ro("dtype", [](const Cast& self) { return framework_name(self.dtype); })
       .def_ro("keep", &Cast::keep)
@@ -123,7 +149,7 @@ void bind_options(nb::module_& module) {
        Field("diff_on_device", &PublisherOptions::diff_on_device));
   bind(module, "SubscriberOptions", Field("max_age", &SubscriberOptions::max_age),
        Field("stream", &SubscriberOptions::stream),
-       Field("downloads", &SubscriberOptions::downloads));
+       Field("downloads", &SubscriberOptions::downloads), Field("name", &SubscriberOptions::name));
   bind(module, "EngineOptions", Field("host_copy", &EngineOptions::host_copy),
        Field("wants", &EngineOptions::wants), Field("subscriber", &EngineOptions::subscriber));
   bind(module, "Wanted", Field("sequence", &Wanted::sequence),
@@ -141,7 +167,10 @@ void bind_options(nb::module_& module) {
        Field("sequence", &FolderOptions::sequence), Field("hooks", &FolderOptions::hooks),
        Field("subscriber", &FolderOptions::subscriber),
        Field("as_published", &FolderOptions::as_published),
-       Field("in_place", &FolderOptions::in_place));
+       Field("in_place", &FolderOptions::in_place), Field("tag", &FolderOptions::tag));
+  bind(module, "TagOptions", Field("step", &TagOptions::step),
+       Field("sequence", &TagOptions::sequence), Field("force", &TagOptions::force),
+       Field("stream", &TagOptions::stream));
   bind(module, "MergeOptions", Field("spans", &MergeOptions::spans),
        Field("anchor", &MergeOptions::anchor), Field("stream", &MergeOptions::stream));
   bind(module, "ServerOptions", Field("host", &ServerOptions::host),
@@ -149,7 +178,9 @@ void bind_options(nb::module_& module) {
        Field("connections", &ServerOptions::connections),
        Field("cache_folder", &ServerOptions::cache_folder),
        Field("cache_bytes", &ServerOptions::cache_bytes), Field("warn", &ServerOptions::warn),
-       Field("keep_cache", &ServerOptions::keep_cache));
+       Field("keep_cache", &ServerOptions::keep_cache), Field("reports", &ServerOptions::reports),
+       Field("tls_certificate", &ServerOptions::tls_certificate),
+       Field("tls_key", &ServerOptions::tls_key));
   bind(module, "ProfileOptions", Field("cast", &ProfileOptions::cast),
        Field("max_gap", &ProfileOptions::max_gap),
        Field("learning_rate", &ProfileOptions::learning_rate),

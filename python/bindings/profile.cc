@@ -24,6 +24,11 @@ void bind_profile(nb::module_& module) {
              [](const std::vector<std::filesystem::path>& paths, const ProfileOptions& options) {
                return released([&] { return profile(paths, options); });
              });
+  module.def(
+      "profile_versions", [](const StoreHandle& handle, const std::vector<VersionName>& versions,
+                             const ProfileOptions& options, const StreamOptions& stream) {
+        return released([&] { return profile_versions(handle.store, versions, options, stream); });
+      });
   module.def("profile_stream", [](const StoreHandle& handle, const ProfileOptions& options,
                                   const StreamOptions& stream) {
     return released([&] { return profile(handle.store, options, stream); });

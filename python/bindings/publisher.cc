@@ -35,6 +35,21 @@ nb::class_<Closable<T>> bind_writer(nb::module_& module, const char* name) {
              const auto publisher = self.get();
              return to_dict(released([&] { return publisher->flush(); }));
            })
+      .def("workers",
+           [](const Closable<T>& self) {
+             const auto publisher = self.get();
+             return to_dicts(released([&] { return publisher->workers(); }));
+           })
+      .def(
+          "wait_for",
+          [](const Closable<T>& self, uint64_t sequence, std::optional<uint64_t> workers,
+             double timeout) {
+            const auto publisher = self.get();
+            return released(
+                [&] { return publisher->wait_for(sequence, workers, Seconds(timeout)); });
+          },
+          nb::arg("sequence"), nb::arg("workers").none(), nb::arg("timeout"))
+      .def("backlog", [](const Closable<T>& self) { return self.get()->backlog(); })
       .def(
           "describe",
           [](const Closable<T>& self, const nb::dict& files,
@@ -75,27 +90,30 @@ void bind_sharded(nb::module_& module) {
            })
       .def("publish",
            [](const Handle& self, const Tensors& tensors, const std::vector<uint64_t>& offsets,
-              int64_t step, bool anchor) {
+              int64_t step, bool anchor, const std::string& metadata) {
              const auto publisher = self.get();
-             return to_dict(released(
-                 [&] { return publisher->publish(shards_of(tensors, offsets), step, anchor); }));
+             return to_dict(released([&] {
+               return publisher->publish(shards_of(tensors, offsets), step, anchor, metadata);
+             }));
            })
       // If `fill` fails, `rest` is read to its end before the other ranks hear of it, since they
       // may be waiting in the collectives that make the remaining tensors.
-      .def("publish_in_turn", [](const Handle& self, const nb::callable& fill,
-                                 const nb::iterable& rest, int64_t step, bool anchor) {
-        const auto publisher = self.get();
-        const auto fill_or_drain = [&](ShardIntake& intake) {
-          try {
-            run_python([&] { lend(intake, kStepEnded, fill); });
-          } catch (...) {
-            run_python([&] { nb::module_::import_("collections").attr("deque")(rest, 0); });
-            throw;
-          }
-        };
-        return to_dict(
-            released([&] { return publisher->publish_in_turn(fill_or_drain, step, anchor); }));
-      });
+      .def("publish_in_turn",
+           [](const Handle& self, const nb::callable& fill, const nb::iterable& rest, int64_t step,
+              bool anchor, const std::string& metadata) {
+             const auto publisher = self.get();
+             const auto fill_or_drain = [&](ShardIntake& intake) {
+               try {
+                 run_python([&] { lend(intake, kStepEnded, fill); });
+               } catch (...) {
+                 run_python([&] { nb::module_::import_("collections").attr("deque")(rest, 0); });
+                 throw;
+               }
+             };
+             return to_dict(released([&] {
+               return publisher->publish_in_turn(fill_or_drain, step, anchor, metadata);
+             }));
+           });
 }
 
 }  // namespace
@@ -103,7 +121,9 @@ void bind_sharded(nb::module_& module) {
 nb::dict to_dict(const Published& done) {
   return dict_of("sequence", done.sequence, "step", done.step, "digest", done.digest.hex(),
                  "is_anchor", done.is_anchor, "bytes", done.bytes, "dense_bytes", done.dense_bytes,
-                 "changed", done.changed, "elements", done.elements);
+                 "changed", done.changed, "elements", done.elements, "wait_seconds",
+                 done.wait.count(), "encode_seconds", done.encode.count(), "upload_seconds",
+                 done.upload.count());
 }
 
 void bind_publisher(nb::module_& module) {
@@ -118,31 +138,34 @@ void bind_publisher(nb::module_& module) {
                  released([&] { return std::make_unique<Publisher>(handle.store, options); }));
            })
       .def("publish",
-           [](const Handle& self, const Converted& given, int64_t step, bool anchor) {
+           [](const Handle& self, const Converted& given, int64_t step, bool anchor,
+              const std::string& metadata) {
              const auto publisher = self.get();
-             return to_dict(
-                 released([&] { return publisher->publish(given.weights, step, anchor); }));
+             return to_dict(released(
+                 [&] { return publisher->publish(given.weights, step, anchor, metadata); }));
            })
-      .def("publish_in_turn",
-           [](const Handle& self, const nb::callable& fill, int64_t step, bool anchor) {
-             const auto publisher = self.get();
-             const auto fill_in = [&](Intake& intake) {
-               run_python([&] { lend(intake, kStepEnded, fill); });
-             };
-             return to_dict(released([&] { return publisher->publish(fill_in, step, anchor); }));
-           });
+      .def("publish_in_turn", [](const Handle& self, const nb::callable& fill, int64_t step,
+                                 bool anchor, const std::string& metadata) {
+        const auto publisher = self.get();
+        const auto fill_in = [&](Intake& intake) {
+          run_python([&] { lend(intake, kStepEnded, fill); });
+        };
+        return to_dict(
+            released([&] { return publisher->publish(fill_in, step, anchor, metadata); }));
+      });
 
   module.def(
       "publish",
       [](const Path& checkpoint, const StoreHandle& handle, int64_t step,
-         const PublisherOptions& options, bool anchor, const std::optional<Path>& base) {
+         const PublisherOptions& options, bool anchor, const std::optional<Path>& base,
+         const std::string& metadata) {
         return to_dict(released([&] {
           return publish(Checkpoint::open(checkpoint), handle.store, step, options, anchor,
-                         base ? std::optional(Checkpoint::open(*base)) : std::nullopt);
+                         base ? std::optional(Checkpoint::open(*base)) : std::nullopt, metadata);
         }));
       },
       nb::arg("checkpoint"), nb::arg("store"), nb::arg("step"), nb::arg("options"),
-      nb::arg("anchor"), nb::arg("base").none());
+      nb::arg("anchor"), nb::arg("base").none(), nb::arg("metadata"));
 }
 
 }  // namespace weightpulse::python

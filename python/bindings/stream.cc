@@ -18,8 +18,22 @@ std::vector<nb::dict> link_dicts(const std::vector<Link>& links) {
 }  // namespace
 
 nb::dict to_dict(const Version& version) {
+  const nb::object metadata = version.metadata.empty()
+                                  ? nb::none()
+                                  : nb::module_::import_("json").attr("loads")(version.metadata);
   return dict_of("sequence", version.sequence, "digest", version.digest.hex(), "step", version.step,
-                 "time", version.time);
+                 "time", version.time, "metadata", metadata);
+}
+
+std::vector<nb::dict> to_dicts(const std::vector<WorkerStatus>& workers) {
+  std::vector<nb::dict> out(workers.size());
+  std::ranges::transform(workers, out.begin(), [](const WorkerStatus& worker) {
+    return dict_of("name", worker.name, "sequence", worker.sequence, "lag", worker.lag, "time",
+                   worker.time, "pause_seconds", worker.pause.count(), "error",
+                   worker.error.empty() ? std::nullopt : std::optional(worker.error),
+                   "silence_seconds", worker.silence.count());
+  });
+  return out;
 }
 
 std::optional<nb::dict> to_dict(const std::optional<Version>& version) {
@@ -35,10 +49,20 @@ void bind_stream(nb::module_& module) {
     for (const Version& version : info.versions) versions.append(to_dict(version));
     nb::list tensors;
     for (const TensorInfo& tensor : info.tensors) tensors.append(to_dict(tensor));
-    return dict_of("id", info.id, "tensors", tensors, "versions", versions, "links",
+    const nb::dict tags;
+    for (const auto& [name, version] : info.tags) tags[name.c_str()] = to_dict(version);
+    return dict_of("tags", tags, "id", info.id, "tensors", tensors, "versions", versions, "links",
                    link_dicts(info.links), "dense_bytes", info.dense_bytes, "join_bytes",
                    info.join_bytes, "is_signed", info.is_signed, "is_encrypted", info.is_encrypted);
   });
+  module.def("tag",
+             [](const StoreHandle& handle, const std::string& name, const TagOptions& options) {
+               return to_dict(released([&] { return tag(handle.store, name, options); }));
+             });
+  module.def("untag",
+             [](const StoreHandle& handle, const std::string& name, const StreamOptions& options) {
+               run_released([&] { untag(handle.store, name, options); });
+             });
   module.def("merge", [](const StoreHandle& handle, const MergeOptions& options) {
     return link_dicts(released([&] { return merge(handle.store, options); }));
   });

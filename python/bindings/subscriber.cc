@@ -4,7 +4,9 @@ namespace weightpulse::python {
 
 nb::dict to_dict(const Synced& synced) {
   return dict_of("version", to_dict(synced.version), "bytes", synced.bytes, "patches",
-                 synced.patches, "from_anchor", synced.from_anchor, "repaired", synced.repaired);
+                 synced.patches, "from_anchor", synced.from_anchor, "repaired", synced.repaired,
+                 "download_seconds", synced.download.count(), "prepare_seconds",
+                 synced.prepare.count(), "pause_seconds", synced.pause.count());
 }
 
 namespace {
@@ -63,15 +65,17 @@ void bind_folders(nb::module_& module) {
              [](const StoreHandle& handle, const Path& folder, const FolderOptions& options) {
                return to_dict(released([&] { return sync_folder(handle.store, folder, options); }));
              });
-  module.def("follow",
-             [](const StoreHandle& handle, const Path& folder, FolderOptions options,
-                const std::function<void(nb::dict)>& synced, const std::function<bool()>& stop) {
-               options.synced = [&](const Synced& result) {
-                 const nb::gil_scoped_acquire acquire;
-                 synced(to_dict(result));
-               };
-               run_released([&] { follow_folder(handle.store, folder, options); }, stop);
-             });
+  module.def("follow", [](const StoreHandle& handle, const Path& folder, FolderOptions options,
+                          const std::function<void(nb::dict)>& synced,
+                          const std::function<bool()>& stop, const std::string& probe) {
+    Execution& execution = options.subscriber.stream.execution;
+    if (!probe.empty()) execution = Probe(probe).watching(execution);
+    options.synced = [&](const Synced& result) {
+      const nb::gil_scoped_acquire acquire;
+      synced(to_dict(result));
+    };
+    run_released([&] { follow_folder(handle.store, folder, options); }, stop);
+  });
 }
 
 }  // namespace
@@ -110,6 +114,10 @@ void bind_subscriber(nb::module_& module) {
       .def("fetch_version",
            [](Subscriber& self, uint64_t sequence, double timeout) {
              return released([&] { return self.fetch_version(sequence, Seconds(timeout)); });
+           })
+      .def("fetch_tag",
+           [](Subscriber& self, const std::string& tag, double timeout) {
+             return released([&] { return self.fetch_tag(tag, Seconds(timeout)); });
            })
       .def("stop_download", &Subscriber::stop_download, nb::call_guard<nb::gil_scoped_release>())
       .def("version", [](const Subscriber& self) { return to_dict(self.version()); });

@@ -9,6 +9,7 @@ from types import ModuleType
 
 from weightpulse import _core
 from weightpulse._api.engine import EngineSubscriber, EngineUpdate, Proof, TensorChanges
+from weightpulse._api.fleet import WorkerStatus
 from weightpulse._api.folder import follow, sync
 from weightpulse._api.patch import Patch, Update, anchor, apply, diff, digest, prepare
 from weightpulse._api.profile import Profile, Profiler, profile
@@ -27,6 +28,8 @@ from weightpulse._api.stream import (
     merge,
     merge_forever,
     prune,
+    tag,
+    untag,
     verify,
 )
 from weightpulse._api.subscriber import StreamUpdate, Subscriber, Synced
@@ -82,6 +85,7 @@ __all__ = [
     "UnsupportedFormat",
     "Update",
     "Version",
+    "WorkerStatus",
     "anchor",
     "apply",
     "diff",
@@ -99,6 +103,8 @@ __all__ = [
     "publish",
     "simd_target",
     "sync",
+    "tag",
+    "untag",
     "verify",
 ]
 

@@ -116,7 +116,7 @@ class Subscriber:
     Args:
         convert: Given a name and the stream's array, returns the variable's: transposed, say, or
             widened. Nothing is cast unless this does it.
-        options: The keys, `stream_id` and `threads` of weightpulse.Subscriber, and its `max_age`.
+        options: The keys, `stream_id`, `threads`, `max_age` and `name` of weightpulse.Subscriber.
 
     `fetch` goes by the copy. Only `sync` reads the variables, and so repairs any that were altered.
     """
@@ -130,7 +130,8 @@ class Subscriber:
         **options: Any,
     ) -> None:
         mirror = _Mirror(_named(variables), convert or (lambda _, array: array))
-        settings = subscriber_options(options.pop("max_age", None), options)  # type: ignore[arg-type]
+        max_age, name = options.pop("max_age", None), options.pop("name", None)
+        settings = subscriber_options(max_age, options, name=name)  # type: ignore[arg-type]
         self._native = _core.Subscriber.mirrored(native_store(url), mirror, settings, [])
         weakref.finalize(self, self._native.stop_download)
 

@@ -97,7 +97,7 @@ def _stretches(task: Any, rows: int, config: Any, saved: Any) -> list[tuple[str,
     if kind == "QKVMapping" and not getattr(config, "attention_output_gate", False):
         groups, head = config.num_query_groups, config.kv_channels
         sizes = {"q": rows // groups - 2 * head, "k": head, "v": head}
-        return [(mapping.hf_param[part], size) for part, size in sizes.items()] * groups
+        return [(mapping.hf_param[part], n) for _ in range(groups) for part, n in sizes.items()]
     raise UnsupportedFormat(
         f'"{task.param_name}" is exported by a {kind}, which weightpulse cannot follow; '
         "publish bridge.export_hf_weights(model) instead"

@@ -1,10 +1,14 @@
 """A callback for the Trainer of transformers, and for those of TRL that build on it."""
 
+import inspect
+import statistics
 import tempfile
+import time
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler
 
 from weightpulse import _core
 from weightpulse._api.publisher import Published, Publisher
@@ -20,11 +24,37 @@ from weightpulse.torch._group import Group
 __all__ = ["PublishCallback"]
 
 
+class _Figures(TrainerCallback):  # type: ignore[misc]
+    """Adds the means since the last log to the next one."""
+
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+
+    def go_first(self) -> None:
+        """The Trainer puts W&B's callback before the user's, and shows none of them its list."""
+        frame = inspect.currentframe()
+        while frame and not isinstance(frame.f_locals.get("self"), CallbackHandler):
+            frame = frame.f_back
+        if frame and self not in (handler := frame.f_locals["self"]).callbacks:
+            handler.callbacks = [self, *handler.callbacks]
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self.steps and "loss" in (logs or {}):
+            means = {
+                f"weightpulse/{name}": statistics.fmean(step[name] for step in self.steps)
+                for name in self.steps[0]
+            }
+            logs.update(means)
+            state.log_history[-1].update(means)
+            self.steps.clear()
+
+
 class PublishCallback(TrainerCallback):  # type: ignore[misc]
     """Publishes the model when training starts, every `every` steps, and at the end.
 
     The config and tokenizer travel with it. Under FSDP2 or ZeRO-3 each rank sends its own share.
     `options` go to the publisher, and `published` tells what the last step came to.
+    The Trainer's logs get `weightpulse/bytes`, `/sparsity` and `/stall_seconds`.
     For a PEFT model, pass `peft`. Without it the state dict is sent, which no folder can hold.
     """
 
@@ -35,9 +65,11 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         self._every = every
         self._options = options
         self._publisher: Publisher | ShardedPublisher | None = None
+        self._figures = _Figures()
         self.published: Published | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._figures.go_first()
         model = parts["model"]
         is_wrapped = adapters.has_adapter(unwrapped(model)) and not self._options.get("peft")
         if is_wrapped:
@@ -58,7 +90,16 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if state.global_step % self._every == 0:
+            started = time.perf_counter()
             self._publish(parts["model"], state.global_step)
+            if done := self.published:
+                self._figures.steps.append(
+                    {
+                        "bytes": done.bytes,
+                        "sparsity": 1 - done.changed / max(1, done.elements),
+                        "stall_seconds": time.perf_counter() - started,
+                    }
+                )
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         # The best checkpoint may have been loaded since the last step.

@@ -32,7 +32,10 @@ void Spool::grow(uint64_t count) {
     memory_ = Bytes();
   }
   size_ += count;
-  if (!file_) memory_.resize(size_);
+  if (file_) return;
+  // Pages cost nothing until they are written, where doubling would touch twice the size.
+  if (size_ > kMemoryLimit / 16) memory_.reserve(kMemoryLimit);
+  memory_.resize(size_);
 }
 
 void Spool::write(uint64_t offset, ByteView bytes) {

@@ -24,6 +24,8 @@ Synced synced_of(const json& replies) {
   Synced synced;
   const json& version = replies.front().at("info").at("version");
   synced.version = {version.at("sequence"), {}, version.at("step"), version.at("time")};
+  if (const json metadata = version.value("metadata", json()); !metadata.is_null())
+    synced.version.metadata = metadata.dump();
   Bytes digest = from_hex(version.at("digest").get<std::string>()).value_or(Bytes());
   digest.resize(synced.version.digest.bytes.size());
   std::ranges::copy(digest, synced.version.digest.bytes.begin());
@@ -32,6 +34,8 @@ Synced synced_of(const json& replies) {
     if (info.at("version") != version) throw Conflict("the workers have fetched different streams");
     synced.bytes += info.at("bytes").get<uint64_t>();
     synced.patches = std::max(synced.patches, info.at("patches").get<uint64_t>());
+    synced.download = std::max(synced.download, Seconds(info.value("download_seconds", 0.0)));
+    synced.prepare = std::max(synced.prepare, Seconds(info.value("prepare_seconds", 0.0)));
     synced.from_anchor |= info.at("from_anchor").get<bool>();
     synced.repaired |= info.at("repaired").get<bool>();
   }

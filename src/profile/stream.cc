@@ -7,26 +7,16 @@
 
 namespace weightpulse {
 
-Profile profile(const std::shared_ptr<Store>& store, const ProfileOptions& options,
-                const StreamOptions& stream) {
+namespace {
+
+void check_for_stream(const ProfileOptions& options) {
   check_profile_options(options);
   if (options.cast.dtype != DType::kF32)
     throw InvalidArgument("a stream is profiled as it was published, so it takes no dtype");
-  const StreamContext context(store, stream);
-  const Record head = read_head(context);
-  RouteFinder routes(context, head);
-  std::vector<Version> versions;
-  for (const auto& [sequence, record] : routes.read_all().records) {
-    if (record && record->tensors.content != head.tensors.content) {
-      versions.clear();
-    } else if (record) {
-      versions.push_back(record->version);
-    }
-  }
-  routes.throw_any_fault();
-  if (versions.size() < 2)
-    throw InvalidArgument(concat("a profile needs two versions, but ", store->name(), " has one"));
+}
 
+Profile profile_along(RouteFinder& routes, const std::vector<Version>& versions,
+                      const ProfileOptions& options) {
   Series series;
   std::vector<std::optional<Chain>> chains;  // Empty where a version equals the one before.
   std::optional<Digest> held;
@@ -59,6 +49,41 @@ Profile profile(const std::shared_ptr<Store>& store, const ProfileOptions& optio
   };
   series.check = [&](size_t step, const Digest& digest) { check_rebuilt(digest, versions[step]); };
   return profile_series(series, options);
+}
+
+}  // namespace
+
+Profile profile(const std::shared_ptr<Store>& store, const ProfileOptions& options,
+                const StreamOptions& stream) {
+  check_for_stream(options);
+  const StreamContext context(store, stream);
+  const Record head = read_head(context);
+  RouteFinder routes(context, head);
+  std::vector<Version> versions;
+  for (const auto& [sequence, record] : routes.read_all().records) {
+    if (record && record->tensors.content != head.tensors.content) {
+      versions.clear();
+    } else if (record) {
+      versions.push_back(record->version);
+    }
+  }
+  routes.throw_any_fault();
+  if (versions.size() < 2)
+    throw InvalidArgument(concat("a profile needs two versions, but ", store->name(), " has one"));
+  return profile_along(routes, versions, options);
+}
+
+Profile profile_versions(const std::shared_ptr<Store>& store,
+                         const std::vector<VersionName>& versions, const ProfileOptions& options,
+                         const StreamOptions& stream) {
+  check_for_stream(options);
+  if (versions.size() < 2) throw InvalidArgument("a profile needs two versions");
+  const StreamContext context(store, stream);
+  RouteFinder routes(context, read_head(context));
+  std::vector<Version> found(versions.size());
+  std::ranges::transform(versions, found.begin(),
+                         [&](const VersionName& name) { return routes.find(name).version; });
+  return profile_along(routes, found, options);
 }
 
 }  // namespace weightpulse

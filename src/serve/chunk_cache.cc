@@ -133,7 +133,8 @@ ChunkCache::Chunk ChunkCache::get(const std::string& key, uint64_t chunk,
   const Name name = {key, chunk};
   const bool past_caches = not_before != Clock::time_point::min() || may_change(key);
   const Clock::time_point recent = Clock::now() - kShortLifetime;
-  if (may_change(key)) not_before = recent;
+  // A tag that was just moved must not give its old version.
+  if (may_change(key)) not_before = key_names::is_tag(key) ? Clock::now() : recent;
   std::shared_ptr<Flight> flight;
   while (true) {
     bool is_cut_off = is_away();

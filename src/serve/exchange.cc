@@ -1,6 +1,7 @@
 #include "serve/exchange.h"
 
 #include <civetweb.h>
+#include <openssl/evp.h>
 
 #include "base/text.h"
 #include "store/stores.h"
@@ -19,6 +20,26 @@ std::string_view Exchange::path() const {
 std::string_view Exchange::header(const char* name) const {
   const char* value = mg_get_header(connection_, name);
   return value != nullptr ? value : "";
+}
+
+std::string Exchange::password() const {
+  const std::string_view given = header("Authorization");
+  if (!given.starts_with("Basic ")) return "";
+  const ByteView coded = as_bytes(given.substr(6));
+  Bytes plain(coded.size() + 1);
+  EVP_DecodeBlock(plain.data(), coded.data(), static_cast<int>(coded.size()));
+  const std::string_view text = as_text(plain).substr(0, as_text(plain).find('\0'));
+  return std::string(text.substr(text.find(':') + 1));
+}
+
+Bytes Exchange::read_body(uint64_t size) {
+  Bytes body(size);
+  for (uint64_t at = 0; at < size;) {
+    const int count = mg_read(connection_, &body[at], size - at);
+    if (count <= 0) throw CorruptData("the request was cut short");
+    at += count;
+  }
+  return body;
 }
 
 std::optional<ReadOptions> parse_range(std::string_view text, uint64_t most) {

@@ -22,6 +22,10 @@ class Exchange {
   std::string_view path() const;
   /// Empty if it is absent.
   std::string_view header(const char* name) const;
+  /// The password of any Basic authorisation, which is how a browser gives one.
+  std::string password() const;
+  /// Throws CorruptData if it ends early.
+  Bytes read_body(uint64_t size);
 
   /// `headers` are whole lines.
   void reply(int status, ByteView body, const std::string& headers = "");

@@ -72,6 +72,12 @@ void HeadWatcher::watch() {
   }
 }
 
+std::optional<Bytes> HeadWatcher::last() {
+  if (store_.is_local()) read_local();
+  const std::scoped_lock lock(mutex_);
+  return head_ ? head_->bytes : std::nullopt;
+}
+
 bool HeadWatcher::is_store_up() {
   return has_answered_ && store_.time_away() < MonitoredStore::kBriefOutage && !store_.refusal();
 }

@@ -21,6 +21,8 @@ class HeadWatcher {
   /// The head, once its tag is not `known` or `timeout` has passed. While the store is away, that
   /// is the last one seen; if it has never answered, this throws StoreError.
   Head wait(const std::string& known, Seconds timeout);
+  /// The last one seen, at once.
+  std::optional<Bytes> last();
   bool is_store_up();
   /// Also ends every wait.
   void stop();

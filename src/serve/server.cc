@@ -1,4 +1,3 @@
-#include <civetweb.h>
 #include <weightpulse/error.h>
 #include <weightpulse/server.h>
 
@@ -9,8 +8,8 @@
 #include "base/text.h"
 #include "serve/admission.h"
 #include "serve/chunk_cache.h"
-#include "serve/exchange.h"
-#include "serve/head_watcher.h"
+#include "serve/fleet_desk.h"
+#include "serve/listener.h"
 #include "serve/local_reader.h"
 #include "store/stores.h"
 #include "stream/format/key_names.h"
@@ -32,75 +31,33 @@ thread_local bool is_admitted = false;
 
 class Server::Impl {
  public:
-  Impl(std::shared_ptr<Store> store, const ServerOptions& options)
+  Impl(const std::shared_ptr<Store>& store, const ServerOptions& options)
       : options_(options),
-        store_(std::move(store), options.warn),
+        store_(store, options.warn),
         failures_(options.warn),
         local_(store_),
         cache_(store_.is_local() ? nullptr
                                  : std::make_unique<ChunkCache>(store_, options, metrics_)),
         watcher_(store_, cache_.get(), metrics_),
-        admission_(options.connections) {
-    listen();
-  }
+        fleet_(store, watcher_, options),
+        admission_(options.connections),
+        listener_({options.host, options.port, uint64_t{options.connections} + kSpareThreads,
+                   options.tls_certificate, options.tls_key,
+                   [this](Exchange exchange) { handle(exchange); },
+                   [this] {
+                     if (std::exchange(is_admitted, false)) admission_.release();
+                   }}) {}
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
   ~Impl() {
     stopping_ = true;
     watcher_.stop();
-    mg_stop(context_);
   }
 
-  const std::string& url() const { return url_; }
+  const std::string& url() const { return listener_.url(); }
 
  private:
-  void listen() {
-    [[maybe_unused]] static const unsigned initialised = mg_init_library(0);
-    std::string host = options_.host == "localhost" ? "127.0.0.1" : options_.host;
-    if (host.empty() || host.find_first_not_of("0123456789abcdefABCDEF.:") != std::string::npos) {
-      throw InvalidArgument(concat("the host ", quote(host), " is not an IP address"));
-    }
-    if (host.find(':') != std::string::npos) host = concat("[", host, "]");
-    const std::string address = concat(host, ":", options_.port);
-    const std::string threads = concat(uint64_t{options_.connections} + kSpareThreads);
-    // Each connection has a thread, so an idle one is closed soon.
-    std::array settings = {"listening_ports",
-                           address.c_str(),
-                           "num_threads",
-                           threads.c_str(),
-                           "listen_backlog",
-                           "4096",
-                           "connection_queue",
-                           "4096",
-                           "tcp_nodelay",
-                           "1",
-                           "enable_keep_alive",
-                           "yes",
-                           "keep_alive_timeout_ms",
-                           "2000",
-                           "request_timeout_ms",
-                           "60000",
-                           static_cast<const char*>(nullptr)};
-    mg_callbacks callbacks = {};
-    callbacks.begin_request = [](mg_connection* connection) {
-      static_cast<Impl*>(mg_get_request_info(connection)->user_data)->handle(Exchange(connection));
-      return 200;
-    };
-    callbacks.connection_close = [](const mg_connection* connection) {
-      if (std::exchange(is_admitted, false))
-        static_cast<Impl*>(mg_get_user_data(mg_get_context(connection)))->admission_.release();
-    };
-    context_ = mg_start(&callbacks, this, settings.data());
-    if (context_ == nullptr) {
-      throw IoError(
-          concat("cannot listen on ", address, " with ", threads, " threads; is the port taken?"));
-    }
-    mg_server_port port = {};
-    mg_get_server_ports(context_, 1, &port);
-    url_ = concat("http://", host, ":", port.port);
-  }
-
   void handle(Exchange exchange) noexcept {
     try {
       const InterruptScope scope([this] {
@@ -128,8 +85,10 @@ class Server::Impl {
   void route(Exchange& exchange) {
     const std::string_view path = exchange.path();
     const std::string key(path.substr(path.empty() ? 0 : 1));
-    // Being full is not being unhealthy, so these need no place.
-    const bool is_probe = key == "health" || key == "metrics";
+    const bool is_report = exchange.method() == "PUT" && is_report_key(key);
+    // Being full is not being unhealthy, and a report must not keep a worker out, so these need no
+    // place.
+    const bool is_probe = key == "health" || key == "metrics" || is_report;
     if (!is_admitted && !is_probe) is_admitted = admission_.admit();
     // A worker has one long poll. Its other connections must not sit idle while others wait.
     if (!is_admitted || (key != key_names::kHead && admission_.is_crowded()))
@@ -140,7 +99,7 @@ class Server::Impl {
       exchange.reply_text(
           503, concat("this server is at its limit of ", options_.connections, " connections\n"),
           "Retry-After: 1\r\n");
-    } else if (exchange.method() != "GET" && exchange.method() != "HEAD") {
+    } else if (exchange.method() != "GET" && exchange.method() != "HEAD" && !is_report) {
       exchange.close_after();
       exchange.reply_text(405, "this server is read-only\n", "Allow: GET, HEAD\r\n");
     } else if (key == "health") {
@@ -149,16 +108,36 @@ class Server::Impl {
                           is_up    ? "ok\n"
                           : cache_ ? "the upstream store is not answering; serving from the cache\n"
                                    : "the store is not answering\n");
-    } else if (!options_.token.empty() &&
-               !same_secret(exchange.header("Authorization"), "Bearer " + options_.token)) {
+    } else if (!has_token(exchange, key.empty())) {
       ++metrics_.refused;
+      if (is_report) exchange.close_after();
       exchange.reply_text(401, "this server needs a bearer token\n",
-                          "WWW-Authenticate: Bearer\r\n");
+                          key.empty() ? "WWW-Authenticate: Basic realm=\"weightpulse\"\r\n"
+                                      : "WWW-Authenticate: Bearer\r\n");
+    } else if (is_report) {
+      fleet_.take_reports(exchange);
+    } else {
+      serve_key(exchange, key);
+    }
+  }
+
+  bool has_token(const Exchange& exchange, bool is_page) const {
+    return options_.token.empty() ||
+           same_secret(exchange.header("Authorization"), "Bearer " + options_.token) ||
+           (is_page && same_secret(exchange.password(), options_.token));
+  }
+
+  void serve_key(Exchange& exchange, const std::string& key) {
+    if (key.empty()) {
+      fleet_.serve_page(exchange);
     } else if (key == "metrics") {
-      exchange.reply_text(200, metrics_.render(watcher_.is_store_up()));
+      exchange.reply_text(200, metrics_.render(watcher_.is_store_up()) + fleet_.metrics());
+    } else if (key == kAllReportsKey) {
+      fleet_.serve_reports(exchange);
     } else if (key == key_names::kHead) {
       serve_head(exchange);
-    } else if (key == key_names::kCatalogHead || key_names::number_of(key)) {
+    } else if (key == key_names::kCatalogHead || key == key_names::kTagList ||
+               key_names::is_tag(key) || key_names::number_of(key)) {
       serve_object(exchange, key);
     } else {
       exchange.reply_text(404, "not found\n");
@@ -214,7 +193,7 @@ class Server::Impl {
     std::vector<std::shared_ptr<const Blob>> parts = {next_part()};
     const std::string headers =
         concat("Content-Type: application/octet-stream\r\nAccept-Ranges: bytes\r\n",
-               key == key_names::kCatalogHead ? "Cache-Control: no-cache\r\n" : "");
+               key_names::number_of(key) ? "" : "Cache-Control: no-cache\r\n");
     if (!parts.front()) {
       exchange.reply_text(404, "not found\n");
     } else if (range && at == start) {
@@ -238,15 +217,16 @@ class Server::Impl {
   LocalReader local_;
   std::unique_ptr<ChunkCache> cache_;
   HeadWatcher watcher_;
+  FleetDesk fleet_;
   Admission admission_;
   std::atomic<bool> stopping_ = false;
-  mg_context* context_ = nullptr;
-  std::string url_;
+  Listener listener_;
 };
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): it was released so.
 Server::Server(std::shared_ptr<Store> store, const ServerOptions& options) {
   if (options.connections == 0) throw InvalidArgument("a server needs at least one connection");
-  impl_ = std::make_unique<Impl>(std::move(store), options);
+  impl_ = std::make_unique<Impl>(store, options);
 }
 
 Server::~Server() = default;

@@ -22,6 +22,11 @@ inline constexpr const char* kAwayHeader = "weightpulse-upstream-away";
 /// The one key that whoever may read a store can always read.
 inline constexpr const char* kHeadKey = "head";
 
+/// The one folder that workers write to. Over HTTP it lists one key, which has all its reports.
+inline constexpr const char* kReportsFolder = "workers";
+inline constexpr const char* kAllReportsKey = "workers/all";
+inline bool is_report_key(std::string_view key) { return key.starts_with("workers/"); }
+
 /// Whether a write failed for lack of space. Disks, buckets and Python's stores share no code for
 /// that, so it goes by their words.
 bool is_full(const Error& error);

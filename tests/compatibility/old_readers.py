@@ -87,6 +87,21 @@ def test_it_reads_and_prunes_what_several_ranks_wrote(tmp_path):
     expect_at(stream, newest.step, newest.digest)
 
 
+def test_its_merge_and_prune_spare_a_tag(tmp_path):
+    stream, trainer = tmp_path / "stream", Trainer()
+    with wp.Publisher(stream) as publisher:
+        for step in range(20):
+            publisher.publish(trainer.step(), step, metadata={"step": step})
+    best = wp.tag(stream, "best", step=3)
+    wp.sync(stream, tmp_path / "folder", name="worker")
+    released("merge", stream, "--span=2", "--anchor")
+    released("prune", stream, "--keep-versions=1", "--keep-anchors=1", "--grace=0")
+    released("verify", stream)
+    assert len(wp.verify(stream).versions) == 1
+    wp.sync(stream, tmp_path / "folder", tag="best")
+    assert wp.digest(tmp_path / "folder") == best.digest
+
+
 def test_it_applies_a_new_patch(tmp_path):
     old, new = {"w": torch.zeros(99)}, {"w": torch.arange(99.0)}
     safetensors.torch.save_file(old, tmp_path / "old")

@@ -95,3 +95,25 @@ def test_the_callback_gives_a_folder_that_loads_also_after_a_resume(small_model,
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "synced")
     assert bits(loaded.state_dict()) == bits(model.bfloat16().state_dict())
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "synced").encode("4 + 4")
+
+
+def test_the_callbacks_figures_reach_a_reporter_that_comes_before_it(small_model, tmp_path):
+    heard = []
+
+    class Reporter(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            heard.append(dict(logs))
+
+    callback = wp.transformers.PublishCallback(tmp_path / "stream", dtype="bfloat16")
+    trainer = transformers.Trainer(
+        transformers.AutoModelForCausalLM.from_pretrained(small_model),
+        transformers.TrainingArguments(tmp_path, max_steps=2, logging_steps=1, use_cpu=True),
+        train_dataset=[{"input_ids": row, "labels": row} for row in torch.randint(1000, (16, 8))],
+        callbacks=[Reporter(), callback],
+    )
+    trainer.train()
+    done = callback.published
+    for logs in (heard[1], trainer.state.log_history[1]):
+        assert logs["weightpulse/bytes"] == done.bytes
+        assert logs["weightpulse/sparsity"] == 1 - done.changed / done.elements
+        assert logs["weightpulse/stall_seconds"] > done.encode_seconds

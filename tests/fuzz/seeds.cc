@@ -132,6 +132,8 @@ std::multimap<std::string, Bytes> fuzz_seeds() {
                 encode_attachment(FolderFiles{.side_files = {{"config.json", Bytes(9)}}}));
   seeds.emplace("attachment", *encode_attachment(plan_single_files(schema, {})));
   seeds.emplace("gguf", gguf_seed());
+  add_text("reports", R"({"kind": "reports", "time": 5}
+{"name": "w", "stream": "ab", "sequence": 3, "time": 1, "pause": 0.5, "made": 4, "heard": 4, "error": "e"})");
   seeds.emplace("splice", Bytes{1, 100, 2, 50, 1, 20});
   const Bytes half(4);
   seeds.emplace("shards",

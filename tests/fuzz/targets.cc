@@ -15,6 +15,7 @@
 #include "serve/slot_file.h"
 #include "store/http/url.h"
 #include "store/s3/ini.h"
+#include "stream/fleet/board.h"
 #include "stream/format/attachments.h"
 #include "stream/format/download_area.h"
 #include "stream/format/envelope.h"
@@ -155,6 +156,14 @@ void run_record(ByteView input) {
   require(digest(worker.model.view(), {1}) == reported);
 }
 
+/// Whatever is taken as reports must be passed on as reports.
+void run_reports(ByteView input) {
+  const SimulatedClock clock;
+  Board board;
+  error_of([&] { board = Board::decode(input, true); });
+  require(error_of([&] { Board::decode(board.encode(), true); }) == "no error");
+}
+
 /// The lines of a record before its checksum, read with each kind of key.
 void run_envelope(ByteView input) {
   static const std::vector<Keyring> keys = [] {
@@ -232,14 +241,20 @@ void run_text(ByteView input) {
 }  // namespace
 
 const std::vector<FuzzTarget>& fuzz_targets() {
-  static const std::vector<FuzzTarget> targets = {
-      {"attachment", run_attachment}, {"container", run_container},
-      {"envelope", run_envelope},     {"gguf", run_gguf},
-      {"index", run_index},           {"leftovers", run_leftovers},
-      {"record", run_record},         {"safetensors", run_safetensors},
-      {"segment", run_segment},       {"shards", run_shards},
-      {"splice", run_splice},         {"text", run_text},
-      {"weight_map", run_weight_map}};
+  static const std::vector<FuzzTarget> targets = {{"attachment", run_attachment},
+                                                  {"container", run_container},
+                                                  {"envelope", run_envelope},
+                                                  {"gguf", run_gguf},
+                                                  {"index", run_index},
+                                                  {"leftovers", run_leftovers},
+                                                  {"record", run_record},
+                                                  {"reports", run_reports},
+                                                  {"safetensors", run_safetensors},
+                                                  {"segment", run_segment},
+                                                  {"shards", run_shards},
+                                                  {"splice", run_splice},
+                                                  {"text", run_text},
+                                                  {"weight_map", run_weight_map}};
   return targets;
 }
 

@@ -78,16 +78,19 @@ def run(folder):
         device.start()
         answers = [device.answer_at(versions[0])]
 
+        # The patch would otherwise arrive in one burst.
+        hosts.sh("tc qdisc add dev host0 root tbf rate 16kbit burst 2kb limit 100kb")
         received, size = device.received(), publish(1)
         wait_for(lambda: device.received() > received + size // 3, seconds=400)
         device.cut_power()
         assert device.received() < received + size
         assert filecmp.cmp(device.file, versions[0], False)
+        hosts.sh("tc qdisc del dev host0 root")
         device.start()
         answers.append(device.answer_at(versions[1]))
 
         old, new, held = (np.memmap(path, mode="r") for path in (*versions[1:3], device.file))
-        watched = np.flatnonzero(old != new)[::500]
+        watched = np.flatnonzero(old != new)
         publish(2)
         wait_for(lambda: (held[watched] != old[watched]).any(), seconds=400, period=0.001)
         device.cut_power()

@@ -72,6 +72,21 @@ def test_the_snippet_for_quantised_rollouts(tmp_path):
     assert dtypes == {"weight": "F8_E4M3", "weight_scale_inv": "F32", "bias": "BF16"}
 
 
+def test_the_snippet_for_fleets(tmp_path):
+    names = surroundings() | {"url": tmp_path}
+    exec(*snippets(ROOT / "docs/fleet.md", "python"), names)
+    assert [(each.name, each.lag) for each in names["publisher"].workers()] == [("gpu-3", 0)]
+
+
+def test_the_page_of_errors_quotes_real_messages():
+    source = "".join(path.read_text() for path in ROOT.glob("src/**/*.*"))
+    source = re.sub(r'"\s+"', "", source)
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
+    quoted = re.findall(r"`(.*?)`", "".join(cells))
+    assert len(quoted) > 30
+    assert [words for words in quoted if words not in source] == []
+
+
 def test_commands(tmp_path):
     trainer = Trainer()
     for step in (70, 71):
@@ -92,6 +107,7 @@ def test_commands(tmp_path):
     )
     assert "/resume" in posts
     assert (tmp_path / "model.gguf").read_bytes() == (tmp_path / "step-71.gguf").read_bytes()
+    assert weightpulse.digest(tmp_path / "best-model") == weightpulse.digest(tmp_path / "step-70")
     names = ("step-71", "rebuilt-71", "worker", "model")
     assert {weightpulse.digest(tmp_path / name) for name in names} == {
         weightpulse.digest(trainer.weights())

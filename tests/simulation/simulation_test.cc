@@ -1,4 +1,4 @@
-// Trainers, workers, merge and prune share a store and a clock that misbehave, and are checked
+// Trainers, workers, merge, prune and tag share a store and a clock that misbehave, and are checked
 // against full copies of all that was published. Each takes its turns on a thread of its own, and a
 // seeded scheduler decides who runs. WEIGHTPULSE_SEEDS is "first-last".
 #include <sched.h>
@@ -14,7 +14,8 @@ namespace {
 class Simulation {
  public:
   explicit Simulation(uint64_t seed) : world_(seed), loses_objects_(world_.pick(4) == 0) {
-    for (int i = 0; i < 2; ++i) workers_.push_back(std::make_unique<MemoryWorker>(world_));
+    for (const char* name : {"named", ""})
+      workers_.push_back(std::make_unique<MemoryWorker>(world_, name));
     workers_.push_back(std::make_unique<FolderWorker>(world_, scratch_ / "folder"));
     workers_.push_back(std::make_unique<PlacedWorker>(world_));
     const bool has_copy = world_.codec == Codec::kRelative || world_.pick(4) == 0;
@@ -33,6 +34,7 @@ class Simulation {
     world_.fault_percent = 0;
     while (!world_.late.empty()) land_one();
     check_every_version();
+    if (world_.store->get("head", {})) check_tags_and_reports();
     // A restarted trainer would find out at once what one that lost track learns by failing.
     // Once objects are lost, only an anchor is sure to give everybody a way forward.
     for (int tries = 0;
@@ -77,10 +79,36 @@ class Simulation {
       publish(world_.pick(15) == 0);
       if (trainer_ && world_.pick(8) == 0) restart_unless_fit(trainer_->flush());
       if (world_.pick(20) == 0) trainer_.reset();
+    } else if (world_.pick(4) == 0) {
+      tag_some_step();
     } else if (world_.pick(2) == 0) {
       world_.survive([&] { merge(store(), {{2, 4}, world_.pick(3) == 0, World::options()}); });
     } else {
       world_.survive([&] { prune(store(), world_.retention, World::options()); });
+    }
+  }
+
+  void tag_some_step() {
+    const std::string name = concat("tag", world_.pick(3));
+    const auto step = static_cast<int64_t>(world_.published.size() - world_.pick(4));
+    world_.survive([&] {
+      const auto store = view_of(world_, UnreliableStore::kPlain);
+      EXPECT_EQ(tag(store, name, {.step = step, .stream = World::options()}).step, step);
+      EXPECT_EQ(tagged_.try_emplace(name, step).first->second, step);
+    });
+  }
+
+  void check_tags_and_reports() {
+    for (const WorkerStatus& worker : status(world_.store, World::options()).workers)
+      ASSERT_THAT(world_.reportable, testing::Contains(worker.sequence));
+    for (const auto& [name, step] : tagged_) {
+      try {
+        Worker worker(world_.store, world_.weights, {{}, World::options()});
+        worker.subscriber.fetch_tag(name).commit();
+        ASSERT_EQ(worker.model, world_.published.at(step));
+      } catch (const NotFound& error) {
+        ASSERT_TRUE(loses_objects_) << error.what();
+      }
     }
   }
 
@@ -148,9 +176,10 @@ class Simulation {
   // In memory, since a disk would spend most of the time on syncing.
   const TemporaryFolder scratch_{"/dev/shm"};
   uint64_t highest_copied_ = 0;
+  std::map<std::string, int64_t> tagged_;
   std::optional<SimulatedTrainer> trainer_;
   std::vector<std::unique_ptr<SimulatedWorker>> workers_;
-  /// The workers, three that merge or prune, and the trainer.
+  /// The workers, three that merge, prune or tag, and the trainer.
   std::array<std::optional<Task>, kWorkers + 4> turns_;
 };
 

@@ -29,11 +29,13 @@ class SimulatedWorker {
 /// It may put a commit off until its next fetch is under way.
 class MemoryWorker final : public SimulatedWorker {
  public:
-  using SimulatedWorker::SimulatedWorker;
+  MemoryWorker(World& world, const std::string& name) : SimulatedWorker(world) {
+    options_.name = name;
+  }
 
   void follow() override {
     if (!worker_ &&
-        world_.survive([&] { worker_.emplace(view(), world_.weights, options()); }) != World::kDone)
+        world_.survive([&] { worker_.emplace(view(), world_.weights, options_); }) != World::kDone)
       return;
     std::optional<Task> committing;
     if (put_off_) {
@@ -61,6 +63,10 @@ class MemoryWorker final : public SimulatedWorker {
   }
 
   Digest settle() override {
+    // It may have crashed in a report, between its turns.
+    if (worker_ && !options_.name.empty() &&
+        world_.survive([&] { std::ignore = worker_->subscriber.fetch(); }) == World::kCrashed)
+      worker_.reset();
     if (!worker_) worker_.emplace(world_.store, world_.weights, options());
     // One sync may end in the report that repairs keep recurring.
     if (error_of([&] { worker_->subscriber.sync(); }) != "no error") worker_->subscriber.sync();
@@ -77,10 +83,12 @@ class MemoryWorker final : public SimulatedWorker {
     }
     const Version version = update.info().version;
     EXPECT_EQ(worker_->subscriber.version(), version);
+    if (!options_.name.empty()) world_.reportable.insert(version.sequence);
     EXPECT_GE(version.sequence, held);
     EXPECT_EQ(worker_->model, expected_ = world_.truth(version));
   }
 
+  SubscriberOptions options_ = options();
   std::optional<Worker> worker_;
   std::optional<StreamUpdate> put_off_;
   Model expected_;

@@ -56,6 +56,7 @@ class World {
   Model weights;                ///< The trainer's.
   std::deque<Model> published;  ///< A step is the place of its weights here.
   std::string last_error;
+  std::set<uint64_t> reportable = {0};      ///< The versions that the worker with a name has held.
   std::vector<std::function<void()>> late;  ///< Writes that failed, and will still land.
   std::map<std::string, std::vector<Bytes>> old_copies;  ///< What a cache may still serve.
 

@@ -68,6 +68,7 @@ class Cluster : public ThreadRanks {
       if (rank == 0) last = published;
     });
   }
+  ShardedPublisher& publisher(unsigned rank) { return *publishers_[rank]; }
   uint64_t read_bytes() const {
     uint64_t total = 0;
     for (const auto& own : stores) total += own->read_bytes;

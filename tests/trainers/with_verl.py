@@ -156,7 +156,6 @@ def config_for(stream, host):
 def main(folder):
     ray.init(num_cpus=8, include_dashboard=False, _node_ip_address="127.0.0.1")
     config, actor = config_for(folder / "stream", "first"), start(Actor, 2)
-    print(*actor.measure_memory(config_for(folder / "measured", "none")), sep="\n")
     actor.start(config)
     first, ours, theirs = Replica(config), [], []
     manager = load_class_from_fqn("weightpulse.verl.Manager", "manager")(config, actor, [first])
@@ -191,6 +190,7 @@ def main(folder):
         expected = actor.step()[0]
         assert stock.update_weights(step)["weightpulse/changed"] < 0.02
         assert [replica.group.digest() for replica in stock.replicas] == [[expected]] * 2
+    print(*actor.measure_memory(config_for(folder / "measured", "none")), sep="\n")
     print("passed")
 
 

@@ -104,6 +104,7 @@ class EngineUpdate:
             write()
 
         self._native.commit(call)
+        self.info = synced_of(self._native.summary()["info"])
 
 
 class EngineSubscriber:
@@ -117,6 +118,7 @@ class EngineSubscriber:
         framework: Gives tensors as "torch" or "numpy" ones.
         downloads: A folder in which an unfinished download outlives the process; by default, the
             host copy.
+        name: As for Subscriber.
     """
 
     def __init__(
@@ -128,6 +130,7 @@ class EngineSubscriber:
         framework: Framework = "torch",
         max_age: float | None = None,
         downloads: StrPath | None = None,
+        name: str | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
         if framework not in {"torch", "numpy"}:
@@ -136,8 +139,8 @@ class EngineSubscriber:
         self._framework = framework
         settings = _core.EngineOptions(
             host_copy=host_copy,
-            wants=(lambda name: rename(name) is not None) if rename else None,
-            subscriber=subscriber_options(max_age, options, downloads),
+            wants=(lambda tensor: rename(tensor) is not None) if rename else None,
+            subscriber=subscriber_options(max_age, options, downloads, name),
         )
         self._native = _core.EngineSubscriber(native_store(url), settings)
         weakref.finalize(self, self._native.stop_download)

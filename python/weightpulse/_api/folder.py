@@ -24,6 +24,8 @@ def sync(
     *,
     step: int | None = None,
     sequence: int | None = None,
+    tag: str | None = None,
+    name: str | None = None,
     as_published: bool = False,
     in_place: bool = False,
     max_age: float | None = None,
@@ -31,15 +33,17 @@ def sync(
 ) -> Synced:
     """Bring a Hugging Face folder to the newest version, or to an earlier one.
 
-    `step` names the newest version with that label, and `sequence` a version by its number.
+    `step` names the newest version with that label, `sequence` one by its number, and `tag` one
+    by its tag. With a `name`, the folder's version is reported, as a Subscriber's is.
     `as_published` gives back a published checkpoint's own shards and index, byte for byte.
     `in_place` writes only what changed, into the files that are there. Nothing may be reading them.
     For a stream of GGUF files, `folder` is the path of the first, which ends in ".gguf".
     """
-    subscriber = subscriber_options(max_age, options)
+    subscriber = subscriber_options(max_age, options, name=name)
     settings = _core.FolderOptions(
         step=step,
         sequence=sequence,
+        tag=tag,
         subscriber=subscriber,
         as_published=as_published,
         in_place=in_place,
@@ -57,6 +61,8 @@ def follow(
     post_body: str = "",
     post_key: str = "",
     before_command: str = "",
+    name: str | None = None,
+    probe: str = "",
     stop: threading.Event | None = None,
     as_published: bool = False,
     in_place: bool = False,
@@ -68,6 +74,8 @@ def follow(
     After each version it calls `after_sync`, runs `command` and posts to `post_url`, as
     `weightpulse sync --follow` does. `post_key` goes with the post as a bearer token. The folder
     stays locked until they have ended. `before_command` runs before each version is written.
+    With a `name`, each version is reported once its hooks have run. `probe` is a HOST:PORT at which
+    to answer liveness probes.
     """
 
     def report(fields: dict[str, Any]) -> None:
@@ -82,11 +90,11 @@ def follow(
             post_key=post_key,
             before_command=before_command,
         ),
-        subscriber=subscriber_options(max_age, options),
+        subscriber=subscriber_options(max_age, options, name=name),
         as_published=as_published,
         in_place=in_place,
     )
     with contextlib.suppress(Cancelled):
         _core.follow(
-            native_store(url), folder, settings, report, (stop or threading.Event()).is_set
+            native_store(url), folder, settings, report, (stop or threading.Event()).is_set, probe
         )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from weightpulse import _core
 from weightpulse._api.patch import StrPath, cast_of
 from weightpulse._api.store import Location, native_store
-from weightpulse._api.stream import StreamOptions, stream_options
+from weightpulse._api.stream import StreamOptions, execution_of, stream_options
 from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.borrowed import Borrowed, Model
 from weightpulse._tensors.order import natural_key
@@ -65,7 +65,7 @@ class Profiler:
         cast = cast_of(dtype, keep)
         self._outlet = Outlet(cast, quantizer=quantizer_for(quantize, cast))
         self._start: Callable[[_core.Cast], _core.Profiler] = lambda cast: _core.Profiler(
-            _options(cast, max_gap, learning_rate, step_time, utilisation, threads)
+            _options(cast, max_gap, learning_rate, step_time, utilisation, {"threads": threads})
         )
         self._native = self._start(self._outlet.cast)
         self._is_empty = True
@@ -92,7 +92,7 @@ def _options(
     learning_rate: float,
     step_time: float,
     utilisation: float,
-    threads: int | None,
+    options: StreamOptions,
 ) -> _core.ProfileOptions:
     return _core.ProfileOptions(
         cast=cast,
@@ -100,7 +100,7 @@ def _options(
         learning_rate=learning_rate,
         step_time=step_time,
         utilisation=utilisation,
-        execution=_core.Execution(threads=threads),
+        execution=execution_of(options),
     )
 
 
@@ -114,17 +114,25 @@ def profile(
     learning_rate: float = 1e-6,
     step_time: float = 50,
     utilisation: float = 0.9,
+    versions: Sequence[int | str] | None = None,
     **options: Unpack[StreamOptions],
 ) -> Profile:
-    """Profile a list of checkpoints, in natural order, or a stream. See `Profiler` for the rest."""
+    """Profile a list of checkpoints, in natural order, or a stream. See `Profiler` for the rest.
+
+    Of a stream, `versions` picks some by step or tag.
+    """
     stream, threads = stream_options(options), options.get("threads")
     settings = _options(
-        cast_of(dtype, keep), max_gap, learning_rate, step_time, utilisation, threads
+        cast_of(dtype, keep), max_gap, learning_rate, step_time, utilisation, options
     )
     if not isinstance(source, Sequence) or isinstance(source, str):
         if quantize is not None:
             raise InvalidArgument("a stream is profiled as it was published, so it takes no recipe")
+        if versions is not None:
+            return Profile(_core.profile_versions(native_store(source), versions, settings, stream))
         return Profile(_core.profile_stream(native_store(source), settings, stream))
+    if versions is not None:
+        raise InvalidArgument("versions are those of a stream, but these are checkpoints")
     if quantize is None:
         return Profile(_core.profile(source, settings))
     profiler = Profiler(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import operator
 import os
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from weightpulse import _core
+from weightpulse._api.fleet import WorkerStatus, metadata_text, wait_for
 from weightpulse._api.patch import Codec, StrPath, cast_of
 from weightpulse._api.store import Location, native_store
 from weightpulse._api.stream import (
@@ -34,7 +36,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Published:
-    """What one step came to. It gets `sequence`, unless a later step replaces it while it waits."""
+    """What one step came to. It gets `sequence`, unless a later step replaces it while it waits.
+
+    The call's time went to waiting for earlier uploads, encoding, and any upload in the foreground.
+    """
 
     sequence: int
     step: int
@@ -44,6 +49,9 @@ class Published:
     dense_bytes: int
     changed: int
     elements: int
+    wait_seconds: float = field(default=0, compare=False)
+    encode_seconds: float = field(default=0, compare=False)
+    upload_seconds: float = field(default=0, compare=False)
 
 
 def publisher_options(
@@ -155,20 +163,46 @@ class Publisher:
             self, failing_the_exit()(_finish), self._native, os.getpid()
         )
 
-    def publish(self, weights: Model | Pairs, step: int, *, anchor: bool = False) -> Published:
+    def publish(
+        self, weights: Model | Pairs, step: int, *, anchor: bool = False, metadata: object = None
+    ) -> Published:
         """Publish a step, returning once the weights may be changed again.
 
         `weights` is a torch module, which travels as `save_pretrained` would write it, or a mapping
         from names to tensors. It may also be an iterator of those. That is always read to its end,
         and each tensor may be freed or reused as soon as the next is asked for.
         `anchor` sends all the weights, which is also how a stream changes its set of tensors.
+        `metadata` is any JSON value of up to 4,096 bytes, which the version keeps.
         A background upload that failed is raised here or by `flush`; the next call carries on.
         """
-        return Published(**self._feeder.publish(weights, operator.index(step), anchor))
+        try:
+            label = (operator.index(step), anchor, metadata_text(metadata))
+        except Exception:
+            collections.deque(weights if isinstance(weights, Iterator) else (), 0)
+            raise
+        return Published(**self._feeder.publish(weights, label))
 
     def flush(self) -> Version | None:
         """Wait for every upload, and return the newest version."""
         return version_of(self._native.flush())
+
+    @property
+    def backlog(self) -> int:
+        """How many steps have been published, but are not committed yet."""
+        return self._native.backlog()
+
+    def workers(self) -> list[WorkerStatus]:
+        """Return the workers with a name that have reported within the last 30 seconds."""
+        return [WorkerStatus(**fields) for fields in self._native.workers()]
+
+    def wait_for(
+        self, sequence: int, *, workers: int | None = None, timeout: float | None = None
+    ) -> bool:
+        """Return True once that many `workers` hold `sequence` or a newer version, or else False.
+
+        By default all that report must, and at least one. A failed upload is raised.
+        """
+        return wait_for(self._native, sequence, workers, timeout)
 
     def close(self) -> None:
         """Flush, and free the snapshot.
@@ -201,6 +235,7 @@ def publish(
     files: StrPath | None = None,
     retention: Retention | None = DEFAULT_RETENTION,
     single_writer: bool = False,
+    metadata: object = None,
     **options: Unpack[StreamOptions],
 ) -> Published:
     """Publish a checkpoint on disk, with no snapshot in memory.
@@ -211,6 +246,7 @@ def publish(
     settings = publisher_options(
         codec, cast_of(dtype, keep), files, retention, single_writer, options
     )
+    store, text = native_store(url), metadata_text(metadata)
     return Published(
-        **_core.publish(checkpoint, native_store(url), operator.index(step), settings, anchor, base)
+        **_core.publish(checkpoint, store, operator.index(step), settings, anchor, base, text)
     )

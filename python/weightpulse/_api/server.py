@@ -19,6 +19,7 @@ class Server:
 
     In front of a store that is not local, it is a caching relay. Port 0 takes a free one.
     `keep_cache` leaves the cache in `cache_folder`, for the next relay of the same URL.
+    Without `reports`, it refuses those of workers. With a certificate chain in PEM, it speaks TLS.
     """
 
     def __init__(
@@ -32,6 +33,9 @@ class Server:
         cache_folder: StrPath = "",
         cache_bytes: int = 32 << 30,
         keep_cache: bool = False,
+        reports: bool = True,
+        tls_certificate: StrPath | None = None,
+        tls_key: StrPath | None = None,
     ) -> None:
         settings = _core.ServerOptions(
             host=host,
@@ -41,6 +45,9 @@ class Server:
             cache_folder=cache_folder,
             cache_bytes=cache_bytes,
             keep_cache=keep_cache,
+            reports=reports,
+            tls_certificate=tls_certificate,
+            tls_key=tls_key,
             warn=logger.warning,
         )
         native = _core.Server(native_store(url), settings)

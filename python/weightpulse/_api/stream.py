@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, TypedDict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from weightpulse import _core
 from weightpulse._api.patch import StrPath
@@ -19,13 +19,24 @@ if TYPE_CHECKING:
 
 
 class StreamOptions(TypedDict, total=False):
-    """Keywords of everything that opens a stream. Keys and secrets are paths from `keygen`."""
+    """Keywords of everything that opens a stream. Keys and secrets are paths from `keygen`.
+
+    `progress` is called with a stage, its bytes done and their total, from any thread. By default
+    a stage of over two seconds shows a bar on a terminal; False shows none.
+    """
 
     sign_key: StrPath | None
     trust: StrPath | Sequence[StrPath] | None
     secret: StrPath | None
     stream_id: str | None
     threads: int | None
+    progress: Callable[[str, int, int], object] | Literal[False] | None
+
+
+def execution_of(given: StreamOptions) -> _core.Execution:
+    progress = given.get("progress")
+    execution = _core.Execution(threads=given.get("threads"), progress=progress or None)
+    return execution.with_bar() if progress is None else execution
 
 
 def stream_options(given: StreamOptions) -> _core.StreamOptions:
@@ -44,7 +55,7 @@ def stream_options(given: StreamOptions) -> _core.StreamOptions:
         secret=given.get("secret"),
         stream_id=given.get("stream_id"),
         warn=logger.warning,
-        execution=_core.Execution(threads=given.get("threads")),
+        execution=execution_of(given),
     )
 
 
@@ -56,6 +67,7 @@ class Version:
     digest: str
     step: int
     time: float
+    metadata: Any = field(default=None, compare=False)
 
 
 def version_of(fields: dict[str, Any] | None) -> Version | None:
@@ -92,6 +104,7 @@ class StreamInfo:
     join_bytes: int
     is_signed: bool
     is_encrypted: bool
+    tags: dict[str, Version] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -132,6 +145,7 @@ def _describe(url: Location, options: StreamOptions, *, thorough: bool) -> Strea
     info["tensors"] = [TensorInfo(**tensor) for tensor in info["tensors"]]
     info["versions"] = [Version(**version) for version in info["versions"]]
     info["links"] = [Link(**link) for link in info["links"]]
+    info["tags"] = {name: Version(**version) for name, version in info["tags"].items()}
     return StreamInfo(**info)
 
 
@@ -143,6 +157,31 @@ def inspect(url: Location, **options: Unpack[StreamOptions]) -> StreamInfo:
 def verify(url: Location, **options: Unpack[StreamOptions]) -> StreamInfo:
     """Also check every retained object, and rebuild the newest version."""
     return _describe(url, options, thorough=True)
+
+
+def tag(
+    url: Location,
+    name: str,
+    *,
+    step: int | None = None,
+    sequence: int | None = None,
+    force: bool = False,
+    **options: Unpack[StreamOptions],
+) -> Version:
+    """Name the newest version, or an earlier one, and store an anchor of it that is never pruned.
+
+    Raises NotFound if no retained version has that very step, and Conflict if the tag names another
+    version, unless `force` moves it.
+    """
+    settings = _core.TagOptions(
+        step=step, sequence=sequence, force=force, stream=stream_options(options)
+    )
+    return Version(**_core.tag(native_store(url), name, settings))
+
+
+def untag(url: Location, name: str, **options: Unpack[StreamOptions]) -> None:
+    """Delete a tag and its anchor."""
+    _core.untag(native_store(url), name, stream_options(options))
 
 
 def merge(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from weightpulse import _core
@@ -21,20 +21,31 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Synced:
-    """How a worker reached a version. `repaired` means that its weights had been altered."""
+    """How a worker reached a version. `repaired` means that its weights had been altered.
+
+    The times are of its stages. The pause is 0 until the commit.
+    """
 
     version: Version
     bytes: int
     patches: int
     from_anchor: bool
     repaired: bool
+    download_seconds: float = field(default=0, compare=False)
+    prepare_seconds: float = field(default=0, compare=False)
+    pause_seconds: float = field(default=0, compare=False)
 
 
 def subscriber_options(
-    max_age: float | None, options: StreamOptions, downloads: StrPath | None = None
+    max_age: float | None,
+    options: StreamOptions,
+    downloads: StrPath | None = None,
+    name: str | None = None,
 ) -> _core.SubscriberOptions:
+    if name == "":
+        raise InvalidArgument("name is empty, as from an unset variable; pass None for none")
     return _core.SubscriberOptions(
-        max_age=max_age, stream=stream_options(options), downloads=downloads
+        max_age=max_age, stream=stream_options(options), downloads=downloads, name=name
     )
 
 
@@ -70,6 +81,7 @@ class StreamUpdate:
         self._weights.check_unmoved(self._target)
         self._target.join_streams()
         self._native.commit()
+        self.info = synced_of(self._native.info())
         if self._after_commit:
             self._after_commit(self)
             self._after_commit = None
@@ -89,6 +101,7 @@ class Subscriber:
         after_commit: Called once after each new version or repair, to reset caches, for example.
             If it raises, the next `sync` calls it again.
         downloads: A folder in which an unfinished download outlives the process.
+        name: Reports the version that it holds under this name, for `status` and `wait_for`.
     """
 
     def __init__(
@@ -100,12 +113,13 @@ class Subscriber:
         max_age: float | None = None,
         after_commit: Callable[[StreamUpdate], object] | None = None,
         downloads: StrPath | None = None,
+        name: str | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
         self._given, self._weights = weights, Attachment(weights, transform)
         self._hook = after_commit
         self._owes_hook = False
-        store, settings = native_store(url), subscriber_options(max_age, options, downloads)
+        store, settings = native_store(url), subscriber_options(max_age, options, downloads, name)
         known = self._weights.target.tensors
         self._native = _core.Subscriber.mirrored(store, self._weights, settings, known)
         weakref.finalize(self, self._native.stop_download)
@@ -126,15 +140,26 @@ class Subscriber:
         return StreamUpdate(native, self._weights, self._after_commit) if native else None
 
     def sync(
-        self, timeout: float = 0, *, step: int | None = None, sequence: int | None = None
+        self,
+        timeout: float = 0,
+        *,
+        step: int | None = None,
+        sequence: int | None = None,
+        tag: str | None = None,
     ) -> Synced:
-        """Bring the weights to the newest version, to the newest labelled `step`, or to `sequence`.
+        """Bring the weights to the newest version, or to one by its `step`, `sequence` or `tag`.
 
         Checks the real bytes even if nothing is new. Raises NotFound if the stream is still empty
         after `timeout` seconds, and StoreError if the store is away for that long.
         """
         self._weights.before_fetch()
-        if sequence is None:
+        if tag is not None and (step, sequence) != (None, None):
+            raise InvalidArgument(
+                "a tag names a version by itself, with no step or sequence number"
+            )
+        if tag is not None:
+            native = self._native.fetch_tag(tag, timeout)
+        elif sequence is None:
             native = self._native.fetch_current(timeout, step)
         elif step is None and sequence >= 0:
             native = self._native.fetch_version(sequence, timeout)

@@ -17,13 +17,17 @@ from weightpulse._tensors.borrowed import (
 from weightpulse._tensors.outlet import Outlet, Pairs
 from weightpulse._tensors.places import places_of
 
+# The step, whether it is an anchor, and its metadata.
+Label = tuple[int, bool, str]
+
 
 class Feeder:
     def __init__(self, native: _core.Publisher, outlet: Outlet) -> None:
         self._native, self._outlet = native, outlet
         self._described: tuple[object, Borrowed, _core.Weights] | None = None
 
-    def publish(self, given: Model | Pairs, step: int, anchor: bool) -> dict[str, Any]:
+    def publish(self, given: Model | Pairs, label: Label) -> dict[str, Any]:
+        _, anchor, _ = label
         looked, token = self._outlet.look(given, anchor)
         if type(given) in (dict, OrderedDict) and not (anchor or self._outlet.transform):
             alive = list(looked.values())
@@ -32,28 +36,26 @@ class Feeder:
         # Thousands of experts are described only when their memory has moved.
         if self._described and token == self._described[0]:
             self._described[1].join_streams()
-            return self._native.publish(self._described[2], step, anchor)
+            return self._native.publish(self._described[2], *label)
         self._described = None
         weights = self._outlet.open(looked)
         if not isinstance(weights, Mapping) or self._outlet.transform or self._outlet.quantizer:
-            return self._publish_in_turn(weights, step, anchor)
+            return self._publish_in_turn(weights, label)
         if any(map(needs_copy_on_device, weights.values())):
-            return self._publish_in_turn(weights, step, anchor)
+            return self._publish_in_turn(weights, label)
         weights = self._outlet.convert(weights)
         borrowed = Borrowed(weights, writable=False)
         self._outlet.check()
         native = _core.Weights(borrowed.tensors)
         if token is not None and borrowed.let_go():
             self._described = token, borrowed, native
-        return self._native.publish(native, step, anchor)
+        return self._native.publish(native, *label)
 
-    def _publish_in_turn(self, weights: Weights | Pairs, step: int, anchor: bool) -> dict[str, Any]:
+    def _publish_in_turn(self, weights: Weights | Pairs, label: Label) -> dict[str, Any]:
         pairs = pairs_of(weights)
         batches = tied_groups(weights) if isinstance(weights, Mapping) else map(alone, pairs)
         try:
-            return self._native.publish_in_turn(
-                lambda intake: self._fill(intake, batches), step, anchor
-            )
+            return self._native.publish_in_turn(lambda intake: self._fill(intake, batches), *label)
         except Exception:
             # Other ranks may be waiting in the collectives that make the remaining tensors.
             for _ in pairs:

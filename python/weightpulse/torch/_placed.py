@@ -45,6 +45,7 @@ class PlacedUpdate:
         """
         self._model.devices.join_streams()
         self._native.commit()
+        self.info = synced_of(self._native.info())
 
 
 class PlacedSubscriber:
@@ -59,6 +60,7 @@ class PlacedSubscriber:
         started_from: The checkpoint that the model was loaded from, which spares an anchor.
         host_copy: As for EngineSubscriber. The relative codec needs one only if a rank holds a
             part of a tensor.
+        name: As for Subscriber. The first rank reports for all.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class PlacedSubscriber:
         host_copy: StrPath | None = None,
         max_age: float | None = None,
         downloads: StrPath | None = None,
+        name: str | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
         if isinstance(model, torch.nn.Module):
@@ -83,7 +86,7 @@ class PlacedSubscriber:
         settings = _core.PlacedOptions(
             host_copy=host_copy,
             started_from=started_from,
-            subscriber=subscriber_options(max_age, options, downloads),
+            subscriber=subscriber_options(max_age, options, downloads, name),
         )
         self._group, self._model = Group(group), placed
         self._stop: Callable[[], bool] | None = None

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from weightpulse import _core
+from weightpulse._api.fleet import WorkerStatus, metadata_text, wait_for
 from weightpulse._api.patch import Codec, StrPath, cast_of
 from weightpulse._api.publisher import Published, failing_the_exit, publisher_options
 from weightpulse._api.store import Location, native_store
@@ -131,11 +132,13 @@ class ShardedPublisher:
             self, _abandon, self._native, self._unflushed, check, os.getpid()
         )
 
-    def publish(self, weights: Model | Pairs, step: int, *, anchor: bool = False) -> Published:
+    def publish(
+        self, weights: Model | Pairs, step: int, *, anchor: bool = False, metadata: object = None
+    ) -> Published:
         """Publish a step. Of a plain tensor or a replica, the lowest rank's copy counts.
 
         `weights` is a module, a mapping or an iterator, as for Publisher. Their values may also
-        be DTensors, Shards, or lists of Shards.
+        be DTensors, Shards, or lists of Shards. The `metadata` of rank 0 is kept.
         """
         pairs: Iterator[tuple[str, Any]] = iter(())
 
@@ -143,6 +146,7 @@ class ShardedPublisher:
             nonlocal pairs
             given = self._outlet.open(self._outlet.look(weights, anchor)[0])
             pairs = pairs_of(given)
+            label = (operator.index(step), bool(anchor), metadata_text(metadata))
             whole = self._outlet.convert(given) if isinstance(given, Mapping) else None
             # A module's tensors may have to come in turn on only some stages of a pipeline.
             is_in_turn = whole is None or any(map(is_boxed, whole.values()))
@@ -156,17 +160,14 @@ class ShardedPublisher:
                 return self._native.publish_in_turn(
                     lambda intake: self._fill(intake, batches, whole is not None, replicas),
                     pairs,
-                    operator.index(step),
-                    bool(anchor),
+                    *label,
                 )
             ranges, others = split_by_placement(whole)
             shards = Shards(ranges | shard_by_rows(self._group, others))
             self._outlet.check()
             replicas.note_shards(shards)
             replicas.judge(self._group, self._check_replicas)
-            return self._native.publish(
-                shards.tensors, shards.offsets, operator.index(step), bool(anchor)
-            )
+            return self._native.publish(shards.tensors, shards.offsets, *label)
 
         try:
             self._unflushed[:] = [Published(**self._group.together(publish))]
@@ -179,6 +180,21 @@ class ShardedPublisher:
         """Wait for every rank's uploads, and return the newest version."""
         self._unflushed.clear()
         return version_of(self._group.together(self._native.flush))
+
+    @property
+    def backlog(self) -> int:
+        """As Publisher.backlog. It involves no other rank, and only rank 0's is always current."""
+        return self._native.backlog()
+
+    def workers(self) -> list[WorkerStatus]:
+        """As Publisher.workers. Every rank gets the same answer."""
+        return [WorkerStatus(**fields) for fields in self._group.together(self._native.workers)]
+
+    def wait_for(
+        self, sequence: int, *, workers: int | None = None, timeout: float | None = None
+    ) -> bool:
+        """As Publisher.wait_for. Every rank gets the same answer."""
+        return self._group.together(lambda: wait_for(self._native, sequence, workers, timeout))
 
     def close(self) -> None:
         """Flush, and free the snapshot."""

@@ -13,19 +13,7 @@ double ratio(uint64_t part, uint64_t whole) {
   return whole == 0 ? 0 : static_cast<double>(part) / static_cast<double>(whole);
 }
 
-std::string round_number(double value) {
-  const int decimals =
-      value <= 0 ? 0 : std::max(0, 2 - static_cast<int>(std::floor(std::log10(value))));
-  return concat(std::fixed, std::setprecision(decimals), value);
-}
-
 std::string percent(double share) { return round_number(100 * share) + "%"; }
-
-std::string with_prefix(double value, std::string_view unit) {
-  std::string_view prefixes = " kMGTPE";
-  for (; value >= 999.5 && prefixes.size() > 1; prefixes.remove_prefix(1)) value /= 1000;
-  return concat(round_number(value), " ", trim(prefixes.substr(0, 1)), unit);
-}
 
 Figures::Figures(const Profile& measured) : profile(measured), all{"", measured.elements} {
   if (profile.steps.size() < 2) throw InvalidArgument("this profile has no steps");

@@ -3,6 +3,8 @@
 #include <weightpulse/profile.h>
 
 /// What the reports derive from a Profile, and how they spell numbers.
+#include "page/page.h"
+
 namespace weightpulse {
 
 struct Figures {
@@ -26,10 +28,6 @@ struct Figures {
 };
 
 double ratio(uint64_t part, uint64_t whole);
-/// With three significant digits, and no exponent.
-std::string round_number(double value);
 std::string percent(double share);
-/// Such as "1.25 MB" for the unit "B".
-std::string with_prefix(double value, std::string_view unit);
 
 }  // namespace weightpulse

@@ -5,33 +5,11 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "profile/report/chart.h"
+#include "page/chart.h"
 #include "profile/report/figures.h"
 
 namespace weightpulse {
 namespace {
-
-constexpr std::string_view kHead = R"(<!doctype html>
-<html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Sparsity profile</title>
-<style>
-body{font:15px/1.5 system-ui,sans-serif;color:#1d2430;max-width:1100px;margin:2em auto;padding:0 1em}
-#verdict{font-size:1.15em;background:#eef3f9;border-left:4px solid #0b63b6;padding:.7em 1em}
-dl{display:grid;grid-template-columns:max-content 1fr;gap:.2em 1.5em}dt{font-weight:600}dd{margin:0}
-main{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(420px,100%),1fr));gap:1.5em}
-figure{margin:0}figcaption{font-weight:600}.legend{font-size:13px;min-height:1.5em}.legend span{margin-right:.6em}
-text{font-size:11px;fill:#4a5568}.grid{stroke:#dde2e8}
-polyline{fill:none;stroke:currentColor;stroke-width:1.5}circle{fill:currentColor}
-.c0{color:#0b63b6}.c1{color:#c2570c}.c2{color:#177a4c}.c3{color:#a3318f}.c4{color:#7a6400}.c5{color:#4a5568}
-summary{font-weight:600;margin-top:1.2em;cursor:pointer}details{overflow-x:auto}
-table{border-collapse:collapse;width:100%;font-variant-numeric:tabular-nums}
-th,td{padding:.15em .6em;text-align:right;border-bottom:1px solid #e6eaef;white-space:nowrap}
-th:first-child,td:first-child{text-align:left;white-space:normal;overflow-wrap:anywhere;min-width:12em}
-</style>
-<h1>Sparsity profile</h1>
-)";
 
 std::string short_percent(double share) { return concat(std::setprecision(3), 100 * share, "%"); }
 std::string short_bytes(double bytes) { return with_prefix(bytes, "B"); }
@@ -136,8 +114,8 @@ void write_html(const Profile& profile, const fs::path& path) {
     if (fs::equivalent(step.label, path, unless_both_exist))
       throw InvalidArgument(concat("the output ", path, " is one of the inputs"));
   }
-  std::string html =
-      concat(kHead, "<p id='verdict'>", escape_html(figures.verdict()), "</p>\n<dl>");
+  std::string html = concat(page_start("Sparsity profile"), "<p id='verdict'>",
+                            escape_html(figures.verdict()), "</p>\n<dl>");
   for (const auto& [heading, value] : figures.headlines())
     html += concat("<dt>", heading, "<dd>", escape_html(value));
   html += concat("</dl>\n<main>", charts_over_time(figures), charts_of_means(figures), "</main>\n",

@@ -60,10 +60,25 @@ class HttpStore final : public Store {
     }
   }
 
-  void put(const std::string& /*key*/, const Blob& /*bytes*/) override { refuse(); }
+  /// It makes one try, since the next report is newer anyway.
+  void put(const std::string& key, const Blob& bytes) override {
+    if (!is_report_key(key)) refuse();
+    const Bytes body = bytes.read_all();
+    HttpRequest request = request_for(key, {.length = 1000});
+    request.method = "PUT";
+    request.body = body;
+    const HttpResponse response = client_.send(request, {.once = true});
+    if (!is_success(response)) {
+      throw StoreError(concat("the server answered ", response.status,
+                              response.status == 405 ? ", so it takes no reports" : ""));
+    }
+  }
   bool create(const std::string& /*key*/, const Blob& /*bytes*/) override { refuse(); }
   void remove(const std::string& /*key*/) override { refuse(); }
-  std::vector<std::string> list(const std::string& /*folder*/) override { refuse(); }
+  std::vector<std::string> list(const std::string& folder) override {
+    if (folder != kReportsFolder) refuse();
+    return {kAllReportsKey};
+  }
   std::string name() const override { return public_part(base_); }
 
  private:

@@ -24,6 +24,7 @@ struct Draft {
   std::optional<Digest> base;
   Bytes tensors;
   std::vector<ObjectRef> parts;  ///< Objects that are stored beforehand.
+  std::string metadata;
 };
 
 }  // namespace weightpulse

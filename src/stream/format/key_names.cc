@@ -28,4 +28,13 @@ std::optional<uint64_t> number_of(std::string_view key) {
   return parse_number(parts[1].substr(0, kDigits));
 }
 
+bool is_tag(std::string_view key) {
+  constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyz";
+  const std::vector<std::string_view> parts = split(key, '/');
+  const std::string name = lower_case(parts.back());
+  return parts.size() == 2 && parts[0] == kTags && name.size() <= 64 &&
+         name.find_first_of(kLetters) == 0 &&
+         name.find_first_not_of(concat(kLetters, "0123456789-_.")) == std::string::npos;
+}
+
 }  // namespace weightpulse::key_names

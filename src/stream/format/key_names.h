@@ -16,6 +16,10 @@ inline constexpr const char* kVersions = "versions";
 inline constexpr const char* kCatalogs = "catalogs";
 inline constexpr const char* kObjects = "objects";
 
+/// A record for each tag, and a list of their keys that may lag.
+inline constexpr const char* kTags = "tags";
+inline constexpr const char* kTagList = "tag-list";
+
 /// Objects are hashed, encrypted, fetched and cached in chunks of this size.
 inline constexpr uint64_t kChunkBytes = 4 << 20;
 inline constexpr uint64_t kMaxRecordBytes = kChunkBytes;
@@ -28,5 +32,6 @@ std::string numbered(std::string_view folder, uint64_t number);
 
 /// The number in an immutable key of a stream; empty for any other key.
 std::optional<uint64_t> number_of(std::string_view key);
+bool is_tag(std::string_view key);
 
 }  // namespace weightpulse::key_names

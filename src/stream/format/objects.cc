@@ -30,6 +30,7 @@ void Upload::append(ByteView bytes) {
   while (!bytes.empty()) {
     Bytes& chunk = chunks_[full_];
     const ByteView part = bytes.first(std::min(bytes.size(), capacity - chunk.size()));
+    if (chunk.size() + part.size() > capacity / 16) chunk.reserve(capacity);
     chunk.insert(chunk.end(), part.begin(), part.end());
     bytes = bytes.subspan(part.size());
     if (chunk.size() == capacity && ++full_ == threads_) close_chunks();

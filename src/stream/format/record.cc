@@ -111,6 +111,11 @@ auto parse_as(std::string_view kind, std::string_view text, const std::string& l
 
 }  // namespace
 
+bool Version::operator==(const Version& other) const {
+  return sequence == other.sequence && digest == other.digest && step == other.step &&
+         time == other.time;
+}
+
 std::vector<std::string> ObjectRef::keys() const {
   if (size <= key_names::kChunkBytes) return {key};
   return {key, concat(key, key_names::kChunkList)};
@@ -135,8 +140,26 @@ std::vector<ObjectRef> Record::attachments() const {
   return all;
 }
 
+std::vector<ObjectRef> Record::objects() const {
+  std::vector<ObjectRef> all = attachments();
+  std::ranges::copy(link.objects(), std::back_inserter(all));
+  return all;
+}
+
+void check_metadata(std::string_view metadata) {
+  constexpr size_t kMaxBytes = 4096;
+  if (metadata.size() > kMaxBytes) {
+    throw InvalidArgument(
+        concat("the metadata takes ", metadata.size(), " bytes, but the limit is ", kMaxBytes));
+  }
+  if (!metadata.empty() &&
+      (is_nested_too_deeply(metadata) || skip_bom(metadata) != metadata ||
+       metadata.find('\0') != std::string_view::npos || !json::accept(metadata)))
+    throw InvalidArgument("the metadata is not JSON, or is nested too deeply");
+}
+
 std::string to_json(const Record& record) {
-  json out = {{"kind", "version"},
+  json out = {{"kind", record.tag.empty() ? "version" : "tag"},
               {"stream", record.stream},
               {"writer", record.writer},
               {"previous", record.previous},
@@ -153,11 +176,13 @@ std::string to_json(const Record& record) {
   if (const json retention = write_retention(record.retention); retention != write_retention({}))
     out["retention"] = retention;
   if (record.single_writer) out["single_writer"] = true;
+  if (!record.version.metadata.empty()) out["metadata"] = record.version.metadata;
+  if (!record.tag.empty()) out["tag"] = record.tag;
   return out.dump();
 }
 
-Record parse_record(std::string_view text, const std::string& label) {
-  return parse_as("version", text, label, [](const json& in) {
+Record parse_record(std::string_view text, const std::string& label, std::string_view kind) {
+  return parse_as(kind, text, label, [&](const json& in) {
     Record record;
     record.stream = in.at("stream");
     record.writer = in.at("writer");
@@ -176,6 +201,9 @@ Record parse_record(std::string_view text, const std::string& label) {
     record.join_bytes = read_count(in.at("join_bytes"));
     if (in.contains("retention")) record.retention = read_retention(in.at("retention"));
     record.single_writer = in.value("single_writer", false);
+    record.version.metadata = in.value("metadata", "");
+    check_metadata(record.version.metadata);
+    if (kind == "tag") record.tag = in.at("tag");
     return record;
   });
 }

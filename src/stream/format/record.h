@@ -62,12 +62,15 @@ struct Record {
   uint64_t join_bytes = 0;
   Retention retention = {};    ///< The publisher's, which later writers keep to.
   bool single_writer = false;  ///< The store may have no create-only writes.
+  std::string tag;             ///< If it is no commit but a tag, with an anchor of its own.
 
   // These describe the stored record, and are not in it.
   std::string hash;
   bool is_signed = false;
 
   std::vector<ObjectRef> attachments() const;
+  /// Those, and the link's.
+  std::vector<ObjectRef> objects() const;
 };
 
 /// What has been added to a stream and taken from it, beside its commits.
@@ -88,10 +91,14 @@ struct Catalog {
   uint64_t oldest() const { return withdrawals.empty() ? 1 : withdrawals.back().oldest; }
 };
 
+/// Throws InvalidArgument unless it is empty, or JSON that a record may hold.
+void check_metadata(std::string_view metadata);
+
 std::string to_json(const Record& record);
 std::string to_json(const Catalog& catalog);
 /// Both throw CorruptData, naming `label`.
-Record parse_record(std::string_view text, const std::string& label);
+Record parse_record(std::string_view text, const std::string& label,
+                    std::string_view kind = "version");
 Catalog parse_catalog(std::string_view text, const std::string& label);
 
 }  // namespace weightpulse

@@ -1,13 +1,17 @@
-#include <weightpulse/stream.h>
+#include <weightpulse/fleet.h>
 
+#include "base/clock.h"
 #include "stream/format/attachments.h"
 #include "stream/format/download.h"
+#include "stream/log/tags.h"
 #include "stream/read/rebuilt.h"
+#include "stream/read/retry.h"
 
 namespace weightpulse {
 namespace {
 
-StreamInfo describe(const StreamContext& context, const Record& head, RouteFinder& routes) {
+StreamInfo describe(const StreamContext& context, const Record& head, RouteFinder& routes,
+                    const std::vector<Record>& tags) {
   StreamInfo info = {.id = head.stream,
                      .tensors = read_schema(context, head),
                      .dense_bytes = head.dense_bytes,
@@ -22,6 +26,7 @@ StreamInfo describe(const StreamContext& context, const Record& head, RouteFinde
                     [](const Link& link) { return std::pair(link.end, link.start); });
   for (const StoredLink& link : routes.plan(std::nullopt, head.version).links)
     info.join_bytes += link.bytes();
+  for (const Record& tag : tags) info.tags[tag.tag] = tag.version;
   return info;
 }
 
@@ -31,7 +36,7 @@ StreamInfo inspect(const std::shared_ptr<Store>& store, const StreamOptions& opt
   const StreamContext context(store, options);
   const Record head = read_head(context);
   RouteFinder routes(context, head);
-  return describe(context, head, routes);
+  return describe(context, head, routes, read_tags(context, head.stream, false));
 }
 
 StreamInfo verify(const std::shared_ptr<Store>& store, const StreamOptions& options) {
@@ -53,11 +58,23 @@ StreamInfo verify(const std::shared_ptr<Store>& store, const StreamOptions& opti
     if (!record) continue;
     for (const ObjectRef& object : record->attachments()) objects[object.key] = object;
   }
+  const std::vector<Record> tags = read_tags(context, head.stream, true);
+  for (const Record& tag : tags) {
+    for (const ObjectRef& object : tag.objects()) objects[object.key] = object;
+  }
   for (const auto& [key, object] : objects) download(context, object);
   const Rebuilt newest(routes, head.version);
   routes.throw_any_fault();
   check_rebuilt(scan(newest.source(), options.execution, "verifying"), head.version);
-  return describe(context, head, routes);
+  return describe(context, head, routes, tags);
+}
+
+void watch_status(const std::shared_ptr<Store>& store, const StreamOptions& options,
+                  const std::function<void(const StreamStatus&)>& show) {
+  repeat_forever(StreamContext(store, options), [&](Seconds /*wait*/) {
+    show(status(store, options));
+    pause_for(Seconds(2));
+  });
 }
 
 }  // namespace weightpulse

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "stream/fleet/board.h"
 #include "stream/format/key_names.h"
 #include "stream/format/objects.h"
 #include "stream/read/route_finder.h"
@@ -97,7 +98,9 @@ Pruned prune(const std::shared_ptr<Store>& store, const Retention& retention,
                         " is set to keep every version; to prune it all the same, "
                         "give a retention (--keep-versions)"));
   }
-  return prune_stream(context, head, kept, dry_run);
+  const Pruned pruned = prune_stream(context, head, kept, dry_run);
+  if (!dry_run) read_board(context.store(), true);
+  return pruned;
 }
 
 }  // namespace weightpulse

@@ -78,6 +78,12 @@ class RebuiltBaseline final : public Baseline {
 Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
                   const PublisherOptions& options, bool anchor,
                   const std::optional<Checkpoint>& base) {
+  return publish(checkpoint, store, step, options, anchor, base, {});
+}
+
+Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
+                  const PublisherOptions& options, bool anchor,
+                  const std::optional<Checkpoint>& base, std::string_view metadata) {
   const CheckpointFiles& given = checkpoint.files();
   check_keep(given.schema(), options.cast);
   refuse_gguf_cast(given.schema(), options.cast);
@@ -135,7 +141,8 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
   }
   writer.committer()->attacher().set_checkpoint(
       std::move(folder), top_only || files.is_gguf() ? std::nullopt : encode_attachment(plan));
-  return writer.publish([&](const Cast& /*cast*/) { return Share(weights); }, step, anchor);
+  return writer.publish([&](const Cast& /*cast*/) { return Share(weights); }, step, anchor,
+                        metadata);
 }
 
 }  // namespace weightpulse

@@ -108,6 +108,7 @@ const Record& Committer::commit(const Draft& draft,
   record.single_writer = single_writer_;
   record.dense_bytes = draft.summary.dense_bytes;
   record.version = {sequence, draft.summary.digest, draft.summary.step};
+  record.version.metadata = draft.metadata;
   record.join_bytes = join_bytes(record);
   record.version.time = wall_time();
 

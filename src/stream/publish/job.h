@@ -35,6 +35,7 @@ class Job {
 
   const Draft& draft() const { return *draft_; }
   Version version() const;
+  void set_metadata(std::string_view metadata) { draft_->metadata = metadata; }
   Edits& edits() { return edits_; }
   std::shared_ptr<const ModelDescription>& model() { return model_; }
 

@@ -22,15 +22,33 @@ Publisher& Publisher::operator=(Publisher&&) noexcept = default;
 Publisher::~Publisher() = default;
 
 Published Publisher::publish(const Weights& weights, int64_t step, bool anchor) {
+  return publish(weights, step, anchor, {});
+}
+
+Published Publisher::publish(const Weights& weights, int64_t step, bool anchor,
+                             std::string_view metadata) {
   return impl_->publish([&](const Cast& cast) { return Share(weights, cast); }, step, anchor,
-                        identity_of(weights));
+                        metadata, identity_of(weights));
 }
 
 Published Publisher::publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor) {
-  return impl_->publish_in_turn(fill, step, anchor);
+  return publish(fill, step, anchor, {});
+}
+
+Published Publisher::publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor,
+                             std::string_view metadata) {
+  return impl_->publish_in_turn(fill, step, anchor, metadata);
 }
 
 std::optional<Version> Publisher::flush() { return impl_->flush(); }
+
+std::vector<WorkerStatus> Publisher::workers() { return impl_->workers(); }
+
+bool Publisher::wait_for(uint64_t sequence, std::optional<uint64_t> workers, Seconds timeout) {
+  return impl_->wait_for(sequence, workers, timeout);
+}
+
+uint64_t Publisher::backlog() const { return impl_->backlog(); }
 
 void Publisher::describe(ModelDescription model) { impl_->describe(std::move(model)); }
 
@@ -60,15 +78,35 @@ ShardedPublisher& ShardedPublisher::operator=(ShardedPublisher&&) noexcept = def
 ShardedPublisher::~ShardedPublisher() = default;
 
 Published ShardedPublisher::publish(const std::vector<Shard>& shards, int64_t step, bool anchor) {
-  return impl_->publish([&](const Cast& cast) { return Share(shards, cast); }, step, anchor);
+  return publish(shards, step, anchor, {});
+}
+
+Published ShardedPublisher::publish(const std::vector<Shard>& shards, int64_t step, bool anchor,
+                                    std::string_view metadata) {
+  return impl_->publish([&](const Cast& cast) { return Share(shards, cast); }, step, anchor,
+                        metadata);
 }
 
 Published ShardedPublisher::publish_in_turn(const std::function<void(ShardIntake&)>& fill,
                                             int64_t step, bool anchor) {
-  return impl_->publish_in_turn(fill, step, anchor);
+  return publish_in_turn(fill, step, anchor, {});
+}
+
+Published ShardedPublisher::publish_in_turn(const std::function<void(ShardIntake&)>& fill,
+                                            int64_t step, bool anchor, std::string_view metadata) {
+  return impl_->publish_in_turn(fill, step, anchor, metadata);
 }
 
 std::optional<Version> ShardedPublisher::flush() { return impl_->flush(); }
+
+std::vector<WorkerStatus> ShardedPublisher::workers() { return impl_->workers(); }
+
+bool ShardedPublisher::wait_for(uint64_t sequence, std::optional<uint64_t> workers,
+                                Seconds timeout) {
+  return impl_->wait_for(sequence, workers, timeout);
+}
+
+uint64_t ShardedPublisher::backlog() const { return impl_->backlog(); }
 
 void ShardedPublisher::describe(ModelDescription model) { impl_->describe(std::move(model)); }
 

@@ -17,6 +17,13 @@ UploadQueue::Status UploadQueue::status() const {
   return status_;
 }
 
+uint64_t UploadQueue::backlog() const {
+  const std::scoped_lock lock(mutex_);
+  uint64_t steps = 0;
+  for (const auto& [sequence, count] : steps_in_) steps += count;
+  return steps;
+}
+
 UploadQueue::Hold UploadQueue::hold(const std::function<bool(const Status&)>& ready,
                                     Seconds timeout) {
   std::unique_lock lock(mutex_);
@@ -28,6 +35,7 @@ UploadQueue::Hold UploadQueue::hold(const std::function<bool(const Status&)>& re
 
 void UploadQueue::push(std::shared_ptr<Job> job, Hold hold) {
   std::unique_lock lock(mutex_);
+  ++steps_in_[job->version().sequence];
   waiting_ = std::move(job);
   status_.has_waiting = true;
   const bool was_idle = status_.state == State::kIdle;
@@ -100,6 +108,7 @@ void UploadQueue::confirm(const Version& committed) {
   const std::scoped_lock lock(mutex_);
   if (committed.sequence < status_.committed.sequence) return;
   status_.committed = committed;
+  steps_in_.erase(steps_in_.begin(), steps_in_.upper_bound(committed.sequence));
   while (!started_.empty() && started_.front()->version().sequence <= committed.sequence)
     started_.pop_front();
   changed_.notify_all();
@@ -121,6 +130,7 @@ std::exception_ptr UploadQueue::reset() {
   const std::deque<std::shared_ptr<Job>> started = std::exchange(started_, {});
   std::exception_ptr failure = std::exchange(failure_, nullptr);
   waiting_.reset();
+  steps_in_.clear();
   status_ = {.committed = status_.committed};
   lock.unlock();
   for (const std::shared_ptr<Job>& job : std::views::reverse(started)) actions_.advance(*job);

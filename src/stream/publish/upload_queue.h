@@ -45,6 +45,8 @@ class UploadQueue {
       : actions_(std::move(actions)), background_(background) {}
 
   Status status() const;
+  /// The steps that were pushed and are not confirmed, those that were replaced included.
+  uint64_t backlog() const;
   /// Waits up to `timeout` for a status that `ready` accepts, and then holds the queue.
   Hold hold(const std::function<bool(const Status&)>& ready, Seconds timeout);
   /// Under a Hold.
@@ -75,6 +77,7 @@ class UploadQueue {
   bool is_held_ = false;
   std::shared_ptr<Job> waiting_;
   std::deque<std::shared_ptr<Job>> started_;
+  std::map<uint64_t, uint64_t> steps_in_;  ///< Each version that is not confirmed.
   std::exception_ptr failure_;
   std::optional<Task> uploader_;
 };

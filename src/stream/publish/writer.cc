@@ -13,6 +13,28 @@ struct Writer::RankStatus {
   bool is_in_step;
   bool has_upkeep;
   bool anchor_due;
+
+  void write(WireWriter& out) const {
+    const Version& version = queue.committed;
+    out.fixed(queue.state);
+    out.fixed(queue.has_waiting);
+    out.fixed(version.sequence);
+    out.fixed(version.digest);
+    out.fixed(version.step);
+    out.fixed(version.time);
+    out.sized(as_bytes(version.metadata));
+    for (const bool flag : {is_in_step, has_upkeep, anchor_due}) out.fixed(flag);
+  }
+  static RankStatus read(ByteView message) {
+    WireReader in(message);
+    return {{in.fixed<UploadQueue::State>(),
+             in.fixed<bool>(),
+             {in.fixed<uint64_t>(), in.fixed<Digest>(), in.fixed<int64_t>(), in.fixed<double>(),
+              std::string(as_text(in.sized()))}},
+            in.fixed<bool>(),
+            in.fixed<bool>(),
+            in.fixed<bool>()};
+  }
 };
 
 Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, PublisherOptions options,
@@ -90,9 +112,10 @@ void Writer::call(const std::function<void()>& work) {
 }
 
 Published Writer::publish(const std::function<Share(const Cast&)>& make_share, int64_t step,
-                          bool anchor, Bytes identity) {
+                          bool anchor, std::string_view metadata, Bytes identity) {
   Published published;
   call([&] {
+    check_metadata(metadata);
     std::optional<Fitted> given = std::exchange(fitted_, std::nullopt);
     const bool is_known = given && given->identity == identity;
     if (!is_known) {
@@ -103,7 +126,7 @@ Published Writer::publish(const std::function<Share(const Cast&)>& make_share, i
     const ShardPlan& plan = baseline_->plan();
     const bool routine =
         is_routine(step, anchor, is_known || describe_share(share, plan) == plan.description);
-    published = submit(routine, [&] {
+    published = submit(routine, metadata, [&] {
       if (!routine) return resume_else_anchor(share, step, anchor);
       if (!is_known) given->ranges = std::make_unique<ShareRanges>(share, plan.schema, plan.own());
       return draft_patch(step, *given->ranges);
@@ -114,18 +137,19 @@ Published Writer::publish(const std::function<Share(const Cast&)>& make_share, i
 }
 
 Published Writer::publish_in_turn(const std::function<void(StepIntake&)>& fill, int64_t step,
-                                  bool anchor) {
+                                  bool anchor, std::string_view metadata) {
   Published published;
   call([&] {
+    check_metadata(metadata);
     fitted_.reset();
     if (!is_routine(step, anchor, true)) {
       CopyingIntake intake(options_);
       fill(intake);
       const Share share = intake.finish();
-      published = submit(false, [&] { return resume_else_anchor(share, step, anchor); });
+      published = submit(false, metadata, [&] { return resume_else_anchor(share, step, anchor); });
       return;
     }
-    published = submit(true, [&] {
+    published = submit(true, metadata, [&] {
       const Edits none;
       Job* waiting = queue_->waiting();
       ComparingIntake intake(options_, baseline_->plan(), baseline_->source(),
@@ -166,14 +190,22 @@ bool Writer::is_routine(int64_t step, bool anchor, bool fits_plan) {
 }
 
 /// A step that is not `routine` may replace the baseline, so it waits for all uploads.
-Published Writer::submit(bool routine, const std::function<std::shared_ptr<Job>()>& draft) {
+Published Writer::submit(bool routine, std::string_view metadata,
+                         const std::function<std::shared_ptr<Job>()>& draft) {
+  auto lap = [last = Clock::now()]() mutable -> Seconds {
+    const auto now = Clock::now();
+    return now - std::exchange(last, now);
+  };
   watch_backlog();
   UploadQueue::Hold hold = await(!routine || backlog_ == Backlog::kNone ? Goal::kNoUploads
                                  : backlog_ == Backlog::kOneStep        ? Goal::kNoneWaiting
                                                                         : Goal::kReplaceable);
+  const Seconds waited = lap();
   std::shared_ptr<Job> job = draft();
   job->model() = model_;
-  const Published published = job->draft().summary;
+  job->set_metadata(metadata);
+  Published published = job->draft().summary;
+  published.wait = waited;
   // After this exchange either every rank queues the step, or none does. An upload that it builds
   // on may have failed meanwhile, and waiting for that throws the reason.
   if (std::ranges::any_of(exchange_status(), &UploadQueue::Status::is_stopped,
@@ -182,8 +214,11 @@ Published Writer::submit(bool routine, const std::function<std::shared_ptr<Job>(
     await(Goal::kNoUploads);
   }
   state_ = State::kInStep;
+  published.encode = lap();
   queue_->push(std::move(job), std::move(hold));
-  if (!background_) await(Goal::kNoWork);
+  if (background_) return published;
+  await(Goal::kNoWork);
+  published.upload = lap();
   return published;
 }
 
@@ -214,9 +249,11 @@ void Writer::watch_backlog() {
 }
 
 std::vector<Writer::RankStatus> Writer::exchange_status() {
-  std::vector<RankStatus> all = exchange_values(
-      *group_,
-      RankStatus{queue_->status(), state_ == State::kInStep, !upkeep_->is_idle(), anchor_due_});
+  const RankStatus own = {queue_->status(), state_ == State::kInStep, !upkeep_->is_idle(),
+                          anchor_due_};
+  std::vector<RankStatus> all;
+  for (const Bytes& message : exchange_written(*group_, [&](WireWriter& out) { own.write(out); }))
+    all.push_back(RankStatus::read(message));
   queue_->confirm(all.front().queue.committed);
   if (size_ == 1) return all;
   const auto others = std::span(all).subspan(1);
@@ -271,6 +308,11 @@ UploadQueue::Hold Writer::await(Goal goal) {
       return hold;
     }
   }
+}
+
+void Writer::throw_failed_upload() {
+  if (std::ranges::any_of(exchange_status(), &UploadQueue::Status::is_stopped, &RankStatus::queue))
+    await(Goal::kNoUploads);
 }
 
 /// Takes the snapshots back to the last commit that is certain, and throws what went wrong.

@@ -34,10 +34,15 @@ class Writer {
   /// A failure of `make_share` is thrown on every rank. It is not called if a routine step had the
   /// same `identity`, as `identity_of` gives it, just before.
   Published publish(const std::function<Share(const Cast&)>& make_share, int64_t step, bool anchor,
-                    Bytes identity = {});
-  Published publish_in_turn(const std::function<void(StepIntake&)>& fill, int64_t step,
-                            bool anchor);
+                    std::string_view metadata, Bytes identity = {});
+  Published publish_in_turn(const std::function<void(StepIntake&)>& fill, int64_t step, bool anchor,
+                            std::string_view metadata);
   std::optional<Version> flush();
+  uint64_t backlog() const { return queue_->backlog(); }
+
+  // These two are in oversight.cc.
+  std::vector<WorkerStatus> workers();
+  bool wait_for(uint64_t sequence, std::optional<uint64_t> workers, Seconds timeout);
 
  private:
   enum class State : uint8_t {
@@ -58,12 +63,14 @@ class Writer {
   void call(const std::function<void()>& work);
   /// Whether every rank can go straight to a patch.
   bool is_routine(int64_t step, bool anchor, bool fits_plan);
-  Published submit(bool routine, const std::function<std::shared_ptr<Job>()>& draft);
+  Published submit(bool routine, std::string_view metadata,
+                   const std::function<std::shared_ptr<Job>()>& draft);
 
   void watch_backlog();
   void note_caught_up();
   UploadQueue::Hold await(Goal goal);
   std::vector<RankStatus> exchange_status();
+  void throw_failed_upload();
   [[noreturn]] void recover();
 
   std::shared_ptr<Job> resume_else_anchor(const Share& share, int64_t step, bool anchor);

@@ -54,11 +54,14 @@ class Reader::Attempt {
       : reader_(reader), holder_(holder), routes_(routes), note_(note), epoch_(epoch) {}
 
   Ticket run(const Record& wanted, const std::optional<Version>& committed) {
+    const auto started = Clock::now();
     holder_.attach(wanted, committed);
-    const Synced synced = catch_up(wanted.version, note_ ? note_->version : committed);
+    Synced synced = catch_up(wanted.version, note_ ? note_->version : committed);
     read_weights([&] { holder_.finish(synced, reader_.tracker_.highest()); });
     if (reader_.settled().second != epoch_) throw Overtaken();
-    return {synced, epoch_};
+    synced.download = downloading_;
+    synced.prepare = Clock::now() - started - downloading_;
+    return {synced, epoch_, wanted.stream};
   }
 
  private:
@@ -86,6 +89,7 @@ class Reader::Attempt {
       // Neither the version nor an update that builds on it can be trusted now.
       const std::scoped_lock lock(reader_.mutex_);
       reader_.version_.reset();
+      reader_.reporter_.note_version("", 0, {});
       epoch_ = ++reader_.epoch_;
     });
     return held;
@@ -120,12 +124,14 @@ class Reader::Attempt {
   Synced go_from(const std::optional<Digest>& held, const Version& wanted, bool repaired) {
     std::vector<Patch> patches;
     do {
+      const auto started = Clock::now();
       patches = reader_.context_.background().run([routes = routes_, held, wanted,
                                                    needs = holder_.needs(),
                                                    at_once = !note_ && reader_.expects_commit()] {
         return needs || at_once ? routes->fetch(held, wanted, needs)
                                 : routes->start_fetch(held, wanted);
       });
+      downloading_ += Clock::now() - started;
     } while (!patches.empty() && !prepare(patches));
     const bool from_anchor = !patches.empty() && !patches.front().base();
     return {wanted, routes_->downloaded(), patches.size() - (from_anchor ? 1 : 0), from_anchor,
@@ -172,10 +178,12 @@ class Reader::Attempt {
   const Routes& routes_;
   const std::optional<Holder::Note>& note_;
   uint64_t epoch_;
+  Seconds downloading_{0};
 };
 
 Reader::Reader(std::shared_ptr<Store> store, SubscriberOptions options, const fs::path& folder)
-    : context_(std::move(store), std::move(options.stream)),
+    : reporter_(store, options),
+      context_(std::move(store), std::move(options.stream)),
       tracker_(context_, options.max_age),
       // What a local store holds is as quick to read again as a copy would be.
       downloads_(context_.store().is_local()
@@ -186,6 +194,11 @@ Reader::Reader(std::shared_ptr<Store> store, SubscriberOptions options, const fs
 void Reader::keep_to(const Holder::Note& note, std::string remedy) {
   tracker_.set_remedy(std::move(remedy));
   tracker_.remember(note.stream, note.highest);
+}
+
+void Reader::stop_download() {
+  context_.background().stop();
+  reporter_.stop();
 }
 
 void Reader::attach(Holder& holder) {
@@ -211,6 +224,8 @@ std::optional<Record> Reader::await_head(const Request& request) {
   if (request.sequence == 0U) throw InvalidArgument("sequence numbers start at 1");
   if (request.sequence && request.step)
     throw InvalidArgument("name a step or a sequence number, not both");
+  if (request.tag && (request.sequence || request.step))
+    throw InvalidArgument("a tag names a version by itself, with no step or sequence number");
   if (request.kind == Request::kCurrent && !request.sequence) return current_head(request.timeout);
   const uint64_t own =
       request.kind == Request::kNews ? settled().first.value_or(Version()).sequence : 0;
@@ -226,6 +241,13 @@ std::optional<Record> Reader::await_head(const Request& request) {
 }
 
 std::optional<Reader::Ticket> Reader::fetch(Holder& holder, const Request& request) {
+  std::optional<Ticket> ticket;
+  reporter_.start();
+  reporter_.watch([&] { ticket = fetch_in_time(holder, request); });
+  return ticket;
+}
+
+std::optional<Reader::Ticket> Reader::fetch_in_time(Holder& holder, const Request& request) {
   const auto deadline = deadline_after(request.timeout);
   const Seconds patience = patience_of(request);
   const bool may_give_up = !context_.store().is_local() && patience != Seconds::max();
@@ -282,6 +304,7 @@ std::optional<Reader::Ticket> Reader::fetch_locked(Holder& holder, const Request
 void Reader::reach(Record head, const Request& request,
                    const std::function<void(const Routes&, const Record&)>& attempt) {
   constexpr int kMaxTries = 7;
+  reporter_.note_stream_seen();
   const auto started = Clock::now();
   Backoff backoff(Seconds(context_.store().is_local() ? 0.01 : 0.1), Seconds(2));
   for (int tries = 1;; ++tries) {
@@ -292,6 +315,8 @@ void Reader::reach(Record head, const Request& request,
     try {
       if (request.step) {
         wanted = context_.background().run([=] { return routes->find_step(*request.step); });
+      } else if (request.tag) {
+        wanted = context_.background().run([=] { return routes->find(*request.tag); });
       } else if (request.sequence && request.sequence != head.version.sequence) {
         wanted = context_.background().run([=] { return routes->record(*request.sequence); });
       }
@@ -306,7 +331,7 @@ void Reader::reach(Record head, const Request& request,
       if (!request.is_poll() && waited >= std::min(error.timeout, patience_of(request)))
         throw StoreError(error.what());
     } catch (const NotFound&) {
-      if (tries >= kMaxTries || (request.step && !wanted)) throw;
+      if (tries >= kMaxTries || ((request.step || request.tag) && !wanted)) throw;
     }
     pause_for(pause);
     head = wait_for_head(0, Seconds(0)).value_or(head);
@@ -331,15 +356,29 @@ void Reader::commit(Ticket& ticket, const std::function<void()>& write) {
   if (write) {
     version_.reset();
     lock.unlock();
-    write();
+    const auto started = Clock::now();
+    try {
+      reporter_.watch(write);
+    } catch (...) {
+      reporter_.note_version("", 0, {});
+      throw;
+    }
+    ticket.synced.pause = Clock::now() - started;
     lock.lock();
   }
   version_ = ticket.synced.version;
 }
 
+void Reader::announce(const Ticket& ticket) {
+  const std::scoped_lock lock(mutex_);
+  if (version_ == ticket.synced.version)
+    reporter_.note_version(ticket.stream, ticket.synced.version.sequence, ticket.synced.pause);
+}
+
 void Reader::forget() {
   const std::scoped_lock lock(mutex_);
   version_.reset();
+  reporter_.note_version("", 0, {});
   ++epoch_;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/interrupt.h"
+#include "stream/fleet/reporter.h"
 #include "stream/read/head_tracker.h"
 #include "stream/read/holder.h"
 
@@ -18,9 +19,10 @@ class Reader {
     };
     Kind kind = kNews;
     Seconds timeout{0};
-    /// Either names a version other than the newest.
+    /// One of these names a version other than the newest.
     std::optional<int64_t> step = {};
     std::optional<uint64_t> sequence = {};
+    std::optional<std::string> tag = {};
 
     /// Whether "nothing new" is a fair answer while the store is away.
     bool is_poll() const { return kind == kNews && !sequence; }
@@ -29,6 +31,7 @@ class Reader {
   struct Ticket {
     Synced synced;
     uint64_t epoch = 0;  ///< 0 is never current.
+    std::string stream = {};
   };
 
   /// Downloads are kept in `folder`, unless the options name another.
@@ -48,10 +51,14 @@ class Reader {
   /// Has `holder` prepare a version, by the cheapest route from the bytes that it holds.
   /// Past its timeout, it does not wait for a store that is away.
   std::optional<Ticket> fetch(Holder& holder, const Request& request);
-  void stop_download() { context_.background().stop(); }
+  /// Also ends the reports, until the next fetch.
+  void stop_download();
   /// Calls any `write`, and holds no version until that returns. Throws Conflict first if the
   /// ticket is stale. A fetch that is reading the weights gives way, and starts again.
   void commit(Ticket& ticket, const std::function<void()>& write);
+  /// Tells the fleet of a commit, once every rank has made it and any hooks have run.
+  void announce(const Ticket& ticket);
+  Reporter& reporter() { return reporter_; }
   /// Holds no version from now on, and makes every ticket stale.
   void forget();
   /// What was last committed. Empty at first, and once the weights are found altered.
@@ -67,6 +74,7 @@ class Reader {
   std::pair<std::optional<Version>, uint64_t> settled();
   /// Whether the last ticket may still be committed.
   bool expects_commit() const;
+  std::optional<Ticket> fetch_in_time(Holder& holder, const Request& request);
   std::optional<Ticket> fetch_locked(Holder& holder, const Request& request);
   std::optional<Record> wait_for_head(uint64_t after, Seconds timeout);
   Record current_head(Seconds timeout);
@@ -75,6 +83,7 @@ class Reader {
   void reach(Record head, const Request& request,
              const std::function<void(const Routes&, const Record&)>& attempt);
 
+  Reporter reporter_;
   const StreamContext context_;
   Mutex fetching_;  ///< Guards the next five.
   HeadTracker tracker_;

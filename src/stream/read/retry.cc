@@ -33,6 +33,7 @@ void repeat_forever(const StreamContext& context, const std::function<void(Secon
       pause_for(backoff.next());
       wait = Seconds(0);
     }
+    if (const Progress& progress = context.execution().progress) progress("following", 1, 1);
   }
 }
 

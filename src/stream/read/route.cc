@@ -9,9 +9,9 @@ std::vector<StoredLink> History::links() const {
   for (const auto& [sequence, record] : records) {
     if (record) all.push_back(record->link);
   }
-  std::erase_if(all, [&](const StoredLink& link) {
-    return link.to < catalog.oldest() || unusable.contains(link.object.key);
-  });
+  std::erase_if(all, [&](const StoredLink& link) { return link.to < catalog.oldest(); });
+  all.insert(all.end(), tagged.begin(), tagged.end());
+  std::erase_if(all, [&](const StoredLink& link) { return unusable.contains(link.object.key); });
   return all;
 }
 

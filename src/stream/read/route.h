@@ -16,6 +16,7 @@ struct History {
   std::set<std::string> unusable = {};
   /// The bytes of each object that an earlier try has downloaded, by key.
   std::map<std::string, uint64_t> at_hand = {};
+  std::vector<StoredLink> tagged = {};  ///< The anchors of tags that were asked for.
 
   /// What taking `link` still costs.
   uint64_t cost(const StoredLink& link) const;

@@ -6,6 +6,7 @@
 #include "patch/container.h"
 #include "stream/format/key_names.h"
 #include "stream/format/splice.h"
+#include "stream/log/tags.h"
 
 namespace weightpulse {
 namespace {
@@ -177,6 +178,14 @@ const Record& RouteFinder::find_step(int64_t step) {
   throw NotFound(concat(context_.store().name(), " has no version at step ", step,
                         "; the retained ones run from step ", record(oldest).version.step,
                         " to step ", record(newest_).version.step));
+}
+
+Record RouteFinder::find(const VersionName& name) {
+  if (const auto* step = std::get_if<int64_t>(&name)) return find_step(*step);
+  std::optional<Record> tag = read_tag(context_, history_.catalog.stream, std::get<1>(name));
+  if (!tag) throw_no_tag(context_, std::get<1>(name));
+  history_.tagged.push_back(tag->link);
+  return std::move(*tag);
 }
 
 Route RouteFinder::plan(const std::optional<Digest>& held, const Version& wanted) {

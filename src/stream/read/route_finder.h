@@ -38,6 +38,8 @@ class RouteFinder {
   const Record& record(uint64_t sequence);
   /// The newest retained version with this label. Throws NotFound.
   const Record& find_step(int64_t step);
+  /// The same for a step or a tag. Routes may then take that tag's anchor.
+  Record find(const VersionName& name);
 
   /// Throws NotFound, CorruptData or TrustError if there is no way.
   Route plan(const std::optional<Digest>& held, const Version& wanted);

@@ -110,6 +110,7 @@ void EngineUpdate::commit(const std::function<void()>& write) const {
     state_->ticket.epoch = epoch;
     state_->lease.reset();
   });
+  subscriber.reader.announce(state_->ticket);
 }
 
 }  // namespace weightpulse

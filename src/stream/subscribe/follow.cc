@@ -31,8 +31,10 @@ class FolderReader {
   }
 
   Synced sync_once() {
-    return *sync(
-        {.kind = Reader::Request::kCurrent, .step = options_.step, .sequence = options_.sequence});
+    return *sync({.kind = Reader::Request::kCurrent,
+                  .step = options_.step,
+                  .sequence = options_.sequence,
+                  .tag = options_.tag});
   }
 
   [[noreturn]] void follow() {
@@ -70,12 +72,16 @@ class FolderReader {
     if (ticket) {
       reader_.commit(*ticket, {});
       unannounced_ = ticket->synced.version;
+      last_ticket_ = *ticket;
       if (options_.synced) options_.synced(ticket->synced);
     } else if (unannounced_) {
       // Another process may have moved the folder on since the hooks failed.
       unannounced_ = holder->lock()->version;
     }
-    if (unannounced_) run_hooks(options_.hooks, path(), *unannounced_);
+    if (unannounced_) {
+      reader_.reporter().watch([&] { run_hooks(options_.hooks, path(), *unannounced_); });
+      reader_.announce(last_ticket_);
+    }
     unannounced_.reset();
     return ticket ? std::optional(ticket->synced) : std::nullopt;
   }
@@ -85,6 +91,7 @@ class FolderReader {
   Reader reader_;
   SyncedFolder folder_;
   std::optional<Version> unannounced_;
+  Reader::Ticket last_ticket_;
 };
 
 }  // namespace
@@ -107,8 +114,9 @@ void follow(const std::shared_ptr<Store>& store, const fs::path& folder,
 
 void follow_folder(const std::shared_ptr<Store>& store, const fs::path& folder,
                    const FolderOptions& options) {
-  if (options.step || options.sequence)
-    throw InvalidArgument("a step or sequence number names one version, so it cannot be followed");
+  if (options.step || options.sequence || options.tag)
+    throw InvalidArgument(
+        "a tag, step or sequence number names one version, so it cannot be followed");
   FolderReader(store, folder, options).follow();
 }
 

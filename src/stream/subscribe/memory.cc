@@ -157,6 +157,10 @@ StreamUpdate Subscriber::fetch_version(uint64_t sequence, Seconds timeout) {
   return *Impl::fetch(impl_, {Reader::Request::kCurrent, timeout, {}, sequence});
 }
 
+StreamUpdate Subscriber::fetch_tag(const std::string& tag, Seconds timeout) {
+  return *Impl::fetch(impl_, {.kind = Reader::Request::kCurrent, .timeout = timeout, .tag = tag});
+}
+
 void Subscriber::stop_download() { impl_->reader.stop_download(); }
 
 Synced Subscriber::sync(Seconds timeout, std::optional<int64_t> step) {
@@ -175,6 +179,7 @@ void StreamUpdate::commit() const {
   state_->holder.subscriber->reader.commit(
       state_->holder.ticket,
       state_->holder.update || !state_->holder.differing->empty() ? write : nullptr);
+  state_->holder.subscriber->reader.announce(state_->holder.ticket);
   if (!state_->holder.update) return;
   const std::scoped_lock lock(state_->holder.subscriber->committed_mutex);
   state_->holder.subscriber->committed =

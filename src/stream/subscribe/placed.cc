@@ -68,7 +68,8 @@ class PlacedSubscriber::Impl {
  public:
   Impl(std::shared_ptr<Store> store, std::shared_ptr<PlacedModel> model, PlacedOptions options,
        std::shared_ptr<Group> group)
-      : reader(std::move(store), std::move(options.subscriber), options.host_copy),
+      : reader(std::move(store), for_rank(std::move(options.subscriber), group.get()),
+               options.host_copy),
         model_(std::move(model)),
         group_(std::move(group)),
         first_path_(expand_home(options.started_from)) {
@@ -81,7 +82,7 @@ class PlacedSubscriber::Impl {
     const auto lock = busy_.acquire();
     written_edits_ = {};
     std::optional<Record> record;
-    group_->together([&] {
+    together([&] {
       size_ = agree(*group_, "request", [&](WireWriter& out) {
         out.varint(wanted.sequence.value_or(0));
         out.fixed(wanted.complete);
@@ -90,8 +91,10 @@ class PlacedSubscriber::Impl {
       record = find_version(timeout, wanted);
       if (!record) return;
       update.serial = ++serial_;
+      const auto started = Clock::now();
       attach(read_schema_of(*record));
       prepare(update, *record, weights_->has_loader() && (wanted.complete || is_mixed_));
+      update.ticket.synced.prepare = Clock::now() - started - update.ticket.synced.download;
     });
     return record.has_value();
   }
@@ -103,12 +106,13 @@ class PlacedSubscriber::Impl {
                             " is stale, since another call came after it; fetch again"));
     ++serial_;
     try {
-      group_->together([&] { reader.commit(update.ticket, [&] { write(update); }); });
+      together([&] { reader.commit(update.ticket, [&] { write(update); }); });
     } catch (...) {
       reader.forget();
       is_mixed_ = true;
       throw;
     }
+    reader.announce(update.ticket);
     is_mixed_ = false;
     written_ = std::make_shared<Outline>(std::move(update.load.target));
     written_edits_ = std::move(update.staged.on_gpus);
@@ -120,7 +124,7 @@ class PlacedSubscriber::Impl {
     const auto lock = busy_.acquire();
     written_edits_ = {};
     if (!reader.version()) throw BaseMismatch("the model holds no version");
-    group_->together([&] {
+    together([&] {
       attach(weights_->schema());
       const TensorCrcs measured = weights_->measure();
       weights_->accept(measured, &written_->crcs);
@@ -136,6 +140,13 @@ class PlacedSubscriber::Impl {
   Reader reader;
 
  private:
+  static SubscriberOptions for_rank(SubscriberOptions options, const Group* group) {
+    if (group != nullptr && group->rank() != 0) options.name.clear();
+    return options;
+  }
+  void together(const std::function<void()>& work) {
+    reader.reporter().watch([&] { group_->together(work); });
+  }
   const StreamContext& context() const { return reader.context(); }
 
   std::optional<Record> look_for(const Reader::Request& request) {

@@ -1,4 +1,4 @@
-#include "profile/report/chart.h"
+#include "page/chart.h"
 
 #include <algorithm>
 #include <cmath>

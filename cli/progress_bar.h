@@ -1,0 +1,30 @@
+#pragma once
+
+#include <weightpulse/execution.h>
+
+#include <string>
+
+/// The Python package compiles this too.
+namespace weightpulse::cli {
+
+/// One line of stderr. One thread uses it at a time.
+class ProgressBar {
+ public:
+  /// A stage that ends within `delay` shows nothing.
+  explicit ProgressBar(Seconds delay) : delay_(delay) {}
+
+  void draw(std::string_view stage, uint64_t done, uint64_t total);
+  void erase();
+
+ private:
+  Seconds delay_;
+  bool is_shown_ = false;
+  uint64_t done_ = UINT64_MAX;
+  std::chrono::time_point<std::chrono::steady_clock, Seconds> due_;
+};
+
+/// Such as "1.25 MB".
+std::string human_bytes(uint64_t bytes);
+std::string fixed(double value, int decimals);
+
+}  // namespace weightpulse::cli

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <weightpulse/patch.h>
+#include <weightpulse/stream.h>
+
+namespace weightpulse {
+
+#pragma GCC visibility push(default)
+
+struct TagOptions {
+  /// Either names a version other than the newest.
+  std::optional<int64_t> step = {};
+  std::optional<uint64_t> sequence = {};
+  /// Moves a tag that names another version, which is otherwise a Conflict.
+  bool force = false;
+  StreamOptions stream = {};
+};
+
+/// Names a version, and stores an anchor of it that no prune deletes. A name has up to 64 letters,
+/// digits and "-_.", and starts with a letter. Throws NotFound if the version is not retained.
+Version tag(const std::shared_ptr<Store>& store, const std::string& name,
+            const TagOptions& options = {});
+
+/// Deletes a tag and its anchor. Throws NotFound.
+void untag(const std::shared_ptr<Store>& store, const std::string& name,
+           const StreamOptions& options = {});
+
+/// Writes the patch between two versions of a stream to `out`, whole or not at all.
+Patch diff_versions(const std::shared_ptr<Store>& store, const VersionName& before,
+                    const VersionName& after, const std::filesystem::path& out,
+                    Codec codec = Codec::kRelative, const StreamOptions& options = {});
+
+#pragma GCC visibility pop
+
+}  // namespace weightpulse

@@ -1,0 +1,54 @@
+"""What a trainer can learn of its workers."""
+
+import json
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from weightpulse import _core
+from weightpulse._errors import InvalidArgument
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """What a worker with a name last said of itself. It is advice: nothing proves it.
+
+    It got version `sequence`, or 0 for none, at `time` by its own clock, and is `lag` versions
+    behind. `error` is the last one since then.
+    """
+
+    name: str
+    sequence: int
+    lag: int
+    time: float
+    pause_seconds: float
+    error: str | None
+    silence_seconds: float
+
+
+def wait_for(
+    native: _core.Publisher | _core.ShardedPublisher,
+    sequence: int,
+    workers: int | None,
+    timeout: float | None,
+) -> bool:
+    if sequence < 1 or (workers or 0) < 0:
+        raise InvalidArgument("sequence must be 1 or more, and workers cannot be negative")
+    return native.wait_for(
+        operator.index(sequence), workers, math.inf if timeout is None else timeout
+    )
+
+
+def metadata_text(metadata: object) -> str:
+    def plain(value: Any) -> object:
+        if not hasattr(value, "tolist"):
+            raise TypeError(f"it holds a {type(value).__name__}")
+        return value.tolist()
+
+    if metadata is None:
+        return ""
+    try:
+        return json.dumps(metadata, allow_nan=False, default=plain, separators=(",", ":"))
+    except (RecursionError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"the metadata cannot be JSON: {error}") from None

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <weightpulse/server.h>
+
+#include "serve/exchange.h"
+#include "serve/head_watcher.h"
+#include "stream/fleet/courier.h"
+#include "stream/format/context.h"
+
+namespace weightpulse {
+
+/// A server's dealings with the fleet: it takes reports, passes them on in batches, and shows them.
+class FleetDesk {
+ public:
+  FleetDesk(const std::shared_ptr<Store>& store, HeadWatcher& watcher,
+            const ServerOptions& options);
+
+  void take_reports(Exchange& exchange);
+  void serve_reports(Exchange& exchange);
+  void serve_page(Exchange& exchange);
+  /// In Prometheus's text format. It never waits for an upstream, so a relay tells only of the
+  /// workers behind it.
+  std::string metrics();
+
+ private:
+  /// Empty if there is none, or it is encrypted.
+  std::optional<Record> head();
+  /// Returns false if the store fails, or takes longer than somebody would wait for a page.
+  bool read_briefly(const std::function<void()>& read);
+  Board everyone();
+
+  const StreamContext context_;  ///< With no keys.
+  HeadWatcher& watcher_;
+  const bool takes_reports_;
+  std::atomic<uint64_t> requests_ = 0;
+  std::atomic<uint64_t> arriving_bytes_ = 0;
+  Mutex describing_;
+  std::optional<StreamStatus> described_;
+  Courier courier_;
+};
+
+}  // namespace weightpulse
