@@ -18,6 +18,7 @@ decltype(auto) get(T&& value) {
 
 }  // namespace weightpulse
 
+// NOLINTBEGIN(bugprone-std-namespace-modification): the concept admits only our own types.
 template <weightpulse::HasReleasedFields T>
   requires(!std::is_const_v<T>)
 struct std::tuple_size<T> : std::tuple_size<decltype(T::released_fields())> {};
@@ -25,3 +26,4 @@ template <size_t I, weightpulse::HasReleasedFields T>
   requires(!std::is_const_v<T>)
 struct std::tuple_element<I, T>
     : std::remove_reference<decltype(weightpulse::get<I>(std::declval<T&>()))> {};
+// NOLINTEND(bugprone-std-namespace-modification)

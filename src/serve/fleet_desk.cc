@@ -41,7 +41,8 @@ void FleetDesk::take_reports(Exchange& exchange) {
   if (size > kMaxBoardBytes) return refuse(413, "reports need a length, of at most 6 MiB");
   const auto leave = [size](FleetDesk* desk) { desk->arriving_bytes_ -= size; };
   const std::unique_ptr<FleetDesk, decltype(leave)> arriving(this, leave);
-  if ((arriving_bytes_ += size) > kMaxArrivingBytes) return refuse(503, "too many reports at once");
+  if (arriving_bytes_.fetch_add(size) + size > kMaxArrivingBytes)
+    return refuse(503, "too many reports at once");
   try {
     const Board arrived = Board::decode(exchange.read_body(size), true);
     courier_.edit([&](Board& board) { return board.add(arrived); });

@@ -50,11 +50,12 @@ def send(engine, model, address, url):
 def main(address, folder, url):
     dist.init_process_group("gloo")
     model = load(folder)
-    engine = start(address, model, url)
+    engine = start(address, model, url, worker={"name": "server"})
     for step in range(10):
         for parameter in model.parameters():
             parameter.to_local().detach().view(-1)[step::50] *= 1.25
         send(engine, model, address, url)
+    assert engine._publisher.wait_for(10, workers=1, timeout=60)
     engine.shutdown()
 
     model = load(folder)

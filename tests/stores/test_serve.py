@@ -30,8 +30,8 @@ def test_serves_only_the_stream_and_only_with_the_token(tmp_path):
         ] == [401, 401]
         allowed = {"Authorization": "Bearer sesame"}
         assert ask(url, "/head", **allowed) == (200, (stream / "head").read_bytes())
+        assert b"notes" not in ask(url, "/", **allowed)[1]
         for path in [
-            "/",
             "/notes.txt",
             "/versions",
             "/../token",

@@ -72,6 +72,11 @@ TEST(Board, PassesOverMalformedKeysAndTidiesExpiredOnes) {
   put("workers/escape", report_of("\x1b[2J", 1));
   store->put("workers/junk", BlobView(as_bytes("[")));
   store->put("workers/empty", BlobView(Bytes()));
+  WatchedStore no_deleting(store);
+  no_deleting.before = [](std::string_view call, const std::string& /*key*/) {
+    if (call == "remove") throw StoreError("forbidden");
+  };
+  EXPECT_FALSE(read_board(no_deleting, true).is_empty());
   EXPECT_THAT(read_board(*store, true).workers(nullptr),
               ElementsAre(Field(&WorkerStatus::name, "new")));
   EXPECT_FALSE(store->get("workers/old", {}));

@@ -40,6 +40,16 @@ Report read_report(const json& in) {
   return report;
 }
 
+/// A report that lands just before this is lost, and is sent again with the next heartbeat.
+void tidy_away(Store& store, const std::string& key) {
+  try {
+    store.remove(key);
+  } catch (const Error& error) {
+    // Not every publisher may delete, least of all what another user wrote.
+    if (error.kind() != ErrorKind::kStoreError && error.kind() != ErrorKind::kIoError) throw;
+  }
+}
+
 }  // namespace
 
 bool is_worker_name(std::string_view name) {
@@ -142,8 +152,7 @@ Board read_board(Store& store, bool tidies) {
         throw;
       return;
     }
-    // A report that lands just before this is lost, and is sent again with the next heartbeat.
-    if (tidies && some.is_empty() && keys[i] != kAllReportsKey) store.remove(keys[i]);
+    if (tidies && some.is_empty() && keys[i] != kAllReportsKey) tidy_away(store, keys[i]);
     const std::scoped_lock lock(mutex);
     board.add(some);
   });

@@ -66,7 +66,8 @@ std::vector<Run> runs_of_objects(const std::vector<Run>& of_ranks,
     while (size != 0) {
       runs.push_back({next[rank], std::min(size, left[next[rank]])});
       size -= runs.back().size;
-      if ((left[next[rank]] -= runs.back().size) == 0) ++next[rank];
+      left[next[rank]] -= runs.back().size;
+      if (left[next[rank]] == 0) ++next[rank];
     }
   }
   return runs;
