@@ -155,6 +155,8 @@ def config_for(stream, host):
 
 def main(folder):
     ray.init(num_cpus=8, include_dashboard=False, _node_ip_address="127.0.0.1")
+    # In processes of their own, since the measurement changes how memory is allocated.
+    print(*start(Actor, 2).measure_memory(config_for(folder / "measured", "none")), sep="\n")
     config, actor = config_for(folder / "stream", "first"), start(Actor, 2)
     actor.start(config)
     first, ours, theirs = Replica(config), [], []
@@ -190,7 +192,6 @@ def main(folder):
         expected = actor.step()[0]
         assert stock.update_weights(step)["weightpulse/changed"] < 0.02
         assert [replica.group.digest() for replica in stock.replicas] == [[expected]] * 2
-    print(*actor.measure_memory(config_for(folder / "measured", "none")), sep="\n")
     print("passed")
 
 
