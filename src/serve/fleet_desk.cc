@@ -52,18 +52,20 @@ void FleetDesk::take_reports(Exchange& exchange) {
   }
 }
 
-bool FleetDesk::read_briefly(const std::function<void()>& read) {
-  if (!context_.store().is_local() && !watcher_.is_store_up()) return false;
+bool FleetDesk::is_upstream_away() {
+  return !context_.store().is_local() && !watcher_.is_store_up();
+}
+
+void FleetDesk::read_briefly(const std::function<void()>& read) {
+  if (is_upstream_away()) return;
   try {
     const InterruptScope scope([outer = interrupt_check(), deadline = deadline_after(Seconds(5))] {
       if (outer) outer();
       if (Clock::now() > deadline) throw StoreError("it takes too long");
     });
     read();
-    return true;
   } catch (const Error&) {
     check_interrupt();
-    return false;
   }
 }
 
@@ -99,9 +101,8 @@ void FleetDesk::serve_page(Exchange& exchange) {
   }
   status.workers = everyone().workers(newest ? &*newest : nullptr);
   const std::string_view notice =
-      !context_.store().is_local() && !watcher_.is_store_up()
-          ? "The store is not answering, so this may be out of date."
-      : newest          ? ""
+      is_upstream_away() ? "The store is not answering, so this may be out of date."
+      : newest           ? ""
       : watcher_.last() ? "This server cannot read the stream, as when it is encrypted. Lags count "
                           "from the furthest worker."
                         : "Nothing has been published.";

@@ -25,8 +25,9 @@ class FleetDesk {
  private:
   /// Empty if there is none, or it is encrypted.
   std::optional<Record> head();
-  /// Returns false if the store fails, or takes longer than somebody would wait for a page.
-  bool read_briefly(const std::function<void()>& read);
+  bool is_upstream_away();
+  /// Gives up if the store fails, or takes longer than somebody would wait for a page.
+  void read_briefly(const std::function<void()>& read);
   Board everyone();
 
   const StreamContext context_;  ///< With no keys.

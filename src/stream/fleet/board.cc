@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "store/stores.h"
+#include "store/monitor.h"
 
 namespace weightpulse {
 namespace {
@@ -141,7 +141,8 @@ Board read_board(Store& store, bool tidies) {
   keys.resize(std::min(keys.size(), 2 * kMaxWorkers));
   Board board;
   std::mutex mutex;
-  parallel_for(keys.size(), store.is_local() ? 1 : 8, [&](size_t i, unsigned /*worker*/) {
+  const unsigned connections = store.is_local() ? 1 : MonitoredStore::kConnections;
+  parallel_for(keys.size(), connections, [&](size_t i, unsigned /*worker*/) {
     Board some;
     try {
       const std::optional<Bytes> bytes = store.get(keys[i], {.length = kMaxBoardBytes});

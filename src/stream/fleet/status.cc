@@ -12,7 +12,7 @@ StreamStatus describe_head(const StreamContext& context, const Record& head) {
   const uint64_t newest = head.version.sequence;
   std::vector<std::optional<Record>> records(std::min(kRecent, newest));
   records.back() = head;
-  parallel_for(records.size() - 1, context.store().is_local() ? 1 : 8,
+  parallel_for(records.size() - 1, context.store().is_local() ? 1 : MonitoredStore::kConnections,
                [&](size_t i, unsigned /*worker*/) {
                  try {
                    records[i] = read_record(context, head.stream, newest + 1 - records.size() + i);
