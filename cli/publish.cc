@@ -48,7 +48,7 @@ void define_publish(Command& command) {
                     {"step", done.step},
                     {"digest", done.digest.hex()},
                     {"is_anchor", done.is_anchor},
-                    {"bytes", done.bytes},
+                    {"bytes", uint64_t{done.bytes}},
                     {"dense_bytes", done.dense_bytes},
                     {"changed", done.changed},
                     {"elements", done.elements}},

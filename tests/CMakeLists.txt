@@ -8,14 +8,11 @@ target_link_libraries(weightpulse_support PUBLIC weightpulse_layers GTest::gmock
 target_precompile_headers(weightpulse_support PUBLIC ${WEIGHTPULSE_COMMON_HEADERS} <gmock/gmock.h>)
 target_link_libraries(weightpulse_tests PRIVATE weightpulse_support GTest::gmock_main)
 
-# The CUDA backend's own source, on Thrust's host system and a strict stand-in for the runtime.
-find_package(CUDAToolkit REQUIRED)
+# The CUDA backend's own source, on a strict stand-in for CUDA's runtime and its blocks of threads.
 add_library(weightpulse_stand_in SHARED ${PROJECT_SOURCE_DIR}/src/cuda/backend.cc gpu/stand_in/runtime.cc)
 set_target_properties(weightpulse_stand_in PROPERTIES UNITY_BUILD OFF)
 target_include_directories(weightpulse_stand_in PRIVATE
   gpu/stand_in ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
-target_include_directories(weightpulse_stand_in SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-target_compile_definitions(weightpulse_stand_in PRIVATE THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
 target_compile_options(weightpulse_stand_in PRIVATE -fno-strict-aliasing $<$<CONFIG:Release>:-O2>)
 target_link_libraries(weightpulse_stand_in PRIVATE weightpulse_flags)
 target_link_libraries(weightpulse_tests PRIVATE weightpulse_stand_in)

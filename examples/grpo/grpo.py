@@ -1,5 +1,6 @@
 """Plain on-policy GRPO. Nothing in this file knows how weights reach the workers."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -40,9 +41,9 @@ def in_float32(model: Any) -> Callable[..., Any]:
     )
 
 
-def read_prompt(forward: Callable[..., Any], prompt: list[int]) -> tuple[torch.Tensor, Any]:
+def read_prompt(forward: Callable[..., Any], prompt: torch.Tensor) -> tuple[torch.Tensor, Any]:
     """Return the next logits and the cache for a whole group, from one pass."""
-    output = forward(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
+    output = forward(prompt[None], use_cache=True, logits_to_keep=1)
     output.cache.batch_repeat_interleave(GROUP_SIZE)
     return output.logits.expand(GROUP_SIZE, -1, -1), output.cache
 
@@ -51,7 +52,7 @@ def read_prompt(forward: Callable[..., Any], prompt: list[int]) -> tuple[torch.T
 def roll_out(model: Any, tokenizer: Any, problem: Problem) -> Group:
     prompt, end = encode_prompt(tokenizer, problem.question), tokenizer.eos_token_id
     forward = in_float32(model)
-    logits, cache = read_prompt(forward, prompt)
+    logits, cache = read_prompt(forward, torch.tensor(prompt, device=model.device))
     tokens = torch.multinomial(logits[:, -1].softmax(-1), 1)
     while tokens.shape[1] < MAX_NEW_TOKENS and not (tokens == end).any(1).all():
         logits = forward(tokens[:, -1:], cache=cache).logits
@@ -63,17 +64,18 @@ def roll_out(model: Any, tokenizer: Any, problem: Problem) -> Group:
 
 def group_loss(model: Any, group: Group) -> torch.Tensor:
     """Weight each reply's mean log-probability by its advantage within the group."""
-    rewards = torch.tensor(group.rewards)
+    tensor = functools.partial(torch.tensor, device=model.device)
+    rewards = tensor(group.rewards)
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
     longest = max(map(len, group.replies))
-    replies = torch.tensor([reply + [0] * (longest - len(reply)) for reply in group.replies])
-    lengths = torch.tensor([len(reply) for reply in group.replies])
+    replies = tensor([reply + [0] * (longest - len(reply)) for reply in group.replies])
+    lengths = tensor([len(reply) for reply in group.replies])
     forward = in_float32(model)
-    logits, cache = read_prompt(forward, group.prompt)
+    logits, cache = read_prompt(forward, tensor(group.prompt))
     if longest > 1:
         logits = torch.cat([logits, forward(replies[:, :-1], cache=cache).logits], dim=1)
     log_probs = logits.log_softmax(-1).gather(-1, replies[..., None]).squeeze(-1)
-    in_reply = torch.arange(longest) < lengths[:, None]
+    in_reply = torch.arange(longest, device=model.device) < lengths[:, None]
     loss: torch.Tensor = -(advantages * (log_probs * in_reply).sum(1) / lengths).mean()
     return loss
 

@@ -37,10 +37,11 @@ class Device {
 };
 
 /// An NVIDIA GPU. The library compares, hashes and patches its tensors where they lie, and moves
-/// only the changes. When the GPU fails or runs out of memory, calls throw IoError.
+/// only the changes. When the GPU fails, calls throw IoError, and when it is full OutOfMemory.
 class CudaDevice : public Device {
  public:
-  /// Later work goes on this `cudaStream_t`, after whatever is there.
+  /// The `cudaStream_t` on which the caller uses the tensors. The library works on streams of its
+  /// own, each pass after whatever this one has when the pass starts.
   virtual void use_stream(void* stream) = 0;
   /// Waits for any pass that is under way. While it is suspended, as when an engine has unmapped
   /// its weights, whatever would touch them throws Conflict.
@@ -48,7 +49,8 @@ class CudaDevice : public Device {
 };
 
 /// Loads the CUDA plug-in, and at a GPU's first use checks it against the CPU. Throws NotFound if
-/// there is no plug-in, driver or such GPU, and IoError if the check fails.
+/// there is no plug-in, driver or such GPU, and IoError if the check fails. After OutOfMemory,
+/// a later call checks again.
 /// From then on, an allocation that fails on any GPU calls `make_room`, from any thread, and is
 /// tried once more. That is the time to empty a framework's cache. It must not call this library.
 std::shared_ptr<CudaDevice> cuda_device(int index, void* stream = nullptr,

@@ -54,6 +54,12 @@ using Conflict = ErrorOf<ErrorKind::kConflict>;
 using TrustError = ErrorOf<ErrorKind::kTrustError>;
 using Cancelled = ErrorOf<ErrorKind::kCancelled>;
 
+/// A GPU is full, or the host has no more memory to pin for it. The call may succeed later.
+class OutOfMemory : public IoError {
+ public:
+  using IoError::IoError;
+};
+
 #pragma GCC visibility pop
 
 }  // namespace weightpulse

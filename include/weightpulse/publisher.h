@@ -39,17 +39,37 @@ struct ModelDescription {
   std::string views = {};
 };
 
+/// The size of a patch or anchor. It converts to a number, and that waits for any coding that is
+/// still going on in the background. It is 0 if the coding fails or a later step overtakes it, and
+/// while another rank's share is over 30 s late.
+class ByteCount {
+ public:
+  /// For the library's own use.
+  struct Source;
+  explicit ByteCount(std::shared_ptr<Source> source) : source_(std::move(source)) {}
+
+  ByteCount(uint64_t bytes = 0) : bytes_(bytes) {}
+  operator uint64_t() const;
+  /// Whether converting it would return at once.
+  bool is_known() const;
+
+ private:
+  uint64_t bytes_ = 0;
+  std::shared_ptr<Source> source_;
+};
+
 struct Published {
   /// The version that this step gets, unless a later step takes its place while it waits.
   uint64_t sequence = 0;
   int64_t step = 0;
   Digest digest;
   bool is_anchor = false;
-  uint64_t bytes = 0;  ///< Of the patch or anchor.
+  ByteCount bytes = 0;
   uint64_t dense_bytes = 0;
   uint64_t changed = 0;
   uint64_t elements = 0;
-  /// The call's time: waiting for earlier uploads, encoding, and any upload in the foreground.
+  /// The call's time: waiting for earlier steps, comparing with any coding that is not left to the
+  /// background, and any upload in the foreground.
   Seconds wait{0};
   Seconds encode{0};
   Seconds upload{0};

@@ -58,6 +58,19 @@ struct TensorInfo {
   bool operator==(const TensorInfo&) const = default;
 };
 
+/// Some elements of a tensor, which lie in strided memory. Every number counts elements, or bytes
+/// where elements are narrower than that.
+struct StridedBox {
+  std::vector<uint64_t> shape;
+  uint8_t* data = nullptr;
+  std::vector<uint64_t> strides;
+  /// Where the same elements lie in the row-major tensor.
+  uint64_t first = 0;
+  std::vector<uint64_t> tensor_strides;
+
+  bool operator==(const StridedBox&) const = default;
+};
+
 /// Borrowed little-endian, row-major bytes at any alignment.
 /// Views with the same bytes, dtype and shape are tied: they are read, sent and written once.
 template <typename Byte>
@@ -65,6 +78,9 @@ struct BasicTensor {
   TensorInfo info;
   std::span<Byte> data;
   std::shared_ptr<Device> device = {};  ///< Where `data` lies. Null for the host.
+  /// Take the place of `data` for a tensor that is not row-major memory, such as one that is kept
+  /// transposed. Between them they must hold each element once.
+  std::shared_ptr<const std::vector<StridedBox>> boxes{};  // With `= {}`, GCC 12 crashes.
 
   /// Structured bindings give `info` and `data`.
   template <size_t I>

@@ -30,9 +30,12 @@ inline uint8_t* pointer_to(uintptr_t address) {
   return reinterpret_cast<uint8_t*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-/// Name, dtype, shape, address, size and device. The Python side keeps that memory alive.
-using TensorTuple =
-    std::tuple<std::string, std::string, std::vector<uint64_t>, uintptr_t, size_t, MaybeDevice>;
+using Numbers = std::vector<uint64_t>;
+/// The fields of a StridedBox.
+using BoxTuple = std::tuple<Numbers, uintptr_t, Numbers, uint64_t, Numbers>;
+/// Name, dtype, shape, address or boxes, size and device. The Python side keeps that memory alive.
+using TensorTuple = std::tuple<std::string, std::string, Numbers,
+                               std::variant<uintptr_t, std::vector<BoxTuple>>, size_t, MaybeDevice>;
 using Tensors = std::vector<TensorTuple>;
 MutableWeights weights_of(const Tensors& tensors);
 

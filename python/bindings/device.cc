@@ -68,6 +68,20 @@ void bind_device(nb::module_& module) {
           [](const DeviceHandle& self, bool is_suspended) { cuda_of(self).suspend(is_suspended); },
           nb::call_guard<nb::gil_scoped_release>());
 
+  // Why the backend cannot be used on a GPU, if it cannot. A full GPU is no such reason.
+  module.def("cuda_fault", [](int index) -> std::optional<std::string> {
+    try {
+      run_released([&] { cuda_device(index, nullptr, make_room); });
+      return std::nullopt;
+    } catch (const OutOfMemory&) {
+      throw;
+    } catch (const NotFound& error) {
+      return error.what();
+    } catch (const IoError& error) {
+      return error.what();
+    }
+  });
+
   // The GPU and address of a DLPack capsule, if it is of an NVIDIA GPU's memory.
   module.def("cuda_place",
              [](const nb::object& capsule) -> std::optional<std::tuple<int, uintptr_t>> {

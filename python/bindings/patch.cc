@@ -38,11 +38,18 @@ void bind_patch_class(nb::module_& module) {
 MutableWeights weights_of(const Tensors& tensors) {
   MutableWeights weights;
   weights.reserve(tensors.size());
-  for (const auto& [name, dtype, shape, address, size, device] : tensors) {
+  for (const auto& [name, dtype, shape, memory, size, device] : tensors) {
     try {
-      weights.push_back({{name, parse_dtype(dtype), shape},
-                         {pointer_to(address), size},
-                         device ? device->device : nullptr});
+      MutableTensor& tensor = weights.emplace_back(
+          MutableTensor{{name, parse_dtype(dtype), shape}, {}, device ? device->device : nullptr});
+      if (const uintptr_t* address = std::get_if<uintptr_t>(&memory)) {
+        tensor.data = {pointer_to(*address), size};
+        continue;
+      }
+      std::vector<StridedBox> boxes;
+      for (const auto& [extents, address, strides, first, tensor_strides] : std::get<1>(memory))
+        boxes.push_back({extents, pointer_to(address), strides, first, tensor_strides});
+      tensor.boxes = std::make_shared<std::vector<StridedBox>>(std::move(boxes));
     } catch (const InvalidArgument& error) {
       throw InvalidArgument("tensor \"" + name + "\": " + error.what());
     }

@@ -9,7 +9,6 @@ class PythonModel final : public PlacedModel {
 
   Placements place(const std::vector<TensorInfo>& tensors,
                    const std::vector<TensorInfo>& started_from) override {
-    using Numbers = std::vector<uint64_t>;
     using Box = std::tuple<std::string, Numbers, Numbers, Numbers, uintptr_t, MaybeDevice>;
     Placements found;
     run_python([&] {

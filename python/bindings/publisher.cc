@@ -119,14 +119,19 @@ void bind_sharded(nb::module_& module) {
 }  // namespace
 
 nb::dict to_dict(const Published& done) {
+  const nb::object bytes = done.bytes.is_known() ? nb::cast(uint64_t{done.bytes})
+                                                 : nb::cast(done.bytes, nb::rv_policy::copy);
   return dict_of("sequence", done.sequence, "step", done.step, "digest", done.digest.hex(),
-                 "is_anchor", done.is_anchor, "bytes", done.bytes, "dense_bytes", done.dense_bytes,
+                 "is_anchor", done.is_anchor, "bytes", bytes, "dense_bytes", done.dense_bytes,
                  "changed", done.changed, "elements", done.elements, "wait_seconds",
                  done.wait.count(), "encode_seconds", done.encode.count(), "upload_seconds",
                  done.upload.count());
 }
 
 void bind_publisher(nb::module_& module) {
+  nb::class_<ByteCount>(module, "ByteCount")
+      .def("is_known", &ByteCount::is_known)
+      .def("wait", [](const ByteCount& self) { return released([&] { return uint64_t{self}; }); });
   bind_intake(module);
   bind_sharded(module);
   nb::class_<Converted>(module, "Weights").def(nb::init<const Tensors&>());

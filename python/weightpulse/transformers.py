@@ -1,5 +1,6 @@
 """A callback for the Trainer of transformers, and for those of TRL that build on it."""
 
+import collections
 import inspect
 import statistics
 import tempfile
@@ -11,7 +12,7 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
 from weightpulse import _core
-from weightpulse._api.publisher import Published, Publisher
+from weightpulse._api.publisher import Published, Publisher, knows_bytes
 from weightpulse._api.store import Location
 from weightpulse._errors import InvalidArgument, logger
 from weightpulse._modules import adapters, pretrained
@@ -29,6 +30,7 @@ class _Figures(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
+        self.unsized: collections.deque[Published] = collections.deque()
 
     def go_first(self) -> None:
         """The Trainer puts W&B's callback before the user's, and shows none of them its list."""
@@ -44,6 +46,12 @@ class _Figures(TrainerCallback):  # type: ignore[misc]
                 f"weightpulse/{name}": statistics.fmean(step[name] for step in self.steps)
                 for name in self.steps[0]
             }
+            # A step that is still being coded counts in the next log, so that none waits for it.
+            sizes = []
+            while self.unsized and knows_bytes(self.unsized[0]):
+                sizes.append(self.unsized.popleft().bytes)
+            if sizes:
+                means["weightpulse/bytes"] = statistics.fmean(sizes)
             logs.update(means)
             state.log_history[-1].update(means)
             self.steps.clear()
@@ -93,9 +101,11 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
             started = time.perf_counter()
             self._publish(parts["model"], state.global_step)
             if done := self.published:
+                # Only the first rank learns a size without asking the store.
+                if state.is_world_process_zero or knows_bytes(done):
+                    self._figures.unsized.append(done)
                 self._figures.steps.append(
                     {
-                        "bytes": done.bytes,
                         "sparsity": 1 - done.changed / max(1, done.elements),
                         "stall_seconds": time.perf_counter() - started,
                     }

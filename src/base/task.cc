@@ -56,6 +56,13 @@ bool Task::wait(Seconds timeout) {
   return wait_until(changed_, lock, [&] { return has_ended_; }, deadline_after(timeout));
 }
 
+void Task::await() {
+  std::unique_lock lock(mutex_);
+  if (!has_ended_) check_not_forked(process_);
+  wait_until(changed_, lock, [&] { return has_ended_; });
+  if (failure_) std::rethrow_exception(failure_);
+}
+
 std::exception_ptr Task::failure() const {
   const std::scoped_lock lock(mutex_);
   return failure_;

@@ -21,6 +21,8 @@ class Task {
   void cancel() { cancelled_ = true; }
   /// Whether it ended within `timeout`. In a forked child, it throws rather than wait.
   bool wait(Seconds timeout);
+  /// Waits until it has ended, and throws what it threw.
+  void await();
   /// What it threw, if it has ended so.
   std::exception_ptr failure() const;
 

@@ -46,6 +46,8 @@ class Edit {
   Edit() = default;
   /// `changes` apply to `old`.
   Edit(ByteView old, const Changes& changes);
+  explicit Edit(ByteView whole) : whole_(whole) {}
+  explicit Edit(const Changes& changes) : changes_(changes.compact()) {}
 
   bool empty() const { return changes_.count() == 0 && whole_.empty(); }
   const Changes& changes() const { return changes_; }
@@ -59,6 +61,13 @@ class Edit {
  private:
   Changes changes_;
   Buffer<uint8_t> whole_;
+};
+
+/// Changes as a GPU gives and takes them; see gpu::Listing.
+struct Listed {
+  kernels::ClassRule rule;  ///< Only for steps.
+  std::span<const uint32_t> keys;
+  ByteView values;
 };
 
 /// The CRC remainders of a range, before and after its changes.

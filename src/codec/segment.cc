@@ -97,29 +97,30 @@ EncodedSegment SegmentCoder::code(Coding coding, ByteView before, DType dtype) {
   return segment;
 }
 
-EncodedSegment SegmentCoder::encode_listed(const gpu::Item& item, Coding coding, DType dtype) {
+EncodedSegment SegmentCoder::encode_listed(const Listed& listed, Coding coding, DType dtype) {
   sparse_bytes_.clear();
-  if (WireWriter out(sparse_bytes_); !item.keys.empty() && coding == Coding::kSteps) {
-    steps_.take(item);
+  if (WireWriter out(sparse_bytes_); coding == Coding::kSteps) {
+    steps_.take(listed, dtype);
     steps_.encode(out);
-  } else if (!item.keys.empty()) {
-    sparse_.write({item.keys, item.values}, coding == Coding::kNewBits ? dtype : DType::kU8, out);
+  } else {
+    sparse_.write({listed.keys, listed.values}, coding == Coding::kNewBits ? dtype : DType::kU8,
+                  out);
   }
-  return {coding, sparse_bytes_, item.task.changed, {item.task.before, item.task.after}};
+  return {coding, sparse_bytes_};
 }
 
-void SegmentCoder::list(Coding coding, ByteView segment, size_t size, DType dtype,
-                        gpu::Item& item) {
+Listed SegmentCoder::list(Coding coding, ByteView segment, size_t size, DType dtype) {
   WireReader in(segment);
+  Listed listed = {};
   if (coding == Coding::kSteps) {
-    steps_.list(in, size, dtype, item);
+    listed = steps_.list(in, size, dtype);
   } else {
     const auto [positions, values] =
         sparse_.read(in, size, coding == Coding::kNewBits ? dtype : DType::kU8);
-    item.keys.assign(positions.begin(), positions.end());
-    item.values.assign(values.begin(), values.end());
+    listed = {{}, positions, values};
   }
   in.expect_end();
+  return listed;
 }
 
 EncodedSegment SegmentCoder::encode_dense(ByteView bytes, DType dtype) {

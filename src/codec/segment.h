@@ -34,14 +34,14 @@ class SegmentCoder {
   EncodedSegment encode(ByteView before, CellView after, DType dtype, Codec codec);
   /// The same for `absolute`, straight after an `encode` of the same bytes.
   EncodedSegment encode_again(ByteView before, CellView after, DType dtype);
-  /// Codes the changes that a GPU listed, and never as kDense.
-  EncodedSegment encode_listed(const gpu::Item& item, Coding coding, DType dtype);
+  /// Gives only the coding and bytes for the changes that a GPU listed, and never kDense.
+  EncodedSegment encode_listed(const Listed& listed, Coding coding, DType dtype);
   EncodedSegment encode_dense(ByteView bytes, DType dtype);
 
   /// Decodes any coding but kDense into `changes()`.
   Remainders decode(Coding coding, ByteView segment, ByteView before, DType dtype);
-  /// The same, into the lists of `item` for a GPU to locate. The range has `size` bytes.
-  void list(Coding coding, ByteView segment, size_t size, DType dtype, gpu::Item& item);
+  /// The same for a GPU, which finds the lanes itself. The range has `size` bytes.
+  Listed list(Coding coding, ByteView segment, size_t size, DType dtype);
   void decode_dense(ByteView segment, DType dtype, MutableByteView out);
 
   /// Lists where `after` differs from `before` in `changes()`.

@@ -52,38 +52,39 @@ Remainders StepCoder::compare(ByteView before, CellView after, DType dtype, Chan
       });
 }
 
-void StepCoder::take(const gpu::Item& item) {
-  rule_ = item.task.rule;
+void StepCoder::take(const Listed& listed, DType dtype) {
+  rule_ = listed.rule;
   std::array<size_t, kClasses> counts = {};
-  for (const uint32_t key : item.keys) ++counts[key >> gpu::kClassShift];
+  for (const uint32_t key : listed.keys) ++counts[key >> gpu::kClassShift];
   kernels::ClassCursors cursors = {};
   for (size_t c = 0; c < kClasses; ++c)
     cursors[c] = {classes_[c].ordinals.reset(counts[c]).data(),
                   classes_[c].steps.reset(counts[c]).data()};
-  kernels::with_lane_type(item.task.width, [&](auto lane) {
-    for (size_t i = 0; i < item.keys.size(); ++i) {
-      kernels::ClassCursor& cursor = cursors[item.keys[i] >> gpu::kClassShift];
-      *cursor.ordinal++ = item.keys[i] % (1U << gpu::kClassShift);
+  kernels::with_lane_type(traits(dtype).lane_bytes, [&](auto lane) {
+    for (size_t i = 0; i < listed.keys.size(); ++i) {
+      kernels::ClassCursor& cursor = cursors[listed.keys[i] >> gpu::kClassShift];
+      *cursor.ordinal++ = listed.keys[i] % (1U << gpu::kClassShift);
       // NOLINTNEXTLINE(bugprone-signed-char-misuse): the sign is meant to spread.
-      *cursor.step++ = load<std::make_signed_t<decltype(lane)>>(&item.values[i * sizeof(lane)]);
+      *cursor.step++ = load<std::make_signed_t<decltype(lane)>>(&listed.values[i * sizeof(lane)]);
     }
   });
 }
 
-void StepCoder::list(WireReader& in, size_t size, DType dtype, gpu::Item& item) {
+Listed StepCoder::list(WireReader& in, size_t size, DType dtype) {
   const size_t total = read_lists(in, size, dtype);
-  item.task.rule = rule_;
-  item.keys.resize(total);
-  item.values.resize(total * item.task.width);
-  kernels::with_lane_type(item.task.width, [&](auto lane) {
-    size_t i = 0;
+  const unsigned width = traits(dtype).lane_bytes;
+  uint32_t* key = keys_.reset(total).data();
+  uint8_t* value = values_.reset(total * width).data();
+  kernels::with_lane_type(width, [&](auto lane) {
     for (uint32_t c = 0; c < kClasses; ++c) {
-      for (size_t k = 0; k < classes_[c].steps.size(); ++k, ++i) {
-        item.keys[i] = c << gpu::kClassShift | classes_[c].ordinals[k];
-        store(&item.values[i * sizeof(lane)], static_cast<decltype(lane)>(classes_[c].steps[k]));
-      }
+      const std::span<const int32_t> steps = classes_[c].steps;
+      for (const uint32_t ordinal : std::span(classes_[c].ordinals).first(steps.size()))
+        *key++ = c << gpu::kClassShift | ordinal;
+      for (const int32_t step : steps)
+        store(std::exchange(value, value + sizeof(lane)), static_cast<decltype(lane)>(step));
     }
   });
+  return {rule_, keys_, values_};
 }
 
 void StepCoder::encode(WireWriter& out) {

@@ -13,11 +13,11 @@ class StepCoder {
   /// Lists the changes, and remembers their ordinals and steps for `encode`.
   Remainders compare(ByteView before, CellView after, DType dtype, Changes& changes);
   /// The same for changes that a GPU listed.
-  void take(const gpu::Item& item);
+  void take(const Listed& listed, DType dtype);
   void encode(WireWriter& out);
   Remainders decode(WireReader& in, ByteView before, DType dtype, Changes& changes);
   /// Reads the lists for a range of `size` bytes, for a GPU to locate.
-  void list(WireReader& in, size_t size, DType dtype, gpu::Item& item);
+  Listed list(WireReader& in, size_t size, DType dtype);
 
  private:
   struct ClassLists {
@@ -33,6 +33,8 @@ class StepCoder {
   std::array<ClassLists, kernels::kClasses> classes_;
   std::unique_ptr<kernels::ClassIndex> index_;
   Buffer<uint32_t> sizes_;
+  Buffer<uint32_t> keys_;
+  Buffer<uint8_t> values_;
   Comparer comparer_;
   ListWriter writer_;
   ListReader reader_;

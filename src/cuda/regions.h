@@ -1,133 +1,163 @@
 #pragma once
 
-#include "gpu/backend.h"
-#include "kernels/crc.h"
+#include "block.h"
 
-/// How one of a GPU's threads reads, writes and hashes bytes: in chunks of up to 8, as integers.
-/// Here and in the passes, `constexpr` is what lets a function run on a GPU or on the host.
+/// How one of a GPU's threads reads and writes memory: a lane, or a *chunk* of 16 bytes.
 namespace weightpulse::gpu {
 
-inline constexpr uint32_t kChunkBytes = 8;
+inline constexpr uint32_t kChunkBytes = 16;
+
+struct alignas(kChunkBytes) Chunk {
+  uint32_t words[4];
+
+  template <typename T>
+  WEIGHTPULSE_DEVICE T lane(uint32_t i) const {
+    return static_cast<T>(words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8));
+  }
+};
 
 constexpr uint32_t smaller(uint32_t a, uint32_t b) { return a < b ? a : b; }
 
 template <typename T>
-constexpr T* as(const void* address) {
+WEIGHTPULSE_DEVICE T* as(const void* address) {
   return static_cast<T*>(const_cast<void*>(address));
 }
 
-// A GPU faults on a load that is not aligned, and takes memcpy a byte at a time.
-#define WEIGHTPULSE_IS_ALIGNED(address, size) (__builtin_bit_cast(uintptr_t, address) % (size) == 0)
+/// A GPU faults on a load that is not aligned.
+WEIGHTPULSE_DEVICE bool is_aligned(const void* address, uint32_t size) {
+  return reinterpret_cast<uintptr_t>(address) % size == 0;
+}
 
-constexpr uint64_t get(const uint8_t* from, uint32_t size) {
-  if (size == 8 && WEIGHTPULSE_IS_ALIGNED(from, 8)) return *as<uint64_t>(from);
-  if (size == 4 && WEIGHTPULSE_IS_ALIGNED(from, 4)) return *as<uint32_t>(from);
-  if (size == 2 && WEIGHTPULSE_IS_ALIGNED(from, 2)) return *as<uint16_t>(from);
-  uint64_t bits = 0;
-  for (uint32_t i = 0; i < size; ++i) bits |= uint64_t{from[i]} << (8 * i);
+template <typename T>
+WEIGHTPULSE_DEVICE T get(const uint8_t* from) {
+  if (is_aligned(from, sizeof(T))) return *as<T>(from);
+  T bits = 0;
+  for (uint32_t i = 0; i < sizeof(T); ++i) bits |= T{from[i]} << (8 * i);
   return bits;
 }
 
-constexpr void set(uint8_t* to, uint32_t size, uint64_t bits) {
-  if (size == 8 && WEIGHTPULSE_IS_ALIGNED(to, 8)) {
-    *as<uint64_t>(to) = bits;
-  } else if (size == 4 && WEIGHTPULSE_IS_ALIGNED(to, 4)) {
-    *as<uint32_t>(to) = bits;
-  } else if (size == 2 && WEIGHTPULSE_IS_ALIGNED(to, 2)) {
-    *as<uint16_t>(to) = bits;
-  } else {
-    for (uint32_t i = 0; i < size; ++i) to[i] = bits >> (8 * i);
+template <typename T>
+WEIGHTPULSE_DEVICE void set(uint8_t* to, T bits) {
+  if (is_aligned(to, sizeof(T))) {
+    *as<T>(to) = bits;
+    return;
   }
+  for (uint32_t i = 0; i < sizeof(T); ++i) to[i] = bits >> (8 * i);
 }
 
-#undef WEIGHTPULSE_IS_ALIGNED
+/// Calls `body` with a zero of the lane type that has `width` bytes, or of 4 bytes if it is wider.
+template <typename Body>
+WEIGHTPULSE_DEVICE void with_lane(uint32_t width, const Body& body) {
+  if (width == 1) return body(uint8_t{});
+  if (width == 2) return body(uint16_t{});
+  return body(uint32_t{});
+}
 
-constexpr uint8_t* address(const Region& region, uint32_t at) {
-  at += region.skip;
+/// Whether byte `at` of the tensor lies in a row of the region.
+WEIGHTPULSE_DEVICE bool holds(const Region& region, uint32_t at) {
+  return at < region.extent && (region.pitch == region.row || at % region.pitch < region.row);
+}
+
+/// The region must hold byte `at`.
+WEIGHTPULSE_DEVICE uint8_t* address(const Region& region, uint32_t at) {
   if (region.is_dense) return region.data + at;
-  const uint32_t column = at % region.row;
-  return region.data + at / region.row * region.row_stride +
+  const uint32_t column = at % region.pitch;
+  return region.data + at / region.pitch * region.row_stride +
          column / region.element * region.column_stride + column % region.element;
 }
 
-constexpr bool is_in_a_row(const Region& region, uint32_t at, uint32_t size) {
-  return region.is_dense || (region.column_stride == region.element &&
-                             (region.skip + at) % region.row + size <= region.row);
+/// The chunk from byte `at`, if it lies whole and aligned in memory. Otherwise null.
+WEIGHTPULSE_DEVICE Chunk* whole_chunk(const Region& region, uint32_t at) {
+  if (at + kChunkBytes > region.extent) return nullptr;
+  if (!region.is_dense &&
+      (region.column_stride != region.element || at % region.pitch + kChunkBytes > region.row))
+    return nullptr;
+  const uint8_t* start = address(region, at);
+  return is_aligned(start, kChunkBytes) ? as<Chunk>(start) : nullptr;
 }
 
-constexpr uint64_t get(const Region& region, uint32_t at, uint32_t size) {
-  if (is_in_a_row(region, at, size)) return get(address(region, at), size);
-  uint64_t bits = 0;
-  for (uint32_t i = 0; i < size; ++i) bits |= uint64_t{*address(region, at + i)} << (8 * i);
-  return bits;
+/// Calls `visit` with a zero lane, and the offset of each lane of a chunk that the region holds.
+template <typename Visit>
+WEIGHTPULSE_DEVICE void each_held_lane(const Region& region, uint32_t at, const Visit& visit) {
+  with_lane(region.element, [&](auto zero) {
+    WEIGHTPULSE_UNROLL
+    for (uint32_t i = 0; i < kChunkBytes; i += sizeof(zero)) {
+      if (holds(region, at + i)) visit(zero, i);
+    }
+  });
 }
 
-constexpr void set(const Region& region, uint32_t at, uint32_t size, uint64_t bits) {
-  if (is_in_a_row(region, at, size)) {
-    set(address(region, at), size, bits);
+/// Bytes that the region does not hold are zeros.
+WEIGHTPULSE_DEVICE_RARE Chunk get_chunk(const Region& region, uint32_t at) {
+  if (const Chunk* whole = whole_chunk(region, at)) return *whole;
+  Chunk chunk = {};
+  each_held_lane(region, at, [&](auto zero, uint32_t i) {
+    chunk.words[i / 4] |= uint32_t{get<decltype(zero)>(address(region, at + i))} << (i % 4 * 8);
+  });
+  return chunk;
+}
+
+WEIGHTPULSE_DEVICE_RARE void set_chunk(const Region& region, uint32_t at, Chunk chunk) {
+  if (Chunk* whole = whole_chunk(region, at)) {
+    *whole = chunk;
     return;
   }
-  for (uint32_t i = 0; i < size; ++i) *address(region, at + i) = bits >> (8 * i);
+  each_held_lane(region, at, [&](auto zero, uint32_t i) {
+    set(address(region, at + i), chunk.lane<decltype(zero)>(i / sizeof(zero)));
+  });
 }
 
-/// The new bytes, cast on the way.
-constexpr uint64_t get_fresh(const Task& task, uint32_t at, uint32_t size) {
-  if (task.narrowing == Narrowing::kNone) return get(task.fresh + at, size);
-  uint64_t bits = 0;
-  for (uint32_t i = 0; i < size; i += 2) {
-    const auto wide = static_cast<uint32_t>(get(task.fresh + 2 * (at + i), 4));
-    const bool is_bf16 = task.narrowing == Narrowing::kToBf16;
-    bits |= uint64_t{is_bf16 ? kernels::bf16_of(wide) : kernels::f16_of(wide)} << (8 * i);
-  }
-  return bits;
+WEIGHTPULSE_DEVICE Region dense_region(const uint8_t* data, uint32_t size, uint16_t element) {
+  return {as<uint8_t>(data), size, element, size, size, size, element, true};
 }
 
-/// How many bytes from `at` on lie side by side in the tensor, at most `most`.
-constexpr uint32_t run_from(const Region& region, uint32_t at, uint32_t most) {
-  if (region.pitch == region.row) return most;
-  return smaller(most, region.row - (region.skip + at) % region.row);
+WEIGHTPULSE_DEVICE uint32_t narrow(uint32_t bits, Narrowing narrowing) {
+  return narrowing == Narrowing::kToBf16 ? kernels::bf16_of(bits) : kernels::f16_of(bits);
 }
 
-/// How much of the region's extent follows its byte `at`.
-constexpr uint32_t bytes_after(const Region& region, uint32_t at) {
-  at += region.skip;
-  if (region.pitch != region.row) at = at / region.row * region.pitch + at % region.row;
-  return region.extent - at - 1;
+/// Rounds the eight F32 values of two chunks.
+WEIGHTPULSE_DEVICE Chunk narrow(const Chunk& first, const Chunk& second, Narrowing narrowing) {
+  Chunk chunk;
+  WEIGHTPULSE_UNROLL
+  for (uint32_t i = 0; i < 4; ++i) {
+    const uint32_t* pair = &(i < 2 ? first : second).words[i % 2 * 2];
+    chunk.words[i] = narrow(pair[0], narrowing) | narrow(pair[1], narrowing) << 16;
+  }
+  return chunk;
 }
 
-struct CrcTables {
-  static constexpr uint32_t kNear = 512;
-  static constexpr uint32_t kFar = 4096;
+/// As `get_chunk`, where `from` holds F32 values unless `narrowing` is kNone.
+WEIGHTPULSE_DEVICE Chunk get_narrowed(const Region& from, uint32_t at, Narrowing narrowing) {
+  if (narrowing == Narrowing::kNone) return get_chunk(from, at);
+  return narrow(get_chunk(from, 2 * at), get_chunk(from, 2 * at + kChunkBytes), narrowing);
+}
 
-  /// The remainder of a chunk that has just this nibble. Each row fills one cache line, so threads
-  /// that look up different values do not wait for each other.
-  uint64_t nibbles[16][16];
-  /// Multiplying by these appends that many zeros, or kNear times as many.
-  uint64_t near[kNear];
-  uint64_t far[kFar];
+/// The parts of a ChangeList.
+WEIGHTPULSE_DEVICE uint32_t* ends_of(const ChangeList& list) { return as<uint32_t>(list.data); }
+WEIGHTPULSE_DEVICE uint16_t* positions_of(const ChangeList& list) {
+  return as<uint16_t>(list.data + list.positions_at());
+}
+template <typename T>
+WEIGHTPULSE_DEVICE T* values_of(const ChangeList& list) {
+  return as<T>(list.data + list.values_at());
+}
 
-  void compute() {
-    for (uint64_t k = 0; k < 16; ++k) {
-      for (uint64_t nibble = 0; nibble < 16; ++nibble)
-        nibbles[k][nibble] = crc::multiply(nibble << (4 * k), crc::x_to_the(64));
-    }
-    for (uint64_t i = 0; i < kNear; ++i) near[i] = crc::x_to_the(8 * i);
-    far[0] = crc::kOne;
-    const uint64_t stride = crc::x_to_the(8 * kNear);
-    for (uint64_t i = 1; i < kFar; ++i) far[i] = crc::multiply(far[i - 1], stride);
+/// The last index below `count` whose `value` is at most `wanted`. Values rise, from one that is.
+template <typename Value>
+WEIGHTPULSE_DEVICE uint32_t last_up_to(uint32_t wanted, uint32_t count, const Value& value) {
+  uint32_t low = 0;
+  while (count > 1) {
+    const uint32_t half = count / 2;
+    if (value(low + half) <= wanted) low += half;
+    count -= half;
   }
+  return low;
+}
 
-  constexpr uint64_t extend(uint64_t remainder, uint64_t chunk, uint32_t size) const {
-    chunk ^= remainder;
-    remainder = size == kChunkBytes ? 0 : chunk >> (8 * size);
-    chunk <<= 8 * (kChunkBytes - size);
-    for (uint32_t k = 0; k < 16; ++k) remainder ^= nibbles[k][chunk >> (4 * k) & 15];
-    return remainder;
-  }
-
-  constexpr uint64_t append_zeros(uint64_t remainder, uint32_t count) const {
-    return crc::multiply(far[count / kNear], crc::multiply(near[count % kNear], remainder));
-  }
-};
+/// The place of the set bit that has `earlier` set bits below it.
+WEIGHTPULSE_DEVICE uint32_t select_bit(uint32_t bits, uint32_t earlier) {
+  for (; earlier != 0; --earlier) bits &= bits - 1;
+  return count_ones(~bits & (bits - 1));
+}
 
 }  // namespace weightpulse::gpu

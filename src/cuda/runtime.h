@@ -2,9 +2,14 @@
 
 #include "gpu/backend.h"
 
-/// All that the backend asks of CUDA beside Thrust. The tests have a strict stand-in for it.
-/// Calls throw IoError, and but for `count` need a Scope.
-namespace weightpulse::gpu::runtime {
+namespace weightpulse::gpu {
+
+/// Of every kernel's blocks.
+inline constexpr uint32_t kThreads = 256;
+
+/// All that the backend asks of CUDA beside block.h. The tests have a strict stand-in for it.
+/// Calls throw IoError, and but for `count` and those that free they need a Scope.
+namespace runtime {
 
 /// As Plugin::count.
 int count();
@@ -23,17 +28,23 @@ class Scope {
   [[maybe_unused]] int outer_capture_mode_ = 0;
 };
 
+// These are as in Backend.
 std::string name(int index);
 Stream make_stream();
-
-/// The memory may be used once `stream` has got this far.
-uint8_t* allocate(size_t size, Stream stream);
+void* record(Stream stream);
+void follow(Stream stream, void* event);
+void wait(Stream stream);
+uint8_t* allocate(Stream stream, size_t size);
 uint8_t* allocate_pinned(size_t size);
-/// It takes its own Scope. A failure, as at exit, only leaves the memory to the process.
-void release(int index, uint8_t* data, bool is_pinned, Stream stream) noexcept;
+void copy(Stream stream, void* to, const void* from, size_t size);
 
-/// Queues a copy between the GPU's memory and pinned memory.
-void copy(void* to, const void* from, size_t size, Stream stream);
-void synchronize(Stream stream);
+// A failure of these, as at exit, only leaves the thing to the process.
+void free_event(int index, void* event) noexcept;
+void free(int index, Stream stream, uint8_t* data) noexcept;
+void free_pinned(int index, uint8_t* data, size_t size) noexcept;
 
-}  // namespace weightpulse::gpu::runtime
+/// Throws if this thread's last launch failed.
+void check_launch();
+
+}  // namespace runtime
+}  // namespace weightpulse::gpu

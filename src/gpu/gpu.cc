@@ -4,6 +4,7 @@
 #include <weightpulse/error.h>
 
 #include "base/text.h"
+#include "gpu/queue.h"
 
 namespace weightpulse {
 namespace {
@@ -27,24 +28,58 @@ const gpu::Plugin& plugin() {
 std::atomic<void (*)()> room_maker = +[] {};
 
 void check_size(uint64_t needed, uint64_t given) {
-  if (needed != given || given > gpu::kStagingBytes)
+  constexpr uint64_t kMostBytes = 16 << 20;
+  if (needed != given || given > kMostBytes)
     throw InvalidArgument(concat("a copy of ", needed, " bytes was given ", given,
-                                 ", and may have at most ", gpu::kStagingBytes));
+                                 ", and may have at most ", kMostBytes));
+}
+
+template <typename Allocate>
+auto making_room(const Allocate& allocate) {
+  try {
+    return allocate();
+  } catch (const OutOfMemory&) {
+    room_maker.load()();
+    return allocate();
+  }
 }
 
 }  // namespace
 
-struct Gpu::Shared {
-  explicit Shared(gpu::Backend& opened) : backend(opened) {}
+void GpuContext::make_room_with(void (*make_room)()) { room_maker = make_room; }
 
-  gpu::Backend& backend;
-  std::shared_ptr<Gpu> own = std::make_shared<Gpu>(*this, backend.own_stream());
-  std::shared_ptr<Gpu> pinned = std::make_shared<Gpu>(*this, backend.own_stream(), true);
+gpu::Memory GpuContext::allocate(gpu::Stream stream, size_t size) const {
+  return making_room([&] { return backend_.allocate(stream, std::max<size_t>(size, 1)); });
+}
+
+gpu::Memory GpuContext::allocate_pinned(size_t size) const {
+  return backend_.allocate_pinned(std::max<size_t>(size, 1));
+}
+
+GpuContext::Channel GpuContext::take_channel() {
+  const std::scoped_lock lock(mutex_);
+  if (idle_.empty()) return {backend_.make_stream()};
+  // The one with the largest buffers, so that no more grow than are ever needed at once.
+  std::swap(*std::ranges::max_element(idle_, {}, &Channel::size), idle_.back());
+  Channel channel = std::move(idle_.back());
+  idle_.pop_back();
+  return channel;
+}
+
+void GpuContext::give_back(Channel channel) {
+  const std::scoped_lock lock(mutex_);
+  idle_.push_back(std::move(channel));
+}
+
+struct Gpu::Shared {
+  explicit Shared(gpu::Backend& backend) : context(backend) {}
+
+  GpuContext context;
+  std::shared_ptr<Gpu> own = std::make_shared<Gpu>(*this, Kind::kOwn);
+  std::shared_ptr<Gpu> pinned = std::make_shared<Gpu>(*this, Kind::kPinned);
 };
 
 int Gpu::count() { return plugin().count(); }
-
-void Gpu::make_room_with(void (*make_room)()) { room_maker = make_room; }
 
 std::shared_ptr<Gpu> Gpu::open(int index, gpu::Stream stream) {
   // Never freed, since a thread may still be uploading while the process exits.
@@ -54,23 +89,20 @@ std::shared_ptr<Gpu> Gpu::open(int index, gpu::Stream stream) {
   if (!opened.contains(index)) {
     if (const int found = count(); index < 0 || index >= found)
       throw NotFound(concat("there is no GPU ", index, "; CUDA finds ", found));
-    opened.try_emplace(index, *plugin().open(index, [] { room_maker.load()(); }));
+    opened.try_emplace(index, *making_room([&] { return plugin().open(index); }));
   }
-  return std::make_shared<Gpu>(opened.at(index), stream);
+  return std::make_shared<Gpu>(opened.at(index), Kind::kCallers, stream);
 }
 
-gpu::Backend& Gpu::backend() const { return shared_.backend; }
+GpuContext& Gpu::context() const { return shared_.context; }
 Gpu& Gpu::keeper(bool is_pinned) const { return is_pinned ? *shared_.pinned : *shared_.own; }
-std::string Gpu::name() const { return backend().name(); }
 
-std::shared_ptr<uint8_t> Gpu::allocate(size_t size) const {
-  return backend().allocate(std::max<size_t>(size, 1), is_pinned_);
-}
-
-std::shared_lock<std::shared_mutex> Gpu::lock_awake() const {
-  std::shared_lock lock(in_use_);
-  if (is_suspended_) throw Conflict("the model's memory has been given back");
-  return lock;
+gpu::Memory Gpu::allocate(size_t size) const {
+  if (is_pinned()) return context().allocate_pinned(size);
+  GpuQueue queue(context());
+  gpu::Memory memory = queue.allocate(size);
+  queue.wait();
+  return memory;
 }
 
 void Gpu::suspend(bool is_suspended) {
@@ -80,18 +112,34 @@ void Gpu::suspend(bool is_suspended) {
 
 void Gpu::read(const StridedRows& from, MutableByteView out) {
   check_size(from.rows * from.columns * from.width, out.size());
-  if (!out.empty()) run(&gpu::Backend::read, region_of(from), out.data());
+  if (out.empty()) return;
+  const GpuAccess access(*this);
+  std::ranges::copy(GpuQueue(context(), access).read(region_of(from)), out.begin());
 }
 
 void Gpu::write(const StridedRows& to, ByteView bytes) {
   check_size(to.rows * to.columns * to.width, bytes.size());
-  if (!bytes.empty()) run(&gpu::Backend::write, region_of(to), bytes.data());
+  if (bytes.empty()) return;
+  const GpuAccess access(*this);
+  GpuQueue queue(context(), access);
+  queue.write(region_of(to), bytes);
+  queue.wait();
 }
 
 void Gpu::scatter(uint8_t* data, unsigned width, std::span<const int64_t> positions,
                   ByteView values) {
   check_size(positions.size() * (sizeof(int64_t) + width), positions.size_bytes() + values.size());
-  run(&gpu::Backend::put, data, width, positions, values);
+  const GpuAccess access(*this);
+  GpuQueue queue(context(), access);
+  queue.begin(GpuQueue::room_for<gpu::PutTask>(1) + GpuQueue::room_for<int64_t>(positions.size()) +
+              GpuQueue::room_for<uint8_t>(values.size()));
+  const Mirrored<gpu::PutTask> task = queue.place<gpu::PutTask>(1);
+  task.on_host[0] = {data, width, static_cast<uint32_t>(positions.size()),
+                     queue.place_copy(positions).on_gpu.data(),
+                     queue.place_copy(values).on_gpu.data()};
+  queue.send_all();
+  queue.run(task.on_gpu);
+  queue.wait();
 }
 
 StridedRows flat_rows(const uint8_t* data, size_t size) {
@@ -106,13 +154,15 @@ gpu::Region region_of(const StridedRows& rows, uint64_t pitch) {
   return {.data = rows.data,
           .row_stride = rows.row_stride * rows.width,
           .column_stride = rows.column_stride * rows.width,
-          .element = rows.width,
           .row = bytes(rows.columns),
-          .skip = 0,
-          .size = bytes(rows.rows * rows.columns),
           .pitch = bytes(pitch),
           .extent = bytes((rows.rows - 1) * pitch + rows.columns),
-          .is_dense = rows.is_dense()};
+          .element = static_cast<uint16_t>(rows.width),
+          .is_dense = rows.is_dense() && pitch == rows.columns};
+}
+
+gpu::Region flat_region(const uint8_t* data, size_t size) {
+  return region_of(flat_rows(data, size));
 }
 
 }  // namespace weightpulse

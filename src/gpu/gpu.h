@@ -4,42 +4,71 @@
 
 #include <atomic>
 #include <map>
+#include <mutex>
 #include <shared_mutex>
 
 #include "gpu/backend.h"
 
 namespace weightpulse {
 
-/// A backend, and the stream that its work goes on.
+/// What a process has of one GPU. It is never freed. Threads may share it.
+class GpuContext {
+ public:
+  /// A stream of the library's own, and two buffers of one size between which it copies.
+  struct Channel {
+    gpu::Stream stream;
+    size_t size = 0;
+    gpu::Memory on_host = {};
+    gpu::Memory on_gpu = {};
+  };
+
+  explicit GpuContext(gpu::Backend& backend) : backend_(backend) {}
+
+  /// As for `cuda_device`. It holds for every GPU of the process.
+  static void make_room_with(void (*make_room)());
+
+  gpu::Backend& backend() const { return backend_; }
+  /// As Backend::allocate, but on a full GPU it has the framework make room and tries once more.
+  gpu::Memory allocate(gpu::Stream stream, size_t size) const;
+  gpu::Memory allocate_pinned(size_t size) const;
+
+  /// An idle channel, or a new one. Only an idle one may be given back.
+  Channel take_channel();
+  void give_back(Channel channel);
+
+ private:
+  gpu::Backend& backend_;
+  std::mutex mutex_;
+  std::vector<Channel> idle_;
+};
+
+/// Memory on one GPU, and the stream on which its owner uses it.
 class Gpu final : public CudaDevice, public std::enable_shared_from_this<Gpu> {
  public:
+  enum class Kind : uint8_t {
+    kCallers,  ///< The caller's tensors.
+    kOwn,      ///< The library's memory on the GPU, which no caller's stream uses.
+    kPinned,   ///< The library's memory on the host, pinned for the GPU.
+  };
+
   /// How many the plug-in finds. Throws NotFound if that is none.
   static int count();
   /// It is not checked against the CPU. Throws NotFound or IoError.
   static std::shared_ptr<Gpu> open(int index, gpu::Stream stream);
-  /// As for `cuda_device`. It holds for every GPU of the process.
-  static void make_room_with(void (*make_room)());
   /// Null for the host, and for any other device.
   static Gpu* of(Device* device) { return dynamic_cast<Gpu*>(device); }
 
   struct Shared;
-  Gpu(Shared& shared, gpu::Stream stream, bool is_pinned = false)
-      : shared_(shared), stream_(stream), is_pinned_(is_pinned) {}
+  Gpu(Shared& shared, Kind kind, gpu::Stream stream = nullptr)
+      : shared_(shared), kind_(kind), stream_(stream) {}
 
-  /// The same GPU for memory that the library owns, which is its own or the host's pinned memory.
-  /// That uses no caller's stream, and lasts as long as the process.
+  GpuContext& context() const;
+  /// The same GPU for the library's own memory. It lasts as long as the process.
   Gpu& keeper(bool is_pinned) const;
-  bool is_pinned() const { return is_pinned_; }
+  bool is_pinned() const { return kind_ == Kind::kPinned; }
   bool is_beside(const Gpu& other) const { return &shared_ == &other.shared_; }
-  std::string name() const;
-  std::shared_ptr<uint8_t> allocate(size_t size) const;
-
-  /// Calls a method of the backend with the stream and `arguments`.
-  template <typename Method, typename... Arguments>
-  auto run(Method method, Arguments&&... arguments) const {
-    const std::shared_lock lock = lock_awake();
-    return (backend().*method)(stream_, std::forward<Arguments>(arguments)...);
-  }
+  /// Of a keeper. The memory may be used at once.
+  gpu::Memory allocate(size_t size) const;
 
   void read(const StridedRows& from, MutableByteView out) override;
   void write(const StridedRows& to, ByteView bytes) override;
@@ -49,13 +78,12 @@ class Gpu final : public CudaDevice, public std::enable_shared_from_this<Gpu> {
   void suspend(bool is_suspended) override;
 
  private:
-  gpu::Backend& backend() const;
-  std::shared_lock<std::shared_mutex> lock_awake() const;
+  friend class GpuAccess;
 
   Shared& shared_;
+  const Kind kind_;
   std::atomic<gpu::Stream> stream_;
-  const bool is_pinned_;
-  mutable std::shared_mutex in_use_;
+  std::shared_mutex in_use_;
   bool is_suspended_ = false;
 };
 
@@ -63,5 +91,6 @@ class Gpu final : public CudaDevice, public std::enable_shared_from_this<Gpu> {
 StridedRows flat_rows(const uint8_t* data, size_t size);
 /// All of `rows`, which start `pitch` elements apart in their tensor, or with 0 end to end.
 gpu::Region region_of(const StridedRows& rows, uint64_t pitch = 0);
+gpu::Region flat_region(const uint8_t* data, size_t size);
 
 }  // namespace weightpulse

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "patch/container.h"
+#include "patch/gpu_edits.h"
 
 namespace weightpulse {
 
@@ -19,9 +20,8 @@ struct Encoded {
   std::vector<Segment> segments;
 };
 
-/// Writes the segments alone, for sources with one schema. Arguments are as for `write_patch`.
-Encoded write_segments(const Source* before, const Source& after, const Ties& ties, Codec codec,
-                       const Execution& execution, const Sink& sink, Edits* edits = nullptr);
+/// Writes the segments of an anchor alone. A Diff does that for a patch.
+Encoded write_anchor_segments(const Source& weights, const Execution& execution, const Sink& sink);
 
 Index index_of(Schema schema, Ties ties, Codec codec, Encoded encoded, bool is_anchor);
 

@@ -9,6 +9,7 @@
 #include "patch/gpu_replay.h"
 #include "patch/replay.h"
 #include "patch/snapshot.h"
+#include "tensor/dtype.h"
 
 namespace weightpulse {
 namespace {
@@ -62,7 +63,8 @@ class Examination {
     }
     for (const DType dtype : {DType::kBF16, DType::kF16})
       attempt(concat("compare from F32 to ", to_string(dtype)), [&] { return cast(dtype); });
-    attempt("scatter from the host", [&] { return catch_up(); });
+    attempt("catch-up", [&] { return catch_up(); });
+    attempt("scatter from the host", [&] { return put(); });
     attempt("pinned snapshot", [&] { return pinned(); });
     attempt("placements", [&] { return placements(); });
     return checks_;
@@ -75,6 +77,8 @@ class Examination {
     try {
       check.passed = body();
       if (check.passed) check.detail = concat(std::fixed, std::setprecision(1), speed_, " GB/s");
+    } catch (const OutOfMemory&) {
+      throw;
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kCancelled) throw;
       check.detail = error.what();
@@ -138,13 +142,25 @@ class Examination {
     return timed([&] { update = prepare(patch, held.weights()); });
   }
 
-  /// The host decodes a chain of patches, and sends the changes.
   bool catch_up() {
     const std::unique_ptr<Snapshot> held = upload(host_.before, {});
     const Patch forth = diff(host_.before, host_.after);
     const Patch chain[] = {forth, diff(host_.after, host_.before), forth};
     const Update update = prepare(chain, held->weights());
     return timed([&] { update.commit(); }) && holds(*held, host_.after);
+  }
+
+  bool put() {
+    const std::unique_ptr<Snapshot> held = upload(host_.before, {});
+    const Update update = prepare(diff(host_.before, host_.after), held->weights());
+    timed([&] {
+      for (const MutableTensor& tensor : held->weights()) {
+        const TensorChanges changes = update.changes(tensor.info.name);
+        gpu_.scatter(tensor.data.data(), element_bytes(tensor.info.dtype), changes.positions,
+                     changes.values);
+      }
+    });
+    return holds(*held, host_.after);
   }
 
   bool pinned() {
@@ -180,9 +196,12 @@ class Examination {
     const Patch patch = diff(host_.before, host_.after, {Codec::kAbsolute});
     const Chain chain({&patch, 1});
     GpuReplay replay;
-    timed([&] { replay = replay_on_gpus(&chain, cells, [&](size_t i) { return panels[i]; }, {}); });
+    const Schema& schema = chain.last().schema;
+    timed([&] {
+      replay = GpuReplay({&chain}, {schema, cells, [&](size_t i) { return panels[i]; }}, {});
+    });
     speed_ /= 2;
-    replay.edits.write();
+    replay.write();
     Buffer<uint8_t> read;
     for (size_t i = 0; i < cells.size(); ++i) {
       for (size_t p = 0; p < panels[i].size(); ++p) {
@@ -210,7 +229,7 @@ std::vector<GpuReport> doctor_gpus() {
   std::vector<GpuReport> reports;
   for (int index = 0; index < Gpu::count(); ++index) {
     const std::shared_ptr<Gpu> gpu = Gpu::open(index, nullptr);
-    reports.push_back({gpu->name(), Examination(*gpu, gpu::kBatchBytes / 2).run()});
+    reports.push_back({gpu->context().backend().name(), Examination(*gpu, 64 << 20).run()});
   }
   return reports;
 }
@@ -218,7 +237,7 @@ std::vector<GpuReport> doctor_gpus() {
 std::shared_ptr<CudaDevice> cuda_device(int index, void* stream, void (*make_room)()) {
   static std::mutex mutex;
   static std::set<int> passed;
-  if (make_room != nullptr) Gpu::make_room_with(make_room);
+  if (make_room != nullptr) GpuContext::make_room_with(make_room);
   std::shared_ptr<Gpu> gpu = Gpu::open(index, stream);
   const std::scoped_lock lock(mutex);
   if (passed.contains(index)) return gpu;

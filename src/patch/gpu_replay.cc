@@ -1,159 +1,469 @@
 #include "patch/gpu_replay.h"
 
-#include "patch/gpu_encode.h"
+#include "kernels/crc.h"
+#include "patch/gpu_scratch.h"
+#include "patch/gpu_tasks.h"
 #include "patch/replay.h"
 
 namespace weightpulse {
 namespace {
 
-bool is_on_gpu(const HeldPanel& held) { return Gpu::of(held.panel.device) != nullptr; }
+/// All threads together replay in this much of a GPU's memory.
+constexpr size_t kScratchBytes = 128 << 20;
 
-/// Turns cells into tasks, one for each stretch of a panel that a segment does or does not cover.
-/// It belongs to one thread.
-class ReplayPlanner {
+/// Null unless one GPU holds all of the panels.
+GpuContext* context_of(const std::vector<HeldPanel>& panels) {
+  GpuContext* context = nullptr;
+  for (const HeldPanel& held : panels) {
+    const Gpu* gpu = Gpu::of(held.panel.device);
+    if (gpu == nullptr || (context != nullptr && context != &gpu->context())) return nullptr;
+    context = &gpu->context();
+  }
+  return context;
+}
+
+}  // namespace
+
+/// Gives the new bytes of cells that need no old ones. It belongs to one thread.
+class GpuReplay::Replacements {
  public:
-  struct Planned {
-    size_t panel;
-    gpu::Item item;
-  };
-
-  explicit ReplayPlanner(const Chain* chain) : chain_(chain) {}
-
-  /// Empty if the cell is for the host.
-  std::vector<Planned> plan(const Cell& cell, size_t number, const std::vector<HeldPanel>& panels) {
-    if (!std::ranges::all_of(panels, is_on_gpu) || !read_lists(cell, number)) return {};
-    std::vector<Planned> planned;
-    for (size_t p = 0; p < panels.size(); ++p) {
-      const Panel& panel = panels[p].panel;
-      uint64_t done = 0;
-      const auto add = [&](gpu::Item item, uint64_t end) {
-        if (end == done) return;
-        item.task.held = region_of(panel.memory, panel.pitch);
-        item.task.held.skip = done;
-        item.task.held.size = end - std::exchange(done, end);
-        item.task.number = number;
-        item.task.is_written = panels[p].is_written;
-        planned.push_back({p, std::move(item)});
-      };
-      for (const auto& [range, item] : lists_) {
-        add({}, panel.bytes_before(range.offset));
-        const uint64_t end = panel.bytes_before(range.offset + range.size);
-        const bool is_whole = end - done == range.size;
-        if (!is_whole && end != done && item.task.listing == gpu::Listing::kSteps) return {};
-        if (end != done) add(is_whole ? item : part_within(item, range, panel), end);
-      }
-      add({}, panel.bytes());
-    }
-    return planned;
+  explicit Replacements(const Renewal& renewal)
+      : reader_(renewal.source != nullptr ? renewal.source->reader() : nullptr) {
+    if (renewal.chain != nullptr) replayer_.emplace(*renewal.chain);
   }
 
-  /// The patch that touches a cell, if only one does.
-  const Container* patch_of(const Cell& cell, size_t& count) const {
-    const Container* found = nullptr;
-    for (const Patch& patch : chain_->patches()) {
-      if (patch.container().index().segments_in(cell).empty()) continue;
-      found = &patch.container();
-      ++count;
-    }
-    return found;
+  ByteView read(const Cell& cell) {
+    if (reader_) return reader_->read(cell);
+    replayer_->rebuild(cell, bytes_.reset(cell.size));
+    return bytes_;
   }
 
  private:
-  bool read_lists(const Cell& cell, size_t number) {
-    lists_.clear();
-    size_t patches = 0;
-    const Container* patch = chain_ != nullptr ? patch_of(cell, patches) : nullptr;
-    if (patches != 1) return patches == 0;
-    const DType dtype = chain_->last().schema[cell.tensor].dtype;
-    for (const Segment& segment : patch->index().segments_in(cell)) {
-      if (segment.coding == Coding::kDense) return false;
-      const ByteView stored = patch->read(segment, stored_);
-      gpu::Item item = {task_for({}, dtype, segment.coding, number)};
-      try {
-        coder_.list(segment.coding, stored, segment.range.size, dtype, item);
-      } catch (const CorruptData& error) {
-        patch->corrupt(segment.range.tensor, error.what());
-      }
-      if (item.keys.size() > gpu::most_listed(segment.range.size / item.task.width)) return false;
-      lists_.emplace_back(segment.range, std::move(item));
-    }
-    return true;
-  }
+  std::unique_ptr<Source::Reader> reader_;
+  std::optional<CellReplayer> replayer_;
+  Buffer<uint8_t> bytes_;
+};
 
-  /// The changes to `range` that `panel` holds, counted from the first of its bytes in that range.
-  static gpu::Item part_within(const gpu::Item& all, const Cell& range, const Panel& panel) {
-    gpu::Item part = {all.task};
-    const unsigned width = all.task.width;
-    const uint64_t start = panel.bytes_before(range.offset);
-    for (size_t i = 0; i < all.keys.size(); ++i) {
-      const uint64_t at = range.offset + uint64_t{all.keys[i]} * width;
-      const uint64_t before = panel.bytes_before(at);
-      if (panel.bytes_before(at + 1) == before) continue;
-      part.keys.push_back((before - start) / width);
-      std::copy_n(&all.values[i * width], width, std::back_inserter(part.values));
-    }
-    return part;
-  }
+namespace {
 
-  const Chain* chain_;
-  SegmentCoder coder_;
-  Buffer<uint8_t> stored_;
-  std::vector<std::pair<Cell, gpu::Item>> lists_;
+/// A cell that a GPU holds, and what happens to it.
+struct PlannedCell {
+  enum class Fate : uint8_t { kStays, kPatched, kReplaced };
+
+  size_t number;
+  Fate fate;
+  Cell renewed;  ///< As the renewal numbers its tensors.
+  std::vector<HeldPanel> panels;
+  uint8_t* scratch = nullptr;
+};
+
+PlannedCell plan_cell(const Renewal& renewal, const GpuReplay::Layout& layout, size_t number) {
+  using Fate = PlannedCell::Fate;
+  const Cell& cell = layout.cells[number];
+  PlannedCell plan = {number, Fate::kStays, cell, layout.panels_of(number)};
+  if (const std::optional<size_t> t = renewal.find_in_source(layout.schema[cell.tensor])) {
+    plan.fate = Fate::kReplaced;
+    plan.renewed.tensor = *t;
+  } else if (renewal.chain != nullptr && renewal.chain->touches(cell)) {
+    plan.fate = renewal.chain->replaces(cell) ? Fate::kReplaced : Fate::kPatched;
+  }
+  return plan;
+}
+
+struct CellBatch {
+  GpuContext* context;
+  std::vector<PlannedCell> cells = {};
+  size_t scratch_bytes = 0;
+  size_t cost = 0;
 };
 
 }  // namespace
 
-GpuReplay replay_on_gpus(const Chain* chain, const std::vector<Cell>& cells,
-                         const std::function<std::vector<HeldPanel>(size_t number)>& panels_of,
-                         const Execution& execution) {
-  GpuReplay replay;
-  // An engine's caches fill its GPU, so no more than this may wait there.
-  std::atomic<int64_t> room = gpu::kStagingBytes;
-  bool has_gpu = false;
-  for (size_t i = 0; i < cells.size(); ++i) {
-    for (const HeldPanel& held : panels_of(i)) {
-      has_gpu |= is_on_gpu(held);
-      room += static_cast<int64_t>(held.panel.bytes() / 16);
+std::optional<size_t> Renewal::find_in_source(const TensorInfo& tensor) const {
+  if (source == nullptr) return std::nullopt;
+  const std::optional<size_t> t = find_tensor(source->schema(), tensor.name);
+  return t && source->schema()[*t] == tensor ? t : std::nullopt;
+}
+
+/// Finds room for the changes until they are written. Threads may share it.
+class GpuReplay::Budget {
+ public:
+  /// Counts weights that lie on a GPU. An engine's caches fill the GPU, so only a share of their
+  /// size may wait there.
+  void count(GpuContext& context, uint64_t bytes) {
+    Account& account = accounts_[&context];
+    account.on_gpu += bytes / 16;
+    account.slab_size =
+        std::min(account.slab_size + GpuQueue::room_for<uint8_t>(bytes), kSlabBytes);
+  }
+
+  /// Null if the budget is spent, or the GPU is full.
+  gpu::Memory on_gpu(GpuQueue& queue, size_t size) {
+    std::unique_lock lock(mutex_);
+    uint64_t& left = accounts_.at(&queue.context()).on_gpu;
+    if (size > left) return nullptr;
+    left -= size;
+    lock.unlock();
+    try {
+      return queue.allocate(size);
+    } catch (const OutOfMemory&) {
+      lock.lock();
+      left = 0;
+      return nullptr;
     }
   }
-  if (!has_gpu) return replay;
 
-  replay.cells.resize(cells.size());
-  std::mutex mutex;
-  for_each_batch(cells, execution, [&](size_t first, size_t end) {
-    ReplayPlanner planner(chain);
-    GpuWork work;
-    for (size_t i = first; i < end; ++i) {
-      const std::vector<HeldPanel> panels = panels_of(i);
-      std::vector<ReplayPlanner::Planned> planned = planner.plan(cells[i], i, panels);
-      int64_t bytes = 0;
-      for (const auto& [p, item] : planned)
-        bytes += static_cast<int64_t>(item.keys.size() * sizeof(uint32_t) + item.values.size());
-      const int64_t left = room -= bytes;
-      if (planned.empty() || (bytes != 0 && left < 0)) continue;
-      replay.cells[i].remainders.resize(panels.size());
-      for (auto& [p, item] : planned) {
-        item.task.part = p;
-        work.add(*Gpu::of(panels[p].panel.device), std::move(item));
+  /// Gives an entry its place in a slab of pinned memory.
+  void pin(GpuEdits::Entry& entry) {
+    const std::scoped_lock lock(mutex_);
+    Account& account = accounts_.at(&entry.holder->context());
+    const size_t size = GpuQueue::room_for<uint8_t>(entry.bytes());
+    if (!account.slab || account.slab_used + size > account.slab_size) {
+      account.slab = entry.holder->context().allocate_pinned(std::max(account.slab_size, size));
+      account.slab_used = 0;
+    }
+    entry.memory = account.slab;
+    entry.is_pinned = true;
+    entry.list.data =
+        account.slab.get() + std::exchange(account.slab_used, account.slab_used + size);
+  }
+
+ private:
+  static constexpr size_t kSlabBytes = 16 << 20;
+  struct Account {
+    uint64_t on_gpu = kLeastGpuBudget;
+    size_t slab_size = 0;
+    gpu::Memory slab;
+    size_t slab_used = 0;
+  };
+
+  std::mutex mutex_;
+  std::map<GpuContext*, Account> accounts_;
+};
+
+/// Takes one batch after another. It belongs to one thread.
+class GpuReplay::Worker {
+ public:
+  Worker(GpuReplay& replay, const Layout& layout, Budget& budget, const GpuAccess& access,
+         size_t scratch_bytes, Purpose purpose)
+      : replay_(replay),
+        layout_(layout),
+        budget_(budget),
+        purpose_(purpose),
+        replacements_(replay.renewal_),
+        scratch_(replay.renewal_.chain, scratch_bytes),
+        queues_(access) {}
+
+  void run(CellBatch& batch) {
+    GpuQueue& queue = queues_[*batch.context];
+    scratch_.begin(queue);
+    for (PlannedCell& plan : batch.cells) {
+      if (plan.fate == Fate::kPatched) plan.scratch = scratch_.add(plan.renewed, plan.panels);
+    }
+    scratch_.replay();
+    keep(queue, measure(queue, batch));
+    for (const PlannedCell& plan : batch.cells) {
+      if (plan.fate == Fate::kReplaced) replace(queue, plan);
+      add_up(plan);
+    }
+    queue.wait();
+  }
+
+  /// Adds what it has found to the replay's own lists.
+  void hand_over() {
+    for (GpuEdits::Entry& entry : entries_) replay_.edits_.add(std::move(entry));
+    std::ranges::move(postponed_, std::back_inserter(replay_.postponed_));
+  }
+
+ private:
+  using Fate = PlannedCell::Fate;
+  /// A panel that the patches change, and the task that found so.
+  struct Changed {
+    GpuEdits::Entry entry;
+    gpu::CompareTask task;
+  };
+
+  gpu::CompareTask task_of(const PlannedCell& plan, const Panel& panel) const {
+    const Chain* chain = replay_.renewal_.chain;
+    const uint8_t* fresh =
+        plan.scratch != nullptr ? plan.scratch + panel.offset_in(plan.renewed) : nullptr;
+    return compare_task(panel.region(), fresh,
+                        layout_.schema[layout_.cells[plan.number].tensor].dtype,
+                        chain != nullptr ? chain->last().codec : Codec::kAbsolute);
+  }
+
+  static GpuEdits::Entry entry_of(const PlannedCell& plan, const Panel& panel,
+                                  const gpu::CompareTask& task) {
+    return {.number = plan.number,
+            .offset = static_cast<uint32_t>(panel.offset_in(plan.renewed)),
+            .holder = Gpu::of(panel.device)->shared_from_this(),
+            .to = task.held,
+            .list = task.list,
+            .count = task.count};
+  }
+
+  /// Hashes every panel, and counts its changes.
+  std::vector<Changed> measure(GpuQueue& queue, const CellBatch& batch) {
+    std::vector<gpu::CompareTask> tasks;
+    for (const PlannedCell& plan : batch.cells) {
+      for (const HeldPanel& held : plan.panels) tasks.push_back(task_of(plan, held.panel));
+    }
+    const Mirrored<gpu::CompareTask> results = queue.start(tasks);
+    queue.receive(results);
+    queue.wait();
+    std::vector<Changed> changed;
+    const gpu::CompareTask* task = results.on_host.data();
+    for (const PlannedCell& plan : batch.cells) {
+      Done& done = replay_.done_[plan.number];
+      for (const HeldPanel& held : plan.panels) {
+        done.remainders.push_back({task->before, task->after});
+        if (held.is_written && task->count != 0) {
+          GpuEdits::Entry& entry =
+              changed.emplace_back(entry_of(plan, held.panel, *task), *task).entry;
+          // As in an Edit, the new bytes are kept whole if a list would be larger.
+          if (task->count * (sizeof(uint16_t) + task->list.width) <= held.panel.bytes())
+            entry.list.room = task->count;
+          done.is_written = true;
+        }
+        ++task;
       }
     }
-    GpuEdits own;
-    for (const gpu::Item& item : work.locate(&own)) {
-      const gpu::Task& task = item.task;
-      if (const Cell& cell = cells[task.number]; task.outcome != gpu::Outcome::kDone) {
-        size_t patches = 0;
-        planner.patch_of(cell, patches)
-            ->corrupt(cell.tensor, "a change lies beyond the elements of its class");
+    return changed;
+  }
+
+  /// Takes the changes out of the scratch memory. Those that the GPU has no room for pass through
+  /// the queue's buffer to pinned memory, as many at a time as it holds.
+  void keep(GpuQueue& queue, std::vector<Changed> changed) {
+    const auto room_of = [](const Changed& each) {
+      return GpuQueue::room_for<uint8_t>(each.entry.bytes());
+    };
+    size_t size = 0;
+    for (const Changed& each : changed) size += room_of(each);
+    if (size == 0) return;
+    const gpu::Memory memory = budget_.on_gpu(queue, size);
+    size_t at = 0;
+    for (Changed& each : changed) {
+      if (memory) {
+        each.entry.memory = memory;
+        each.entry.list.data = memory.get() + std::exchange(at, at + room_of(each));
+      } else {
+        budget_.pin(each.entry);
       }
-      GpuReplay::Done& done = replay.cells[task.number];
-      done.remainders[task.part].before ^= task.before;
-      done.remainders[task.part].after ^= task.after;
-      done.count += task.is_written ? task.count : 0;
     }
-    const std::scoped_lock lock(mutex);
-    replay.edits.append(std::move(own));
+    for (std::span<const Changed> rest = changed; !rest.empty();) {
+      size_t count = 0;
+      size_t room = 0;
+      for (; count < rest.size() && room < GpuQueue::kBufferBytes / 4; ++count)
+        room += memory ? 0 : room_of(rest[count]);
+      extract(queue, rest.first(count), room);
+      rest = rest.subspan(count);
+    }
+    for (Changed& each : changed) entries_.push_back(std::move(each.entry));
+  }
+
+  static void extract(GpuQueue& queue, std::span<const Changed> changed, size_t pinned_room) {
+    const size_t wholes =
+        std::ranges::count_if(changed, &GpuEdits::Entry::is_whole, &Changed::entry);
+    queue.begin(GpuQueue::room_for<gpu::CompareTask>(changed.size() - wholes) +
+                GpuQueue::room_for<gpu::CopyTask>(wholes) + pinned_room);
+    const auto lists = queue.place<gpu::CompareTask>(changed.size() - wholes);
+    const auto copies = queue.place<gpu::CopyTask>(wholes);
+    std::vector<uint8_t*> places;
+    std::vector<const gpu::CompareTask*> counted;
+    for (const auto& [entry, task] : changed) {
+      uint8_t* place = places.emplace_back(
+          entry.is_pinned ? queue.place<uint8_t>(entry.bytes()).on_gpu.data() : entry.list.data);
+      if (entry.is_whole()) {
+        copies.on_host[places.size() - counted.size() - 1] = {
+            without_gaps(laid_out_at(task.fresh, task.held)), flat_region(place, entry.bytes())};
+      } else {
+        gpu::CompareTask& again = lists.on_host[counted.size()] = task;
+        again.list = entry.list;
+        again.list.data = place;
+        counted.push_back(&task);
+      }
+    }
+    queue.send(lists);
+    queue.send(copies);
+    queue.run(lists.on_gpu);
+    queue.run(copies.on_gpu);
+    queue.receive(lists);
+    for (size_t i = 0; i < changed.size(); ++i) {
+      const GpuEdits::Entry& entry = changed[i].entry;
+      if (entry.is_pinned) queue.copy(entry.list.data, places[i], entry.bytes());
+    }
+    queue.wait();
+    for (size_t i = 0; i < counted.size(); ++i) {
+      const gpu::CompareTask& again = lists.on_host[i];
+      if (again.count != counted[i]->count || again.before != counted[i]->before)
+        throw BaseMismatch("the weights changed while they were being read");
+    }
+  }
+
+  /// The host decodes the cell and hashes it. Only panels whose hash differs are written.
+  void replace(GpuQueue& queue, const PlannedCell& plan) {
+    const Renewal& renewal = replay_.renewal_;
+    const bool is_anchor = renewal.chain == nullptr || !renewal.chain->first().base;
+    const ByteView cell = replacements_.read(plan.renewed);
+    Done& done = replay_.done_[plan.number];
+    done.is_replaced = true;
+    Postponed later = {plan.renewed, {}};
+    for (size_t p = 0; p < plan.panels.size(); ++p) {
+      const Panel& panel = plan.panels[p].panel;
+      const ByteView bytes = panel.take_from(plan.renewed, cell, bytes_);
+      Remainders& remainders = done.remainders[p];
+      remainders.after = panel.remainder(bytes);
+      if (remainders.after == remainders.before || !plan.panels[p].is_written) continue;
+      if (purpose_ == Purpose::kSurvey) {
+        done = {};
+        return;
+      }
+      done.is_written = true;
+      GpuEdits::Entry entry = entry_of(plan, panel, task_of(plan, panel));
+      entry.memory = budget_.on_gpu(queue, bytes.size());
+      if (entry.memory) {
+        entry.list.data = entry.memory.get();
+        queue.write(flat_region(entry.list.data, bytes.size()), bytes);
+      } else if (is_anchor) {
+        later.panels.push_back(panel);
+        continue;
+      } else {
+        budget_.pin(entry);
+        std::ranges::copy(bytes, entry.list.data);
+      }
+      entries_.push_back(std::move(entry));
+    }
+    if (!later.panels.empty()) postponed_.push_back(std::move(later));
+  }
+
+  void add_up(const PlannedCell& plan) const {
+    Done& done = replay_.done_[plan.number];
+    for (size_t p = 0; p < done.remainders.size(); ++p) {
+      const Panel& panel = plan.panels[p].panel;
+      const uint64_t rest =
+          plan.renewed.offset + plan.renewed.size - panel.end() * panel.memory.width;
+      done.of_cell.before ^= crc::join(done.remainders[p].before, 0, rest);
+      done.of_cell.after ^= crc::join(done.remainders[p].after, 0, rest);
+    }
+  }
+
+  GpuReplay& replay_;
+  const Layout& layout_;
+  Budget& budget_;
+  const Purpose purpose_;
+  Replacements replacements_;
+  Buffer<uint8_t> bytes_;
+  std::vector<GpuEdits::Entry> entries_;
+  std::vector<Postponed> postponed_;
+  GpuScratch scratch_;
+  GpuQueues queues_;  ///< They end first, since their work uses the memory above.
+};
+
+GpuReplay::GpuReplay(const Renewal& renewal, const Layout& layout, const Execution& execution,
+                     Purpose purpose)
+    : renewal_(renewal) {
+  GpuAccess access;
+  Budget budget;
+  std::vector<std::pair<GpuContext*, PlannedCell>> plans;
+  uint64_t total = 0;
+  for (size_t number = 0; number < layout.cells.size(); ++number) {
+    GpuContext* context = context_of(layout.panels_of(number));
+    if (context == nullptr) continue;
+    for (const HeldPanel& held :
+         plans.emplace_back(context, plan_cell(renewal, layout, number)).second.panels) {
+      access.add(*Gpu::of(held.panel.device));
+      budget.count(*context, held.panel.bytes());
+    }
+    total += layout.cells[number].size;
+  }
+  if (plans.empty()) return;
+
+  const unsigned threads =
+      std::min<size_t>(threads_for(execution, total), kScratchBytes / kCellBytes);
+  const size_t most_cost = std::min<uint64_t>(kScratchBytes, total / 2) / threads;
+  std::vector<CellBatch> batches;
+  std::map<GpuContext*, size_t> open;
+  for (auto& [context, plan] : plans) {
+    // A cell that only needs a hash takes no scratch memory, and little time.
+    const size_t size = GpuScratch::room_for(plan.renewed);
+    const size_t cost = plan.fate == PlannedCell::Fate::kStays ? size / 8 : size;
+    if (!open.contains(context) || batches[open[context]].cost + cost > most_cost) {
+      open[context] = batches.size();
+      batches.push_back({context});
+    }
+    CellBatch& batch = batches[open[context]];
+    batch.cost += cost;
+    batch.scratch_bytes += plan.fate == PlannedCell::Fate::kPatched ? size : 0;
+    batch.cells.push_back(std::move(plan));
+  }
+
+  done_.resize(layout.cells.size());
+  const size_t scratch_bytes =
+      std::ranges::max_element(batches, {}, &CellBatch::scratch_bytes)->scratch_bytes;
+  std::vector<std::unique_ptr<Worker>> workers(threads);
+  parallel_for(batches.size(), threads, [&](size_t b, unsigned thread) {
+    if (!workers[thread])
+      workers[thread] =
+          std::make_unique<Worker>(*this, layout, budget, access, scratch_bytes, purpose);
+    workers[thread]->run(batches[b]);
   });
-  return replay;
+  for (std::unique_ptr<Worker>& worker : workers) {
+    if (worker) std::exchange(worker, nullptr)->hand_over();
+  }
+  edits_.sort();
+  edits_.get_ready();
+  spare_queues_.resize(std::min<size_t>(threads, postponed_.size()));
+  for (auto& queues : spare_queues_) {
+    for (const auto& [context, batch] : open)
+      queues.try_emplace(context, *context).first->second.begin(GpuQueue::kBufferBytes);
+  }
+}
+
+void GpuReplay::write() const {
+  edits_.write();
+  if (postponed_.empty()) return;
+  GpuAccess access;
+  for (const Postponed& later : postponed_) {
+    for (const Panel& panel : later.panels) access.add(*Gpu::of(panel.device));
+  }
+  std::vector<Replacements> replacements;
+  std::vector<Buffer<uint8_t>> scratch(spare_queues_.size());
+  for (auto& queues : spare_queues_) {
+    replacements.emplace_back(renewal_);
+    for (auto& [context, queue] : queues) queue.follow(access);
+  }
+  // The first queue of each GPU waits for all of them.
+  const auto wait = [&] {
+    for (auto& [context, first] : spare_queues_.front()) {
+      std::vector<GpuQueue*> others;
+      for (size_t thread = 1; thread < spare_queues_.size(); ++thread)
+        others.push_back(&spare_queues_[thread].at(context));
+      first.wait_with(others);
+    }
+  };
+  try {
+    parallel_for(postponed_.size(), spare_queues_.size(), [&](size_t i, unsigned thread) {
+      const auto& [cell, panels] = postponed_[i];
+      const ByteView bytes = replacements[thread].read(cell);
+      for (const Panel& panel : panels) {
+        spare_queues_[thread]
+            .at(&Gpu::of(panel.device)->context())
+            .write(region_of(panel.memory), panel.take_from(cell, bytes, scratch[thread]));
+      }
+    });
+  } catch (...) {
+    wait();
+    throw;
+  }
+  wait();
+}
+
+bool GpuReplay::free() {
+  const bool had_any = !edits_.empty() || !postponed_.empty();
+  edits_ = {};
+  postponed_.clear();
+  spare_queues_.clear();
+  return had_any;
 }
 
 }  // namespace weightpulse

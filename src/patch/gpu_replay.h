@@ -1,11 +1,22 @@
 #pragma once
 
-#include "codec/changes.h"
+#include <deque>
+
+#include "patch/gpu_edits.h"
 #include "tensor/panel.h"
 
 namespace weightpulse {
 
 class Chain;
+
+/// Where new bytes come from. With neither, they are the old ones.
+struct Renewal {
+  const Chain* chain = nullptr;
+  const Source* source = nullptr;  ///< Tensors that it lacks stay as they are.
+
+  /// The number that `source` has for a tensor.
+  std::optional<size_t> find_in_source(const TensorInfo& tensor) const;
+};
 
 /// Memory that holds some or all of a cell.
 struct HeldPanel {
@@ -13,28 +24,64 @@ struct HeldPanel {
   bool is_written = true;
 };
 
-/// What GPUs made of some cells. The host must do the others: those that are not on a GPU, that
-/// several patches touch, or of which too much changes.
-struct GpuReplay {
+/// What a renewal makes of the cells that lie on GPUs. The weights never come to the host.
+///
+/// A GPU copies a batch of cells to scratch memory, applies each patch there in turn, and compares
+/// the result with the live cells. That gives one list of changes however many patches there are.
+class GpuReplay {
+ public:
+  /// The cells to take, and where each lies. It must outlive the constructor.
+  struct Layout {
+    const Schema& schema;
+    const std::vector<Cell>& cells;
+    std::function<std::vector<HeldPanel>(size_t number)> panels_of;
+  };
+  enum class Purpose : uint8_t {
+    kWrite,
+    kSurvey,  ///< Nothing will be written, and cells that differ from a source are left to the
+              ///< host.
+  };
   struct Done {
     /// Of each panel, as Panel::remainder gives them.
     std::vector<Remainders> remainders;
-    size_t count = 0;  ///< Of the lanes to write.
+    Remainders of_cell = {};  ///< With zeros where no panel lies.
+    bool is_written = false;
+    bool is_replaced = false;  ///< Its new bytes do not depend on the old ones.
   };
 
-  /// Null if the cell with this number is left to the host.
+  GpuReplay() = default;
+  /// Reads all of the cells and writes nothing. What `renewal` points to must outlive it.
+  /// Throws CorruptData.
+  GpuReplay(const Renewal& renewal, const Layout& layout, const Execution& execution,
+            Purpose purpose = Purpose::kWrite);
+
+  /// Null if the cell is left to the host, since no one GPU holds all of its panels.
   const Done* find(size_t number) const {
-    return cells.empty() || cells[number].remainders.empty() ? nullptr : &cells[number];
+    return done_.empty() || done_[number].remainders.empty() ? nullptr : &done_[number];
   }
+  const GpuEdits& edits() const { return edits_; }
 
-  std::vector<Done> cells;
-  GpuEdits edits;  ///< Their tasks have the numbers of the cells.
+  void write() const;
+  /// Frees all that `write` needs. Returns whether there was anything.
+  bool free();
+
+ private:
+  /// A cell of an anchor for which the GPU had no room. Keeping all of those on the host would take
+  /// a second copy of the model, so `write` decodes it again.
+  struct Postponed {
+    Cell cell;  ///< As the renewal numbers its tensors.
+    std::vector<Panel> panels;
+  };
+  class Budget;
+  class Replacements;
+  class Worker;
+
+  Renewal renewal_;
+  std::vector<Done> done_;
+  GpuEdits edits_;
+  std::vector<Postponed> postponed_;
+  /// The queues for those, by thread and GPU. With them in hand, `write` allocates nothing.
+  mutable std::deque<std::map<GpuContext*, GpuQueue>> spare_queues_;
 };
-
-/// Hashes the panels of each cell, and finds what any `chain` changes in them. Writes nothing.
-/// Throws CorruptData.
-GpuReplay replay_on_gpus(const Chain* chain, const std::vector<Cell>& cells,
-                         const std::function<std::vector<HeldPanel>(size_t number)>& panels_of,
-                         const Execution& execution);
 
 }  // namespace weightpulse

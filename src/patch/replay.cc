@@ -14,6 +14,13 @@ namespace {
              "; start from the right checkpoint, or sync from a stream to repair them"));
 }
 
+bool are_all_of(std::span<const Segment> segments, const Cell& cell) {
+  size_t dense = 0;
+  for (const Segment& segment : segments)
+    dense += segment.coding == Coding::kDense ? segment.range.size : 0;
+  return dense == cell.size;
+}
+
 }  // namespace
 
 Chain::Chain(std::span<const Patch> patches) {
@@ -55,15 +62,24 @@ Ties Chain::ties(const Source* base) const {
   return ties;
 }
 
+bool Chain::touches(const Cell& cell) const {
+  return std::ranges::any_of(patches_, [&](const Patch& patch) {
+    return !patch.container().index().segments_in(cell).empty();
+  });
+}
+
+bool Chain::replaces(const Cell& cell) const {
+  return std::ranges::any_of(patches_, [&](const Patch& patch) {
+    return are_all_of(patch.container().index().segments_in(cell), cell);
+  });
+}
+
 bool CellReplayer::collect_steps(const Cell& cell) {
   bool from_patch = false;
   steps_.clear();
   for (const Patch& patch : chain_->patches()) {
     const auto segments = patch.container().index().segments_in(cell);
-    size_t dense = 0;
-    for (const Segment& segment : segments)
-      dense += segment.coding == Coding::kDense ? segment.range.size : 0;
-    if (dense == cell.size) {
+    if (are_all_of(segments, cell)) {
       steps_.clear();
       from_patch = true;
     }
@@ -153,8 +169,8 @@ void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
       return [&, reader = needed ? base->reader() : nullptr,
               replayer = CellReplayer(chain)](size_t i) mutable {
         if (const GpuReplay::Done* done = far != nullptr ? far->find(i) : nullptr) {
-          before[i] = done->remainders.front().before;
-          after[i] = done->remainders.front().after;
+          before[i] = done->of_cell.before;
+          after[i] = done->of_cell.after;
           return;
         }
         const ByteView old = reader ? reader->read(cells[i]) : ByteView();
@@ -216,11 +232,7 @@ std::unique_ptr<Source::Reader> PatchedSource::reader() const {
   return std::make_unique<PatchedReader>(*this);
 }
 
-bool PatchedSource::keeps(const Cell& cell) const {
-  return std::ranges::all_of(chain_.patches(), [&](const Patch& patch) {
-    return patch.container().index().segments_in(cell).empty();
-  });
-}
+bool PatchedSource::keeps(const Cell& cell) const { return !chain_.touches(cell); }
 
 Digest PatchedSource::prove(const Execution& execution, std::string_view stage,
                             const std::function<void(const Cell&, ByteView)>& visit) const {

@@ -17,6 +17,10 @@ class Chain {
   std::string label() const;
   /// The tensors that every patch ties, and `base` too if the chain starts from it.
   Ties ties(const Source* base) const;
+  /// Whether some patch has a segment in a cell.
+  bool touches(const Cell& cell) const;
+  /// Whether some patch has all of a cell's bytes, so that its old ones do not matter.
+  bool replaces(const Cell& cell) const;
 
  private:
   std::vector<Patch> patches_;

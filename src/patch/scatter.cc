@@ -36,6 +36,21 @@ void Scatter::add(const Panel& panel, uint8_t* start, const Edit& edit) {
   values_.append(changes.values());
 }
 
+void Scatter::add(const Cell& cell, std::span<const Panel> panels, const Changes& changes) {
+  const unsigned width = changes.width();
+  changes.positions(lanes_.reset(changes.count()));
+  size_t p = 0;
+  for (size_t i = 0; i < lanes_.size(); ++i) {
+    const uint64_t at = cell.offset + uint64_t{lanes_[i]} * width;
+    while (!panels[p].holds(at)) p = (p + 1) % panels.size();
+    std::copy_n(&changes.values()[i * width], width, panels[p].address_of(at));
+  }
+}
+
+void Scatter::add(const Cell& cell, std::span<const Panel> panels, ByteView bytes) {
+  for (const Panel& panel : panels) panel.write(panel.take_from(cell, bytes, scratch_));
+}
+
 void Scatter::flush() {
   if (!positions_.empty()) device_->scatter(start_, width_, positions_, values_);
   positions_.clear();

@@ -11,11 +11,15 @@ class Scatter {
  public:
   /// `start` is that of the box that `panel` was cut from.
   void add(const Panel& panel, uint8_t* start, const Edit& edit);
+  /// Both write a cell that lies in several `panels`. For changes, those must be on the host.
+  void add(const Cell& cell, std::span<const Panel> panels, const Changes& changes);
+  void add(const Cell& cell, std::span<const Panel> panels, ByteView bytes);
   /// Sends the last batch.
   void flush();
 
  private:
   Buffer<uint32_t> lanes_;
+  Buffer<uint8_t> scratch_;
   Device* device_ = nullptr;
   uint8_t* start_ = nullptr;
   unsigned width_ = 1;

@@ -32,19 +32,21 @@ Snapshot::Snapshot(const Source& source, const Ties& ties, const Execution& exec
                    const std::vector<Gpu*>& gpus, bool is_on_gpus)
     : weights_(lay_out(source.schema(), ties, gpus, is_on_gpus)), target_(weights_) {
   std::vector<Cell> by_host;
-  GpuWork work;
+  GpuFill fill;
   for (const Cell& cell : cells_of(source.schema(), ties)) {
     const GpuCell from = source.on_gpu(cell);
     const GpuCell to = target_.on_gpu(cell);
-    if (from.gpu == nullptr || to.gpu == nullptr || !from.gpu->is_beside(*to.gpu)) {
+    if (from.gpu == nullptr || from.gpu->is_pinned() || to.gpu == nullptr ||
+        !from.gpu->is_beside(*to.gpu)) {
       by_host.push_back(cell);
       continue;
     }
-    work.add(*from.gpu, {{.held = region_of(flat_rows(to.data, cell.size)),
-                          .fresh = from.data,
-                          .narrowing = from.narrowing}});
+    const size_t wider = from.narrowing != gpu::Narrowing::kNone ? 2 : 1;
+    fill.add(*from.gpu, *to.gpu,
+             {flat_region(from.data, wider * cell.size), flat_region(to.data, cell.size),
+              from.narrowing});
   }
-  work.fill();
+  fill.run();
   for_each_cell(by_host, execution, "copying", [&] {
     return [&, reader = source.reader()](size_t i) {
       target_.panel(by_host[i]).write(reader->read(by_host[i]));
@@ -54,12 +56,18 @@ Snapshot::Snapshot(const Source& source, const Ties& ties, const Execution& exec
 
 void Snapshot::swap_with(Edits& edits, const Execution& execution) const {
   const InterruptScope uninterrupted({});
-  for_each_cell(edits.cells, {execution.threads}, "", [&] {
+  std::vector<Cell> cells;
+  std::vector<Edit*> on_host;
+  for (size_t i = 0; i < edits.cells.size(); ++i) {
+    if (edits.edits[i].empty()) continue;
+    cells.push_back(edits.cells[i]);
+    on_host.push_back(&edits.edits[i]);
+  }
+  for_each_cell(cells, {execution.threads}, "", [&] {
     return [&, scratch = Buffer<uint8_t>()](size_t i) mutable {
-      if (edits.edits[i].empty()) return;
-      const Panel panel = target_.panel(edits.cells[i]);
+      const Panel panel = target_.panel(cells[i]);
       if (panel.device != nullptr) panel.read(scratch);
-      edits.edits[i].swap_with(panel.device != nullptr ? scratch.data() : panel.memory.data);
+      on_host[i]->swap_with(panel.device != nullptr ? scratch.data() : panel.memory.data);
       if (panel.device != nullptr) panel.write(scratch);
     };
   });

@@ -16,8 +16,6 @@ class Snapshot {
 
   const MemoryTarget& source() const { return target_; }
   const MutableWeights& weights() const { return weights_; }
-  /// Whether no GPU has a share in it.
-  bool is_on_host() const { return allocations_.empty(); }
 
   /// Writes `edits` and keeps the old bits in them, so that a second call undoes the first.
   void swap_with(Edits& edits, const Execution& execution) const;

@@ -35,9 +35,23 @@ struct Update::State {
     bool is_dense() const { return from_patch || !edit.whole().empty(); }
   };
 
-  size_t count_on_gpu(const Write& write) const {
-    const GpuReplay::Done* done = far.find(write.number);
-    return done != nullptr ? done->count : 0;
+  /// Shows what the GPU holds for a cell: where each region starts in it, and its changes.
+  void visit_gpu_changes(const Write& write, GpuQueues& queues,
+                         const std::function<void(size_t, const Changes&)>& visit) const {
+    Changes changes;
+    for (const GpuEdits::Entry& entry : far.edits().of(write.number)) {
+      entry.read(queues[entry.holder->context()], changes);
+      visit(entry.offset, changes);
+    }
+  }
+
+  /// How many lanes or, where it is whole, elements of `unit` bytes a write has.
+  uint64_t count_of(const Write& write, unsigned unit) const {
+    if (write.is_dense()) return write.cell.size / unit;
+    uint64_t count = write.edit.changes().count();
+    for (const GpuEdits::Entry& entry : far.edits().of(write.number))
+      count += entry.is_whole() ? entry.bytes() / unit : entry.count;
+    return count;
   }
 
   Chain chain;
@@ -45,14 +59,13 @@ struct Update::State {
   unsigned threads;
   std::vector<Write> writes = {};
   mutable GpuReplay far = {};
-  mutable bool is_freed = false;  ///< Of `far.edits`.
+  mutable bool is_freed = false;  ///< Of what `far` had to write.
   mutable std::shared_mutex freeing = {};
 };
 
 void free_gpu_memory(const Update::State& committed) {
   const std::scoped_lock lock(committed.freeing);
-  committed.is_freed |= !committed.far.edits.empty();
-  committed.far.edits = {};
+  committed.is_freed |= committed.far.free();
 }
 
 namespace {
@@ -104,12 +117,14 @@ Update prepare(std::span<const Patch> patches, std::shared_ptr<const MemoryTarge
   for (const Cell& cell : cells) writes.push_back({cell, writes.size()});
   const auto panels_of = [&](size_t i) {
     const size_t t = cells[i].tensor;
-    return std::vector<HeldPanel>{{target.panel(cells[i]), target.ties()[t] == t}};
+    std::vector<HeldPanel> held;
+    if (!target.is_on_gpu(t)) return held;
+    for (const Panel& panel : target.panels(cells[i]))
+      held.push_back({panel, target.ties()[t] == t});
+    return held;
   };
   const auto on_gpus = [&]() -> const GpuReplay& {
-    if (chain.first().base && is_on_gpus(target, cells))
-      state->far = replay_on_gpus(&chain, cells, panels_of, execution);
-    return state->far;
+    return state->far = GpuReplay({&chain}, {target.schema(), cells, panels_of}, execution);
   };
   replay_and_prove(
       chain, &target, ties, execution, "verifying",
@@ -119,14 +134,20 @@ Update prepare(std::span<const Patch> patches, std::shared_ptr<const MemoryTarge
         writes[i].from_patch = result.from_patch;
         const DType dtype = target.schema()[t].dtype;
         if (result.from_patch) {
-          find_shortcut(writes[i], target.panel(cells[i]), dtype, result, replayer);
+          if (target.is_flat(t))
+            find_shortcut(writes[i], target.panel(cells[i]), dtype, result, replayer);
         } else {
           writes[i].edit = replayer.edit_of(result, old, dtype);
         }
       },
       on_gpus);
+  for (Update::State::Write& write : writes) {
+    const GpuReplay::Done* done = state->far.find(write.number);
+    if (done != nullptr) write.from_patch = done->is_written && done->is_replaced;
+  }
   std::erase_if(writes, [&](const auto& write) {
-    return !write.from_patch && write.edit.empty() && state->count_on_gpu(write) == 0;
+    const GpuReplay::Done* done = state->far.find(write.number);
+    return done != nullptr ? !done->is_written : !write.from_patch && write.edit.empty();
   });
   return Update(std::move(state));
 }
@@ -150,14 +171,23 @@ void Update::commit() const {
   std::vector<Cell> cells;
   std::vector<const State::Write*> by_host;
   for (const State::Write& write : state_->writes) {
-    if (state_->count_on_gpu(write) != 0) continue;
+    if (state_->far.find(write.number) != nullptr) continue;
     cells.push_back(write.cell);
     by_host.push_back(&write);
   }
   for_each_cell(cells, {state_->threads}, "committing", [&] {
     return [&, replayer = CellReplayer(state_->chain), scatter = Scatter(),
-            bytes = Buffer<uint8_t>()](size_t i) mutable {
+            reader = state_->target->reader(), bytes = Buffer<uint8_t>()](size_t i) mutable {
       const State::Write& write = *by_host[i];
+      if (!state_->target->is_flat(write.cell.tensor)) {
+        const std::vector<Panel> panels = state_->target->panels(write.cell);
+        if (!write.is_dense() && panels.front().device == nullptr)
+          return scatter.add(write.cell, panels, write.edit.changes());
+        bytes.reset(write.cell.size);
+        if (!write.is_dense()) std::ranges::copy(reader->read(write.cell), bytes.begin());
+        write.run(replayer, bytes.data());
+        return scatter.add(write.cell, panels, bytes);
+      }
       const Panel panel = state_->target->panel(write.cell);
       if (panel.device == nullptr) {
         if (!write.take_shortcut(panel.memory.data)) write.run(replayer, panel.memory.data);
@@ -171,7 +201,7 @@ void Update::commit() const {
     };
   });
   const std::shared_lock lock(state_->freeing);
-  state_->far.edits.write();
+  state_->far.write();
 }
 
 Digest Update::target() const { return state_->chain.last().target; }
@@ -200,11 +230,10 @@ TensorChanges Update::changes(std::string_view name) const {
                                                [](const auto& write) { return write.cell.tensor; });
   const unsigned unit = element_bytes(tensor.dtype);
   uint64_t count = 0;
-  for (const State::Write& write : writes) {
-    count += write.is_dense() ? write.cell.size / unit
-                              : write.edit.changes().count() + state_->count_on_gpu(write);
-  }
+  for (const State::Write& write : writes) count += state_->count_of(write, unit);
 
+  const GpuAccess none;
+  GpuQueues queues(none);
   CellReplayer replayer(state_->chain);
   const std::unique_ptr<Source::Reader> reader = target.reader();
   if (count * (sizeof(int64_t) + unit) > tensor.bytes()) {
@@ -214,28 +243,27 @@ TensorChanges Update::changes(std::string_view name) const {
     for (const State::Write& write : writes) {
       uint8_t* cell = &whole.values[write.cell.offset];
       write.run(replayer, cell);
-      state_->far.edits.list(write.number, [&](const gpu::Task& task, auto lanes, ByteView values) {
-        for (size_t i = 0; i < lanes.size(); ++i)
-          std::copy_n(&values[i * task.width], task.width,
-                      cell + task.held.skip + size_t{lanes[i]} * task.width);
+      if (write.from_patch) continue;
+      state_->visit_gpu_changes(write, queues, [&](size_t offset, const Changes& changes) {
+        changes.write_to(cell + offset);
       });
     }
     return whole;
   }
   Collector collector(tensor);
   Buffer<uint32_t> positions;
+  const auto collect = [&](size_t offset, const Changes& changes) {
+    changes.positions(positions.reset(changes.count()));
+    collector.add(offset, {positions, changes.values()}, changes.width());
+  };
   for (const State::Write& write : writes) {
     collector.open(write.cell, reader->read(write.cell));
     if (write.is_dense()) {
       write.run(replayer, collector.cover(0, write.cell.size).data());
     } else {
-      const Changes& changes = write.edit.changes();
-      changes.positions(positions.reset(changes.count()));
-      collector.add(0, {positions, changes.values()}, changes.width());
+      collect(0, write.edit.changes());
+      state_->visit_gpu_changes(write, queues, collect);
     }
-    state_->far.edits.list(write.number, [&](const gpu::Task& task, auto lanes, ByteView values) {
-      collector.add(task.held.skip, {lanes, values}, task.width);
-    });
     collector.close();
   }
   return collector.finish();

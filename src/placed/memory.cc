@@ -52,7 +52,7 @@ class PlacedMemory::Stager {
     ByteView fresh;
     if (reader_) {
       fresh = read_source(cell);
-    } else if (replayer_ && is_touched(cell)) {
+    } else if (replayer_ && renewal_.chain->touches(cell)) {
       const bool is_whole = pieces.size() == 1 && olds_.front().size() == cell.size;
       const ByteView old = is_whole ? olds_.front() : assemble(cell, pieces);
       const CellReplayer::Result result = replayer_->run(cell, old);
@@ -67,17 +67,9 @@ class PlacedMemory::Stager {
   }
 
  private:
-  bool is_touched(const Cell& cell) const {
-    return std::ranges::any_of(renewal_.chain->patches(), [&](const Patch& patch) {
-      return !patch.container().index().segments_in(cell).empty();
-    });
-  }
-
   ByteView read_source(const Cell& cell) {
-    const TensorInfo& tensor = memory_.schema_[cell.tensor];
-    const Schema& offered = renewal_.source->schema();
-    const std::optional<size_t> t = find_tensor(offered, tensor.name);
-    return t && offered[*t] == tensor ? reader_->read({*t, cell.offset, cell.size}) : ByteView();
+    const std::optional<size_t> t = renewal_.find_in_source(memory_.schema_[cell.tensor]);
+    return t ? reader_->read({*t, cell.offset, cell.size}) : ByteView();
   }
 
   /// The cell, with zeros where other ranks hold it.
@@ -166,12 +158,10 @@ Staged PlacedMemory::stage(const Renewal& renewal, const Execution& execution,
       panels.push_back({piece.panel, !parts_[piece.part].is_twin});
     return panels;
   };
-  GpuReplay far;
-  if (renewal.source == nullptr) far = replay_on_gpus(renewal.chain, cells_, panels_of, execution);
-  staged.on_gpus = std::move(far.edits);
+  staged.on_gpus = GpuReplay(renewal, {schema_, cells_, panels_of}, execution, purpose);
   for_each_cell(cells_, execution, "verifying", [&] {
     return [&, stager = Stager(*this, renewal), lanes = Buffer<uint32_t>()](size_t i) mutable {
-      if (const GpuReplay::Done* done = far.find(i)) {
+      if (const GpuReplay::Done* done = staged.on_gpus.find(i)) {
         for (size_t p = 0; p < pieces_[i].size(); ++p)
           add_sums(i, pieces_[i][p], done->remainders[p]);
         return;

@@ -13,12 +13,6 @@ struct HeldBox {
   bool is_twin = false;  ///< Another part has the same memory, and is the one that is written.
 };
 
-/// Where new bytes come from. With neither, they are the old ones.
-struct Renewal {
-  const Chain* chain = nullptr;    ///< It starts with no anchor.
-  const Source* source = nullptr;  ///< Tensors that it lacks stay as they are.
-};
-
 /// What a renewal would make of a rank's parts.
 struct Staged {
   /// What to write in one cell.
@@ -33,7 +27,7 @@ struct Staged {
   std::vector<uint64_t> before;
   std::vector<uint64_t> after;
   std::vector<Write> writes;
-  GpuEdits on_gpus = {};
+  GpuReplay on_gpus = {};
   /// Set by a survey: the elements that differ are the new ones in another order.
   bool is_shuffled = false;
 };
@@ -41,7 +35,7 @@ struct Staged {
 /// The parts of one rank, which it reads and writes a cell of the stream at a time.
 class PlacedMemory {
  public:
-  enum class Purpose : uint8_t { kWrite, kSurvey };
+  using Purpose = GpuReplay::Purpose;
 
   PlacedMemory(Schema schema, std::vector<HeldBox> parts);
 
@@ -51,7 +45,8 @@ class PlacedMemory {
   /// A tensor of which it holds a part of a cell, which relative patches cannot be decoded against.
   std::optional<size_t> partly_held() const;
 
-  /// Reads everything, and writes nothing. What `renewal` points to must outlive the result.
+  /// Reads everything, and writes nothing. What `renewal` points to must outlive the result, and
+  /// any chain must start with no anchor.
   Staged stage(const Renewal& renewal, const Execution& execution,
                Purpose purpose = Purpose::kWrite) const;
   void write(const Staged& staged, const Execution& execution) const;

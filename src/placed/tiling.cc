@@ -8,6 +8,7 @@
 #include "group/collectives.h"
 #include "kernels/crc.h"
 #include "tensor/dtype.h"
+#include "tensor/overlap.h"
 
 namespace weightpulse {
 namespace {
@@ -45,7 +46,7 @@ void check_box(const Placement& box, const TensorInfo& tensor) {
         concat("a placement of tensor ", quote(tensor.name), " lacks memory for its elements"));
 }
 
-/// Marks boxes that repeat another's memory, and refuses contiguous ones that overlap otherwise.
+/// Marks boxes that repeat another's memory, and refuses any that overlap otherwise.
 std::vector<std::pair<size_t, size_t>> find_twins(std::vector<HeldBox>& boxes,
                                                   const Schema& schema) {
   const auto key_of = [&](const HeldBox& part) {
@@ -54,7 +55,8 @@ std::vector<std::pair<size_t, size_t>> find_twins(std::vector<HeldBox>& boxes,
   };
   std::ranges::stable_sort(boxes, {}, key_of);
   std::vector<std::pair<size_t, size_t>> twins;
-  const HeldBox* dense = nullptr;
+  std::vector<Footprint> footprints;
+  std::vector<const HeldBox*> owners;
   for (size_t i = 0; i < boxes.size(); ++i) {
     HeldBox& part = boxes[i];
     if (i > 0 && key_of(boxes[i - 1]) == key_of(part) &&
@@ -63,15 +65,15 @@ std::vector<std::pair<size_t, size_t>> find_twins(std::vector<HeldBox>& boxes,
       twins.emplace_back(boxes[i - 1].tensor, part.tensor);
       continue;
     }
-    if (part.box.strides != row_major(part.box.shape)) continue;
-    if (dense != nullptr && dense->box.device == part.box.device &&
-        std::less()(part.box.data,
-                    dense->box.data + product_of(dense->box.shape) *
-                                          element_bytes(schema[dense->tensor].dtype))) {
-      throw InvalidArgument(concat("placements of tensors ", quote(dense->box.tensor), " and ",
-                                   quote(part.box.tensor), " overlap in memory"));
-    }
-    dense = &part;
+    footprints.push_back(Footprint::of(part.box.device.get(),
+                                       reinterpret_cast<uintptr_t>(part.box.data), part.box.shape,
+                                       part.box.strides, element_bytes(schema[part.tensor].dtype)));
+    owners.push_back(&part);
+  }
+  if (const auto found = find_overlap(footprints)) {
+    throw InvalidArgument(concat("placements of tensors ", quote(owners[found->first]->box.tensor),
+                                 " and ", quote(owners[found->second]->box.tensor),
+                                 " overlap in memory"));
   }
   return twins;
 }

@@ -40,6 +40,9 @@ class MonitoredStore final : public Store {
   std::string name() const override { return inner_->name(); }
   bool is_local() const override { return inner_->is_local(); }
 
+  /// For whoever may outlive this.
+  const std::shared_ptr<Store>& inner() const { return inner_; }
+
   /// How many connections to spend on a large download.
   unsigned connections() const { return connections_; }
   /// Before any download.

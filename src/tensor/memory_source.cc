@@ -7,6 +7,8 @@
 #include <set>
 
 #include "base/text.h"
+#include "tensor/dtype.h"
+#include "tensor/overlap.h"
 
 namespace weightpulse {
 namespace {
@@ -14,12 +16,38 @@ namespace {
 void check_tensor(const Tensor& tensor) {
   const TensorInfo& info = tensor.info;
   check_name(info.name);
+  if (tensor.boxes) return;
   if (tensor.data.size() != info.bytes()) {
     throw InvalidArgument(concat("tensor ", quote(info.name), " is ", describe(info), " and needs ",
                                  info.bytes(), " bytes, but has ", tensor.data.size()));
   }
   if (!tensor.data.empty() && tensor.data.data() == nullptr) {
     throw InvalidArgument(concat("tensor ", quote(info.name), " has no memory behind it"));
+  }
+}
+
+/// The boxes must hold each element once, or a digest could cover bytes that are never written.
+void check_boxes(const Tensor& tensor) {
+  const uint64_t elements = tensor.info.bytes() / element_bytes(tensor.info.dtype);
+  std::vector<Footprint> in_tensor;
+  uint64_t held = 0;
+  bool is_sound = tensor.data.empty() && elements != 0;
+  for (const StridedBox& box : *tensor.boxes) {
+    uint64_t count = 1;
+    for (const uint64_t size : box.shape) is_sound &= !__builtin_mul_overflow(count, size, &count);
+    is_sound &= box.data != nullptr && count != 0 && count <= elements && box.first < elements &&
+                box.strides.size() == box.shape.size() &&
+                box.tensor_strides.size() == box.shape.size();
+    for (size_t i = 0; is_sound && i < box.shape.size(); ++i)
+      is_sound = box.shape[i] == 1 || box.tensor_strides[i] <= elements / (box.shape[i] - 1);
+    if (!is_sound) break;
+    held += count;
+    in_tensor.push_back(Footprint::of(nullptr, box.first, box.shape, box.tensor_strides, 1));
+    is_sound = in_tensor.back().last() < elements;
+  }
+  if (!is_sound || held != elements || find_overlap(in_tensor)) {
+    throw InvalidArgument(concat("the boxes of tensor ", quote(tensor.info.name),
+                                 " must hold each of its elements once, in place of its data"));
   }
 }
 
@@ -33,7 +61,7 @@ Weights read_only(const MutableWeights& weights) {
   Weights views;
   views.reserve(weights.size());
   for (const MutableTensor& tensor : weights)
-    views.push_back({tensor.info, tensor.data, tensor.device});
+    views.push_back({tensor.info, tensor.data, tensor.device, tensor.boxes});
   return views;
 }
 
@@ -45,13 +73,36 @@ class MemorySource::MemoryReader final : public Reader {
  public:
   explicit MemoryReader(const MemorySource& source) : source_(source) {}
   CellView peek(const Cell& cell) override {
-    return {source_.panel(cell).read(scratch_).data(), cell.size};
+    if (source_.is_flat(cell.tensor)) return {source_.panel(cell).read(scratch_).data(), cell.size};
+    // A caller's range may start within a cell, and a cast reads two.
+    const Cell around = {cell.tensor, cell.offset - cell.offset % kCellBytes, 0};
+    const MutableByteView bytes =
+        gathered_.reset(divide_up(cell.offset % kCellBytes + cell.size, kCellBytes) * kCellBytes);
+    for (uint64_t offset = 0; offset < bytes.size(); offset += kCellBytes) {
+      for (const Panel& panel : source_.panels({cell.tensor, around.offset + offset, 0}))
+        panel.put_into(around, bytes, panel.read(scratch_));
+    }
+    return {&bytes[cell.offset - around.offset], cell.size};
   }
 
  private:
   const MemorySource& source_;
   Buffer<uint8_t> scratch_;
+  Buffer<uint8_t> gathered_;
 };
+
+MemorySource::Boxed MemorySource::cut_boxes(const Tensor& tensor) {
+  check_boxes(tensor);
+  Boxed boxed = {tensor.boxes, {}};
+  boxed.by_cell.resize(divide_up(tensor.info.bytes(), kCellBytes));
+  for (const StridedBox& box : *tensor.boxes) {
+    for (const Panel& panel : panels_of(box, tensor.info.dtype, tensor.device.get())) {
+      cut_into_cells(
+          panel, [&](uint64_t cell, const Panel& piece) { boxed.by_cell[cell].push_back(piece); });
+    }
+  }
+  return boxed;
+}
 
 MemorySource::MemorySource(const Weights& weights) {
   std::vector<const Tensor*> sorted;
@@ -69,9 +120,13 @@ MemorySource::MemorySource(const Weights& weights) {
     schema_.push_back(tensor->info);
     data_.push_back(tensor->data.data());
     devices_.push_back(tensor->device);
-    const std::pair place(devices_[t].get(), data_[t]);
-    const size_t first = tensor->data.empty() ? t : first_at.try_emplace(place, t).first->second;
-    ties_.push_back(same_layout(schema_[first], schema_[t]) ? first : t);
+    if (tensor->boxes) boxed_[t] = cut_boxes(*tensor);
+    const std::pair place(devices_[t].get(), is_flat(t) ? data_[t] : tensor->boxes->front().data);
+    const bool is_empty = tensor->data.empty() && is_flat(t);
+    const size_t first = is_empty ? t : first_at.try_emplace(place, t).first->second;
+    const bool is_tied = same_layout(schema_[first], schema_[t]) && is_flat(first) == is_flat(t) &&
+                         (is_flat(t) || *sorted[first]->boxes == *tensor->boxes);
+    ties_.push_back(is_tied ? first : t);
   }
   check_limits(schema_);
 }
@@ -81,7 +136,13 @@ std::unique_ptr<Source::Reader> MemorySource::reader() const {
 }
 
 GpuCell MemorySource::on_gpu(const Cell& cell) const {
+  if (!is_flat(cell.tensor)) return {};
   return {Gpu::of(devices_[cell.tensor].get()), data_[cell.tensor] + cell.offset};
+}
+
+std::vector<Panel> MemorySource::panels(const Cell& cell) const {
+  if (is_flat(cell.tensor)) return {panel(cell)};
+  return boxed_.at(cell.tensor).by_cell[cell.offset / kCellBytes];
 }
 
 Panel MemorySource::panel(const Cell& cell) const {
@@ -92,22 +153,25 @@ Panel MemorySource::panel(const Cell& cell) const {
 }
 
 MemoryTarget::MemoryTarget(const MutableWeights& weights) : MemorySource(read_only(weights)) {
-  // Each tensor's device, address and number.
-  std::vector<std::tuple<const Device*, uintptr_t, size_t>> starts;
+  std::vector<Footprint> footprints;
+  std::vector<size_t> owners;
   for (size_t t = 0; t < schema_.size(); ++t) {
-    if (ties_[t] == t && schema_[t].bytes() != 0) {
-      starts.emplace_back(devices_[t].get(), reinterpret_cast<uintptr_t>(data_[t]), t);
+    if (ties_[t] != t || schema_[t].bytes() == 0) continue;
+    const Device* device = devices_[t].get();
+    if (is_flat(t)) {
+      footprints.push_back({device, reinterpret_cast<uintptr_t>(data_[t]), schema_[t].bytes()});
+    } else {
+      for (const StridedBox& box : *boxed_[t].boxes)
+        footprints.push_back(Footprint::of(device, reinterpret_cast<uintptr_t>(box.data), box.shape,
+                                           box.strides, element_bytes(schema_[t].dtype)));
     }
+    owners.resize(footprints.size(), t);
   }
-  std::ranges::sort(starts);
-  for (size_t i = 1; i < starts.size(); ++i) {
-    const auto [earlier_device, earlier_start, earlier] = starts[i - 1];
-    const auto [device, start, t] = starts[i];
-    if (device == earlier_device && start - earlier_start < schema_[earlier].bytes()) {
-      throw InvalidArgument(
-          concat("tensors ", quote(schema_[earlier].name), " and ", quote(schema_[t].name),
-                 " overlap in memory, so they cannot be written; pass one of them"));
-    }
+  if (const auto found = find_overlap(footprints)) {
+    throw InvalidArgument(
+        concat("tensors ", quote(schema_[owners[found->first]].name), " and ",
+               quote(schema_[owners[found->second]].name),
+               " overlap in memory, so they cannot be written; pass one of them"));
   }
 }
 
@@ -124,7 +188,10 @@ MemoryTarget::MemoryTarget(const MutableWeights& weights, const Schema& wanted)
   MutableWeights kept;
   for (size_t t = 0; t < schema_.size(); ++t) {
     if (is_wanted(t) || !written.contains(ties_[t])) {
-      kept.push_back({schema_[t], {address({t, 0, 0}), schema_[t].bytes()}, devices_[t]});
+      kept.push_back(
+          is_flat(t)
+              ? MutableTensor{schema_[t], {address({t, 0, 0}), schema_[t].bytes()}, devices_[t]}
+              : MutableTensor{schema_[t], {}, devices_[t], boxed_[t].boxes});
     }
   }
   *this = MemoryTarget(kept);

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "tensor/panel.h"
+#include <map>
+
 #include "tensor/source.h"
 
 namespace weightpulse {
@@ -11,15 +12,27 @@ class MemorySource : public Source {
   explicit MemorySource(const Weights& weights);
   std::unique_ptr<Reader> reader() const override;
   GpuCell on_gpu(const Cell& cell) const override;
-  /// Where a cell lies. Only those of a MemoryTarget may be written.
+  std::vector<Panel> panels(const Cell& cell) const override;
+
+  bool is_on_gpu(size_t tensor) const { return Gpu::of(devices_[tensor].get()) != nullptr; }
+  /// Whether a tensor is row-major memory, and not boxes.
+  bool is_flat(size_t tensor) const { return !boxed_.contains(tensor); }
+  /// Where a cell of such a tensor lies. Only those of a MemoryTarget may be written.
   Panel panel(const Cell& cell) const;
 
  protected:
+  struct Boxed {
+    std::shared_ptr<const std::vector<StridedBox>> boxes;
+    std::vector<std::vector<Panel>> by_cell;
+  };
+
   std::vector<const uint8_t*> data_;
   std::vector<std::shared_ptr<Device>> devices_;
+  std::map<size_t, Boxed> boxed_;
 
  private:
   class MemoryReader;
+  static Boxed cut_boxes(const Tensor& tensor);
 };
 
 /// Tensors that may be written, so none overlaps another unless the two are tied.
@@ -30,7 +43,7 @@ class MemoryTarget final : public MemorySource {
   /// memory shows a tied output head that its checkpoint omits.
   MemoryTarget(const MutableWeights& weights, const Schema& wanted);
 
-  /// For weights that are known to be on the host.
+  /// For flat weights that are known to be on the host.
   uint8_t* address(const Cell& cell) const;
 };
 

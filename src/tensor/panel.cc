@@ -71,12 +71,17 @@ Extents row_major(const Extents& shape) {
   return strides;
 }
 
-uint64_t Panel::bytes_before(uint64_t offset) const {
-  offset -= std::min(offset, first * memory.width);
-  if (is_dense_in_tensor()) return std::min(offset, bytes());
-  const uint64_t run = memory.columns * memory.width;
-  const uint64_t stride = pitch * memory.width;
-  return std::min(offset / stride * run + std::min(offset % stride, run), bytes());
+bool Panel::holds(uint64_t offset) const {
+  const uint64_t element = offset / memory.width;
+  return element >= first && element < end() &&
+         (is_dense_in_tensor() || (element - first) % pitch < memory.columns);
+}
+
+uint8_t* Panel::address_of(uint64_t offset) const {
+  const uint64_t element = offset / memory.width - first;
+  const uint64_t row = memory.rows == 1 ? 0 : element / pitch;
+  const uint64_t place = row * memory.row_stride + (element - row * pitch) * memory.column_stride;
+  return memory.data + place * memory.width + offset % memory.width;
 }
 
 ByteView Panel::read(Buffer<uint8_t>& scratch) const {
@@ -108,13 +113,13 @@ uint64_t Panel::locate(uint64_t lane, unsigned lane_width) const {
 }
 
 ByteView Panel::take_from(const Cell& cell, ByteView cell_bytes, Buffer<uint8_t>& scratch) const {
-  const uint8_t* start = &cell_bytes[first * memory.width - cell.offset];
+  const uint8_t* start = &cell_bytes[offset_in(cell)];
   return Panel{first, pitch, rows_at(start, memory, pitch), nullptr}.read(scratch);
 }
 
 void Panel::put_into(const Cell& cell, MutableByteView cell_bytes, ByteView bytes) const {
   copy_rows(rows_at(bytes.data(), memory, memory.columns),
-            rows_at(&cell_bytes[first * memory.width - cell.offset], memory, pitch));
+            rows_at(&cell_bytes[offset_in(cell)], memory, pitch));
 }
 
 uint64_t Panel::remainder(ByteView bytes) const {
@@ -129,12 +134,20 @@ uint64_t Panel::remainder(ByteView bytes) const {
 }
 
 std::vector<Panel> panels_of(const Placement& box, const TensorInfo& tensor) {
-  const Extents strides = row_major(placed_shape(tensor));
-  uint64_t first = 0;
+  StridedBox strided = {box.shape, box.data, box.strides, 0, row_major(placed_shape(tensor))};
+  for (size_t i = 0; i < box.offset.size(); ++i)
+    strided.first += box.offset[i] * strided.tensor_strides[i];
+  return panels_of(strided, tensor.dtype, box.device.get());
+}
+
+std::vector<Panel> panels_of(const StridedBox& box, DType dtype, Device* device) {
+  std::vector<Axis> given;
+  given.reserve(box.shape.size());
+  for (size_t i = 0; i < box.shape.size(); ++i)
+    given.push_back({box.shape[i], box.tensor_strides[i], box.strides[i]});
+  std::ranges::sort(given, std::greater(), &Axis::in_tensor);
   std::vector<Axis> axes;
-  for (size_t i = 0; i < strides.size(); ++i) {
-    first += box.offset[i] * strides[i];
-    Axis axis = {box.shape[i], strides[i], box.strides[i]};
+  for (Axis axis : given) {
     if (axis.size == 0) return {};
     if (axis.size == 1) continue;
     if (!axes.empty() && axes.back().in_tensor == axis.size * axis.in_tensor &&
@@ -149,13 +162,13 @@ std::vector<Panel> panels_of(const Placement& box, const TensorInfo& tensor) {
   if (axes.size() == 1) axes.insert(axes.begin(), {1, columns.size, columns.size});
   const Axis rows = axes.end()[-2];
   std::vector<Panel> panels;
-  unroll(std::span(axes).first(axes.size() - 2),
-         {first,
-          rows.in_tensor,
-          {box.data, element_bytes(tensor.dtype), rows.size, columns.size, rows.in_memory,
-           columns.in_memory},
-          box.device.get()},
-         panels);
+  unroll(
+      std::span(axes).first(axes.size() - 2),
+      {box.first,
+       rows.in_tensor,
+       {box.data, element_bytes(dtype), rows.size, columns.size, rows.in_memory, columns.in_memory},
+       device},
+      panels);
   return panels;
 }
 

@@ -3,6 +3,7 @@
 #include <weightpulse/placement.h>
 
 #include "base/buffer.h"
+#include "gpu/gpu.h"
 #include "tensor/schema.h"
 
 namespace weightpulse {
@@ -24,8 +25,14 @@ struct Panel {
   /// The element after the last.
   uint64_t end() const { return first + (memory.rows - 1) * pitch + memory.columns; }
   bool is_dense_in_tensor() const { return memory.rows == 1 || pitch == memory.columns; }
-  /// How many of its bytes precede byte `offset` of the tensor.
-  uint64_t bytes_before(uint64_t offset) const;
+  /// Whether it has byte `offset` of the tensor.
+  bool holds(uint64_t offset) const;
+  /// Where such a byte lies.
+  uint8_t* address_of(uint64_t offset) const;
+  /// The byte at which it starts, within a `cell` that it lies in.
+  uint64_t offset_in(const Cell& cell) const { return first * memory.width - cell.offset; }
+  /// It must lie within one cell.
+  gpu::Region region() const { return region_of(memory, pitch); }
 
   /// Its bytes, run after run: either in place, or in `scratch`.
   ByteView read(Buffer<uint8_t>& scratch) const;
@@ -40,6 +47,7 @@ struct Panel {
   uint64_t remainder(ByteView bytes) const;
 };
 
+std::vector<Panel> panels_of(const StridedBox& box, DType dtype, Device* device);
 /// `box` must have strides, and lie within `tensor`.
 std::vector<Panel> panels_of(const Placement& box, const TensorInfo& tensor);
 

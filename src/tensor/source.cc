@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/text.h"
+#include "kernels/crc.h"
 
 namespace weightpulse {
 
@@ -94,9 +95,16 @@ GpuCell CastSource::on_gpu(const Cell& cell) const {
   return wide;
 }
 
-bool is_on_gpus(const Source& source, const std::vector<Cell>& cells) {
-  return std::ranges::any_of(cells,
-                             [&](const Cell& cell) { return source.on_gpu(cell).gpu != nullptr; });
+std::vector<Panel> CastSource::panels(const Cell& cell) const {
+  if (schema_[cell.tensor].dtype != inner_.schema()[cell.tensor].dtype) return {};
+  return inner_.panels(cell);
+}
+
+bool is_on_gpus(const Source& source) {
+  for (size_t t = 0; t < source.schema().size(); ++t) {
+    if (source.on_gpu({t, 0, 0}).gpu != nullptr) return true;
+  }
+  return false;
 }
 
 std::vector<Gpu*> gpus_of(const Source& source) {
@@ -108,42 +116,41 @@ std::vector<Gpu*> gpus_of(const Source& source) {
   return gpus;
 }
 
-void for_each_batch(const std::vector<Cell>& cells, const Execution& execution,
-                    const std::function<void(size_t first, size_t end)>& body) {
-  // Some room is left for the last word of each cell, which counts in full.
-  constexpr uint64_t kMaxBytes = gpu::kBatchBytes - kCellBytes;
-  std::vector<size_t> starts = {0};
-  uint64_t total = 0;
-  uint64_t filled = 0;
-  for (size_t i = 0; i < cells.size(); ++i) {
-    total += cells[i].size;
-    filled += cells[i].size;
-    if (filled <= kMaxBytes) continue;
-    starts.push_back(i);
-    filled = cells[i].size;
-  }
-  starts.push_back(cells.size());
-  parallel_for(starts.size() - 1, threads_for(execution, total),
-               [&](size_t b, unsigned /*thread*/) { body(starts[b], starts[b + 1]); });
-}
-
 namespace {
 
 /// Has an entry for each of `cells`, which is empty unless a GPU hashed it.
 std::vector<std::optional<uint64_t>> hash_on_gpus(const Source& source,
                                                   const std::vector<Cell>& cells) {
-  GpuWork work;
+  GpuComparison comparison;
+  // Each task's cell, and how many of that cell's bytes follow the task's region.
+  std::vector<std::pair<size_t, uint64_t>> places;
+  const auto add = [&](Gpu& gpu, const gpu::CompareTask& task, size_t i, uint64_t start) {
+    comparison.add(gpu, {task, &gpu, places.size()});
+    places.emplace_back(i, cells[i].size - start - task.held.extent);
+  };
   for (size_t i = 0; i < cells.size(); ++i) {
-    const GpuCell far = source.on_gpu(cells[i]);
-    if (far.gpu == nullptr || far.gpu->is_pinned()) continue;
-    // For a cast it needs no old bytes, and any that can be read will do.
-    work.add(*far.gpu, {{.held = region_of(flat_rows(far.data, cells[i].size)),
-                         .fresh = far.narrowing != gpu::Narrowing::kNone ? far.data : nullptr,
-                         .number = i,
-                         .narrowing = far.narrowing}});
+    const GpuCell flat = source.on_gpu(cells[i]);
+    if (flat.gpu != nullptr && !flat.gpu->is_pinned()) {
+      const bool is_cast = flat.narrowing != gpu::Narrowing::kNone;
+      add(*flat.gpu,
+          {.held = flat_region(flat.data, cells[i].size),
+           .fresh = is_cast ? flat.data : nullptr,
+           .narrowing = flat.narrowing,
+           .only_hashes = true},
+          i, 0);
+      continue;
+    }
+    // The panels of a cell all lie on one device.
+    for (const Panel& panel : source.panels(cells[i])) {
+      if (Gpu* gpu = Gpu::of(panel.device))
+        add(*gpu, {panel.region()}, i, panel.offset_in(cells[i]));
+    }
   }
   std::vector<std::optional<uint64_t>> remainders(cells.size());
-  for (const gpu::Item& item : work.locate(nullptr)) remainders[item.task.number] = item.task.after;
+  for (const GpuComparison::Item& item : comparison.run()) {
+    const auto [i, rest] = places[item.number];
+    remainders[i] = remainders[i].value_or(0) ^ crc::join(item.task.after, 0, rest);
+  }
   return remainders;
 }
 

@@ -5,9 +5,9 @@
 
 #include "base/buffer.h"
 #include "base/parallel.h"
-#include "gpu/work.h"
+#include "gpu/compare.h"
 #include "kernels/kernels.h"
-#include "tensor/schema.h"
+#include "tensor/panel.h"
 
 namespace weightpulse {
 
@@ -44,6 +44,8 @@ class Source {
   virtual std::unique_ptr<Reader> reader() const = 0;
   /// A reader brings such a cell to the host, but most work is better done where it lies.
   virtual GpuCell on_gpu(const Cell& /*cell*/) const { return {}; }
+  /// Where the bytes of a whole cell lie in memory, if they do so as they are.
+  virtual std::vector<Panel> panels(const Cell& /*cell*/) const { return {}; }
   const Schema& schema() const { return schema_; }
   const Ties& ties() const { return ties_; }
 
@@ -77,6 +79,7 @@ class CastSource final : public Source {
   CastSource(const Source& inner, Schema wire);
   std::unique_ptr<Reader> reader() const override;
   GpuCell on_gpu(const Cell& cell) const override;
+  std::vector<Panel> panels(const Cell& cell) const override;
 
  private:
   class CastReader;
@@ -109,12 +112,10 @@ void for_each_cell(const std::vector<Cell>& cells, const Execution& execution,
   });
 }
 
-bool is_on_gpus(const Source& source, const std::vector<Cell>& cells);
+/// Whether a GPU has any of the tensors, as flat memory.
+bool is_on_gpus(const Source& source);
 /// The GPU of each tensor, as its keeper, or null.
 std::vector<Gpu*> gpus_of(const Source& source);
-/// Runs in parallel over stretches of `cells` that fill about one of a GPU's batches.
-void for_each_batch(const std::vector<Cell>& cells, const Execution& execution,
-                    const std::function<void(size_t first, size_t end)>& body);
 
 /// Reads all of `source` and returns each tensor's CRC. `visit` is as for `scan`.
 std::vector<uint64_t> scan_crcs(const Source& source, const Execution& execution,

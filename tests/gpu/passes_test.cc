@@ -98,32 +98,20 @@ TEST_P(GpuPasses, AllBitPatternsWithSignedZerosAndNanPayloads) {
   }
 }
 
-TEST_P(GpuPasses, MoreTensorsAndMoreChangesThanABatchHolds) {
+TEST_P(GpuPasses, ThousandsOfTensorsAndMoreChangesThanAQueueHolds) {
   Random random(7);
   Model many;
   for (int t = 0; t < 4200; ++t) many.add(std::to_string(t), DType::kBF16, {9});
   many = scrambled(many, 1);
   const Model next = altered(many, 0.1, random);
-  // One block, since the stand-in is slow to open thousands.
-  Model flat;
-  for (const Model* model : {static_cast<const Model*>(&many), &next}) {
-    Bytes& bytes = flat.add(model == &many ? "a" : "b", DType::kU8, {uint64_t{4200} * 18});
-    uint8_t* out = bytes.data();
-    for (const Tensor& tensor : model->view()) out = std::ranges::copy(tensor.data, out).out;
-  }
-  const GpuModel blocks(flat);
-  const auto split = [&](const MutableTensor& block) {
-    MutableWeights weights;
-    for (const Tensor& tensor : many.view())
-      weights.push_back({tensor.info, block.data.subspan(18 * weights.size(), 18), block.device});
-    return weights;
-  };
-  const MutableWeights held = split(blocks.target()[0]);
-  const Patch patch = diff(read_only(held), read_only(split(blocks.target()[1])), {GetParam()});
+  const GpuModel block(as_one_block(many));
+  const GpuModel next_block(as_one_block(next));
+  const MutableWeights held = split_up(block, many);
+  const Patch patch = diff(read_only(held), read_only(split_up(next_block, next)), {GetParam()});
   EXPECT_TRUE(patch.blob().read_all() ==
               diff(many.view(), next.view(), {GetParam()}).blob().read_all());
   weightpulse::apply(patch, held);
-  EXPECT_TRUE(blocks.read()["a"] == flat["b"]);
+  EXPECT_EQ(block.read(), as_one_block(next));
 
   Model large;
   large.add("w", DType::kF8E4M3, {22 << 20});
@@ -206,6 +194,33 @@ TEST_P(GpuPasses, AChainEqualsItsPatchesOneByOne) {
   }
 }
 
+TEST_P(GpuPasses, AChainOfAnyDensitiesGivesOneListOfChanges) {
+  Random random(10);
+  for (const DType dtype : {DType::kF4, DType::kF8E4M3, DType::kBF16, DType::kF32, DType::kI64}) {
+    Model start;
+    start.add("w", dtype, {6, 20'002});
+    start = scrambled(start, 1);
+    Model last = start;
+    std::vector<Patch> patches;
+    for (const double density : {0.01, 0.3, 0.0, 0.001, 1.0, 0.02}) {
+      SCOPED_TRACE(testing::Message() << to_string(dtype) << " at " << density);
+      Model next = density == 1 ? scrambled(last, 2) : altered(last, density, random);
+      patches.push_back(diff(last.view(), next.view(), {GetParam()}));
+      last = std::move(next);
+      const GpuModel held(start, 8);
+      const Update update = prepare(patches, held.target());
+      const TensorChanges changes = update.changes("w");
+      Bytes rebuilt = changes.is_whole ? changes.values : start["w"];
+      const unsigned unit = element_bytes(dtype);
+      for (size_t i = 0; i < changes.positions.size(); ++i)
+        std::copy_n(&changes.values[i * unit], unit, &rebuilt[changes.positions[i] * unit]);
+      EXPECT_TRUE(rebuilt == last["w"]);
+      update.commit();
+      EXPECT_EQ(held.read(), last);
+    }
+  }
+}
+
 TEST_P(GpuPasses, AnyFlippedBitOnTheGpuIsAWrongBase) {
   Trainer trainer(3000);
   const Model before = trainer.model();
@@ -240,19 +255,54 @@ TEST_P(GpuPasses, AlteredSegmentsAreRefusedOrHarmless) {
   EXPECT_GT(refused, 300);
 }
 
-TEST(GpuMemory, AWorkerKeepsNoMoreThanASixteenthAndTheStagingSize) {
+TEST(GpuMemory, AWorkerKeepsNoMoreThanASixteenthAnd16MiB) {
+  warm_up();
   Model before;
   before.add("w", DType::kU8, {40 << 20});
   Model after = before;
-  for (size_t i = 0; i < after["w"].size(); i += 9) ++after["w"][i];
+  for (size_t i = 0; i < after["w"].size(); i += 5) ++after["w"][i];
   const GpuModel held(before);
   StandInCounters& counters = *stand_in_counters();
-  const int64_t idle = counters.peak = counters.held;
-  weightpulse::apply(diff(before.view(), after.view(), {Codec::kAbsolute}), held.target());
+  const Patch patch = diff(before.view(), after.view(), {Codec::kAbsolute});
+  (void)prepare(patch, held.target(), {1});  // Lists this long make a queue's buffers grow.
+  const StandInCounters idle = counters;
+  const Update update = prepare(patch, held.target(), {1});
+  // The changes take 24 MiB. The rest wait in pinned memory, and have a window of their size.
+  const int64_t crossing = traffic_of([&] { update.commit(); });
+  const int64_t kept = counters.held - idle.held - crossing;
+  EXPECT_NEAR(kept + crossing, 24 << 20, 20'000);
+  EXPECT_LE(kept, (40 << 20) / 16 + (16 << 20));
   EXPECT_EQ(held.read(), after);
-  // All the changes would take 23 MB.
-  EXPECT_GT(counters.peak - idle, 17 << 20);
-  EXPECT_LE(counters.peak - idle, (40 << 20) / 16 + (16 << 20));
+}
+
+TEST(GpuMemory, ChangesWaitInPinnedMemoryWhenTheGpuIsFull) {
+  warm_up();
+  Random random(3);
+  Model before;
+  before.add("lists", DType::kBF16, {4 << 20});
+  before.add("nearly all", DType::kBF16, {1 << 19});
+  before.add("noise", DType::kBF16, {1 << 19});
+  Model after = before = scrambled(before, 1);
+  nudge(after, 50, random);
+  for (size_t i = 0; i < after["nearly all"].size(); i += 2) ++after["nearly all"][i];
+  after["noise"] = noise(1 << 20, random);
+  const Patch patch = diff(before.view(), after.view());
+  const GpuModel held(before);
+  StandInCounters& counters = *stand_in_counters();
+  // There is room for one thread's scratch memory, and nothing beside it.
+  counters.most_held = counters.held + (5 << 20) + 1000;
+  std::optional<Update> prepared;
+  EXPECT_ERROR(prepared = prepare(patch, held.target(), {1}), "^no error");
+  counters.most_held = 0;
+  const Update& update = prepared.value();
+  Model near = before;
+  const Update expected = prepare(patch, near.target());
+  for (const std::string& name : expected.changed_tensors())
+    EXPECT_TRUE(update.changes(name).values == expected.changes(name).values) << name;
+  const int64_t allocations = counters.allocations;
+  EXPECT_GT(traffic_of([&] { update.commit(); }), 2 << 20);
+  EXPECT_EQ(counters.allocations, allocations);
+  EXPECT_EQ(held.read(), after);
 }
 
 TEST(GpuMemory, PositionsBeyond32Bits) {

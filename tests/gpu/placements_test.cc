@@ -110,7 +110,26 @@ TEST(GpuPlacements, SlicesMoveOnlyTheirChangesAndDamageIsRepaired) {
   }
 }
 
+TEST(GpuPlacements, AJoinAndASurveyNeverReadTheModelToTheHost) {
+  for (const bool has_checkpoint : {false, true}) {
+    PlacedRun run(2, Codec::kAbsolute);
+    run.model.add("o", DType::kBF16, {4096, 6144});
+    run.model = scrambled(run.model, 1);
+    for (uint64_t rank = 0; rank < 2; ++rank) {
+      run.ranks[rank]->add(run.info("o"), {0, rank * 3072}, {4096, 3072}, {0, 1});
+      run.ranks[rank]->lists.needs_proof = has_checkpoint;
+    }
+    if (has_checkpoint) run.start_engine();
+    move_to_gpus(run);
+    run.publish();
+    const auto size = static_cast<int64_t>(run.model["o"].size());
+    EXPECT_LT(traffic_of([&] { run.follow(); }), has_checkpoint ? size / 100 : size * 101 / 100);
+  }
+}
+
 TEST(GpuPlacements, AFailedAllocationOnOneRankFailsAllAndWritesNothing) {
+  warm_up(0);
+  warm_up(1);
   PlacedRun run(2, Codec::kAbsolute);
   run.add_layer();
   const auto far = move_to_gpus(run);
@@ -132,7 +151,8 @@ TEST(GpuPlacements, AFailedAllocationOnOneRankFailsAllAndWritesNothing) {
           EXPECT_TRUE(rank->holds(has_failed ? before : run.model));
         run.follow();
       });
-  EXPECT_EQ(failures, 2);
+  // Each rank has its scratch memory, its changes and the tasks that write them.
+  EXPECT_GE(failures, 6);
 }
 
 }  // namespace

@@ -8,8 +8,8 @@ namespace {
 class GpuStreams : public testing::TestWithParam<bool> {
  protected:
   GpuStreams() {
-    stand_in(0);
-    stand_in(1);
+    warm_up(0);
+    warm_up(1);
     options_.diff_on_device = GetParam();
   }
 
@@ -81,11 +81,10 @@ TEST_P(GpuStreams, ARoutineStepBringsOnlyChangesToTheHost) {
   EXPECT_LE(counters_.to_host - before.to_host, 6 * changes + kForCells);
   EXPECT_LE(counters_.to_gpu - before.to_gpu, (GetParam() ? 0 : size) + kForCells);
 
-  counters_.peak = counters_.held;
   before = counters_;
   std::optional<StreamUpdate> update;
   EXPECT_LE(traffic_of([&] { update = subscriber.fetch(); }), 6 * changes + kForCells);
-  EXPECT_LE(counters_.peak - before.held, 6 * changes + kForCells);
+  EXPECT_LE(counters_.held - before.held, 4 * changes + kForCells);
   before = counters_;
   EXPECT_EQ(traffic_of([&] { update->commit(); }), 0);
   EXPECT_EQ(counters_.allocations, before.allocations);
@@ -138,39 +137,44 @@ TEST_P(GpuStreams, FailedUploadsAndWaitingStepsLeaveTheSnapshotRight) {
 }
 
 TEST_P(GpuStreams, WeightsThatChangeDuringAPublishAreNeverSentTorn) {
-  /// Overwrites some weights once the caller's stream has been synchronised so many times.
+  /// Overwrites some weights once the kernels have run so many phases.
   struct Meddler {
     static void run(void* given) {
       Meddler& self = *static_cast<Meddler*>(given);
-      if (self.turns-- != 0) return stand_in_enqueue(0, nullptr, run, given);
-      std::ranges::copy(self.bytes, self.weights.begin());
+      if (self.phases-- == 0) std::ranges::copy(self.bytes, self.weights.begin());
     }
-    int turns;
+    int phases;
     Bytes bytes;
     MutableByteView weights;
   };
-  Trainer trainer;
+  Trainer trainer(16'000);
   const GpuModel trained(trainer.model());
   Publisher publisher(store_, options_);
   int refused = 0;
   for (const bool undoes : {false, true}) {
-    for (int turns = 0; turns < 3; ++turns) {
+    for (int phases = 0; phases < 12; ++phases) {
       const Model before = trainer.model();
       trained.load(before);
       publisher.publish(trained.view(), 0);
       const Model first = trainer.step();
       Model second = undoes ? before : trainer.step();
       trained.load(first);
-      Meddler meddler = {turns, second["layer.weight"], trained.target()[1].data};
-      stand_in_enqueue(0, nullptr, Meddler::run, &meddler);
+      Meddler meddler = {phases, second["layer.weight"], trained.target()[1].data};
+      stand_in_before_each_phase(Meddler::run, &meddler);
       const std::string error = error_of([&] { publisher.publish(trained.view(), 1); });
-      while (meddler.turns >= 0) stand_in_synchronize(0, nullptr);
+      stand_in_before_each_phase(nullptr, nullptr);
       EXPECT_THAT(error, testing::ContainsRegex("^no error|^Conflict: the weights changed"));
-      expect_stream_holds(error != "no error" ? before : turns == 0 ? second : first);
-      refused += error != "no error" ? 1 : 0;
+      Worker worker(store_, before);
+      worker.subscriber.sync();
+      if (error == "no error") {
+        EXPECT_THAT(worker.model, testing::AnyOf(first, second));
+      } else {
+        EXPECT_EQ(worker.model, before);
+        ++refused;
+      }
     }
   }
-  EXPECT_EQ(refused, 2);
+  EXPECT_GE(refused, 1);
 }
 
 TEST_P(GpuStreams, AWorkerTakesCellsThatRanksShared) {

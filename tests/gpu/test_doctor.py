@@ -67,7 +67,38 @@ print(counters()[2], counters()[4])
 """
     environment = os.environ | {"WEIGHTPULSE_CUDA": str(STAND_IN)}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
-    assert [round(int(size) / 1e6) for size in printed.split()] == [59, 18]
+    # The tables take half a megabyte. Each thread that was at work has left 4 MiB on both sides.
+    on_gpu, pinned = map(int, printed.split())
+    assert round((on_gpu - pinned) / 1e5) == 5
+    assert pinned in range(4 << 20, 33 << 20, 4 << 20)
+
+
+@no_gpu
+def test_a_gpu_that_is_full_at_first_use_is_tried_again():
+    program = """
+import torch, weightpulse as wp
+from support.devices import device_of
+
+with device_of("stand-in") as device:
+    weights = {"w": torch.arange(1 << 20)}
+    held = device.on(weights)
+    for allowed in (1, 2, 3, 5, 8, 13, 30, 1000):
+        device.counters.failing = device.counters.allocations + allowed
+        try:
+            wp.digest(held)
+            break
+        except wp.IoError as error:
+            assert "out of memory" in str(error)
+    assert allowed > 13
+    device.counters.failing = device.counters.to_host = 0
+    assert wp.digest(held) == wp.digest(weights)
+    assert 0 < device.counters.to_host < 1000
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_the_real_plugin_says_that_it_has_no_gpu():

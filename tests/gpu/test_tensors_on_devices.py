@@ -1,6 +1,8 @@
 """Tensors on a GPU, through the backend and by the portable path."""
 
+import dataclasses
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -175,6 +177,23 @@ def test_work_follows_what_is_on_the_current_stream(gpu, tmp_path):
             update.commit()
         assert bits({"weight": seen[0]}) == before
         assert bits(served.state_dict()) == bits(expected)
+
+
+@pytest.mark.parametrize("diff_on_device", [False, True])
+def test_the_size_of_a_step_fills_in_when_it_is_read(gpu, diff_on_device, tmp_path):
+    trainer = Trainer()
+    worker = gpu.on(blank(trainer.weights()))
+    subscriber, steps, sizes = wp.Subscriber(tmp_path, worker), [], []
+    with wp.Publisher(tmp_path, background=True, diff_on_device=diff_on_device) as publisher:
+        for step in range(4):
+            steps.append(publisher.publish(gpu.on(trainer.step()), step))
+            early = steps[-1].bytes if step % 2 else None
+            sizes.append(subscriber.sync(60, sequence=step + 1).bytes)
+            assert early in (None, sizes[-1])
+            assert bits(worker) == bits(trainer.weights())
+    assert [dataclasses.asdict(each)["bytes"] for each in steps] == sizes
+    assert pickle.loads(pickle.dumps(steps)) == steps
+    assert dataclasses.replace(steps[0], step=9).bytes == sizes[0]
 
 
 def test_the_profiler_counts_the_same(device):

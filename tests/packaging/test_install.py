@@ -104,6 +104,7 @@ def test_a_clean_environment_gets_the_command_and_the_package(source, tmp_path, 
 
 def test_the_library_exports_what_the_headers_declare_and_nothing_else():
     declared = {"Publisher::Delete::operator", "ShardedPublisher::Delete::operator"}
+    declared.add("ByteCount::operator unsigned long")
     for each in api.cpp_declarations():
         if found := re.search(
             r"^(?:class|struct) (\w+)|(~?\w+|operator\S+?)\((?!\)>)",

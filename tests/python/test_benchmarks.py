@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -60,10 +61,18 @@ def test_every_method_crosses_links_that_are_really_limited(tmp_path):
 
 
 def test_a_dry_run_of_the_gpu_benchmark_keeps_every_worker_identical():
-    command = [sys.executable, ROOT / "benchmarks/gpu.py", "--device=cpu", "--gigabytes=0.004"]
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/gpu.py",
+        "--device=cpu",
+        "--gigabytes=0.004",
+        "--portable",
+    ]
     table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "no GPU" in table
-    assert len([line for line in table.splitlines() if line.startswith("|")]) == 2 + 5
+    methods = re.findall(r"^\| ([^|]+?) +\| 5 ", table, re.MULTILINE)
+    assert len(set(methods)) == 5
+    assert "A join" in table
 
 
 def test_the_share_that_rounding_hides_is_that_of_a_known_step(tmp_path):

@@ -151,7 +151,7 @@ TEST(PeriodicAnchor, IsEncodedBesideThePatchesBehindIt) {
   Trainer trainer;
   Event overtaken;
   std::atomic<uint64_t> anchors = 0;
-  // The pin is read after the report of the tensor before, and so after the patches.
+  // The frozen snapshot is read after the report of the tensor before, and so after the patches.
   const Progress hold = [&](std::string_view stage, uint64_t, uint64_t) {
     if (stage != "compressing" || anchors != 1) return;
     ++anchors;

@@ -25,7 +25,16 @@ _DLPACK_CUDA = 2
 class Counters(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int64)
-        for name in ("to_gpu", "to_host", "held", "peak", "pinned", "allocations", "failing")
+        for name in (
+            "to_gpu",
+            "to_host",
+            "held",
+            "peak",
+            "pinned",
+            "allocations",
+            "failing",
+            "most_held",
+        )
     ]
 
 

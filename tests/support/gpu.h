@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstring>
+#include <deque>
 
+#include "gpu/queue.h"
 #include "gpu/stand_in/controls.h"
 #include "support/model.h"
 
@@ -12,6 +14,26 @@ inline std::shared_ptr<CudaDevice> stand_in(int gpu = 0, void* stream = nullptr)
   static const int once = ::setenv("WEIGHTPULSE_CUDA", "libweightpulse_stand_in.so", 1);
   EXPECT_EQ(once, 0);
   return cuda_device(gpu, stream);
+}
+
+/// Gives a GPU the buffers that it would otherwise get as threads first need them, so that a test
+/// which counts memory or allocations sees only those of its own work.
+inline void warm_up(int gpu = 0) {
+  GpuContext& context = Gpu::of(stand_in(gpu).get())->context();
+  std::deque<GpuQueue> queues;
+  for (int i = 0; i < 8; ++i) queues.emplace_back(context).begin(1);
+}
+
+/// Moves one in `period` of the 16-bit lanes to a neighbouring value, and returns how many.
+inline int64_t nudge(Model& model, size_t period, Random& random) {
+  int64_t count = 0;
+  for (auto& [name, tensor] : model.tensors) {
+    for (size_t i = 2 * (random() % period); i < tensor.bytes.size(); ++count) {
+      ++tensor.bytes[i];
+      i += 2 * (1 + random() % (2 * period - 1));
+    }
+  }
+  return count;
 }
 
 /// Runs `work` as a GPU would, with its memory open. It leaves the library's streams alone.
@@ -68,6 +90,27 @@ class GpuModel {
   std::vector<std::shared_ptr<uint8_t>> memory_;
   MutableWeights weights_;
 };
+
+/// Views the first tensor of `block` as many tensors, each like one of `model`.
+inline MutableWeights split_up(const GpuModel& block, const Model& model) {
+  MutableWeights weights;
+  MutableByteView rest = block.target().front().data;
+  for (const Tensor& tensor : model.view()) {
+    weights.push_back({tensor.info, rest.first(tensor.data.size()), block.target().front().device});
+    rest = rest.subspan(tensor.data.size());
+  }
+  return weights;
+}
+
+/// All of a model's bytes in one tensor, since the stand-in is slow to open thousands of blocks.
+inline Model as_one_block(const Model& model) {
+  Bytes all;
+  for (const Tensor& tensor : model.view())
+    all.insert(all.end(), tensor.data.begin(), tensor.data.end());
+  Model block;
+  block.add("all", DType::kU8, {all.size()}) = all;
+  return block;
+}
 
 /// Calls `attempt` with its first allocation failing, then its second, until it needs no more.
 /// Returns how many failed.

@@ -34,11 +34,33 @@ if TYPE_CHECKING:
     from weightpulse._quantize.quantizer import Quantizer
 
 
+class _BytesWhenRead:
+    """The field `bytes`, which may be given as a count that the background is still working out."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        if instance is None:
+            return self
+        value = vars(instance)["bytes"]
+        return value.wait() if isinstance(value, _core.ByteCount) else value
+
+    def __set__(self, instance: object, value: int | _core.ByteCount) -> None:
+        vars(instance)["bytes"] = value
+
+
+def knows_bytes(published: Published) -> bool:
+    """Whether reading `published.bytes` would return at once."""
+    value = vars(published)["bytes"]
+    return not isinstance(value, _core.ByteCount) or value.is_known()
+
+
 @dataclass(frozen=True)
 class Published:
     """What one step came to. It gets `sequence`, unless a later step replaces it while it waits.
 
-    The call's time went to waiting for earlier uploads, encoding, and any upload in the foreground.
+    Reading `bytes` waits for any coding that is still going on in the background. It is 0 if that
+    fails or a later step overtakes it, and while another rank's share is over 30 seconds late.
+    The call's time went to waiting for earlier steps, comparing with any coding that is not left to
+    the background, and any upload in the foreground.
     """
 
     sequence: int
@@ -52,6 +74,12 @@ class Published:
     wait_seconds: float = field(default=0, compare=False)
     encode_seconds: float = field(default=0, compare=False)
     upload_seconds: float = field(default=0, compare=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"bytes": self.bytes}
+
+
+Published.bytes = _BytesWhenRead()  # type: ignore[assignment]
 
 
 def publisher_options(

@@ -8,7 +8,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from weightpulse import _core
 from weightpulse._devices.bits import as_integers
 from weightpulse._devices.portable import PortableDevice, wait_for
-from weightpulse._errors import IoError, NotFound, logger
+from weightpulse._errors import logger
 
 
 def on_nvidia(tensor: torch.Tensor) -> tuple[int, int] | None:
@@ -18,16 +18,14 @@ def on_nvidia(tensor: torch.Tensor) -> tuple[int, int] | None:
 
 @functools.cache
 def has_backend(gpu: int) -> bool:
-    try:
-        _core.Device.cuda(gpu)
-    except (NotFound, IoError) as error:
+    """Raises IoError if the GPU is too full to tell, so that the next call asks again."""
+    if fault := _core.cuda_fault(gpu):
         logger.warning(
             "%s. GPU %d takes the portable path, which is far slower and ignores diff_on_device",
-            error,
+            fault,
             gpu,
         )
-        return False
-    return True
+    return not fault
 
 
 class Devices:
@@ -55,7 +53,7 @@ class Devices:
         return portable.address_of(tensor), handle
 
     def join_streams(self) -> None:
-        """Put the core's next work on this thread's current streams, after all that is there.
+        """Have the core's next work follow all that is on this thread's current streams.
 
         It waits for them too, since another thread may choose other streams meanwhile.
         """

@@ -102,7 +102,10 @@ class Agent(TracedModel):
             return super().place(tensors, started_from)
         result: Future[Any] = Future()
         self._errands.put(lambda: _settle(result, lambda: self.place(tensors, started_from)))
-        return result.result()
+        placed = result.result()
+        # The new handles have the engine's stream, on which each pass would wait for a step.
+        self.devices.join_streams()
+        return placed
 
     def _fetch(self, order: Order) -> Reply:
         if not self._job or self._job.order != order:

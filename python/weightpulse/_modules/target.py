@@ -1,5 +1,6 @@
 """The worker's side of a module or a state dict: its tensors under the stream's names."""
 
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,8 +15,16 @@ from weightpulse._modules import adapters, pretrained
 from weightpulse._modules.forms import saved_forms
 from weightpulse._modules.live import Live, Tensors, is_flattened, local_if_whole, unwrapped
 from weightpulse._modules.trace import Untraceable
-from weightpulse._modules.views import Box, Views, Wire
-from weightpulse._tensors.borrowed import Transform, Weights, has_memory, is_distributed, tie_key
+from weightpulse._modules.views import Box, Views, Wire, row_major
+from weightpulse._tensors.borrowed import (
+    Strided,
+    Transform,
+    Weights,
+    has_memory,
+    is_distributed,
+    stored_shape,
+    tie_key,
+)
 from weightpulse._tensors.places import Addresses
 from weightpulse._tensors.target import Target, viewed
 
@@ -23,7 +32,10 @@ Wanted = Mapping[str, Mapping[str, Any]]
 
 
 class _Copy:
-    """Stands on the host for a tensor that is no plain view, and passes it on whole."""
+    """Stands on the host for a tensor that the module holds widened, twice, or without its padding.
+
+    It passes the tensor on whole.
+    """
 
     def __init__(self, wire: Wire, dtype: torch.dtype, places: list[tuple[Box, Any]]) -> None:
         self.host = torch.zeros(wire.shape, dtype=dtype, device="cpu")
@@ -58,6 +70,25 @@ def _copy(to: torch.Tensor, source: torch.Tensor) -> None:
     to.copy_(source)
 
 
+def _as_strided(wire: Wire, dtype: torch.dtype, places: list[tuple[Box, Any]]) -> Strided | None:
+    """Return None unless strided views of the `places` hold each element once, as it travels."""
+    views = []
+    for box, tensor in places:
+        if tensor.dtype != dtype or tensor.device != places[0][1].device:
+            return None
+        if tensor.is_conj() or tensor.is_neg() or not tensor.numel():
+            return None
+        if tensor.is_contiguous():
+            views.append((box.in_memory(tensor.detach()), box.wire_offset, box.wire_stride))
+        elif wire.is_view and wire.shape == tensor.shape:
+            views.append((tensor.detach(), 0, row_major(wire.shape)))
+        else:
+            return None
+    if len(places) != len(wire.boxes) or sum(v.numel() for v, *_ in views) != math.prod(wire.shape):
+        return None
+    return Strided(stored_shape(torch.empty(wire.shape, dtype=dtype, device="meta")), views)
+
+
 class Fitted(Target):
     """`tensors` seen through `views`. Those in `widened` are wider here than on the wire."""
 
@@ -70,7 +101,7 @@ class Fitted(Target):
             for name, owners in views.owners(wires).items()
         }
         self._copies: dict[str, _Copy] = {}
-        weights = {}
+        weights: dict[str, Any] = {}
         for name, wire in wires.items():
             distinct = {
                 (box, tie_key(tensors[each])): (box, tensors[each])
@@ -87,6 +118,8 @@ class Fitted(Target):
                 and dtype == first.dtype
             ):
                 weights[name] = wire.read(tensors.__getitem__)
+            elif strided := _as_strided(wire, dtype, list(distinct.values())):
+                weights[name] = strided
             else:
                 self._copies[name] = _Copy(wire, dtype, list(distinct.values()))
                 weights[name] = self._copies[name].host

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from weightpulse import _core
@@ -14,12 +15,26 @@ if TYPE_CHECKING:
 Weights = Mapping[str, Any]
 Model = Weights | Any  # A torch.nn.Module too.
 Transform = Callable[[str, Any], Mapping[str, Any]]
-Description = tuple[str, str, tuple[int, ...], int, int, _core.Device | None]
+Shape = tuple[int, ...]
+# The fields of the core's StridedBox, with an address for its memory.
+NativeBox = tuple[Shape, int, Shape, int, Shape]
+Description = tuple[str, str, Shape, int | list[NativeBox], int, _core.Device | None]
 
 DTENSOR_ADVICE = "is a DTensor, with no memory of its own; use weightpulse.torch.ShardedPublisher"
 ZERO3_ADVICE = (
     ", as DeepSpeed ZeRO-3 leaves of a partitioned parameter; give the module to ShardedPublisher"
 )
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A tensor whose elements lie in strided views of torch tensors, all on one device.
+
+    Each view comes with the offset and the strides that its elements have in the row-major tensor.
+    """
+
+    shape: Shape
+    views: list[tuple[Any, int, Shape]]
 
 
 class Borrowed:
@@ -36,7 +51,8 @@ class Borrowed:
         self._copies: dict[object, Any] = {}
         self._devices: Devices | None = None
         self.tensors = [self._describe(name, tensor) for name, tensor in weights.items()]
-        self.addresses = Addresses(dict(weights) if writable else None)
+        watched = {n: t for n, t in weights.items() if writable and not isinstance(t, Strided)}
+        self.addresses = Addresses(watched)
         self.join_streams()
 
     def let_go(self) -> bool:
@@ -59,6 +75,8 @@ class Borrowed:
             name.encode()
             if torch and isinstance(tensor, torch.Tensor):
                 return self._describe_torch(name, tensor, torch)
+            if isinstance(tensor, Strided):
+                return self._describe_strided(name, tensor)
             if numpy and isinstance(tensor, (numpy.ndarray, numpy.generic)):
                 return self._describe_numpy(name, tensor, numpy)
             raise InvalidArgument(f"is a {type(tensor).__name__}, not a torch or NumPy tensor")
@@ -82,10 +100,20 @@ class Borrowed:
                 self._copies[key] = tensor.resolve_conj().resolve_neg().contiguous()
             tensor = self._copies[key]
         self._owners.append(tensor)
-        address, device = self._reach(tensor) if is_on_device(tensor) else (tensor.data_ptr(), None)
+        address, device = self._reach(tensor)
         return name, dtype_name(tensor.dtype), stored_shape(tensor), address, tensor.nbytes, device
 
+    def _describe_strided(self, name: str, tensor: Strided) -> Description:
+        boxes: list[NativeBox] = []
+        for view, first, strides in tensor.views:
+            self._owners.append(view)
+            address, device = self._reach(view)
+            boxes.append((tuple(view.shape), address, view.stride(), first, strides))
+        return name, dtype_name(view.dtype), tensor.shape, boxes, 0, device
+
     def _reach(self, tensor: Any) -> tuple[int, _core.Device | None]:
+        if not is_on_device(tensor):
+            return tensor.data_ptr(), None
         from weightpulse._devices.handles import Devices
 
         self._devices = self._devices or Devices()

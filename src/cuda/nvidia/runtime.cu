@@ -10,7 +10,9 @@ namespace {
 void check(cudaError_t status, const std::string& what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or the next launch would report it again.
-  throw IoError("the GPU could not " + what + ": " + cudaGetErrorString(status));
+  const std::string message = "the GPU could not " + what + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw IoError(message);
 }
 
 cudaStream_t of(Stream stream) { return static_cast<cudaStream_t>(stream); }
@@ -38,6 +40,15 @@ struct Driver {
 const Driver& driver() {
   static const Driver loaded;
   return loaded;
+}
+
+template <typename Free>
+void free_quietly(int index, const Free& free) noexcept {
+  try {
+    const Scope scope(index);
+    check(free(), "free something");
+  } catch (const std::exception&) {
+  }
 }
 
 }  // namespace
@@ -75,8 +86,23 @@ Stream make_stream() {
   return stream;
 }
 
+void* record(Stream stream) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "make an event");
+  const cudaError_t status = cudaEventRecord(event, of(stream));
+  if (status != cudaSuccess) cudaEventDestroy(event);
+  check(status, "record an event");
+  return event;
+}
+
+void follow(Stream stream, void* event) {
+  check(cudaStreamWaitEvent(of(stream), static_cast<cudaEvent_t>(event)), "order its streams");
+}
+
+void wait(Stream stream) { check(cudaStreamSynchronize(of(stream)), "finish its work"); }
+
 // cudaFree would wait for the whole GPU, and so for other ranks' collectives.
-uint8_t* allocate(size_t size, Stream stream) {
+uint8_t* allocate(Stream stream, size_t size) {
   void* data = nullptr;
   check(cudaMallocAsync(&data, size, of(stream)), "allocate " + std::to_string(size) + " bytes");
   return static_cast<uint8_t*>(data);
@@ -84,24 +110,27 @@ uint8_t* allocate(size_t size, Stream stream) {
 
 uint8_t* allocate_pinned(size_t size) {
   void* data = nullptr;
-  check(cudaHostAlloc(&data, size, cudaHostAllocMapped | cudaHostAllocPortable),
+  check(cudaHostAlloc(&data, size, cudaHostAllocPortable),
         "pin " + std::to_string(size) + " bytes of the host's memory");
   return static_cast<uint8_t*>(data);
 }
 
-void release(int index, uint8_t* data, bool is_pinned, Stream stream) noexcept {
-  try {
-    const Scope scope(index);
-    check(is_pinned ? cudaFreeHost(data) : cudaFreeAsync(data, of(stream)), "free memory");
-    synchronize(stream);  // Only then does the pool hand it back, for the framework to use.
-  } catch (const std::exception&) {
-  }
-}
-
-void copy(void* to, const void* from, size_t size, Stream stream) {
+void copy(Stream stream, void* to, const void* from, size_t size) {
   check(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, of(stream)), "copy");
 }
 
-void synchronize(Stream stream) { check(cudaStreamSynchronize(of(stream)), "finish its work"); }
+void free_event(int index, void* event) noexcept {
+  free_quietly(index, [&] { return cudaEventDestroy(static_cast<cudaEvent_t>(event)); });
+}
+
+void free(int index, Stream stream, uint8_t* data) noexcept {
+  free_quietly(index, [&] { return cudaFreeAsync(data, of(stream)); });
+}
+
+void free_pinned(int index, uint8_t* data, size_t /*size*/) noexcept {
+  free_quietly(index, [&] { return cudaFreeHost(data); });
+}
+
+void check_launch() { check(cudaGetLastError(), "start a kernel"); }
 
 }  // namespace weightpulse::gpu::runtime

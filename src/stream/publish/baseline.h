@@ -12,7 +12,8 @@ class Baseline {
  public:
   virtual ~Baseline() = default;
 
-  const ShardPlan& plan() const { return plan_; }
+  const ShardPlan& plan() const { return *plan_; }
+  const std::shared_ptr<const ShardPlan>& shared_plan() const { return plan_; }
   /// A flat tensor for each of `plan().own()`.
   virtual const Source& source() const = 0;
 
@@ -28,14 +29,17 @@ class Baseline {
   /// Moves on by one step. Where it is kept, a second call with the same `edits` undoes the first.
   virtual void advance(const StreamContext& context, Edits& edits) = 0;
 
-  /// What `source` is now, for another thread to read while steps go on. Null if it cannot be kept
-  /// so. `take` and `resume` wait until it is dropped.
-  virtual std::shared_ptr<const Source> pin() { return nullptr; }
+  /// What `source` is now, for another thread to read while steps go on. Only one that is kept
+  /// has that. `take` and `resume` wait until it is dropped.
+  virtual std::shared_ptr<const Source> freeze() { return nullptr; }
   /// Waits until it is dropped, if another step would make it keep too much.
-  virtual void bound_pin() {}
+  virtual void bound_frozen() {}
 
  protected:
-  ShardPlan plan_;
+  void set_plan(ShardPlan plan) { plan_ = std::make_shared<ShardPlan>(std::move(plan)); }
+
+ private:
+  std::shared_ptr<const ShardPlan> plan_ = std::make_shared<ShardPlan>();
 };
 
 /// A copy in memory. `is_on_gpus` is as for a Snapshot.

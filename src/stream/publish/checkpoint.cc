@@ -50,9 +50,9 @@ class RebuiltBaseline final : public Baseline {
   void advance(const StreamContext& /*context*/, Edits& /*edits*/) override { before_.reset(); }
 
   void take(const StreamContext& /*context*/, ShardPlan plan, const Share& share) override {
-    plan_ = std::move(plan);
+    set_plan(std::move(plan));
     before_.reset();
-    after_ = std::make_unique<ShareRanges>(share, plan_.schema, plan_.own());
+    after_ = std::make_unique<ShareRanges>(share, this->plan().schema, this->plan().own());
   }
 
   void resume(const StreamContext& context, Group& /*group*/, ShardPlan plan, const Share& share,
@@ -61,9 +61,9 @@ class RebuiltBaseline final : public Baseline {
     RouteFinder routes(context, head);
     rebuilt_.emplace(routes, head.version, earlier_ ? &*earlier_ : nullptr,
                      earlier_ ? std::optional(scan(*earlier_, context.execution())) : std::nullopt);
-    if (rebuilt_->source().schema() != plan_.schema)
+    if (rebuilt_->source().schema() != this->plan().schema)
       throw CorruptData("a patch has other tensors than its record");
-    before_ = std::make_unique<RangeSource>(rebuilt_->source(), plan_.own());
+    before_ = std::make_unique<RangeSource>(rebuilt_->source(), this->plan().own());
   }
 
  private:

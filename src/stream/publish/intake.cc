@@ -92,20 +92,18 @@ Share CopyingIntake::finish() {
 }
 
 ComparingIntake::ComparingIntake(const PublisherOptions& options, const ShardPlan& plan,
-                                 const Source& snapshot, const Edits& waiting, const Digest& base)
+                                 const Source& snapshot, Diff& diff, const Edits* waiting,
+                                 const Digest& base)
     : StepIntake(options),
       plan_(plan),
       snapshot_(snapshot),
+      diff_(diff),
       waiting_(waiting),
       base_(base),
-      is_awaited_(plan.is_held),
-      edits_{cells_of(snapshot.schema(), snapshot.ties()), {}} {
-  edits_.edits.resize(edits_.cells.size());
-}
+      is_awaited_(plan.is_held) {}
 
-// `add_changes` builds on the waiting step's edits, and only those on the host are at hand.
 std::optional<Digest> ComparingIntake::base() const {
-  return waiting_.on_gpus.empty() ? std::optional(base_) : std::nullopt;
+  return waiting_ != nullptr ? std::optional(base_) : std::nullopt;
 }
 
 size_t ComparingIntake::claim(const TensorInfo& tensor) const {
@@ -127,7 +125,7 @@ void ComparingIntake::take(const Share& share) {
   const Execution& execution = options_.stream.execution;
   std::vector<size_t> places;
   for (const TensorInfo& tensor : share.wholes()) places.push_back(claim(tensor));
-  Part part;
+  std::vector<size_t> ranges;
   std::vector<Range> fresh;
   for (size_t i = 0; i < places.size(); ++i) {
     const size_t t = places[i];
@@ -135,7 +133,7 @@ void ComparingIntake::take(const Share& share) {
     for (const size_t r : plan_.own_of(t)) {
       const Range range = {t, plan_.own()[r].offset, plan_.own()[r].size};
       if (plan_.ties[t] == t) {
-        part.ranges.push_back(whole_tensor(snapshot_.schema(), r));
+        ranges.push_back(r);
         fresh.push_back(range);
       } else if (first == i || plan_.ties[places[first]] != plan_.ties[t]) {
         twin_crcs_.emplace_back(
@@ -143,21 +141,7 @@ void ComparingIntake::take(const Share& share) {
       }
     }
   }
-  const RangeSource before(snapshot_, part.ranges);
-  const uint64_t start = segments_.size();
-  Edits edits;
-  part.encoded = write_segments(
-      &before, ShareRanges(share, plan_.schema, fresh), before.ties(), options_.codec, execution,
-      [&](ByteView bytes) { segments_.append(bytes); }, &edits);
-  for (size_t i = 0; i < edits.cells.size(); ++i) {
-    const size_t r = part.ranges[edits.cells[i].tensor].tensor;
-    const auto first =
-        std::ranges::lower_bound(edits_.cells, r, {}, &Cell::tensor) - edits_.cells.begin();
-    edits_.edits[first + edits.cells[i].offset / kCellBytes] = std::move(edits.edits[i]);
-  }
-  edits_.on_gpus.append(std::move(edits.on_gpus));
-  starts_.push_back(start);
-  parts_.push_back(std::move(part));
+  if (!fresh.empty()) diff_.compare(ShareRanges(share, plan_.schema, fresh), ranges);
   for (const size_t t : places) is_awaited_[t] = false;
 }
 
@@ -167,34 +151,24 @@ void ComparingIntake::add_changes(const std::string& name, std::span<const int64
   const std::optional<size_t> found = find_tensor(plan_.schema, name);
   const size_t t = claim(found ? plan_.schema[*found] : TensorInfo{name});
   // Only a lone rank takes changes, so one range holds all of the tensor.
-  const Changed changed(snapshot_, *plan_.own_of(t).begin(), plan_.schema[t], waiting_, positions,
+  const Changed changed(snapshot_, *plan_.own_of(t).begin(), plan_.schema[t], *waiting_, positions,
                         values);
   take(Share(changed));
 }
 
-Encoded ComparingIntake::finish(const Sink& sink, Edits& edits) {
+void ComparingIntake::finish() const {
   if (const auto missing = std::find(is_awaited_.begin(), is_awaited_.end(), true);
       missing != is_awaited_.end()) {
     throw SchemaMismatch(concat("tensor ", quote(plan_.schema[missing - is_awaited_.begin()].name),
                                 " did not come", kAnchorAdvice));
   }
-  Joined joined = join(snapshot_.schema(), snapshot_.ties(), parts_);
+  if (twin_crcs_.empty()) return;
+  const std::vector<uint64_t> crcs = diff_.summary().new_crcs;
   for (const auto& [t, r, crc] : twin_crcs_) {
-    if (crc != joined.encoded.new_crcs[r])
+    if (crc != crcs[r])
       throw Conflict(
           concat("tensor ", quote(plan_.schema[t].name), " is no longer tied; publish again"));
   }
-  Buffer<uint8_t> bytes;
-  for (const Run& run : joined.runs) {
-    for (const uint64_t end = starts_[run.part] + run.size; starts_[run.part] < end;
-         starts_[run.part] += bytes.size()) {
-      segments_.read(starts_[run.part],
-                     bytes.reset(std::min<uint64_t>(kCellBytes, end - starts_[run.part])));
-      sink(bytes);
-    }
-  }
-  edits = std::move(edits_);
-  return std::move(joined.encoded);
 }
 
 }  // namespace weightpulse

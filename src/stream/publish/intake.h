@@ -1,6 +1,6 @@
 #pragma once
 
-#include "patch/join.h"
+#include "patch/diff.h"
 #include "stream/publish/shard_plan.h"
 #include "tensor/spooled_source.h"
 
@@ -38,20 +38,20 @@ class CopyingIntake final : public StepIntake {
   std::map<std::string, std::tuple<TensorInfo, uint64_t, Gpu*>> places_;
 };
 
-/// Encodes each tensor against the snapshot as it arrives, and keeps only the result.
+/// Compares each tensor with the snapshot as it arrives.
 class ComparingIntake final : public StepIntake {
  public:
   /// `snapshot` holds this rank's ranges of `plan`. The last published step has the digest `base`,
-  /// and is `snapshot` with `waiting` written.
+  /// and is `snapshot` with `waiting` written. That is null if those edits are not at hand.
   ComparingIntake(const PublisherOptions& options, const ShardPlan& plan, const Source& snapshot,
-                  const Edits& waiting, const Digest& base);
+                  Diff& diff, const Edits* waiting, const Digest& base);
   std::optional<Digest> base() const override;
   void add_changes(const std::string& name, std::span<const int64_t> positions,
                    ByteView values) override;
 
-  /// Writes the segments in order. Throws SchemaMismatch if a tensor has not come, and Conflict if
-  /// tensors that the plan ties have come to differ.
-  Encoded finish(const Sink& sink, Edits& edits);
+  /// Throws SchemaMismatch if a tensor has not come, and Conflict if tensors that the plan ties
+  /// have come to differ.
+  void finish() const;
 
  private:
   void take(const Share& share) override;
@@ -59,15 +59,12 @@ class ComparingIntake final : public StepIntake {
 
   const ShardPlan& plan_;
   const Source& snapshot_;
-  const Edits& waiting_;
+  Diff& diff_;
+  const Edits* waiting_;
   Digest base_;
   std::vector<bool> is_awaited_;
   /// The CRCs that ranges must have, from tied tensors that came without their first.
   std::vector<std::tuple<size_t, size_t, uint64_t>> twin_crcs_;  ///< A twin, a range and a CRC.
-  Spool segments_;
-  std::vector<Part> parts_;
-  std::vector<uint64_t> starts_;  ///< Of each part in `segments_`.
-  Edits edits_;
 };
 
 }  // namespace weightpulse

@@ -5,11 +5,14 @@
 #include "base/text.h"
 #include "group/collectives.h"
 #include "stream/format/splice.h"
+#include "stream/read/rebuilt.h"
 
 namespace weightpulse {
 namespace {
 
-void write_part(const Encoded& encoded, const std::vector<ObjectRef>& objects, WireWriter& out) {
+Bytes write_manifest(const Encoded& encoded, const std::vector<ObjectRef>& objects) {
+  Buffer<uint8_t> manifest;
+  WireWriter out(manifest);
   out.varint(objects.size());
   for (const ObjectRef& object : objects) {
     out.sized(as_bytes(object.key));
@@ -28,9 +31,10 @@ void write_part(const Encoded& encoded, const std::vector<ObjectRef>& objects, W
     out.fixed(segment.coding);
     out.fixed(segment.check);
   }
+  return {manifest.begin(), manifest.end()};
 }
 
-std::vector<ObjectRef> read_part(WireReader in, Part& part) {
+std::vector<ObjectRef> read_manifest(WireReader in, Part& part) {
   std::vector<ObjectRef> objects(in.varint());
   for (ObjectRef& object : objects) {
     object = {std::string(as_text(in.sized())), in.varint()};
@@ -74,14 +78,15 @@ std::vector<Run> runs_of_objects(const std::vector<Run>& of_ranks,
 }
 
 /// Joins what all the ranks encoded. The runs then count among `objects`.
-Joined join_ranks(Group& group, const ShardPlan& plan, const Encoded& encoded,
-                  const std::vector<ObjectRef>& own, std::vector<ObjectRef>& objects) {
+Joined join_ranks(const ShardPlan& plan, const std::vector<Bytes>& manifests,
+                  std::vector<ObjectRef>& objects) {
   std::vector<Part> parts;
   std::vector<std::vector<ObjectRef>> by_rank;
-  for (const Bytes& message :
-       exchange_written(group, [&](WireWriter& out) { write_part(encoded, own, out); }))
-    by_rank.push_back(
-        read_part(WireReader(message), parts.emplace_back(Part{plan.ranges[parts.size()], {}})));
+  by_rank.reserve(manifests.size());
+  for (const Bytes& manifest : manifests) {
+    Part& part = parts.emplace_back(Part{plan.ranges[parts.size()], {}});
+    by_rank.push_back(read_manifest(WireReader(manifest), part));
+  }
   Joined joined = join(plan.schema, plan.ties, parts);
   joined.runs = runs_of_objects(joined.runs, by_rank, objects);
   return joined;
@@ -89,73 +94,195 @@ Joined join_ranks(Group& group, const ShardPlan& plan, const Encoded& encoded,
 
 }  // namespace
 
-Digest joint_digest(Group& group, const ShardPlan& plan, const std::vector<uint64_t>& crcs) {
+Job::Outcome joint_outcome(Group& group, const ShardPlan& plan, const Encoded& own) {
   std::vector<ObjectRef> none;
-  return digest_of(plan.schema,
-                   join_ranks(group, plan, {0, crcs, crcs, {}}, {}, none).encoded.new_crcs);
+  const Encoded all = join_ranks(plan, group.exchange(write_manifest(own, {})), none).encoded;
+  return {digest_of(plan.schema, all.old_crcs), digest_of(plan.schema, all.new_crcs), all.changed};
 }
 
-Job::Job(const StreamContext& context, Group& group, const ShardPlan& plan, const Label& label,
-         const Encode& encode)
-    : context_(context), rank_(plan.rank), parts_(context, label.sequence, label.starts_early) {
-  const bool is_alone = plan.ranges.size() == 1;
+Digest joint_digest(Group& group, const ShardPlan& plan, const std::vector<uint64_t>& crcs) {
+  return joint_outcome(group, plan, {0, crcs, crcs, {}}).target;
+}
+
+Job::Job(const StreamContext& context, Group& group, std::shared_ptr<const ShardPlan> plan,
+         const Label& label, const Encode& encode)
+    : context_(context),
+      plan_(std::move(plan)),
+      label_(label),
+      parts_(context, label.sequence, label.starts_early) {
+  if (is_alone()) {
+    draft_alone(encode);
+  } else {
+    draft_joined(group.exchange(encode_parts(encode)));
+  }
+  summary_ = draft_->summary;
+  base_ = draft_->base;
+}
+
+Job::Job(const StreamContext& context, Group& group, std::shared_ptr<const ShardPlan> plan,
+         const Label& label, const Outcome& outcome, Encode encode)
+    : context_(context),
+      plan_(std::move(plan)),
+      label_(label),
+      parts_(context, label.sequence, label.starts_early) {
+  PendingSize::Look look;
+  if (!is_alone()) mailbox_.emplace(group, label.sequence);
+  if (plan_->rank != 0) {
+    look = [store = context.store().inner(), mailbox = *mailbox_]() -> std::optional<uint64_t> {
+      const std::optional<Bytes> message = mailbox.look(*store, 0);
+      return message ? std::optional(WireReader(*message).varint()) : std::nullopt;
+    };
+  }
+  size_ = std::make_shared<PendingSize>(std::move(look));
+  const uint64_t elements = untied_elements(plan_->schema, plan_->ties);
+  summary_ = {.sequence = label.sequence,
+              .step = label.step,
+              .digest = outcome.target,
+              .is_anchor = label.is_anchor,
+              .bytes = ByteCount(size_),
+              .dense_bytes = untied_bytes(plan_->schema, plan_->ties),
+              .changed = label.is_anchor ? elements : outcome.changed,
+              .elements = elements};
+  if (!label.is_anchor) base_ = outcome.base;
+  // If either task fails, no size is coming.
+  const auto guarded = [size = size_](std::function<void()> work) {
+    return [size, work = std::move(work)] {
+      try {
+        work();
+      } catch (...) {
+        size->note_ended();
+        throw;
+      }
+    };
+  };
+  coder_.emplace(guarded([this, encode = std::move(encode)] {
+    if (is_alone()) return draft_alone(encode);
+    manifest_ = encode_parts(encode);
+    size_->note_coded();
+  }));
+  if (mailbox_) mailer_.emplace(guarded([this] { exchange_by_mail(); }));
+}
+
+Job::~Job() {
+  mailer_.reset();
+  coder_.reset();
+  if (size_) size_->note_ended();
+}
+
+/// A small patch is one object. A large one that starts early is parts, and a splice of them.
+void Job::draft_alone(const Encode& encode) {
   std::vector<ObjectRef> parts;
-  draft_.emplace(context, label.step, [&](const Sink& sink) {
-    const bool is_one_object = is_alone && !label.starts_early;
-    if (is_one_object) write_header(sink);
-    // A lone rank's segments wait here until there are enough for a part.
+  draft_.emplace(context_, label_.step, [&](const Sink& sink) {
+    if (!label_.starts_early) write_header(sink);
+    // The segments wait here until there are enough for a part.
     Buffer<uint8_t> few;
-    uint64_t room = is_alone ? Parts::kFirstBytes : 0;
+    uint64_t room = Parts::kFirstBytes;
     const Sink to_parts = [&](ByteView bytes) {
       room -= std::min<uint64_t>(room, bytes.size());
       if (room != 0) return few.append(bytes);
       parts_.append(std::exchange(few, {}));
       parts_.append(bytes);
     };
-    Encoded encoded = encode(is_one_object ? sink : to_parts, edits_);
+    Encoded encoded = encode(label_.starts_early ? to_parts : sink, edits_);
     const std::vector<ObjectRef>& own = parts_.finish();
     own_parts_ = own.size();
-    Joined joined;
-    if (is_alone) {
-      joined = join(plan.schema, plan.ties, std::array{Part{plan.own(), std::move(encoded)}});
-      if (!own.empty()) joined.runs = runs_of_objects(joined.runs, {own}, parts);
-    } else {
-      joined = join_ranks(group, plan, encoded, own, parts);
-    }
-    Index index =
-        index_of(plan.schema, plan.ties, label.codec, std::move(joined.encoded), label.is_anchor);
-    if (!parts.empty()) {
-      write_splice(index, joined.runs, sink);
+    Joined joined =
+        join(plan_->schema, plan_->ties, std::array{Part{plan_->own(), std::move(encoded)}});
+    Index index = index_of(plan_->schema, plan_->ties, label_.codec, std::move(joined.encoded),
+                           label_.is_anchor);
+    if (!own.empty()) {
+      write_splice(index, runs_of_objects(joined.runs, {own}, parts), sink);
       return index;
     }
-    if (!is_one_object) write_header(sink);
+    if (label_.starts_early) write_header(sink);
     sink(few);
     write_tail(index, sink);
     return index;
   });
-  draft_->summary.sequence = label.sequence;
-  for (const ObjectRef& part : parts) draft_->summary.bytes += part.size;
-  draft_->parts = std::move(parts);
+  finish_draft(std::move(parts));
 }
 
-Version Job::version() const {
-  return {draft_->summary.sequence, draft_->summary.digest, draft_->summary.step};
+/// Returns this rank's manifest.
+Bytes Job::encode_parts(const Encode& encode) {
+  const Encoded encoded = encode([&](ByteView bytes) { parts_.append(bytes); }, edits_);
+  const std::vector<ObjectRef>& own = parts_.finish();
+  own_parts_ = own.size();
+  return write_manifest(encoded, own);
+}
+
+void Job::draft_joined(const std::vector<Bytes>& manifests) {
+  std::vector<ObjectRef> parts;
+  draft_.emplace(context_, label_.step, [&](const Sink& sink) {
+    Joined joined = join_ranks(*plan_, manifests, parts);
+    Index index = index_of(plan_->schema, plan_->ties, label_.codec, std::move(joined.encoded),
+                           label_.is_anchor);
+    if (parts.empty()) {
+      write_header(sink);
+      write_tail(index, sink);
+    } else {
+      write_splice(index, joined.runs, sink);
+    }
+    return index;
+  });
+  finish_draft(std::move(parts));
+}
+
+void Job::finish_draft(std::vector<ObjectRef> parts) {
+  uint64_t bytes = draft_->upload.size();
+  for (const ObjectRef& part : parts) bytes += part.size;
+  draft_->summary.sequence = label_.sequence;
+  draft_->summary.bytes = bytes;
+  draft_->parts = std::move(parts);
+  if (!is_deferred()) return;
+  check_rebuilt(draft_->summary.digest, version());
+  size_->set(bytes);
+}
+
+/// Each rank posts its manifest, but for rank 0, which joins them and posts the size of the result.
+void Job::exchange_by_mail() {
+  coder_->await();
+  Store& store = context_.store();
+  if (plan_->rank != 0) return mailbox_->post(store, plan_->rank, manifest_);
+  std::vector<Bytes> manifests(plan_->ranges.size());
+  manifests.front() = std::move(manifest_);
+  parallel_for(manifests.size() - 1, context_.store().connections_for(manifests.size() - 1),
+               [&](size_t i, unsigned /*thread*/) {
+                 std::optional<Bytes> found;
+                 await_in_store(concat("what rank ", i + 1, " has coded"),
+                                [&] { return (found = mailbox_->look(store, i + 1)).has_value(); });
+                 manifests[i + 1] = std::move(*found);
+               });
+  draft_joined(manifests);
+  Buffer<uint8_t> size;
+  WireWriter(size).varint(draft_->summary.bytes);
+  mailbox_->post(store, 0, size);
+}
+
+void Job::await_in_store(const std::string& what, const std::function<bool()>& is_there) const {
+  const Store& store = context_.store();
+  Backoff backoff(Seconds(0.002), Seconds(store.is_local() ? 0.02 : 0.25));
+  for (bool is_final = others_ended_; !is_there(); is_final = others_ended_) {
+    if (is_final) {
+      throw StoreError(concat("rank 0 does not see ", what, " in ", store.name(),
+                              "; all ranks must share one store, and be able to write to it"));
+    }
+    pause_for(backoff.next());
+  }
+}
+
+void Job::await_edits() {
+  if (coder_ && !label_.is_anchor) coder_->await();
 }
 
 void Job::store_parts() {
+  if (coder_) coder_->await();
   parts_.store();
-  if (rank_ != 0) return;
-  Store& store = context_.store();
-  Backoff backoff(Seconds(0.002), Seconds(store.is_local() ? 0.02 : 0.25));
+  if (mailer_) mailer_->await();
+  if (plan_->rank != 0) return;
+  draft_->metadata = metadata_;
   for (const ObjectRef& part : std::span(draft_->parts).subspan(own_parts_)) {
-    for (bool is_final = others_ended_; !is_stored(store, part); is_final = others_ended_) {
-      if (is_final) {
-        throw StoreError(concat("rank 0 does not see another rank's ", quote(part.key), " in ",
-                                store.name(),
-                                "; all ranks must share one store, and be able to write to it"));
-      }
-      pause_for(backoff.next());
-    }
+    await_in_store(concat("another rank's ", quote(part.key)),
+                   [&] { return is_stored(context_.store(), part); });
   }
 }
 

@@ -6,17 +6,18 @@
 
 #include "patch/join.h"
 #include "stream/format/draft.h"
+#include "stream/publish/mailbox.h"
 #include "stream/publish/parts.h"
+#include "stream/publish/pending_size.h"
 #include "stream/publish/shard_plan.h"
 
 namespace weightpulse {
 
 /// One patch or anchor on its way to the store, as one rank has it.
 ///
-/// Each of several ranks stores its segments as parts, and so does a lone one that starts early. A
-/// part's name is known before it is stored, so the ranks exchange names and upload on their own
-/// threads. Rank 0 watches the store for the parts, so no thread but the caller's ever takes part
-/// in a collective.
+/// Each of several ranks stores its segments as parts, and so does a lone one that starts early.
+/// Rank 0 needs the others' *manifests*, which name their parts and segments, and then watches the
+/// store for those parts. So no thread but the caller's ever takes part in a collective.
 class Job {
  public:
   /// Writes the segments of this rank's ranges, and lists their changes in any `edits`.
@@ -28,33 +29,73 @@ class Job {
     bool is_anchor;
     bool starts_early;  ///< A large one is stored while it is encoded.
   };
+  /// What all the ranks together have found, before any coding.
+  struct Outcome {
+    Digest base;  ///< It means nothing for an anchor.
+    Digest target;
+    uint64_t changed = 0;
+  };
 
-  /// Encodes, and joins the results of all ranks. A lone rank leaves `group` alone.
-  Job(const StreamContext& context, Group& group, const ShardPlan& plan, const Label& label,
-      const Encode& encode);
+  /// Encodes, and exchanges the manifests. A lone rank leaves `group` alone, here and below.
+  Job(const StreamContext& context, Group& group, std::shared_ptr<const ShardPlan> plan,
+      const Label& label, const Encode& encode);
+  /// A *deferred* job encodes on a thread of its own, and the manifests go through the store.
+  Job(const StreamContext& context, Group& group, std::shared_ptr<const ShardPlan> plan,
+      const Label& label, const Outcome& outcome, Encode encode);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
 
-  const Draft& draft() const { return *draft_; }
-  Version version() const;
-  void set_metadata(std::string_view metadata) { draft_->metadata = metadata; }
-  Edits& edits() { return edits_; }
+  bool is_deferred() const { return size_ != nullptr; }
+  const Published& summary() const { return summary_; }
+  /// Empty for an anchor.
+  const std::optional<Digest>& base() const { return base_; }
+  Version version() const { return {summary_.sequence, summary_.digest, summary_.step}; }
+  std::string& metadata() { return metadata_; }
   std::shared_ptr<const ModelDescription>& model() { return model_; }
 
-  /// Stores this rank's parts. Rank 0 then waits until it sees the others'.
+  /// Returns once `edits` is complete, and the patch needs the snapshot no more.
+  void await_edits();
+  Edits& edits() { return edits_; }
+
+  /// Stores this rank's parts. Rank 0 then waits until it sees the others', and has the `draft`.
   void store_parts();
-  /// Tells rank 0 that a part which it does not see by now will never come.
+  const Draft& draft() const { return *draft_; }
+  /// Tells rank 0 that what it does not see in the store by now will never come.
   void note_others_ended() { others_ended_ = true; }
 
  private:
+  bool is_alone() const { return plan_->ranges.size() == 1; }
+  void draft_alone(const Encode& encode);
+  Bytes encode_parts(const Encode& encode);
+  void draft_joined(const std::vector<Bytes>& manifests);
+  void finish_draft(std::vector<ObjectRef> parts);
+  void exchange_by_mail();
+  void await_in_store(const std::string& what, const std::function<bool()>& is_there) const;
+
   const StreamContext& context_;
-  unsigned rank_;
+  const std::shared_ptr<const ShardPlan> plan_;
+  const Label label_;
   Parts parts_;
   size_t own_parts_ = 0;
   Edits edits_;
+  Published summary_;
+  std::optional<Digest> base_;
+  std::string metadata_;
   std::shared_ptr<const ModelDescription> model_;
   std::optional<Draft> draft_;
   std::atomic<bool> others_ended_ = false;
+
+  // The rest is for a deferred job.
+  std::shared_ptr<PendingSize> size_;
+  std::optional<Mailbox> mailbox_;
+  Bytes manifest_;
+  std::optional<Task> coder_;
+  std::optional<Task> mailer_;
 };
 
+/// What the CRCs and counts of every rank's ranges add up to. Collective.
+Job::Outcome joint_outcome(Group& group, const ShardPlan& plan, const Encoded& own);
 /// The digest of the weights whose ranges on this rank have these CRCs. Collective.
 Digest joint_digest(Group& group, const ShardPlan& plan, const std::vector<uint64_t>& crcs);
 

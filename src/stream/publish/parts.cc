@@ -56,12 +56,11 @@ void Parts::store_closed() {
 }
 
 void Parts::store() {
-  if (!sender_) {
+  if (sender_) {
+    sender_->await();
+  } else {
     store_closed();
-    return;
   }
-  sender_->wait(Seconds::max());
-  if (const std::exception_ptr failure = sender_->failure()) std::rethrow_exception(failure);
 }
 
 }  // namespace weightpulse

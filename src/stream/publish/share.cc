@@ -50,7 +50,7 @@ Bytes identity_of(const Weights& weights) {
   Buffer<uint8_t> identity;
   WireWriter out(identity);
   for (const Tensor& tensor : weights) {
-    if (tensor.device && Gpu::of(tensor.device.get()) == nullptr) return {};
+    if (tensor.boxes || (tensor.device && Gpu::of(tensor.device.get()) == nullptr)) return {};
     write_tensor_info(tensor.info, out);
     out.fixed(reinterpret_cast<uintptr_t>(tensor.data.data()));
     out.varint(tensor.data.size());

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "group/collectives.h"
-#include "patch/pinned.h"
+#include "patch/frozen.h"
 #include "stream/publish/baseline.h"
 #include "stream/publish/job.h"
 #include "stream/read/rebuilt.h"
@@ -12,8 +12,8 @@ namespace {
 
 // The ranks pass each other this many cells at a time, which bounds their memory.
 constexpr size_t kCellsPerExchange = 8;
-// A pin keeps about this fraction of the weights at most.
-constexpr uint64_t kPinnedShare = 8;
+// A frozen snapshot keeps about this fraction of the weights at most.
+constexpr uint64_t kFrozenShare = 8;
 
 /// New ranges, read from an earlier snapshot where that has them and from `fresh` elsewhere.
 class CarriedRanges final : public Source {
@@ -121,97 +121,99 @@ class SnapshotBaseline final : public Baseline {
   const Source& source() const override { return snapshot_->source(); }
   bool is_kept() const override { return true; }
   void advance(const StreamContext& context, Edits& edits) override {
-    const std::scoped_lock lock(pin_mutex_);
+    const std::scoped_lock lock(frozen_mutex_);
     step_bytes_ = 0;
     for (const Edit& edit : edits.edits) step_bytes_ += edit.footprint();
-    pinned_bytes_ += step_bytes_;
-    if (pinned_) {
-      pinned_->swap_with(edits, context.execution());
+    for (const GpuEdits::Entry& entry : edits.on_gpus.entries())
+      step_bytes_ += entry.count * (sizeof(uint16_t) + entry.list.width);
+    frozen_bytes_ += step_bytes_;
+    if (frozen_) {
+      frozen_->swap_with(edits, context.execution());
     } else {
       snapshot_->swap_with(edits, context.execution());
     }
   }
 
-  std::shared_ptr<const Source> pin() override {
-    const std::scoped_lock lock(pin_mutex_);
-    if (!snapshot_->is_on_host()) return nullptr;
-    pinned_bytes_ = 0;
-    return {&pinned_.emplace(*snapshot_), [this](const Source* /*pinned*/) {
-              const std::scoped_lock dropping(pin_mutex_);
-              pinned_.reset();
-              unpinned_.notify_all();
+  std::shared_ptr<const Source> freeze() override {
+    const std::scoped_lock lock(frozen_mutex_);
+    frozen_bytes_ = 0;
+    return {&frozen_.emplace(*snapshot_), [this](const Source* /*frozen*/) {
+              const std::scoped_lock dropping(frozen_mutex_);
+              frozen_.reset();
+              thawed_.notify_all();
             }};
   }
 
-  void bound_pin() override {
-    std::unique_lock lock(pin_mutex_);
-    if (!pinned_ || pinned_bytes_ + step_bytes_ <=
-                        untied_bytes(source().schema(), source().ties()) / kPinnedShare)
+  void bound_frozen() override {
+    std::unique_lock lock(frozen_mutex_);
+    if (!frozen_ || frozen_bytes_ + step_bytes_ <=
+                        untied_bytes(source().schema(), source().ties()) / kFrozenShare)
       return;
     lock.unlock();
-    await_unpinned();
+    await_thawed();
   }
 
-  void take(const StreamContext& context, ShardPlan plan, const Share& share) override {
-    await_unpinned();
+  void take(const StreamContext& context, ShardPlan next, const Share& share) override {
+    await_thawed();
     snapshot_.reset();
-    lay_out(context, std::move(plan), share);
+    lay_out(context, std::move(next), share);
   }
 
   /// Starts from the snapshot, or else from the trainer's own weights, so a trainer that resumed
   /// from a retained step downloads only patches. Each rank downloads only what it holds.
-  void resume(const StreamContext& context, Group& group, ShardPlan plan, const Share& share,
+  void resume(const StreamContext& context, Group& group, ShardPlan next, const Share& share,
               const Record& head) override {
-    await_unpinned();
-    lay_out(context, std::move(plan), share);
+    await_thawed();
+    lay_out(context, std::move(next), share);
     const Digest held = measure(context, group);
     if (held == head.version.digest) return;
-    const size_t size = plan_.ranges.size();
+    const size_t size = plan().ranges.size();
     std::vector<Patch> patches;
     run_patiently(group, size, [&] {
       const RouteFinder::Needs needs = std::bind_front(&SnapshotBaseline::needs, this);
       patches = RouteFinder(context, head).fetch(held, head.version, size == 1 ? nullptr : needs);
     });
     const Chain chain(patches);
-    if (chain.last().schema != plan_.schema)
+    if (chain.last().schema != plan().schema)
       throw CorruptData("a patch has other tensors than its record");
     // Tensors that the trainer ties may differ in that version.
-    const Ties ties = common_ties(plan_.ties, {chain.last().crcs.begin(), chain.last().crcs.end()});
-    lay_out(context, agree_on_plan(group, share, {plan_.schema, ties}), share);
+    const Ties ties =
+        common_ties(plan().ties, {chain.last().crcs.begin(), chain.last().crcs.end()});
+    lay_out(context, agree_on_plan(group, share, {plan().schema, ties}), share);
     patch(context, group, chain);
     check_rebuilt(measure(context, group), head.version);
   }
 
  private:
-  void await_unpinned() {
-    std::unique_lock lock(pin_mutex_);
-    wait_until(unpinned_, lock, [&] { return !pinned_; });
+  void await_thawed() {
+    std::unique_lock lock(frozen_mutex_);
+    wait_until(thawed_, lock, [&] { return !frozen_; });
   }
 
-  void lay_out(const StreamContext& context, ShardPlan plan, const Share& share) {
-    const ShareRanges fresh(share, plan.schema, plan.own());
+  void lay_out(const StreamContext& context, ShardPlan next, const Share& share) {
+    const ShareRanges fresh(share, next.schema, next.own());
     const auto copy = [&](const Source& source) {
       snapshot_ = std::make_unique<Snapshot>(source, source.ties(), context.execution(),
                                              fresh.gpus(), is_on_gpus_);
     };
-    if (!snapshot_ || plan.schema != plan_.schema) {
+    if (!snapshot_ || next.schema != plan().schema) {
       snapshot_.reset();
       copy(fresh);
-    } else if (plan.own() != plan_.own()) {
-      copy(CarriedRanges(plan, fresh, plan_, source()));
+    } else if (next.own() != plan().own()) {
+      copy(CarriedRanges(next, fresh, plan(), source()));
     }
-    plan_ = std::move(plan);
+    set_plan(std::move(next));
   }
 
   Digest measure(const StreamContext& context, Group& group) const {
-    return joint_digest(group, plan_, scan_crcs(source(), context.execution()));
+    return joint_digest(group, plan(), scan_crcs(source(), context.execution()));
   }
 
   bool needs(const std::string& name, const Cell& segment) const {
-    const std::optional<size_t> t = find_tensor(plan_.schema, name);
+    const std::optional<size_t> t = find_tensor(plan().schema, name);
     const uint64_t cell = segment.offset - segment.offset % kCellBytes;
-    return t && std::ranges::any_of(plan_.own_of(*t), [&](size_t r) {
-             const Range& range = plan_.own()[r];
+    return t && std::ranges::any_of(plan().own_of(*t), [&](size_t r) {
+             const Range& range = plan().own()[r];
              return range.offset < cell + kCellBytes && cell < range.offset + range.size;
            });
   }
@@ -223,11 +225,12 @@ class SnapshotBaseline final : public Baseline {
     std::vector<OwnPart> alone;
     std::vector<Cell> replayed;
     for (const Cell& flat : cells_of(source().schema(), source().ties())) {
-      const Range& range = plan_.own()[flat.tensor];
+      const Range& range = plan().own()[flat.tensor];
       const Cell part = {range.tensor, range.offset + flat.offset, flat.size};
       const uint64_t start = part.offset - part.offset % kCellBytes;
-      const Cell cell = {part.tensor, start,
-                         std::min<uint64_t>(kCellBytes, plan_.schema[part.tensor].bytes() - start)};
+      const Cell cell = {
+          part.tensor, start,
+          std::min<uint64_t>(kCellBytes, plan().schema[part.tensor].bytes() - start)};
       all.push_back({cell, part, snapshot_->source().panel(flat)});
       const bool needs_cell = is_straddled(chain, part);
       (needs_cell && has_base ? pooled : alone).push_back(all.back());
@@ -244,11 +247,11 @@ class SnapshotBaseline final : public Baseline {
 
   bool is_on_gpus_;
   std::unique_ptr<Snapshot> snapshot_;
-  std::mutex pin_mutex_;  ///< Guards the rest.
-  std::condition_variable unpinned_;
-  std::optional<PinnedSnapshot> pinned_;
+  std::mutex frozen_mutex_;  ///< Guards the rest.
+  std::condition_variable thawed_;
+  std::optional<FrozenSnapshot> frozen_;
   uint64_t step_bytes_ = 0;    ///< Of the last edits.
-  uint64_t pinned_bytes_ = 0;  ///< Of all since the pin.
+  uint64_t frozen_bytes_ = 0;  ///< Of all since it was frozen.
 };
 
 }  // namespace

@@ -22,18 +22,16 @@ void Upkeep::report(Committer* committer, std::string_view cause) const {
   context_.warn(concat("an anchor or prune failed, and will be tried again: ", cause));
 }
 
-void Upkeep::start(Committer* committer, const std::shared_ptr<Job>& anchor, DraftAnchor draft) {
-  if (committer != nullptr && anchor) committer->note_anchor(anchor->draft());
-  if (committer != nullptr) committer->note_upkeep_started(anchor || draft);
-  auto work = [this, committer, job = anchor, draft = std::move(draft),
-               head = committer != nullptr ? committer->head() : std::nullopt]() mutable {
+void Upkeep::start(Committer* committer, const std::shared_ptr<Job>& anchor) {
+  if (committer != nullptr && anchor && !anchor->is_deferred())
+    committer->note_anchor(anchor->draft());
+  if (committer != nullptr) committer->note_upkeep_started(anchor != nullptr);
+  auto work = [this, committer, job = anchor,
+               head = committer != nullptr ? committer->head() : std::nullopt] {
     try {
-      if (draft) {
-        job = std::exchange(draft, {})();
-        committer->note_anchor(job->draft());
-      }
       if (job) job->store_parts();
       if (!head) return;
+      if (job) committer->note_anchor(job->draft());
       const uint64_t sequence = head->version.sequence;
       if (job)
         add_link(context_, *head, job->draft().send(context_.store(), 0, sequence, sequence));
@@ -54,7 +52,7 @@ void Upkeep::start(Committer* committer, const std::shared_ptr<Job>& anchor, Dra
     work();
     return;
   }
-  auto task = std::make_shared<Task>([this, committer, work = std::move(work)]() mutable {
+  auto task = std::make_shared<Task>([this, committer, work = std::move(work)] {
     try {
       work();
     } catch (...) {

@@ -16,10 +16,8 @@ class Upkeep {
 
   /// Whether nothing is running, by the end of `timeout`.
   bool is_idle(Seconds timeout = Seconds(0)) const;
-  using DraftAnchor = std::function<std::shared_ptr<Job>()>;
-  /// Starts on the head of `committer`, which only rank 0 has. `anchor` may be null. A lone rank
-  /// may instead leave it to `draft`, which is then run beside the patches too.
-  void start(Committer* committer, const std::shared_ptr<Job>& anchor, DraftAnchor draft = {});
+  /// Starts on the head of `committer`, which only rank 0 has. `anchor` may be null.
+  void start(Committer* committer, const std::shared_ptr<Job>& anchor);
   void report(Committer* committer, std::string_view cause) const;
   /// See Job::note_others_ended.
   void note_others_ended() const;

@@ -36,11 +36,13 @@ UploadQueue::Hold UploadQueue::hold(const std::function<bool(const Status&)>& re
 void UploadQueue::push(std::shared_ptr<Job> job, Hold hold) {
   std::unique_lock lock(mutex_);
   ++steps_in_[job->version().sequence];
-  waiting_ = std::move(job);
+  waiting_.swap(job);
   status_.has_waiting = true;
   const bool was_idle = status_.state == State::kIdle;
   if (was_idle) enter(State::kStarting);
   lock.unlock();
+  // The step that was replaced may still be reading the snapshot, which the hold keeps as it is.
+  job.reset();
   hold.reset();
   if (!was_idle) return;
   if (!background_) {
@@ -93,7 +95,14 @@ std::shared_ptr<Job> UploadQueue::start_next() {
     lock.lock();
     if (head >= previous) break;
   }
-  wait_until(changed_, lock, [&] { return !is_held_; });
+  for (std::shared_ptr<Job> coded; coded != waiting_;) {
+    std::shared_ptr<Job> next = waiting_;
+    lock.unlock();
+    coded = std::move(next);
+    coded->await_edits();
+    lock.lock();
+    wait_until(changed_, lock, [&] { return !is_held_; });
+  }
   enter(State::kAdvancing);
   std::shared_ptr<Job> job = started_.emplace_back(std::move(waiting_));
   status_.has_waiting = false;
@@ -105,12 +114,15 @@ std::shared_ptr<Job> UploadQueue::start_next() {
 }
 
 void UploadQueue::confirm(const Version& committed) {
+  std::vector<std::shared_ptr<Job>> ended;  // Ending one may wait, so the lock goes first.
   const std::scoped_lock lock(mutex_);
   if (committed.sequence < status_.committed.sequence) return;
   status_.committed = committed;
   steps_in_.erase(steps_in_.begin(), steps_in_.upper_bound(committed.sequence));
-  while (!started_.empty() && started_.front()->version().sequence <= committed.sequence)
+  while (!started_.empty() && started_.front()->version().sequence <= committed.sequence) {
+    ended.push_back(std::move(started_.front()));
     started_.pop_front();
+  }
   changed_.notify_all();
 }
 
@@ -129,10 +141,11 @@ std::exception_ptr UploadQueue::reset() {
   std::unique_lock lock(mutex_);
   const std::deque<std::shared_ptr<Job>> started = std::exchange(started_, {});
   std::exception_ptr failure = std::exchange(failure_, nullptr);
-  waiting_.reset();
+  std::shared_ptr<Job> waiting = std::exchange(waiting_, nullptr);
   steps_in_.clear();
   status_ = {.committed = status_.committed};
   lock.unlock();
+  waiting.reset();
   for (const std::shared_ptr<Job>& job : std::views::reverse(started)) actions_.advance(*job);
   return failure;
 }

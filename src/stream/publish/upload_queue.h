@@ -15,7 +15,7 @@ class UploadQueue {
  public:
   enum class State : uint8_t {
     kIdle,        ///< To kStarting, by `push`.
-    kStarting,    ///< A step waits for a Hold to end, or for the step before it to be committed.
+    kStarting,    ///< A step waits for its coding, a Hold, or the commit of the step before it.
     kAdvancing,   ///< The snapshot is being edited.
     kUploading,   ///< To kIdle or kStarting; or by a failure, to kHalted.
     kCancelling,  ///< To kHalted.

@@ -150,14 +150,17 @@ Published Writer::publish_in_turn(const std::function<void(StepIntake&)>& fill, 
       return;
     }
     published = submit(true, metadata, [&] {
-      const Edits none;
-      Job* waiting = queue_->waiting();
-      ComparingIntake intake(options_, baseline_->plan(), baseline_->source(),
-                             waiting != nullptr ? waiting->edits() : none,
-                             waiting != nullptr ? waiting->version().digest : base_.digest);
-      return draft_patch(step, [&](const Sink& sink, Edits& edits) {
+      return draft_patch([&](const std::shared_ptr<Diff>& diff) {
+        const Edits none;
+        Job* waiting = queue_->waiting();
+        ComparingIntake intake(options_, baseline_->plan(), baseline_->source(), *diff,
+                               waiting == nullptr        ? &none
+                               : !waiting->is_deferred() ? &waiting->edits()
+                                                         : nullptr,
+                               waiting != nullptr ? waiting->version().digest : base_.digest);
         fill(intake);
-        return intake.finish(sink, edits);
+        intake.finish();
+        return draft_compared(step, diff, defers_patch(diff->has_used_gpus()));
       });
     });
   });
@@ -203,13 +206,14 @@ Published Writer::submit(bool routine, std::string_view metadata,
   const Seconds waited = lap();
   std::shared_ptr<Job> job = draft();
   job->model() = model_;
-  job->set_metadata(metadata);
-  Published published = job->draft().summary;
+  job->metadata() = metadata;
+  Published published = job->summary();
   published.wait = waited;
   // After this exchange either every rank queues the step, or none does. An upload that it builds
   // on may have failed meanwhile, and waiting for that throws the reason.
   if (std::ranges::any_of(exchange_status(), &UploadQueue::Status::is_stopped,
                           &RankStatus::queue)) {
+    job.reset();
     hold.reset();
     await(Goal::kNoUploads);
   }
@@ -363,15 +367,24 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
     context_->warn(*fault + "; publishing an anchor instead of a patch");
   }
   baseline_->take(*context_, plan_after({}), share);
-  return draft_anchor(*group_, baseline_->source(), head ? head->version.sequence + 1 : 1, step);
+  std::optional<Digest> digest;
+  if (background_) {
+    digest = joint_digest(*group_, baseline_->plan(),
+                          scan_crcs(baseline_->source(), context_->execution()));
+  }
+  return draft_anchor(*group_, borrow_baseline(), head ? head->version.sequence + 1 : 1, step,
+                      digest);
 }
 
-std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Job::Encode& encode) {
+std::shared_ptr<Job> Writer::draft_patch(
+    const std::function<std::shared_ptr<Job>(const std::shared_ptr<Diff>&)>& draft) {
   try {
-    auto job = std::make_shared<Job>(*context_, *group_, baseline_->plan(),
-                                     label(base_.sequence + 1, step, false), encode);
-    if (!baseline_->is_kept()) check_rebuilt(job->draft().base, base_);
-    if (job->draft().base != base_.digest)
+    const Source& before = baseline_->source();
+    std::shared_ptr<Job> job = draft(std::make_shared<Diff>(
+        before, before.ties(),
+        Diff::Options{options_.codec, context_->execution(), baseline_->is_kept(), &last_counts_}));
+    if (!baseline_->is_kept()) check_rebuilt(job->base(), base_);
+    if (job->base() != base_.digest)
       throw Conflict("the weights changed while they were being published; no version was made");
     return job;
   } catch (const Error& error) {
@@ -381,27 +394,54 @@ std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Job::Encode& encode
   }
 }
 
+/// On the host, a cell is coded while the comparison has it in cache, and parts upload meanwhile.
+bool Writer::defers_patch(bool uses_gpus) { return background_ && on_any_rank(*group_, uses_gpus); }
+
 std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Source& after) {
-  return draft_patch(step, [&](const Sink& sink, Edits& edits) {
-    return write_segments(&baseline_->source(), after, after.ties(), options_.codec,
-                          context_->execution(), sink, baseline_->is_kept() ? &edits : nullptr);
+  return draft_patch([&](const std::shared_ptr<Diff>& diff) {
+    if (defers_patch(is_on_gpus(after))) {
+      diff->compare(after);
+      return draft_compared(step, diff, true);
+    }
+    return std::make_shared<Job>(*context_, *group_, baseline_->shared_plan(),
+                                 label(base_.sequence + 1, step, false),
+                                 [&](const Sink& sink, Edits& edits) {
+                                   Encoded encoded = diff->compare_and_encode(after, sink);
+                                   edits = diff->take_edits();
+                                   return encoded;
+                                 });
   });
 }
 
-std::shared_ptr<Job> Writer::draft_anchor(Group& group, const Source& weights, uint64_t sequence,
-                                          int64_t step) {
-  return std::make_shared<Job>(*context_, group, baseline_->plan(), label(sequence, step, true),
-                               [&](const Sink& sink, Edits& /*edits*/) {
-                                 return write_segments(nullptr, weights, weights.ties(),
-                                                       options_.codec, context_->execution(), sink);
-                               });
+std::shared_ptr<Job> Writer::draft_compared(int64_t step, const std::shared_ptr<Diff>& diff,
+                                            bool is_deferred) {
+  const Job::Encode encode = [diff](const Sink& sink, Edits& edits) {
+    Encoded encoded = diff->encode(sink);
+    edits = diff->take_edits();
+    return encoded;
+  };
+  const auto& plan = baseline_->shared_plan();
+  const Job::Label patch = label(base_.sequence + 1, step, false);
+  if (!is_deferred) return std::make_shared<Job>(*context_, *group_, plan, patch, encode);
+  return std::make_shared<Job>(*context_, *group_, plan, patch,
+                               joint_outcome(*group_, *plan, diff->summary()), encode);
 }
 
-std::shared_ptr<Job> Writer::draft_anchor(Group& group, const Source& weights,
-                                          const Version& version) {
-  std::shared_ptr<Job> anchor = draft_anchor(group, weights, version.sequence, version.step);
-  check_rebuilt(anchor->version().digest, version);
-  return anchor;
+std::shared_ptr<Job> Writer::draft_anchor(Group& group, std::shared_ptr<const Source> weights,
+                                          uint64_t sequence, int64_t step,
+                                          const std::optional<Digest>& digest) {
+  Job::Encode encode = [this, weights = std::move(weights)](const Sink& sink, Edits& /*edits*/) {
+    return write_anchor_segments(*weights, context_->execution(), sink);
+  };
+  const auto& plan = baseline_->shared_plan();
+  const Job::Label anchor = label(sequence, step, true);
+  if (!digest) return std::make_shared<Job>(*context_, group, plan, anchor, encode);
+  return std::make_shared<Job>(*context_, group, plan, anchor, Job::Outcome{.target = *digest},
+                               std::move(encode));
+}
+
+std::shared_ptr<const Source> Writer::borrow_baseline() const {
+  return {std::shared_ptr<void>(), &baseline_->source()};
 }
 
 /// A step behind another would only take the link from it, and may yet be replaced.
@@ -418,7 +458,7 @@ void Writer::advance(Job& job) {
 /// On the uploader's thread.
 void Writer::upload(Job& job) {
   job.store_parts();
-  if (!committer_) return;
+  if (!committer_) return baseline_->bound_frozen();
   queue_->confirm(committer_->commit(job.draft(), job.model()).version);
   // No step is compared meanwhile, so workers need not wait for the snapshot.
   if (!is_on_threads()) advance(job);
@@ -427,21 +467,8 @@ void Writer::upload(Job& job) {
   const Committer::Due due = upkeep_->is_idle() ? committer_->due() : Committer::Due::kNothing;
   anchor_due_ = due == Committer::Due::kAnchor && size_ > 1;
   if (due == Committer::Due::kPrune) upkeep_->start(committer(), nullptr);
-  if (due == Committer::Due::kAnchor && size_ == 1) start_lone_anchor();
-  baseline_->bound_pin();
-}
-
-void Writer::start_lone_anchor() {
-  std::shared_ptr<const Source> pinned = background_ ? baseline_->pin() : nullptr;
-  if (!pinned) {
-    Group alone;
-    start_anchor(alone);
-    return;
-  }
-  upkeep_->start(committer(), nullptr, [this, pinned = std::move(pinned), version = base_] {
-    Group alone;
-    return draft_anchor(alone, *pinned, version);
-  });
+  if (Group alone; due == Committer::Due::kAnchor && size_ == 1) start_anchor(alone);
+  baseline_->bound_frozen();
 }
 
 void Writer::start_anchor(Group& group) {
@@ -450,8 +477,12 @@ void Writer::start_anchor(Group& group) {
   const auto unless_cancelled = [](const Error& error) {
     return error.kind() != ErrorKind::kCancelled;
   };
-  const std::optional<std::string> fault = tolerate(
-      group, unless_cancelled, [&] { anchor = draft_anchor(group, baseline_->source(), base_); });
+  const std::optional<std::string> fault = tolerate(group, unless_cancelled, [&] {
+    anchor =
+        draft_anchor(group, background_ ? baseline_->freeze() : borrow_baseline(), base_.sequence,
+                     base_.step, background_ ? std::optional(base_.digest) : std::nullopt);
+    check_rebuilt(anchor->version().digest, base_);
+  });
   if (fault) upkeep_->report(committer(), *fault);
   upkeep_->start(committer(), fault ? nullptr : anchor);
 }

@@ -75,11 +75,20 @@ class Writer {
 
   std::shared_ptr<Job> resume_else_anchor(const Share& share, int64_t step, bool anchor);
   std::optional<Record> refresh();
-  std::shared_ptr<Job> draft_patch(int64_t step, const Job::Encode& encode);
+  /// `draft` compares the step, by way of the Diff that it is given.
+  std::shared_ptr<Job> draft_patch(
+      const std::function<std::shared_ptr<Job>(const std::shared_ptr<Diff>&)>& draft);
   std::shared_ptr<Job> draft_patch(int64_t step, const Source& after);
-  std::shared_ptr<Job> draft_anchor(Group& group, const Source& weights, uint64_t sequence,
-                                    int64_t step);
-  std::shared_ptr<Job> draft_anchor(Group& group, const Source& weights, const Version& version);
+  std::shared_ptr<Job> draft_compared(int64_t step, const std::shared_ptr<Diff>& diff,
+                                      bool is_deferred);
+  /// Whether a patch's coding is left to the background. Collective.
+  bool defers_patch(bool uses_gpus);
+  /// It is deferred if its `digest` is given.
+  std::shared_ptr<Job> draft_anchor(Group& group, std::shared_ptr<const Source> weights,
+                                    uint64_t sequence, int64_t step,
+                                    const std::optional<Digest>& digest);
+  /// The baseline's source, for a job that ends before the baseline moves on.
+  std::shared_ptr<const Source> borrow_baseline() const;
   Job::Label label(uint64_t sequence, int64_t step, bool is_anchor) const;
 
   /// Several ranks upload on threads even in the foreground, to stay in touch meanwhile.
@@ -87,7 +96,6 @@ class Writer {
   void advance(Job& job);
   void upload(Job& job);
   void start_anchor(Group& group);
-  void start_lone_anchor();
 
   PublisherOptions options_;  ///< Only `describe` changes them, and only the cast.
   const std::vector<std::string> own_keep_ = options_.cast.keep;
@@ -103,6 +111,7 @@ class Writer {
   std::optional<Committer> committer_;  ///< The uploader's while the queue is busy.
   std::unique_ptr<Baseline> baseline_;
   std::optional<Fitted> fitted_;
+  std::vector<uint32_t> last_counts_;  ///< See Diff::Options.
   State state_ = State::kLost;
   Version base_;
   std::atomic<bool> anchor_due_ = false;  ///< And left to the next call, which can reach all ranks.

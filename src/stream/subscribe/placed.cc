@@ -414,7 +414,7 @@ class PlacedSubscriber::Impl {
   std::shared_ptr<const Outline> written_;  ///< By the last commit that ended well.
   bool is_mixed_ = false;                   ///< A commit has failed since.
   uint64_t serial_ = 0;
-  GpuEdits written_edits_;  ///< Freeing them would lengthen the pause, so the next call does.
+  GpuReplay written_edits_;  ///< Freeing them would lengthen the pause, so the next call does.
 };
 
 struct PlacedUpdate::State : Prepared {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 /// Two make-believe GPUs, stricter than real ones. Their memory faults unless their own queued work
-/// touches it, and work waits until its stream is synchronised. These calls are for the tests, in
+/// touches it, and work runs only once somebody waits for it. These calls are for the tests, in
 /// C++ and in Python. With STAND_IN_ALONE set there is one GPU, and with STAND_IN_FAULTY the first
 /// that is used sums wrongly.
 #pragma GCC visibility push(default)
@@ -19,8 +19,21 @@ struct StandInCounters {
   int64_t pinned;
   int64_t allocations;
   int64_t failing_allocation;  ///< All fail from this one on, counted as above. 0 for none.
+  int64_t most_held;  ///< An allocation on a GPU fails if `held` would pass this, unless 0.
 };
 StandInCounters* stand_in_counters();
+
+/// What the calling thread has asked for.
+struct StandInCalls {
+  int64_t waits;
+  int64_t launches;
+  int64_t copies;
+  int64_t to_host;  ///< Bytes.
+};
+StandInCalls* stand_in_calls();
+
+/// Has `work` run in the middle of kernels, as another stream's might. Null ends that.
+void stand_in_before_each_phase(void (*work)(void*), void* argument);
 
 /// Zeros, which are not counted. They end at the end of a page.
 uint8_t* stand_in_allocate(int gpu, size_t size);

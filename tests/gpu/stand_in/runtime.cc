@@ -4,12 +4,13 @@
 
 #include <cstdio>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <utility>
 
+#include "block.h"
 #include "controls.h"
-#include "launch.h"
 
 namespace weightpulse::gpu::runtime {
 namespace {
@@ -25,11 +26,33 @@ struct Block {
   size_t mapped;
 };
 
+struct Queue {
+  std::deque<std::function<void()>> waiting;
+  uint64_t started = 0;
+
+  uint64_t end() const { return started + waiting.size(); }
+  void run_up_to(uint64_t point) {
+    while (started < point) {
+      const std::function<void()> work = std::move(waiting.front());
+      waiting.pop_front();
+      ++started;
+      work();
+    }
+  }
+};
+
+struct Point {
+  int gpu;
+  Queue* queue;
+  uint64_t end;
+};
+
 struct Machine {
   /// Held while a queue runs, whose work may call again.
   std::recursive_mutex mutex;
   std::map<uint8_t*, Block, std::less<>> blocks;
-  std::map<std::pair<int, Stream>, std::vector<std::function<void()>>> queues;
+  std::map<std::pair<int, Stream>, Queue> queues;
+  std::deque<char> streams;
   StandInCounters counters = {};
 };
 
@@ -39,6 +62,7 @@ Machine& machine() {
 }
 
 thread_local int current = kElsewhere;
+thread_local StandInCalls calls = {};
 
 void require(bool holds, const char* broken) {
   if (holds) return;
@@ -84,10 +108,14 @@ Block unmap_block(uint8_t* data) {
 
 uint8_t* allocate_counted(int gpu, size_t size) {
   const std::scoped_lock lock(machine().mutex);
-  size = (size + 7) / 8 * 8;
+  size = (size + 15) / 16 * 16;
   StandInCounters& counters = machine().counters;
-  if (++counters.allocations >= counters.failing_allocation && counters.failing_allocation != 0)
-    throw IoError("the GPU could not allocate " + std::to_string(size) + " bytes: out of memory");
+  const bool fails =
+      ++counters.allocations >= counters.failing_allocation && counters.failing_allocation != 0;
+  if (fails || (gpu != kPinned && counters.most_held != 0 &&
+                counters.held + static_cast<int64_t>(size) > counters.most_held))
+    throw OutOfMemory("the GPU could not allocate " + std::to_string(size) +
+                      " bytes: out of memory");
   (gpu == kPinned ? counters.pinned : counters.held) += static_cast<int64_t>(size);
   counters.peak = std::max(counters.peak, counters.held);
   return map_block(gpu, size, true);
@@ -97,6 +125,19 @@ void protect(int gpu, int access) {
   for (const auto& [data, block] : machine().blocks) {
     if (block.gpu == gpu) ::mprotect(block.pages, block.mapped, access);
   }
+}
+
+void enqueue(Stream stream, std::function<void()> work) {
+  const std::scoped_lock lock(machine().mutex);
+  machine().queues[{own_gpu(), stream}].waiting.push_back(std::move(work));
+}
+
+void free_counted(int place, uint8_t* data) {
+  const std::scoped_lock lock(machine().mutex);
+  const Block block = unmap_block(data);
+  require(block.gpu == place, "memory was freed as another kind");
+  StandInCounters& counters = machine().counters;
+  (place == kPinned ? counters.pinned : counters.held) -= static_cast<int64_t>(block.size);
 }
 
 }  // namespace
@@ -114,27 +155,37 @@ Scope::~Scope() { current = outer_ != nullptr ? *static_cast<int*>(outer_) : kEl
 std::string name(int /*index*/) { return "a stand-in on the CPU"; }
 
 Stream make_stream() {
-  static char streams[kGpus];
-  return &streams[own_gpu()];
+  const std::scoped_lock lock(machine().mutex);
+  return &machine().streams.emplace_back();
 }
 
-uint8_t* allocate(size_t size, Stream /*stream*/) { return allocate_counted(own_gpu(), size); }
+void* record(Stream stream) {
+  const std::scoped_lock lock(machine().mutex);
+  Queue& queue = machine().queues[{own_gpu(), stream}];
+  return new Point{own_gpu(), &queue, queue.end()};
+}
+
+void follow(Stream stream, void* event) {
+  const Point point = *static_cast<Point*>(event);
+  require(point.gpu == own_gpu(), "a stream followed another GPU's event");
+  enqueue(stream, [point] { point.queue->run_up_to(point.end); });
+}
+
+void free_event(int /*index*/, void* event) noexcept { delete static_cast<Point*>(event); }
+
+uint8_t* allocate(Stream /*stream*/, size_t size) { return allocate_counted(own_gpu(), size); }
 uint8_t* allocate_pinned(size_t size) { return allocate_counted(kPinned, size); }
-
-void release(int index, uint8_t* data, bool is_pinned, Stream /*stream*/) noexcept {
-  const std::scoped_lock lock(machine().mutex);
-  const Block block = unmap_block(data);
-  require(block.gpu == (is_pinned ? kPinned : index), "memory was freed as another kind");
-  StandInCounters& counters = machine().counters;
-  (is_pinned ? counters.pinned : counters.held) -= static_cast<int64_t>(block.size);
+void free(int index, Stream /*stream*/, uint8_t* data) noexcept { free_counted(index, data); }
+void free_pinned(int /*index*/, uint8_t* data, size_t /*size*/) noexcept {
+  free_counted(kPinned, data);
 }
 
-void enqueue(Stream stream, std::function<void()> work) {
-  const std::scoped_lock lock(machine().mutex);
-  machine().queues[{own_gpu(), stream}].push_back(std::move(work));
+void enqueue_kernel(Stream stream, std::function<void()> work) {
+  ++calls.launches;
+  enqueue(stream, std::move(work));
 }
 
-void copy(void* to, const void* from, size_t size, Stream stream) {
+void copy(Stream stream, void* to, const void* from, size_t size) {
   const std::scoped_lock lock(machine().mutex);
   const bool is_upward = place_of(to, size) == own_gpu();
   require(place_of(is_upward ? to : from, size) == own_gpu() &&
@@ -144,19 +195,22 @@ void copy(void* to, const void* from, size_t size, Stream stream) {
   // The first copy is of the CRC's tables, so a flipped bit there makes a GPU that sums wrongly.
   const bool is_spoilt = counters.to_gpu == 0 && std::getenv("STAND_IN_FAULTY") != nullptr;
   (is_upward ? counters.to_gpu : counters.to_host) += static_cast<int64_t>(size);
+  calls.to_host += is_upward ? 0 : static_cast<int64_t>(size);
+  ++calls.copies;
   enqueue(stream, [=] {
     std::memcpy(to, from, size);
     if (is_spoilt) static_cast<uint8_t*>(to)[8] ^= 1;
   });
 }
 
-void synchronize(Stream stream) {
+void wait(Stream stream) {
   const std::scoped_lock lock(machine().mutex);
+  ++calls.waits;
   const int gpu = own_gpu();
-  const auto queue = std::exchange(machine().queues[{gpu, stream}], {});
-  if (queue.empty()) return;
+  Queue& queue = machine().queues[{gpu, stream}];
+  if (queue.waiting.empty()) return;
   protect(gpu, PROT_READ | PROT_WRITE);
-  for (const auto& work : queue) work();
+  queue.run_up_to(queue.end());
   protect(gpu, PROT_NONE);
 }
 
@@ -165,6 +219,13 @@ void synchronize(Stream stream) {
 namespace runtime = weightpulse::gpu::runtime;
 
 StandInCounters* stand_in_counters() { return &runtime::machine().counters; }
+
+StandInCalls* stand_in_calls() { return &runtime::calls; }
+
+void stand_in_before_each_phase(void (*work)(void*), void* argument) {
+  const std::scoped_lock lock(runtime::machine().mutex);
+  weightpulse::gpu::before_each_phase = {work, argument};
+}
 
 uint8_t* stand_in_allocate(int gpu, size_t size) {
   const std::scoped_lock lock(runtime::machine().mutex);
@@ -183,5 +244,5 @@ void stand_in_enqueue(int gpu, void* stream, void (*work)(void*), void* argument
 
 void stand_in_synchronize(int gpu, void* stream) {
   const runtime::Scope scope(gpu);
-  runtime::synchronize(stream);
+  runtime::wait(stream);
 }

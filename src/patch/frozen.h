@@ -8,10 +8,10 @@ namespace weightpulse {
 
 /// The weights that a snapshot has now, while edits take it further. It keeps what those overwrite,
 /// and so needs no second copy of the model. Threads may share it.
-class PinnedSnapshot final : public Source {
+class FrozenSnapshot final : public Source {
  public:
-  /// `snapshot` must be on the host, and outlive this.
-  explicit PinnedSnapshot(const Snapshot& snapshot);
+  /// `snapshot` must outlive this.
+  explicit FrozenSnapshot(const Snapshot& snapshot);
   std::unique_ptr<Reader> reader() const override;
 
   /// Takes the place of Snapshot::swap_with.

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace weightpulse {
+
+/// The addresses that a strided box takes: `run` in a row from `start`, and the same again at every
+/// sum of steps along the axes.
+struct Footprint {
+  struct Axis {
+    uint64_t size;
+    uint64_t stride;
+  };
+
+  /// `strides` count elements of `width` addresses. No size may be 0.
+  static Footprint of(const void* space, uint64_t start, std::span<const uint64_t> shape,
+                      std::span<const uint64_t> strides, unsigned width);
+
+  const void* space;  ///< Footprints in different spaces, such as devices, never meet.
+  uint64_t start;
+  uint64_t run;
+  std::vector<Axis> axes = {};
+
+  uint64_t last() const;
+};
+
+/// Two of `all` that have an address in common, or one twice if it takes an address twice. Strides
+/// so irregular that a long search cannot tell also count as an overlap.
+std::optional<std::pair<size_t, size_t>> find_overlap(std::span<const Footprint> all);
+
+}  // namespace weightpulse
