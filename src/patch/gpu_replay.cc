@@ -202,30 +202,58 @@ class GpuReplay::Worker {
             .count = task.count};
   }
 
-  /// Hashes every panel, and counts its changes.
+  /// As in an Edit, new bytes are kept whole if a list would be larger. Its room is then 0.
+  static uint32_t room_for(uint32_t count, const gpu::CompareTask& task) {
+    return count * (sizeof(uint16_t) + task.list.width) <= held_bytes(task.held) ? count : 0;
+  }
+
+  /// One patch tells how many changes a cell of one panel has. Its list can then be made by the
+  /// same comparison that measures it. Returns the memory of those lists.
+  gpu::Memory foresee(GpuQueue& queue, const CellBatch& batch, std::span<gpu::CompareTask> tasks) {
+    size_t size = 0;
+    gpu::CompareTask* task = tasks.data();
+    for (const PlannedCell& plan : batch.cells) {
+      if (plan.scratch != nullptr && plan.panels.size() == 1 && plan.panels.front().is_written)
+        task->list.room = room_for(scratch_.changes_of_one_patch(plan.scratch), *task);
+      size += GpuQueue::room_for<uint8_t>(task->list.bytes());
+      task += plan.panels.size();
+    }
+    gpu::Memory memory = size != 0 ? budget_.on_gpu(queue, size) : nullptr;
+    uint8_t* next = memory.get();
+    for (gpu::CompareTask& each : tasks) {
+      if (!memory) each.list.room = 0;
+      each.list.data = std::exchange(next, next + GpuQueue::room_for<uint8_t>(each.list.bytes()));
+    }
+    return memory;
+  }
+
+  /// Hashes every panel and counts its changes. Returns those that are not in a list yet.
   std::vector<Changed> measure(GpuQueue& queue, const CellBatch& batch) {
     std::vector<gpu::CompareTask> tasks;
     for (const PlannedCell& plan : batch.cells) {
       for (const HeldPanel& held : plan.panels) tasks.push_back(task_of(plan, held.panel));
     }
+    const gpu::Memory lists = foresee(queue, batch, tasks);
     const Mirrored<gpu::CompareTask> results = queue.start(tasks);
     queue.receive(results);
     queue.wait();
     std::vector<Changed> changed;
-    const gpu::CompareTask* task = results.on_host.data();
+    const gpu::CompareTask* next = results.on_host.data();
     for (const PlannedCell& plan : batch.cells) {
       Done& done = replay_.done_[plan.number];
       for (const HeldPanel& held : plan.panels) {
-        done.remainders.push_back({task->before, task->after});
-        if (held.is_written && task->count != 0) {
-          GpuEdits::Entry& entry =
-              changed.emplace_back(entry_of(plan, held.panel, *task), *task).entry;
-          // As in an Edit, the new bytes are kept whole if a list would be larger.
-          if (task->count * (sizeof(uint16_t) + task->list.width) <= held.panel.bytes())
-            entry.list.room = task->count;
-          done.is_written = true;
+        const gpu::CompareTask& task = *next++;
+        done.remainders.push_back({task.before, task.after});
+        if (!held.is_written || task.count == 0) continue;
+        done.is_written = true;
+        GpuEdits::Entry entry = entry_of(plan, held.panel, task);
+        if (task.count <= task.list.room) {
+          entry.memory = lists;
+          entries_.push_back(std::move(entry));
+        } else {
+          entry.list.room = room_for(task.count, task);
+          changed.push_back({std::move(entry), task});
         }
-        ++task;
       }
     }
     return changed;

@@ -33,8 +33,10 @@ void GpuScratch::replay() {
   for (const Patch& each : chain_->patches()) {
     check_interrupt();
     const Container& patch = each.container();
-    for (const Copy& copy : copies_) {
-      for (const Segment& segment : patch.index().segments_in(copy.cell)) {
+    for (Copy& copy : copies_) {
+      const std::span<const Segment> segments = patch.index().segments_in(copy.cell);
+      copy.patches += segments.empty() ? 0 : 1;
+      for (const Segment& segment : segments) {
         decode(patch, segment, copy);
         if (keys_.size() * sizeof(uint32_t) + values_.size() > GpuQueue::kBufferBytes / 2)
           send(patch);
@@ -45,7 +47,12 @@ void GpuScratch::replay() {
   check_sent();
 }
 
-void GpuScratch::decode(const Container& patch, const Segment& segment, const Copy& copy) {
+uint32_t GpuScratch::changes_of_one_patch(const uint8_t* bytes) const {
+  const Copy& copy = *std::ranges::lower_bound(copies_, bytes, {}, &Copy::bytes);
+  return copy.patches == 1 ? copy.listed : 0;
+}
+
+void GpuScratch::decode(const Container& patch, const Segment& segment, Copy& copy) {
   const Cell& range = segment.range;
   const DType dtype = patch.index().outline().schema[range.tensor].dtype;
   const ByteView stored = patch.read(segment, stored_);
@@ -71,6 +78,7 @@ void GpuScratch::decode(const Container& patch, const Segment& segment, const Co
     add_held_changes(listed, segment, copy, decoded.task.width);
     decoded.task.rule = listed.rule;
     decoded.task.count = keys_.size() - decoded.first_key;
+    copy.listed += decoded.task.count;
   } catch (const CorruptData& error) {
     patch.corrupt(range.tensor, error.what());
   }

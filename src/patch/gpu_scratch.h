@@ -21,12 +21,17 @@ class GpuScratch {
   uint8_t* add(const Cell& cell, const std::vector<HeldPanel>& panels);
   /// Returns once the copies hold the chain's result. Throws CorruptData.
   void replay();
+  /// After that: how many changes were listed for the copy at `bytes`, or 0 if several patches
+  /// touched it.
+  uint32_t changes_of_one_patch(const uint8_t* bytes) const;
 
  private:
   struct Copy {
     Cell cell;
     const std::vector<HeldPanel>* panels;
     uint8_t* bytes;
+    uint32_t listed = 0;  ///< Changes, over all the patches.
+    uint32_t patches = 0;
   };
   /// A segment whose keys and values, or dense bytes, lie in `keys_` and `values_`.
   struct Decoded {
@@ -37,7 +42,7 @@ class GpuScratch {
     size_t first_value;
   };
 
-  void decode(const Container& patch, const Segment& segment, const Copy& copy);
+  void decode(const Container& patch, const Segment& segment, Copy& copy);
   void add_held_changes(const Listed& listed, const Segment& segment, const Copy& copy,
                         unsigned width);
   void send(const Container& patch);
