@@ -4,18 +4,32 @@
 
 namespace weightpulse {
 
+/// Where a GPU has the bytes of a cell, or the F32 values that a cast turns into them.
+struct GpuCell {
+  /// Rows of the cell, the first of which starts at byte `offset` of it.
+  struct Piece {
+    gpu::Region rows;
+    uint32_t offset;
+  };
+
+  Gpu* gpu = nullptr;
+  const uint8_t* data = nullptr;
+  gpu::Narrowing narrowing = gpu::Narrowing::kNone;
+  std::vector<Piece> pieces = {};  ///< In place of `data`, for a tensor that is strided.
+};
+
 /// Compares regions on any GPUs. However many there are, it waits once for each GPU.
 class GpuComparison {
  public:
   struct Item {
-    gpu::CompareTask task;
-    Gpu* holder;  ///< Of `task.held`, which must be dense if this is pinned memory.
+    gpu::CompareTask task;  ///< `run` gives it its `fresh`, and its list's `data`.
+    Gpu* holder;            ///< Of `task.held`, which is dense. It may be pinned memory.
+    GpuCell fresh;
     size_t number;
     gpu::Memory memory = {};  ///< `task.list` lies within this.
   };
 
-  /// `runner` has the task's `fresh`. The list gets its `data` from `run`.
-  void add(Gpu& runner, Item item);
+  void add(Item item);
   /// Returns the items with their results, in no special order.
   std::vector<Item> run();
 
@@ -24,15 +38,20 @@ class GpuComparison {
   std::map<GpuContext*, std::vector<Item>> items_;
 };
 
-/// Copies dense bytes on GPUs to memory that the library owns, there or pinned for them.
+/// Copies cells on GPUs to memory that the library owns, there or pinned for them.
 class GpuFill {
  public:
-  void add(Gpu& from, const Gpu& to, const gpu::CopyTask& task);
+  void add(GpuCell from, const Gpu& keeper, MutableByteView to);
   void run();
 
  private:
+  struct Item {
+    GpuCell from;
+    MutableByteView to;
+    bool is_pinned;
+  };
   GpuAccess access_;
-  std::map<std::pair<GpuContext*, bool>, std::vector<gpu::CopyTask>> tasks_;  ///< By `is_pinned`.
+  std::map<GpuContext*, std::vector<Item>> items_;
 };
 
 }  // namespace weightpulse

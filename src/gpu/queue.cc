@@ -69,6 +69,10 @@ void GpuQueue::copy(void* to, const void* from, size_t size) {
 
 void GpuQueue::begin(size_t room) {
   wait();
+  make_room(room);
+}
+
+void GpuQueue::make_room(size_t room) {
   used_ = 0;
   if (room <= channel_.size) return;
   const size_t size = std::bit_ceil(std::max(room, kBufferBytes));

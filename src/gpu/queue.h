@@ -72,6 +72,8 @@ class GpuQueue {
   }
   /// Waits, and empties the buffers. They then have this much `room`.
   void begin(size_t room);
+  /// The same with no wait, for buffers that no queued work uses.
+  void make_room(size_t room);
   template <typename T>
   Mirrored<T> place(size_t count) {
     const size_t at = claim(room_for<T>(count));

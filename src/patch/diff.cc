@@ -210,31 +210,28 @@ void Diff::compare_on_gpus(const Given& after) {
   std::vector<uint32_t>& counts =
       options_.earlier_counts != nullptr ? *options_.earlier_counts : no_counts;
   GpuComparison comparison;
-  std::vector<Gpu*> runners(after.cells.size());
   for (size_t i = 0; i < after.cells.size(); ++i) {
     const GpuCell fresh = after.source.on_gpu(after.cells[i]);
     if (fresh.gpu == nullptr) continue;
     const Cell& cell = edits_.cells[after.numbers[i]];
     const GpuCell old = before_.on_gpu(cell);
     if (old.gpu == nullptr || !old.gpu->is_beside(*fresh.gpu) || fresh.gpu->is_pinned() ||
-        old.narrowing != gpu::Narrowing::kNone)
+        old.narrowing != gpu::Narrowing::kNone || !old.pieces.empty())
       continue;
-    gpu::CompareTask task = compare_task(flat_region(old.data, cell.size), fresh.data,
+    gpu::CompareTask task = compare_task(flat_region(old.data, cell.size), nullptr,
                                          before_.schema()[cell.tensor].dtype, options_.codec);
-    task.narrowing = fresh.narrowing;
     counts.resize(edits_.cells.size());
     const uint32_t likely =
         std::max<uint32_t>(cell.size / 2 / 32, counts[after.numbers[i]] * 3 / 2);
     constexpr uint32_t kSlack = 256;
     task.list.room = allot_room(task, likely + kSlack);
-    runners[i] = fresh.gpu;
-    comparison.add(*fresh.gpu, {task, old.gpu, i});
+    comparison.add({task, old.gpu, fresh, after.numbers[i]});
     has_used_gpus_ = true;
   }
   for (const bool is_repeat : {false, true}) {
     for (GpuComparison::Item& item : comparison.run()) {
       gpu::CompareTask& task = item.task;
-      const size_t number = after.numbers[item.number];
+      const size_t number = item.number;
       Found& found = found_[number];
       found = {.stage = task.count == 0                ? Stage::kCoded
                         : task.count <= task.list.room ? Stage::kListed
@@ -247,8 +244,7 @@ void Diff::compare_on_gpus(const Given& after) {
                             task.count, std::move(item.memory)});
       } else if (found.stage == Stage::kCounted && !is_repeat) {
         task.list.room = allot_room(task, task.count);
-        if (task.list.room != 0)
-          comparison.add(*runners[item.number], {task, item.holder, item.number});
+        if (task.list.room != 0) comparison.add(std::move(item));
       }
     }
   }

@@ -41,10 +41,7 @@ Snapshot::Snapshot(const Source& source, const Ties& ties, const Execution& exec
       by_host.push_back(cell);
       continue;
     }
-    const size_t wider = from.narrowing != gpu::Narrowing::kNone ? 2 : 1;
-    fill.add(*from.gpu, *to.gpu,
-             {flat_region(from.data, wider * cell.size), flat_region(to.data, cell.size),
-              from.narrowing});
+    fill.add(from, *to.gpu, {target_.address(cell), cell.size});
   }
   fill.run();
   for_each_cell(by_host, execution, "copying", [&] {

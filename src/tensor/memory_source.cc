@@ -136,8 +136,18 @@ std::unique_ptr<Source::Reader> MemorySource::reader() const {
 }
 
 GpuCell MemorySource::on_gpu(const Cell& cell) const {
-  if (!is_flat(cell.tensor)) return {};
-  return {Gpu::of(devices_[cell.tensor].get()), data_[cell.tensor] + cell.offset};
+  GpuCell found = {Gpu::of(devices_[cell.tensor].get())};
+  if (is_flat(cell.tensor)) return {found.gpu, data_[cell.tensor] + cell.offset};
+  // Pieces are cut where cells end, so a range of the caller's that ends elsewhere has none.
+  const uint64_t end = cell.offset + cell.size;
+  if (found.gpu == nullptr || cell.offset % kCellBytes != 0 ||
+      (end % kCellBytes != 0 && end != schema_[cell.tensor].bytes()))
+    return {};
+  for (uint64_t offset = cell.offset; offset < end; offset += kCellBytes) {
+    for (const Panel& panel : panels({cell.tensor, offset, 0}))
+      found.pieces.push_back({panel.region(), static_cast<uint32_t>(panel.offset_in(cell))});
+  }
+  return found;
 }
 
 std::vector<Panel> MemorySource::panels(const Cell& cell) const {

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "tensor/panel.h"
 #include "tensor/source.h"
 
 namespace weightpulse {
@@ -12,7 +13,8 @@ class MemorySource : public Source {
   explicit MemorySource(const Weights& weights);
   std::unique_ptr<Reader> reader() const override;
   GpuCell on_gpu(const Cell& cell) const override;
-  std::vector<Panel> panels(const Cell& cell) const override;
+  /// Where the bytes of a whole cell lie.
+  std::vector<Panel> panels(const Cell& cell) const;
 
   bool is_on_gpu(size_t tensor) const { return Gpu::of(devices_[tensor].get()) != nullptr; }
   /// Whether a tensor is row-major memory, and not boxes.
@@ -43,7 +45,7 @@ class MemoryTarget final : public MemorySource {
   /// memory shows a tied output head that its checkpoint omits.
   MemoryTarget(const MutableWeights& weights, const Schema& wanted);
 
-  /// For flat weights that are known to be on the host.
+  /// For a flat tensor.
   uint8_t* address(const Cell& cell) const;
 };
 

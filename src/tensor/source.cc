@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "base/text.h"
-#include "kernels/crc.h"
 
 namespace weightpulse {
 
@@ -95,11 +94,6 @@ GpuCell CastSource::on_gpu(const Cell& cell) const {
   return wide;
 }
 
-std::vector<Panel> CastSource::panels(const Cell& cell) const {
-  if (schema_[cell.tensor].dtype != inner_.schema()[cell.tensor].dtype) return {};
-  return inner_.panels(cell);
-}
-
 bool is_on_gpus(const Source& source) {
   for (size_t t = 0; t < source.schema().size(); ++t) {
     if (source.on_gpu({t, 0, 0}).gpu != nullptr) return true;
@@ -122,35 +116,15 @@ namespace {
 std::vector<std::optional<uint64_t>> hash_on_gpus(const Source& source,
                                                   const std::vector<Cell>& cells) {
   GpuComparison comparison;
-  // Each task's cell, and how many of that cell's bytes follow the task's region.
-  std::vector<std::pair<size_t, uint64_t>> places;
-  const auto add = [&](Gpu& gpu, const gpu::CompareTask& task, size_t i, uint64_t start) {
-    comparison.add(gpu, {task, &gpu, places.size()});
-    places.emplace_back(i, cells[i].size - start - task.held.extent);
-  };
   for (size_t i = 0; i < cells.size(); ++i) {
-    const GpuCell flat = source.on_gpu(cells[i]);
-    if (flat.gpu != nullptr && !flat.gpu->is_pinned()) {
-      const bool is_cast = flat.narrowing != gpu::Narrowing::kNone;
-      add(*flat.gpu,
-          {.held = flat_region(flat.data, cells[i].size),
-           .fresh = is_cast ? flat.data : nullptr,
-           .narrowing = flat.narrowing,
-           .only_hashes = true},
-          i, 0);
-      continue;
-    }
-    // The panels of a cell all lie on one device.
-    for (const Panel& panel : source.panels(cells[i])) {
-      if (Gpu* gpu = Gpu::of(panel.device))
-        add(*gpu, {panel.region()}, i, panel.offset_in(cells[i]));
-    }
+    const GpuCell cell = source.on_gpu(cells[i]);
+    if (cell.gpu == nullptr || cell.gpu->is_pinned()) continue;
+    comparison.add(
+        {{.held = flat_region(nullptr, cells[i].size), .only_hashes = true}, cell.gpu, cell, i});
   }
   std::vector<std::optional<uint64_t>> remainders(cells.size());
-  for (const GpuComparison::Item& item : comparison.run()) {
-    const auto [i, rest] = places[item.number];
-    remainders[i] = remainders[i].value_or(0) ^ crc::join(item.task.after, 0, rest);
-  }
+  for (const GpuComparison::Item& item : comparison.run())
+    remainders[item.number] = item.task.after;
   return remainders;
 }
 

@@ -7,7 +7,7 @@
 #include "base/parallel.h"
 #include "gpu/compare.h"
 #include "kernels/kernels.h"
-#include "tensor/panel.h"
+#include "tensor/schema.h"
 
 namespace weightpulse {
 
@@ -16,13 +16,6 @@ struct CellView {
   const uint8_t* data = nullptr;
   size_t size = 0;  ///< After any cast.
   kernels::CastKernel cast = nullptr;
-};
-
-/// Where a GPU has a cell, or the F32 values that turn into it.
-struct GpuCell {
-  Gpu* gpu = nullptr;
-  const uint8_t* data = nullptr;
-  gpu::Narrowing narrowing = gpu::Narrowing::kNone;
 };
 
 /// Weights that can be read a cell at a time: in memory, in files, or rebuilt from patches.
@@ -44,8 +37,6 @@ class Source {
   virtual std::unique_ptr<Reader> reader() const = 0;
   /// A reader brings such a cell to the host, but most work is better done where it lies.
   virtual GpuCell on_gpu(const Cell& /*cell*/) const { return {}; }
-  /// Where the bytes of a whole cell lie in memory, if they do so as they are.
-  virtual std::vector<Panel> panels(const Cell& /*cell*/) const { return {}; }
   const Schema& schema() const { return schema_; }
   const Ties& ties() const { return ties_; }
 
@@ -79,7 +70,6 @@ class CastSource final : public Source {
   CastSource(const Source& inner, Schema wire);
   std::unique_ptr<Reader> reader() const override;
   GpuCell on_gpu(const Cell& cell) const override;
-  std::vector<Panel> panels(const Cell& cell) const override;
 
  private:
   class CastReader;
@@ -112,7 +102,7 @@ void for_each_cell(const std::vector<Cell>& cells, const Execution& execution,
   });
 }
 
-/// Whether a GPU has any of the tensors, as flat memory.
+/// Whether a GPU has any of the tensors.
 bool is_on_gpus(const Source& source);
 /// The GPU of each tensor, as its keeper, or null.
 std::vector<Gpu*> gpus_of(const Source& source);

@@ -97,6 +97,10 @@ TEST(StridedTensors, ArePatchedAndProvedWhereTheyLie) {
       const Model before = model;
       nudge(model, period, random);
       patches = {diff(before.view(), model.view(), options)};
+      const GpuModel next(layout.laid_out(model));
+      const Weights strided = read_only(layout.seen_in(next.target().front()));
+      EXPECT_TRUE(diff(GpuModel(before).view(), strided, options).blob().read_all() ==
+                  patches.front().blob().read_all());
     }
 
     const Model before = model;

@@ -11,7 +11,7 @@ import torch
 from transformers import core_model_loading as loading
 
 import weightpulse as wp
-from support.models import held, nudge, rearranged
+from support.models import held, rearranged
 from support.programs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -40,10 +40,16 @@ def move(device, module):
 
 @pytest.mark.parametrize("kind", MODULES)
 def test_strided_tensors_are_proved_where_they_lie(anywhere, kind, tmp_path):
-    trained, served = MODULES[kind](), move(anywhere, MODULES[kind]())
-    publisher, subscriber = wp.Publisher(tmp_path), wp.Subscriber(tmp_path, served)
+    trained, served = (move(anywhere, MODULES[kind]()) for _ in "ab")
+    publisher, subscriber = wp.Publisher(tmp_path, background=True), wp.Subscriber(tmp_path, served)
     for step in range(4):
-        publisher.publish(nudge(trained), step)
+        for tensor in trained.parameters():
+            tensor.data += 0.03 * (torch.rand_like(tensor) < 0.1)
+        before = anywhere.waits if anywhere.kind == "stand-in" else None
+        publisher.publish(trained, step)
+        # The first step also checks the GPU.
+        assert not step or before is None or anywhere.waits - before <= 4
+        publisher.flush()
         if step == 2:
             named = dict(served.named_parameters())
             damaged = named.get("weight", named.get("model.layers.0.self_attn.q_proj.weight"))

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -89,20 +90,20 @@ def test_a_trainer_and_a_worker_stay_identical(device, diff_on_device, tmp_path)
     assert bits(worker) == bits(expected | {"counts": counts + 1})
 
 
-def test_tensors_that_are_not_contiguous_are_copied_a_few_at_a_time(device, tmp_path, monkeypatch):
-    weights = {str(n): device.put(torch.randn(30, 40)).T for n in range(6)}
-    expected = wp.digest({name: tensor.clone().cpu() for name, tensor in weights.items()})
-    contiguous, copies, alive = torch.Tensor.contiguous, [], []
-
-    def watched(tensor):
-        alive.append(sum(copy() is not None for copy in copies))
-        copies.append(weakref.ref(copy := contiguous(tensor)))
-        return copy
-
-    monkeypatch.setattr(torch.Tensor, "contiguous", watched)
-    assert wp.Publisher(tmp_path).publish(weights, 0).digest == expected
-    assert len(alive) == 6
-    assert max(alive) <= 1
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_tensors_that_are_not_contiguous_are_published_with_no_copy(device, dtype, tmp_path):
+    weights = {str(n): device.put(torch.randn(30, 40)).T for n in range(3)}
+    weights["twin"] = weights["0"]
+    weights["gaps"] = device.put(torch.randn(1100, 2, 1001))[:, 1]
+    weights["repeats"] = device.put(torch.randn(1, 5)).expand(3, 5)
+    with wp.Publisher(tmp_path, dtype=dtype) as publisher:
+        for step in range(3):
+            for name in ("1", "gaps"):
+                weights[name][step] += 1
+            near = {n: torch.empty(t.shape).copy_(t) for n, t in weights.items()}
+            with mock.patch.object(torch.Tensor, "contiguous", side_effect=AssertionError):
+                assert publisher.publish(weights, step).digest == wp.digest(near, dtype=dtype)
+    assert wp.verify(tmp_path).versions[-1].digest == wp.digest(near, dtype=dtype)
 
 
 def test_a_module_is_followed_when_it_moves_and_is_not_kept_alive(device, tmp_path):

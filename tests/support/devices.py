@@ -42,6 +42,7 @@ class Counters(ctypes.Structure):
 def _library():
     library = ctypes.CDLL(STAND_IN)
     library.stand_in_counters.restype = ctypes.POINTER(Counters)
+    library.stand_in_calls.restype = ctypes.POINTER(ctypes.c_int64)
     library.stand_in_allocate.restype = ctypes.c_void_p
     library.stand_in_allocate.argtypes = [ctypes.c_int, ctypes.c_size_t]
     library.stand_in_enqueue.argtypes = [ctypes.c_int, ctypes.c_void_p, _Work, ctypes.c_void_p]
@@ -86,6 +87,11 @@ class _Pretended(Device):
     @property
     def counters(self):
         return _library().stand_in_counters().contents
+
+    @property
+    def waits(self):
+        """How often this thread has waited for the stand-in."""
+        return _library().stand_in_calls()[0]
 
     def holds(self, tensor):
         return (

@@ -20,7 +20,13 @@ from weightpulse._modules.layers import Layer, layers_of
 from weightpulse._modules.live import Live, Tensors, is_flattened, unwrapped, walk
 from weightpulse._modules.trace import Untraceable
 from weightpulse._modules.views import Views
-from weightpulse._tensors.borrowed import Weights, dtype_name, is_distributed, tied_groups
+from weightpulse._tensors.borrowed import (
+    Weights,
+    dtype_name,
+    is_distributed,
+    is_on_device,
+    tied_groups,
+)
 from weightpulse._tensors.outlet import Peft
 
 Found = Mapping[str, Mapping[str, Any]]
@@ -86,6 +92,24 @@ class ModuleSource:
         """Return views if they will do, and else an iterator that copies a tensor at a time."""
         pairs = self._pairs(tensors)
         return dict(pairs) if self.is_all_views else pairs
+
+    def strided(self, tensors: Tensors) -> Weights | None:
+        """Return the tensors where they lie, if strided views on a device take the place of copies.
+
+        The GPU can then compare them all in one pass.
+        """
+        if self.is_all_views or self._form.merger:
+            return None
+        memory, weights = self._form.memory(tensors), dict[str, Any]()
+        for name, wire in self._wires.items():
+            places = [(box, memory[box.memory]) for box in wire.boxes]
+            if wire.is_view and places[0][1].is_contiguous():
+                weights[name] = wire.read(memory.__getitem__)
+            elif is_on_device(places[0][1]) and (strided := wire.strided(places)):
+                weights[name] = strided
+            else:
+                return None
+        return weights
 
     def layers(self, module: Any) -> tuple[dict[str, Layer], dict[str, str]]:
         """Return the layer of each matrix, and the tied names that the checkpoint leaves out."""

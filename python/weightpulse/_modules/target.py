@@ -1,6 +1,5 @@
 """The worker's side of a module or a state dict: its tensors under the stream's names."""
 
-import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,14 +14,12 @@ from weightpulse._modules import adapters, pretrained
 from weightpulse._modules.forms import saved_forms
 from weightpulse._modules.live import Live, Tensors, is_flattened, local_if_whole, unwrapped
 from weightpulse._modules.trace import Untraceable
-from weightpulse._modules.views import Box, Views, Wire, row_major
+from weightpulse._modules.views import Box, Views, Wire
 from weightpulse._tensors.borrowed import (
-    Strided,
     Transform,
     Weights,
     has_memory,
     is_distributed,
-    stored_shape,
     tie_key,
 )
 from weightpulse._tensors.places import Addresses
@@ -70,25 +67,6 @@ def _copy(to: torch.Tensor, source: torch.Tensor) -> None:
     to.copy_(source)
 
 
-def _as_strided(wire: Wire, dtype: torch.dtype, places: list[tuple[Box, Any]]) -> Strided | None:
-    """Return None unless strided views of the `places` hold each element once, as it travels."""
-    views = []
-    for box, tensor in places:
-        if tensor.dtype != dtype or tensor.device != places[0][1].device:
-            return None
-        if tensor.is_conj() or tensor.is_neg() or not tensor.numel():
-            return None
-        if tensor.is_contiguous():
-            views.append((box.in_memory(tensor.detach()), box.wire_offset, box.wire_stride))
-        elif wire.is_view and wire.shape == tensor.shape:
-            views.append((tensor.detach(), 0, row_major(wire.shape)))
-        else:
-            return None
-    if len(places) != len(wire.boxes) or sum(v.numel() for v, *_ in views) != math.prod(wire.shape):
-        return None
-    return Strided(stored_shape(torch.empty(wire.shape, dtype=dtype, device="meta")), views)
-
-
 class Fitted(Target):
     """`tensors` seen through `views`. Those in `widened` are wider here than on the wire."""
 
@@ -118,7 +96,7 @@ class Fitted(Target):
                 and dtype == first.dtype
             ):
                 weights[name] = wire.read(tensors.__getitem__)
-            elif strided := _as_strided(wire, dtype, list(distinct.values())):
+            elif (strided := wire.strided(list(distinct.values()))) and strided.dtype == dtype:
                 weights[name] = strided
             else:
                 self._copies[name] = _Copy(wire, dtype, list(distinct.values()))

@@ -12,7 +12,7 @@ import torch
 
 from weightpulse._devices.bits import as_integers
 from weightpulse._errors import CorruptData
-from weightpulse._tensors.borrowed import stored_shape
+from weightpulse._tensors.borrowed import Strided, stored_shape
 
 Shape = tuple[int, ...]
 
@@ -74,6 +74,25 @@ class Wire:
     @staticmethod
     def whole(name: str, shape: Shape) -> Wire:
         return Wire(shape, [Box(name, shape, row_major(shape), 0, row_major(shape), 0)])
+
+    def strided(self, places: list[tuple[Box, torch.Tensor]]) -> Strided | None:
+        """Return None unless views of the boxes' tensors, all alike, hold each element once."""
+        first, views = places[0][1], []
+        for box, tensor in places:
+            if (tensor.dtype, tensor.device) != (first.dtype, first.device):
+                return None
+            if tensor.is_conj() or tensor.is_neg() or not tensor.numel():
+                return None
+            if tensor.is_contiguous():
+                views.append((box.in_memory(tensor.detach()), box.wire_offset, box.wire_stride))
+            elif self.is_view and self.shape == tensor.shape:
+                views.append((tensor.detach(), 0, row_major(self.shape)))
+            else:
+                return None
+        elements = sum(view.numel() for view, *_ in views)
+        if len(places) != len(self.boxes) or elements != math.prod(self.shape):
+            return None
+        return Strided(stored_shape(first.new_empty(self.shape, device="meta")), views)
 
     def read(self, get: Callable[[str], torch.Tensor]) -> torch.Tensor:
         """Return a view of the tensors that `get` gives if there is one, and else a copy."""

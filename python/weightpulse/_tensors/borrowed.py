@@ -36,6 +36,10 @@ class Strided:
     shape: Shape
     views: list[tuple[Any, int, Shape]]
 
+    @property
+    def dtype(self) -> Any:
+        return self.views[0][0].dtype
+
 
 class Borrowed:
     """The memory of some weights, kept alive for as long as this object is.
@@ -106,10 +110,11 @@ class Borrowed:
     def _describe_strided(self, name: str, tensor: Strided) -> Description:
         boxes: list[NativeBox] = []
         for view, first, strides in tensor.views:
+            check_has_memory(view)
             self._owners.append(view)
             address, device = self._reach(view)
             boxes.append((tuple(view.shape), address, view.stride(), first, strides))
-        return name, dtype_name(view.dtype), tensor.shape, boxes, 0, device
+        return name, dtype_name(tensor.dtype), tensor.shape, boxes, 0, device
 
     def _reach(self, tensor: Any) -> tuple[int, _core.Device | None]:
         if not is_on_device(tensor):
@@ -212,8 +217,14 @@ def is_on_device(tensor: Any) -> bool:
     return not tensor.is_cpu and has_memory(tensor)
 
 
-def needs_copy_on_device(tensor: Any) -> bool:
-    return is_torch(tensor) and is_on_device(tensor) and not tensor.is_contiguous()
+def where_it_lies(tensor: Any) -> Any:
+    """Spare a tensor on a device the copy that would make it contiguous."""
+    if not (is_torch(tensor) and is_on_device(tensor)) or tensor.is_contiguous():
+        return tensor
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor
+    strides = tensor.new_empty(tensor.shape, device="meta").stride()
+    return Strided(stored_shape(tensor), [(tensor.detach(), 0, strides)])
 
 
 def tie_key(tensor: Any) -> object:

@@ -11,8 +11,8 @@ from weightpulse._tensors.borrowed import (
     Model,
     Weights,
     check_mapping,
-    needs_copy_on_device,
     tied_groups,
+    where_it_lies,
 )
 from weightpulse._tensors.outlet import Outlet, Pairs
 from weightpulse._tensors.places import places_of
@@ -38,12 +38,14 @@ class Feeder:
             self._described[1].join_streams()
             return self._native.publish(self._described[2], *label)
         self._described = None
-        weights = self._outlet.open(looked)
+        weights = self._outlet.open(
+            looked, takes_strided=not (self._outlet.transform or self._outlet.quantizer)
+        )
         if not isinstance(weights, Mapping) or self._outlet.transform or self._outlet.quantizer:
             return self._publish_in_turn(weights, label)
-        if any(map(needs_copy_on_device, weights.values())):
-            return self._publish_in_turn(weights, label)
-        weights = self._outlet.convert(weights)
+        weights = {
+            name: where_it_lies(each) for name, each in self._outlet.convert(weights).items()
+        }
         borrowed = Borrowed(weights, writable=False)
         self._outlet.check()
         native = _core.Weights(borrowed.tensors)

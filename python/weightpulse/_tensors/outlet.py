@@ -132,8 +132,10 @@ class Outlet:
         """Those of the module that was looked at, by their names on the wire."""
         return self._source.buffers if self._source else set()
 
-    def open(self, looked: Any) -> Weights | Pairs:
-        return self._source.weights(looked) if self._source else looked
+    def open(self, looked: Any, *, takes_strided: bool = False) -> Weights | Pairs:
+        if not self._source:
+            return looked
+        return (takes_strided and self._source.strided(looked)) or self._source.weights(looked)
 
     def whole(self, weights: Model) -> Weights:
         """All at once, for callers that cannot take a tensor at a time."""

@@ -1,0 +1,72 @@
+#pragma once
+
+#include "gpu/queue.h"
+
+namespace weightpulse {
+
+/// A pass over any amount of memory on one GPU, which is all queued at once and waited for once.
+///
+/// Bytes that are pinned on the host or strided pass through two *windows* on the GPU. Two queues
+/// take turns, each with its own window, so that one's kernels run while the other copies and the
+/// bus is never idle. What a window holds at one time is a *load*.
+class GpuPipeline {
+ public:
+  /// All the loads together will need this much `room`.
+  GpuPipeline(GpuContext& context, const GpuAccess& access, uint64_t room);
+  /// The room that `size` bytes take in a window.
+  static size_t room_for(size_t size) { return GpuQueue::room_for<uint8_t>(size) + kPadding; }
+
+  /// The pipeline keeps the memory alive until `wait`.
+  gpu::Memory allocate(size_t size) { return first_.allocate(size); }
+
+  /// The calls that follow belong together, and need this much `room` in a window.
+  void begin(size_t room);
+  /// Each returns a place in the window. `bring` fills it before the tasks, and `take_to` empties
+  /// it after them.
+  uint8_t* scratch(size_t size);
+  uint8_t* bring(uint8_t* pinned, size_t size) {
+    return stretch(loads_.back().inward, pinned, size);
+  }
+  uint8_t* take_to(uint8_t* pinned, size_t size) {
+    return stretch(loads_.back().outward, pinned, size);
+  }
+  /// A load's copies run before its comparisons.
+  void add(const gpu::CopyTask& task);
+  void add(const gpu::CompareTask& task);
+
+  void start();
+  /// Returns the comparisons with their results, in the order in which they were added.
+  std::span<const gpu::CompareTask> wait();
+
+ private:
+  static constexpr size_t kWindowBytes = 64 << 20;
+  /// A snapshot leaves less than this between its tensors, and that crosses the bus with them.
+  static constexpr size_t kPadding = 64;
+
+  /// Bytes that cross the bus in one copy.
+  struct Stretch {
+    uint8_t* pinned;
+    uint8_t* in_window;
+    size_t size;
+  };
+  struct Load {
+    uint8_t* window;
+    size_t used = 0;
+    size_t copies = 0;
+    size_t comparisons = 0;
+    std::vector<Stretch> inward = {};
+    std::vector<Stretch> outward = {};
+  };
+  uint8_t* stretch(std::vector<Stretch>& stretches, uint8_t* pinned, size_t size);
+
+  GpuQueue first_;
+  GpuQueue second_;  ///< It ends first, since it uses memory that the other keeps alive.
+  size_t window_size_;
+  uint8_t* windows_ = nullptr;
+  std::vector<Load> loads_;
+  std::vector<gpu::CopyTask> copies_;
+  std::vector<gpu::CompareTask> comparisons_;
+  std::span<const gpu::CompareTask> results_;
+};
+
+}  // namespace weightpulse
