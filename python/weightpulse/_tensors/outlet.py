@@ -133,9 +133,9 @@ class Outlet:
         return self._source.buffers if self._source else set()
 
     def open(self, looked: Any, *, takes_strided: bool = False) -> Weights | Pairs:
-        if not self._source:
-            return looked
-        return (takes_strided and self._source.strided(looked)) or self._source.weights(looked)
+        if self._source and takes_strided and (strided := self._source.strided(looked)):
+            return strided
+        return self._source.weights(looked) if self._source else looked
 
     def whole(self, weights: Model) -> Weights:
         """All at once, for callers that cannot take a tensor at a time."""
