@@ -7,6 +7,8 @@
 
 namespace weightpulse {
 
+class PendingSize;
+
 #pragma GCC visibility push(default)
 
 struct PublisherOptions {
@@ -45,8 +47,7 @@ struct ModelDescription {
 class ByteCount {
  public:
   /// For the library's own use.
-  struct Source;
-  explicit ByteCount(std::shared_ptr<Source> source) : source_(std::move(source)) {}
+  explicit ByteCount(std::shared_ptr<PendingSize> source) : source_(std::move(source)) {}
 
   ByteCount(uint64_t bytes = 0) : bytes_(bytes) {}
   operator uint64_t() const;
@@ -55,7 +56,7 @@ class ByteCount {
 
  private:
   uint64_t bytes_ = 0;
-  std::shared_ptr<Source> source_;
+  std::shared_ptr<PendingSize> source_;
 };
 
 struct Published {

@@ -8,13 +8,13 @@
 namespace weightpulse {
 
 /// The size of a patch or anchor that is coded in the background. Threads may share it.
-struct [[gnu::visibility("hidden")]] ByteCount::Source {
+class PendingSize {
  public:
   /// Finds the size that another rank has worked out, if it has yet. It may throw Error.
   using Look = std::function<std::optional<uint64_t>()>;
 
   /// With no `look`, this rank is the one to `set` it.
-  explicit Source(Look look) : look_(std::move(look)) {}
+  explicit PendingSize(Look look) : look_(std::move(look)) {}
 
   void note_coded() { advance(Stage::kCoded); }
   void set(uint64_t bytes);
@@ -35,7 +35,5 @@ struct [[gnu::visibility("hidden")]] ByteCount::Source {
   Stage stage_ = Stage::kCoding;
   std::optional<uint64_t> bytes_;
 };
-
-using PendingSize = ByteCount::Source;
 
 }  // namespace weightpulse

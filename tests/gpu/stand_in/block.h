@@ -24,11 +24,15 @@ struct PerThread {
 
 // Only one thread runs kernels at a time.
 inline uint32_t thread_order = 0;
-inline std::pair<void (*)(void*), void*> before_each_phase = {};
+struct PhaseHook {
+  void (*work)(void*);
+  void* argument;
+};
+inline PhaseHook before_each_phase = {};
 
 template <typename Phase>
 void each_thread(const Phase& phase) {
-  if (before_each_phase.first != nullptr) before_each_phase.first(before_each_phase.second);
+  if (before_each_phase.work != nullptr) before_each_phase.work(before_each_phase.argument);
   const uint32_t order = thread_order;
   for (uint32_t thread = 0; thread < kThreads; ++thread) phase(thread ^ order);
 }
