@@ -39,6 +39,11 @@ class Team {
         for (unsigned worker = 1; worker < threads; ++worker) {
           if (!try_start(helpers, worker)) break;
         }
+        // The caller's task may be waiting for one that a helper has just failed.
+        const InterruptScope scope([this, outer = interrupt_check()] {
+          stop_if_failed();
+          if (outer) outer();
+        });
         work(0);
         std::unique_lock lock(mutex_);
         wait_until(finished_, lock, [&] { return done_ == helpers.size(); });
@@ -58,11 +63,13 @@ class Team {
     }
   }
 
+  void stop_if_failed() const {
+    if (failed_) throw Cancelled("another thread failed");
+  }
+
   void help(unsigned worker) {
     guarded([&] {
-      const InterruptScope scope([this] {
-        if (failed_) throw Cancelled("another thread failed");
-      });
+      const InterruptScope scope([this] { stop_if_failed(); });
       work(worker);
     });
     const std::scoped_lock lock(mutex_);

@@ -56,6 +56,21 @@ gpu::Memory GpuContext::allocate_pinned(size_t size) const {
   return backend_.allocate_pinned(std::max<size_t>(size, 1));
 }
 
+gpu::Memory GpuContext::borrow_pinned(size_t size) {
+  constexpr size_t kMostSpareBytes = 1 << 30;
+  std::unique_lock lock(mutex_);
+  auto spare = spare_pinned_.extract(size);
+  if (spare) spare_bytes_ -= size;
+  lock.unlock();
+  const gpu::Memory memory = spare ? std::move(spare.mapped()) : allocate_pinned(size);
+  return {memory.get(), [this, size, memory](uint8_t* /*data*/) {
+            const std::scoped_lock returning(mutex_);
+            if (spare_bytes_ + size > kMostSpareBytes) return;
+            spare_pinned_.emplace(size, memory);
+            spare_bytes_ += size;
+          }};
+}
+
 GpuContext::Channel GpuContext::take_channel() {
   const std::scoped_lock lock(mutex_);
   if (idle_.empty()) return {backend_.make_stream()};

@@ -31,6 +31,9 @@ class GpuContext {
   /// As Backend::allocate, but on a full GPU it has the framework make room and tries once more.
   gpu::Memory allocate(gpu::Stream stream, size_t size) const;
   gpu::Memory allocate_pinned(size_t size) const;
+  /// Pinned memory that is kept for the next borrower of its size, up to 1 GiB in all. Pinning and
+  /// unpinning hold up the process's other work on the GPU.
+  gpu::Memory borrow_pinned(size_t size);
 
   /// An idle channel, or a new one. Only an idle one may be given back.
   Channel take_channel();
@@ -40,6 +43,8 @@ class GpuContext {
   gpu::Backend& backend_;
   std::mutex mutex_;
   std::vector<Channel> idle_;
+  std::multimap<size_t, gpu::Memory> spare_pinned_;
+  size_t spare_bytes_ = 0;
 };
 
 /// Memory on one GPU, and the stream on which its owner uses it.

@@ -77,7 +77,7 @@ void GpuQueue::make_room(size_t room) {
   if (room <= channel_.size) return;
   const size_t size = std::bit_ceil(std::max(room, kBufferBytes));
   channel_ = {channel_.stream};
-  channel_ = {channel_.stream, size, context_.allocate_pinned(size),
+  channel_ = {channel_.stream, size, context_.borrow_pinned(size),
               context_.allocate(channel_.stream, size)};
 }
 

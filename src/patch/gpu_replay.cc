@@ -119,7 +119,7 @@ class GpuReplay::Budget {
     Account& account = accounts_.at(&entry.holder->context());
     const size_t size = GpuQueue::room_for<uint8_t>(entry.bytes());
     if (!account.slab || account.slab_used + size > account.slab_size) {
-      account.slab = entry.holder->context().allocate_pinned(std::max(account.slab_size, size));
+      account.slab = entry.holder->context().borrow_pinned(std::max(account.slab_size, size));
       account.slab_used = 0;
     }
     entry.memory = account.slab;

@@ -1,4 +1,5 @@
 // Patches and anchors that are coded after `publish` has returned.
+#include "base/clock.h"
 #include "base/interrupt.h"
 #include "support/cluster.h"
 #include "support/gpu.h"
@@ -145,6 +146,26 @@ TEST_P(DeferredCoding, AnyFailureInTheBackgroundReachesEveryRankAndLosesNothing)
       worker.subscriber.sync();
       EXPECT_EQ(worker.model, trainer_.model());
     }
+  }
+}
+
+TEST(ShardedUploads, AreNotTakenForEndedWhileTheTrainerWaitsForWorkers) {
+  const auto store = memory_store();
+  Cluster cluster(2, store, {.background = true});
+  cluster.stores[1]->before = [](std::string_view call, const std::string&) {
+    if (call == "put") pause_for(Seconds(0.05));
+  };
+  Trainer trainer(2'000'000);
+  for (int step = 0; step < 12; ++step) {
+    const Model& model = trainer.step();
+    EXPECT_THAT(cluster.on_each([&](unsigned rank) {
+      ShardedPublisher& own = cluster.publisher(rank);
+      const uint64_t sequence = own.publish(cluster.shards(model, rank), step).sequence;
+      if (rank == 1) pause_for(Seconds(0.0001 * step));
+      EXPECT_FALSE(own.wait_for(sequence, 1, Seconds(0)));
+      EXPECT_EQ(own.flush().value().sequence, step + 1);
+    }),
+                kAllFine);
   }
 }
 

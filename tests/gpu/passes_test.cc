@@ -303,6 +303,16 @@ TEST(GpuMemory, ChangesWaitInPinnedMemoryWhenTheGpuIsFull) {
   EXPECT_GT(traffic_of([&] { update.commit(); }), 2 << 20);
   EXPECT_EQ(counters.allocations, allocations);
   EXPECT_EQ(held.read(), after);
+
+  // The next fetch pins nothing anew.
+  const int64_t pinned = counters.pinned;
+  prepared.reset();
+  EXPECT_EQ(counters.pinned, pinned);
+  held.load(before);
+  counters.most_held = counters.held + (5 << 20) + 1000;
+  EXPECT_ERROR(prepared = prepare(patch, held.target(), {1}), "^no error");
+  counters.most_held = 0;
+  EXPECT_EQ(counters.pinned, pinned);
 }
 
 TEST(GpuMemory, PositionsBeyond32Bits) {

@@ -82,6 +82,14 @@ class Doubling(loading.ConversionOps):
     reverse_op = property(lambda self: self)
 
 
+class AlsoTransposed(loading.ConversionOps):
+    def convert(self, tensors, target_patterns, **_):
+        tensor = next(iter(tensors.values()))[0]
+        return dict(zip(target_patterns, (tensor, tensor.T.contiguous()), strict=True))
+
+    reverse_op = property(lambda self: self)
+
+
 CONVERSIONS = {
     "transposed": lambda: rearranged(loading.Transpose()),
     "interleaved": lambda: rearranged(loading.Interleave(1)),
@@ -124,6 +132,16 @@ def test_a_conversion_that_no_plain_view_gives(how, tmp_path):
     wp.publish(tmp_path / "saved", tmp_path / "seeded", 0)
     wp.Subscriber(tmp_path / "seeded", worker := CONVERSIONS[how]()).sync()
     assert held(worker) == held(trainer)
+
+
+def test_a_tensor_that_is_saved_twice_reaches_a_module(tmp_path):
+    trainer = rearranged(AlsoTransposed(), sources=["plain.weight", "turned.weight"])
+    subscriber = wp.Subscriber(tmp_path, worker := build("dense"))
+    with wp.Publisher(tmp_path) as publisher:
+        for step in range(2):
+            publisher.publish(nudge(trainer), step)
+            subscriber.sync()
+            assert held(worker) == held(trainer)
 
 
 def test_one_name_and_shape_with_two_layouts_is_never_guessed(tmp_path):

@@ -1,6 +1,8 @@
 // Each test holds one stage until the next has been seen to work.
 #include <future>
 
+#include "base/clock.h"
+#include "base/parallel.h"
 #include "stream/log/commit_log.h"
 #include "support/ranks.h"
 #include "support/watched_store.h"
@@ -145,6 +147,20 @@ TEST_P(Overlap, ABadPartIsGoneRoundWhileItIsDecoded) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Overlap, testing::Bool());
+
+TEST(Threads, AHelpersFailureEndsTheCallersWaitForIt) {
+  Event is_waiting;
+  const auto task = [&](size_t /*index*/, unsigned worker) {
+    if (worker == 0) {
+      is_waiting.set();
+      pause_for(Seconds(60));
+      ADD_FAILURE() << "the caller's thread was never told";
+    } else if (is_waiting.wait()) {
+      throw IoError("a helper failed");
+    }
+  };
+  EXPECT_ERROR(parallel_for(2, 2, task), "^IoError: a helper failed");
+}
 
 TEST(PeriodicAnchor, IsEncodedBesideThePatchesBehindIt) {
   const auto store = memory_store();

@@ -1,5 +1,7 @@
 """The worker's side of a module or a state dict: its tensors under the stream's names."""
 
+import collections
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -80,6 +82,10 @@ class Fitted(Target):
         }
         self._copies: dict[str, _Copy] = {}
         weights: dict[str, Any] = {}
+        # A checkpoint may repeat a tensor's elements, and those cannot be written twice in place.
+        saved: collections.Counter[str] = collections.Counter()
+        for box in {box for wire in wires.values() for box in wire.boxes}:
+            saved[box.memory] += math.prod(box.size)
         for name, wire in wires.items():
             distinct = {
                 (box, tie_key(tensors[each])): (box, tensors[each])
@@ -96,7 +102,11 @@ class Fitted(Target):
                 and dtype == first.dtype
             ):
                 weights[name] = wire.read(tensors.__getitem__)
-            elif (strided := wire.strided(list(distinct.values()))) and strided.dtype == dtype:
+            elif (
+                (strided := wire.strided(list(distinct.values())))
+                and strided.dtype == dtype
+                and all(saved[box.memory] <= tensors[box.memory].numel() for box in wire.boxes)
+            ):
                 weights[name] = strided
             else:
                 self._copies[name] = _Copy(wire, dtype, list(distinct.values()))

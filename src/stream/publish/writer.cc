@@ -315,7 +315,10 @@ UploadQueue::Hold Writer::await(Goal goal) {
 }
 
 void Writer::throw_failed_upload() {
-  if (std::ranges::any_of(exchange_status(), &UploadQueue::Status::is_stopped, &RankStatus::queue))
+  UploadQueue::Hold hold = queue_->hold([](const auto& /*status*/) { return true; }, Seconds(0));
+  const std::vector<RankStatus> all = exchange_status();
+  hold.reset();
+  if (std::ranges::any_of(all, &UploadQueue::Status::is_stopped, &RankStatus::queue))
     await(Goal::kNoUploads);
 }
 
