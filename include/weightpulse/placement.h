@@ -41,7 +41,7 @@ class PlacedModel {
   virtual ~PlacedModel() = default;
 
   /// The memory must stay valid until the next call. `started_from` lists the tensors of the
-  /// checkpoint of that name in PlacedOptions, if it can be read.
+  /// checkpoint of that name in PlacedOptions, if there is one.
   virtual Placements place(const std::vector<TensorInfo>& tensors,
                            const std::vector<TensorInfo>& started_from) = 0;
   /// Whether `place` must be called again.

@@ -139,7 +139,6 @@ class EngineClient::Impl {
       done.proof = {proof.at("proved"), proof.at("reloaded"), proof.at("unused")};
       return std::nullopt;
     } catch (const BaseMismatch& error) {
-      routes_->set_weight_version(kUnproved);
       return error;
     }
   }
@@ -164,7 +163,13 @@ class EngineClient::Impl {
   json await(const json& order) {
     const auto deadline = deadline_after(options_.timeout);
     for (Backoff backoff(Seconds(0.01), Seconds(0.1));; pause_for(backoff.next())) {
-      json replies = ask("fetch", order);
+      json replies;
+      try {
+        replies = ask("fetch", order);
+      } catch (const BaseMismatch&) {
+        routes_->set_weight_version(kUnproved);
+        throw;
+      }
       if (std::ranges::all_of(replies, [](const json& reply) { return reply.at("ready") == true; }))
         return replies;
       if (Clock::now() > deadline)

@@ -55,7 +55,8 @@ class VllmRoutes final : public EngineRoutes {
     work();
   }
 
-  void resume() override { server_.call("resume", json::object()); }
+  /// Unlike "resume", this leaves a server paused while its KV cache sleeps.
+  void resume() override { server_.call("wake_up?tags=scheduling", json::object()); }
 
  private:
   JsonServer& server_;
@@ -93,6 +94,7 @@ class SglangRoutes final : public EngineRoutes {
 
   void check(const json& replies) override {
     has_storage_ = replies.front().at("has_external_cache");
+    stays_paused_ = replies.front().at("stays_paused");
   }
 
   void pause(const std::function<void()>& work) override {
@@ -103,11 +105,14 @@ class SglangRoutes final : public EngineRoutes {
     work();
   }
 
-  void resume() override { server_.call("continue_generation", {{"torch_empty_cache", false}}); }
+  void resume() override {
+    if (!stays_paused_) server_.call("continue_generation", {{"torch_empty_cache", false}});
+  }
 
  private:
   JsonServer& server_;
   bool has_storage_ = false;
+  bool stays_paused_ = false;  ///< Its owner has paused it, and released its KV cache.
 };
 
 }  // namespace

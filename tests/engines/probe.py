@@ -44,6 +44,22 @@ class Probe:
         """Only the setting: vLLM does not balance them on a CPU."""
         self.vllm_config.parallel_config.enable_eplb = is_on == "True"
 
+    def probe_pretend_graphs(self):
+        """Only the setting: a CPU captures none."""
+        self.vllm_config.model_config.enforce_eager = False
+
+    def probe_connect(self, name):
+        """Only the worker's side of a KV connector, alone or inside a MultiConnector."""
+        from vllm.distributed.kv_transfer import kv_transfer_state
+        from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+        def bare(name):
+            return object.__new__(KVConnectorFactory.get_connector_class_by_name(name))
+
+        connector = kv_transfer_state._KV_CONNECTOR_AGENT = bare(name) if name else None
+        if name == "MultiConnector":
+            connector._connectors = [bare("OffloadingConnector"), bare("ExampleConnector")]
+
     def probe_flip(self, name, rank):
         if torch.distributed.get_rank() == int(rank):
             self.get_model().get_parameter(name).data.view(torch.int16).view(-1)[-1] ^= 0x40

@@ -24,6 +24,12 @@ FAMILIES = {
     "moe": lambda **more: tf.Qwen3MoeConfig(
         **SIZES | {"moe_intermediate_size": 64} | more, num_experts=4, num_experts_per_tok=2
     ),
+    "mla": lambda: tf.DeepseekV3Config(
+        **{name: size for name, size in SIZES.items() if name != "head_dim"}
+        | {"num_key_value_heads": 4},
+        first_k_dense_replace=2,
+        q_lora_rank=None,
+    ),
     "mamba2": lambda: tf.Mamba2Config(
         vocab_size=512, hidden_size=128, num_hidden_layers=2, num_heads=8, head_dim=32, n_groups=2
     ),
@@ -58,8 +64,11 @@ def save_quantized(model, recipe, folder):
 class Run:
     """Its first version is the checkpoint in `model`."""
 
-    def __init__(self, model, url, codec="absolute", **options):
-        self.url, self.first = url, safetensors.torch.load_file(model / "model.safetensors")
+    def __init__(self, model, url, codec="absolute", without=None, **options):
+        """The stream leaves out the tensors with `without` in their names."""
+        first = safetensors.torch.load_file(model / "model.safetensors")
+        self.url = url
+        self.first = {name: t for name, t in first.items() if not without or without not in name}
         self.weights = clone(self.first)
         self.publisher = wp.Publisher(url, codec=codec, background=False, **options)
         self.publish()

@@ -1,5 +1,6 @@
 """What is asked of real servers. test_engines.py runs each in a network namespace of its own."""
 
+import itertools
 import json
 import runpy
 import shutil
@@ -40,9 +41,9 @@ def answers(server):
     return server.logprobs()
 
 
-def follows(server, model, url, fresh, codec="absolute", in_place=True, **options):
+def follows(server, model, url, fresh, codec="absolute", in_place=True, without=None, **options):
     """From a server that holds the first checkpoint, away from it and back."""
-    run = Run(model, url, codec)
+    run = Run(model, url, codec, without)
     client = Client(server.address, url, api_key=server.key, **options)
     for steps in (1, 3):
         for _ in range(steps):
@@ -112,11 +113,18 @@ def recovers(server, run, client, fresh, rank=0):
     with pytest.raises(wp.InvalidArgument, match="expert load balancing"):
         client.update(run.step())
     server.probe("probe_balance_experts", False)
+    for connector in ("ExampleConnector", "MultiConnector", ""):
+        server.probe("probe_connect", connector)
+        if connector:
+            with pytest.raises(wp.InvalidArgument, match="ExampleConnector has no reset_cache"):
+                client.update(run.step())
     server.call("sleep", {})
     with pytest.raises(wp.Conflict, match="asleep"):
         client.update(run.step())
-    server.call("wake_up", {})
+    server.call("wake_up?tags=weights", {})
     client.update(run.go_back())
+    assert server.call("is_paused")["is_paused"], "its KV cache is still asleep"
+    server.call("wake_up", {})
     assert server.logprobs() == fresh
 
 
@@ -180,6 +188,12 @@ def everything(folder, engine):
         if engine == "vllm":
             recovers(server, run, client, fresh)
         else:
+            frozen = Run(model, folder / "frozen", without="layers.0.mlp")
+            for publish in (frozen.step, frozen.go_back):
+                Client(server.address, frozen.url, api_key=server.key).update(
+                    publish(), complete=True
+                )
+            assert server.logprobs() == fresh
             with pytest.raises(wp.IoError, match="API key"):
                 Client(server.address, run.url).update(1)
         takes_another_run(server, run, client, fresh)
@@ -232,8 +246,10 @@ def by_the_routes_for_backends(server, run, fresh):
     with pytest.raises(urllib.error.HTTPError):
         download(99)
     assert time.monotonic() - started < 30
-    for publish in (run.step, run.go_back):
+    for is_damaged, publish in itertools.product((False, True), (run.step, run.go_back)):
         download(sequence := publish())
+        if is_damaged:  # Only the proof after the write can see it.
+            server.probe("probe_flip", QKV, 0)
         server.call("pause?mode=keep", {})
         server.call("start_weight_update", {})
         server.call("update_weights", {"update_info": {"sequence": sequence}})
@@ -285,6 +301,49 @@ def rearranged(folder, family):
             with pytest.raises(wp.UnsupportedFormat, match="restart it"):
                 Client(server.address, folder / "run", threads=threads).update(sequence)
         assert (server.call("is_paused")["is_paused"], server.version()) == (True, "unproved")
+
+
+def frozen_experts(folder):
+    """The stream leaves out the layers that the engine permutes, and graphs keep their addresses."""
+    model = save_model("moe", folder / "model")
+    with Vllm(model, *Vllm.EXTENSION, SHIM_HOPPER="permuted_experts") as server:
+        fresh = answers(server)
+        server.probe("probe_pretend_graphs")
+        run, client = follows(server, model, folder / "run", fresh, without=".experts.")
+        client.update(run.go_back(), complete=True)
+        assert server.logprobs() == fresh
+        Run(model, folder / "half", without="gate_proj")
+        Run(model, folder / "down", without="down_proj")
+        for name in ("half", "down"):
+            with pytest.raises(wp.SchemaMismatch, match="lacks"):
+                Client(server.address, folder / name).update(1)
+
+
+def same_version(folder):
+    """Data-parallel MoE engines meet at each step, so neither may wait for the other elsewhere."""
+    model = save_model("moe", folder / "model")
+    options = [*Vllm.EXTENSION, "--data-parallel-size", 2]
+    with Vllm(model, *options, SHIM_HOPPER="skewed_engines") as server:
+        run = Run(model, folder / "run")
+        client = Client(server.address, run.url, timeout=60)
+        client.update(sequence := run.step())
+        repeats = server.while_generating(lambda: [client.update(sequence) for _ in range(10)], 600)
+        assert [each.pause for each in repeats] == [0] * 10
+
+
+def from_nothing(folder, family):
+    """MLA derives parameters that no checkpoint has. vLLM's checksums stand in for its kernels."""
+    model = save_model(family, folder / "model")
+    with Vllm(model, "--no-enable-prefix-caching") as server:
+        fresh = server.call("weight_checker", {"action": "checksum"})["checksums"]
+    with Vllm(model, *Vllm.EXTENSION, "--load-format", "dummy") as server:
+        Run(model, folder / "partial", without="layers.1.mlp")
+        with pytest.raises(wp.SchemaMismatch, match="no known checkpoint"):
+            Client(server.address, folder / "partial").update(1)
+        run = Run(model, folder / "run")
+        for publish in (run.step, run.go_back):
+            Client(server.address, run.url).update(publish())
+        assert server.call("weight_checker", {"action": "compare", "baseline": fresh})["match"]
 
 
 def quantized(folder, recipe, family, how, *options):

@@ -8,26 +8,12 @@ import safetensors.torch
 import torch
 
 import weightpulse as wp
+from support.runs import Run
 from support.weights import bits, clone
 from weightpulse._engines.boxes import boxes_of
 from weightpulse._engines.model import TracedModel
 from weightpulse._engines.settings import VARIABLE, choose_settings, fixed_settings
 from weightpulse.torch import PlacedSubscriber, Placement
-
-
-class Run:
-    def __init__(self, folder, shapes, codec="relative"):
-        self.url, self.first = folder / "run", folder / "first.safetensors"
-        self.weights = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
-        safetensors.torch.save_file(self.weights, self.first)
-        self.publisher = wp.Publisher(self.url, codec=codec, background=False)
-        self.publisher.publish(self.weights, 0)
-
-    def step(self):
-        for tensor in self.weights.values():
-            flat = tensor.view(-1).view(torch.int16)
-            flat[torch.randint(len(flat), (2,))] += 1
-        return self.publisher.publish(self.weights, 0).sequence
 
 
 def test_given_placements_follow_and_are_repaired(tmp_path, anywhere):
@@ -73,6 +59,47 @@ def test_given_placements_follow_and_are_repaired(tmp_path, anywhere):
 def test_wrong_placements_are_named(tmp_path, model, error, cause):
     with pytest.raises(error, match=cause):
         PlacedSubscriber(Run(tmp_path, {"w": (4, 4)}).url, model).fetch()
+
+
+def test_placements_that_overlap_at_any_strides_are_refused(tmp_path, anywhere):
+    run = Run(tmp_path, {"a": (6, 4), "b": (4, 3)})
+    memory = anywhere.put(torch.zeros(12, 8, dtype=torch.bfloat16))
+    a = Placement("a", memory[::2, ::2])
+    with pytest.raises(wp.InvalidArgument, match="overlap|memory"):
+        PlacedSubscriber(run.url, [a, Placement("b", memory[1::3, 1:4])]).fetch()
+    assert not memory.any()
+    subscriber = PlacedSubscriber(run.url, [a, Placement("b", memory[1::3, 1:7:2])])
+    subscriber.fetch().commit()
+    assert subscriber.prove().proved == ["a", "b"]
+
+
+def test_repairs_in_a_row_end_in_an_error(tmp_path):
+    run, memory = Run(tmp_path, {"w": (6, 4)}), torch.zeros(6, 4, dtype=torch.bfloat16)
+    subscriber = PlacedSubscriber(run.url, [Placement("w", memory)])
+    subscriber.fetch().commit()
+
+    def repair():
+        memory[0, 0] += 100
+        update = subscriber.fetch(sequence=run.step())
+        update.commit()
+        return update.info.repaired
+
+    for _ in range(2):
+        assert all(repair() for _ in range(8))
+        subscriber.fetch(sequence=run.step()).commit()
+    assert all(repair() for _ in range(8))
+    with pytest.raises(wp.BaseMismatch, match="something else must be writing"):
+        repair()
+    assert subscriber.version is None
+
+
+@pytest.mark.parametrize("content", [None, b"not a checkpoint"])
+def test_a_first_checkpoint_that_cannot_be_read_is_an_error(tmp_path, content):
+    run = Run(tmp_path, {"w": (6, 4)})
+    run.first.write_bytes(content) if content else run.first.unlink()
+    model = Toy({"w": (6, 4)}, {"w": LOADERS["copy"][0]})
+    with pytest.raises(wp.Error, match="the checkpoint that the model started from"):
+        PlacedSubscriber(run.url, model, started_from=run.first).fetch()
 
 
 def test_any_view_becomes_boxes_that_copy_the_same():
@@ -231,28 +258,6 @@ def test_a_head_that_only_the_model_ties_is_refused(tmp_path):
     assert subscriber.prove().proved == ["head", "w"]
 
 
-def test_what_post_processing_derives_is_refreshed(tmp_path):
-    class Packer:
-        calls = 0
-
-        def process_weights_after_loading(self, layer):
-            self.calls += 1
-            if self is packers[0]:
-                layer.packed = layer.w.flip(0)
-
-    class Engine(TracedModel):
-        def post_processors(self):
-            return [(self.module, each) for each in packers]
-
-    run, packers = Run(tmp_path, {"w": (6, 4)}), [Packer(), Packer()]
-    model = Toy({"w": (6, 4)}, {"w": LOADERS["copy"][0]}).load_weights(run.weights.items())
-    subscriber = PlacedSubscriber(run.url, Engine(model), started_from=run.first)
-    for _ in range(3):
-        subscriber.fetch(sequence=run.step()).commit()
-        assert bits({"w": model.packed.flip(0)}) == bits(run.weights)
-    assert [each.calls for each in packers] == [3, 1]
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_operator_fixes_the_settings(tmp_path, monkeypatch, encoding):
     settings = {"url": "/runs/größe", "trust": "/keys/run.pub"}
@@ -266,6 +271,15 @@ def test_an_operator_fixes_the_settings(tmp_path, monkeypatch, encoding):
     assert choose_settings(settings, {"url": "/other", "host_copy": "/etc"}, True) == settings
     with pytest.raises(wp.TrustError, match="host_copy"):
         choose_settings(settings, {"url": settings["url"], "host_copy": "/etc"}, False)
+
+
+@pytest.mark.parametrize("name", ["trust", "secret"])
+def test_protection_that_a_request_asks_for_is_never_dropped(name):
+    asked = {"url": "/run", name: "/here/key"}
+    with pytest.raises(wp.TrustError, match=f'no "{name}"'):
+        choose_settings({"url": "/run", "name": "w1"}, asked, True)
+    fixed = {"url": "/run", name: "/there/key"}
+    assert choose_settings(fixed, asked, True) == fixed
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -191,7 +192,11 @@ class Agent(TracedModel):
         assert update
         if order.digest not in {"", update.version.digest}:
             raise Conflict(f"version {order.sequence} of the server's stream has other weights")
-        job.update = update
+        if update.is_empty:
+            # No pause comes for it, and a serving engine's thread must never wait for other ranks.
+            update.commit()
+        else:
+            job.update = update
         info = dataclasses.asdict(update.info)
         return {"info": info, "writes": not update.is_empty, "is_complete": update.is_complete}
 
@@ -215,9 +220,12 @@ def _settle(future: Future[Result], work: Callable[[], Result]) -> None:
         future.set_exception(error)
 
 
-def _folder_of(model: str | None) -> str | None:
+def _folder_of(model: str | None) -> Path | None:
+    """None unless the engine's checkpoint is on this host, as safetensors."""
     try:
         config = model and cached_file(model, "config.json", local_files_only=True)
     except (OSError, ValueError):
         return None
-    return config and config.removesuffix("config.json")
+    return (
+        Path(config).parent if config and any(Path(config).parent.glob("*.safetensors")) else None
+    )

@@ -2,10 +2,12 @@
 
 import collections
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 import torch
 
+from weightpulse._engines.state import storages_of
 from weightpulse._engines.trace import Trace
 from weightpulse._errors import SchemaMismatch, logger
 from weightpulse._modules.trace import storage_of
@@ -24,7 +26,7 @@ def check_quantization(found: Trace, stream: Dtypes, first: Dtypes, needs_codes:
     A loader casts whatever it is given, and keeps or skips a scale without a word.
 
     Args:
-        first: As for `check_fit`.
+        first: As in `Fit`.
         needs_codes: The model's config says that its checkpoint is quantised.
     """
     advice = "; publish with the model's own recipe as `quantize`, or with none if it has none"
@@ -36,7 +38,7 @@ def check_quantization(found: Trace, stream: Dtypes, first: Dtypes, needs_codes:
                 f"but {_spelt(wanted)} in the model's checkpoint{advice}"
             )
     used = found.boxes.keys() | found.computed
-    taken = used | found.failed.keys() | found.kept
+    taken = used | found.untraced
     for name in sorted(stream.keys() - first.keys()):
         layer, _, part = name.rpartition(".")
         if part not in ours.get(layer, ()):
@@ -72,60 +74,158 @@ def _spelt(parts: dict[str, str]) -> str:
     return " and ".join(f"{dtype} {part}" for part, dtype in sorted(parts.items()))
 
 
-def check_fit(
-    module: torch.nn.Module, found: Trace, stream: Shapes, first: Shapes, is_converted: bool
-) -> None:
-    """Raise SchemaMismatch if loading the stream would leave the model with wrong weights.
+@dataclass(frozen=True)
+class Fit:
+    """A stream beside a model.
 
-    Args:
+    Attributes:
         first: The checkpoint that the model started from, which shows what a whole one has and
             what the loader takes. Empty if that is not known.
-        is_converted: The model's memory may be in a form that its loader cannot write to.
+        found: The trace of the stream's tensors.
+        lacking: The trace of the tensors that only `first` has.
+        is_derived: Whether post-processing made this parameter of a layer, so that nothing loads it.
     """
-    # Loaders cut and pad tensors to size without a word.
-    for name in stream:
-        if name in first and first[name] != stream[name]:
-            raise SchemaMismatch(
-                f'tensor "{name}" is {list(stream[name])} in the stream, '
-                f"but {list(first[name])} in the model's checkpoint"
-            )
-    for name, error in found.failed.items():
-        is_unknown = isinstance(error, (KeyError, ValueError))
-        if name not in first and (is_unknown or not is_converted):
-            raise SchemaMismatch(f'the model\'s loader refuses tensor "{name}": {error!r}')
-    lacking = sorted(first.keys() - stream.keys())
-    if first and not lacking:
-        return
-    untraced = found.failed.keys() | found.kept
-    if untraced:
-        blocks = set(map(_block_of, untraced)) if stream.keys() <= first.keys() else set()
-        for name in lacking:
-            if _block_of(name) in blocks:
-                raise SchemaMismatch(f'the stream lacks tensor "{name}", but has its neighbours')
-        return
 
-    unloaded = []
-    for name, storage, size in _storages(module):
-        written = sum(found.written.get(storage, {}).values())
-        if not (writers := found.writers.get(storage)):
-            unloaded.append(name)
-        elif written < size:
-            near = [each for each in lacking if _block_of(each) in set(map(_block_of, writers))]
-            if near or not first or not writers <= first.keys():
+    module: torch.nn.Module
+    stream: Shapes
+    first: Shapes
+    found: Trace
+    lacking: Trace
+    is_derived: Callable[[torch.nn.Module, str], bool]
+
+    def check(self, whole_layers: Iterable[torch.nn.Module], is_converted: bool) -> None:
+        """Raise SchemaMismatch if loading the stream would leave the model with wrong weights.
+
+        Args:
+            whole_layers: The layers that the engine can only load or process as a whole.
+            is_converted: The model's memory may be in a form that its loader cannot write to.
+        """
+        self._check_tensors(is_converted)
+        self._check_neighbours(whole_layers)
+        self._check_filled()
+        self._check_unloaded()
+
+    def omitted(self) -> set[int]:
+        """The storages that hold tensors of `first` which the stream lacks."""
+        if self.lacking.untraced and not self.found.untraced:
+            return {each.storage for each in self._unloaded()}
+        return self.lacking.written.keys() - self.found.written.keys()
+
+    def _check_tensors(self, is_converted: bool) -> None:
+        # Loaders cut and pad tensors to size without a word.
+        for name, shape in self.stream.items():
+            if self.first.get(name, shape) != shape:
                 raise SchemaMismatch(
-                    f'the stream fills only {written} of the {size} bytes of parameter "{name}"'
-                    + (f'; it lacks "{near[0]}"' if near else "")
+                    f'tensor "{name}" is {list(shape)} in the stream, '
+                    f"but {list(self.first[name])} in the model's checkpoint"
                 )
-    if not unloaded:
-        return
-    used = found.boxes.keys() | found.computed
-    strangers = sorted(stream.keys() - first.keys() - used)
-    summary = f'the stream has nothing for {len(unloaded)} parameters, such as "{unloaded[0]}"'
-    if strangers and first:
-        raise SchemaMismatch(f'{summary}, and the model\'s loader ignores its "{strangers[0]}"')
-    if not first:
-        raise SchemaMismatch(f"{summary}, and the model has no known checkpoint to take them from")
-    logger.warning("%s; they keep the values that they started with", summary)
+        for name, error in self.found.failed.items():
+            is_unknown = isinstance(error, (KeyError, ValueError))
+            if name not in self.first and (is_unknown or not is_converted):
+                raise SchemaMismatch(f'the model\'s loader refuses tensor "{name}": {error!r}')
+
+    def _check_neighbours(self, whole_layers: Iterable[torch.nn.Module]) -> None:
+        """An engine would clear the tensor that a layer lacks, or rearrange it a second time."""
+        absent: set[str] = set()
+        if self.stream.keys() <= self.first.keys():
+            blocks = set(map(_block_of, self.found.untraced))
+            layers = set(map(_layer_of, self.stream))
+            absent |= {n for n in self.first.keys() - self.stream.keys() if _block_of(n) in blocks}
+            absent |= {n for n in self.lacking.untraced if _layer_of(n) in layers}
+        for layer in whole_layers:
+            own = storages_of(layer.parameters(recurse=False))
+            if not own.isdisjoint(self.found.written):
+                for storage in own.difference(self.found.written):
+                    absent |= self.lacking.writers.get(storage, set())
+        if absent:
+            raise SchemaMismatch(
+                f'the stream lacks tensor "{min(absent)}", but has its neighbours; '
+                "publish the whole layer"
+            )
+
+    def _check_filled(self) -> None:
+        lacking = sorted(self.first.keys() - self.stream.keys())
+        if self.found.untraced or (self.first and not lacking):
+            return
+        for each in self._parameters():
+            writers = self.found.writers.get(each.storage)
+            written = sum(self.found.written.get(each.storage, {}).values())
+            if not writers or written >= each.size:
+                continue
+            blocks = set(map(_block_of, writers))
+            near = [name for name in lacking if _block_of(name) in blocks]
+            if near or not writers <= self.first.keys():
+                raise SchemaMismatch(
+                    f"the stream fills only {written} of the {each.size} bytes of parameter "
+                    f'"{each.name}"' + (f'; it lacks "{near[0]}"' if near else "")
+                )
+
+    def _check_unloaded(self) -> None:
+        untraced = {_place_of(name) for name in self.found.untraced}
+        unloaded = [each for each in self._unloaded() if not _is_near(each.name, untraced)]
+        ignored = self.stream.keys() - self.found.boxes.keys() - self.found.computed
+        ignored -= self.found.untraced
+        # Post-processing may have renamed a parameter, so that the loader no longer finds it.
+        blocks = {
+            _block_of(each.name): each.name
+            for each in unloaded
+            if each.storage not in self.lacking.written and not self.found.untraced
+        }
+        if stale := sorted(name for name in ignored if _block_of(name) in blocks):
+            raise SchemaMismatch(
+                f'the model\'s loader ignores tensor "{stale[0]}", and nothing loads the '
+                f'parameter "{blocks[_block_of(stale[0])]}" beside it'
+            )
+        omitted = self.omitted()
+        names = [
+            each.name
+            for each in unloaded
+            if not each.is_derived and (not self.first or each.storage in omitted)
+        ]
+        if not names:
+            return
+        summary = f'the stream has nothing for {len(names)} parameters, such as "{names[0]}"'
+        if not self.first:
+            raise SchemaMismatch(
+                f"{summary}, and the model has no known checkpoint to take them from"
+            )
+        if strangers := sorted(ignored - self.first.keys()):
+            raise SchemaMismatch(f'{summary}, and the model\'s loader ignores its "{strangers[0]}"')
+        logger.warning("%s; they keep the values that they started with", summary)
+
+    def _unloaded(self) -> list["_Parameter"]:
+        return [each for each in self._parameters() if not self.found.writers.get(each.storage)]
+
+    def _parameters(self) -> list["_Parameter"]:
+        """One for each storage. Scalars are left out, since checkpoints may leave them out."""
+        found: dict[int, _Parameter] = {}
+        for name, parameter in self.module.named_parameters():
+            if parameter.numel() <= 1:
+                continue
+            path, _, own_name = name.rpartition(".")
+            is_derived = self.is_derived(self.module.get_submodule(path), own_name)
+            storage = storage_of(parameter)
+            each = found.setdefault(storage, _Parameter(name, storage, is_derived, {}))
+            # vLLM marks what is padded beyond what checkpoints have.
+            is_padded = getattr(parameter, "fill_on_reload", False)
+            each.parts[parameter.data_ptr()] = 0 if is_padded or is_derived else parameter.nbytes
+        return list(found.values())
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    name: str
+    storage: int
+    is_derived: bool
+    parts: dict[int, int]  # The bytes at each address that a checkpoint must fill.
+
+    @property
+    def size(self) -> int:
+        return sum(self.parts.values())
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _block_of(name: str) -> str:
@@ -133,16 +233,15 @@ def _block_of(name: str) -> str:
     return name.rsplit(".", 2)[0]
 
 
-def _storages(module: torch.nn.Module) -> list[tuple[str, int, int]]:
-    """A parameter's name, its storage, and the bytes there that a checkpoint must fill."""
-    names: dict[int, str] = {}
-    sizes: dict[int, dict[int, int]] = collections.defaultdict(dict)
-    for name, parameter in module.named_parameters():
-        # Checkpoints may leave out a scalar. vLLM marks what is padded beyond what they have.
-        if parameter.numel() > 1:
-            is_padded = getattr(parameter, "fill_on_reload", False)
-            names.setdefault(storage_of(parameter), name)
-            sizes[storage_of(parameter)][parameter.data_ptr()] = (
-                0 if is_padded else parameter.nbytes
-            )
-    return [(name, storage, sum(sizes[storage].values())) for storage, name in names.items()]
+def _place_of(name: str) -> tuple[str, ...]:
+    """The part of a layer's name that engines keep: from its number on, or else its last word."""
+    words = _layer_of(name).split(".")
+    start = next((at for at, word in enumerate(words) if word.isdigit()), len(words) - 1)
+    return tuple(words[start:])
+
+
+def _is_near(parameter: str, places: set[tuple[str, ...]]) -> bool:
+    """Whether a tensor from one of these places may load into the parameter, which may be fused."""
+    own = _place_of(parameter)
+    shared = own[: max(2, len(own) - 1)]
+    return any(place[: len(shared)] == shared for place in places)

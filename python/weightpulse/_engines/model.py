@@ -1,7 +1,7 @@
 """A rank's model as the core sees it: placements that are given, or traced from its loader."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +9,9 @@ import torch
 
 from weightpulse import _core
 from weightpulse._devices.handles import Devices
-from weightpulse._engines.fit import check_fit, check_quantization
-from weightpulse._engines.state import Snapshot
-from weightpulse._engines.trace import storages_read, trace
+from weightpulse._engines.fit import Fit, check_quantization
+from weightpulse._engines.state import Addresses, Snapshot, storages_under
+from weightpulse._engines.trace import Trace, trace
 from weightpulse._errors import InvalidArgument, SchemaMismatch
 from weightpulse._tensors.borrowed import check_has_memory, is_on_device
 from weightpulse._tensors.decoded import positions_and_values, torch_dtype_and_shape
@@ -97,7 +97,7 @@ class TracedModel(PlacedModel):
 
     # The engine moves its weights about, so none has a place.
     is_offloaded = False
-    # See `check_fit`.
+    # See `Fit.check`.
     is_converted = False
     # The `quant_method` in the model's config, if it has one.
     stored_as: str | None = None
@@ -106,7 +106,9 @@ class TracedModel(PlacedModel):
         super().__init__(())
         self.module = module
         self._tables: list[dict[str, Any]] = []
-        self._derivers: list[Callable[[], object]] | None = None
+        self.has_graphs = any(each.is_cuda for each in module.parameters())
+        # The storages of the first checkpoint's tensors that the stream lacks.
+        self.omitted: set[int] = set()
 
     def load_some(self, tensors: NamedTensors) -> None:
         self.module.load_weights(tensors)  # type: ignore[operator]
@@ -121,25 +123,46 @@ class TracedModel(PlacedModel):
         """Each layer that the engine works on after a load, and the `quant_method` that does."""
         return ()
 
+    def whole_layers(self) -> Iterable[torch.nn.Module]:
+        """The layers that must get all of their tensors or none."""
+        return [layer for layer, _ in self.post_processors()]
+
+    def sealed_layers(self) -> Iterable[torch.nn.Module]:
+        """The layers that derive something in their loader, out of the trace's sight."""
+        return ()
+
+    def is_derived(self, layer: torch.nn.Module, name: str) -> bool:
+        """Whether post-processing made that parameter, so that no checkpoint has it."""
+        return False
+
+    def check_reload(self, fit: Fit) -> None:
+        """Raise if the stream needs a `load_all` that would fail or go wrong."""
+
     def finish(self) -> None:
         """Run the hooks that end every update."""
 
     def place(self, tensors: Listed, started_from: Listed) -> _Placements:
-        kinds = {each["name"]: torch_dtype_and_shape(each) for each in tensors}
-        blanks = {
-            name: torch.empty(kinds[name][1], dtype=kinds[name][0], device="meta")
-            for name in sorted(kinds, key=natural_key)
-        }
+        blanks, first = _blanks_of(tensors), _blanks_of(started_from)
         found = trace(self.module, self.load_some, blanks)
-        shapes, first = ({e["name"]: e["shape"] for e in each} for each in (tensors, started_from))
-        dtypes, first_dtypes = (
-            {e["name"]: torch_dtype_and_shape(e)[0] for e in each}
-            for each in (tensors, started_from)
+        lacking = {name: blank for name, blank in first.items() if name not in blanks}
+        check_quantization(
+            found,
+            {name: blank.dtype for name, blank in blanks.items()},
+            {name: blank.dtype for name, blank in first.items()},
+            needs_codes=self.stored_as in ("fp8", "compressed-tensors"),
         )
-        needs_codes = self.stored_as in ("fp8", "compressed-tensors")
-        check_quantization(found, dtypes, first_dtypes, needs_codes)
-        check_fit(self.module, found, shapes, first, self.is_converted)
-        rearranged = set(blanks) if self.is_offloaded else found.failed.keys() | found.kept
+        fit = Fit(
+            self.module,
+            {name: tuple(blank.shape) for name, blank in blanks.items()},
+            {name: tuple(blank.shape) for name, blank in first.items()},
+            found,
+            trace(self.module, self.load_some, lacking),
+            self.is_derived,
+        )
+        fit.check(self.whole_layers(), self.is_converted)
+        self.check_reload(fit)
+        self.omitted = fit.omitted()
+        rearranged = set(blanks) if self.is_offloaded else found.untraced | self._sealed(found)
         by_loader = rearranged | found.computed
         self._placements = [
             Placement(name, view, offset)
@@ -149,7 +172,13 @@ class TracedModel(PlacedModel):
         ]
         self._unused = list(blanks.keys() - found.boxes.keys() - by_loader)
         self._tables = [t for m in self.module.modules() for t in (m._parameters, m._buffers) if t]
-        self._written, self._derivers = set(found.written), None
+        # The step of a layer that the stream leaves out would rearrange it a second time.
+        self._steps = [
+            (layer, method)
+            for layer, method in self.post_processors()
+            if not storages_under(layer).isdisjoint(found.written)
+        ]
+        self._captured = Addresses(self.module) if self.has_graphs else None
         placed = super().place(tensors, started_from)
         return _Placements(placed.boxes, placed.unused, True, [*found.computed], [*rearranged])
 
@@ -158,37 +187,50 @@ class TracedModel(PlacedModel):
             for name in names:
                 yield name, positions_and_values(whole.read(name), "torch")[1]
 
-        with torch.no_grad():
+        with torch.no_grad(), self._at_the_same_addresses():
             if not is_complete:
                 self.load_some(tensors())
-                self.devices.join_streams()
-                return
-            snapshot = Snapshot(self.module)
-            try:
-                self.load_all(tensors())
-            except BaseException:
-                # Captured graphs hold the old parameters' addresses.
-                snapshot.restore()
-                self.recover()
-                raise
-        super().refresh()
+            else:
+                snapshot = Snapshot(self.module)
+                try:
+                    self.load_all(tensors())
+                except BaseException:
+                    # Captured graphs hold the old parameters' addresses.
+                    snapshot.restore()
+                    self.recover()
+                    raise
+        self.devices.join_streams()
 
     @torch.no_grad()
     def refresh(self) -> None:
         """Post-processing left the placed tensors as they were, so it is safe to run again."""
-        if self._derivers is None:
-            steps = [functools.partial(_post_process, *each) for each in self.post_processors()]
-            self._derivers = [step for step in steps if storages_read(step) & self._written]
-        else:
-            for step in self._derivers:
-                step()
-        self.finish()
+        with self._at_the_same_addresses():
+            for layer, method in self._steps:
+                vars(layer).pop("_already_called_process_weights_after_loading", None)
+                method.process_weights_after_loading(layer)
+            self.finish()
         super().refresh()
+
+    def _at_the_same_addresses(self) -> contextlib.AbstractContextManager[None]:
+        return self._captured.kept() if self._captured else contextlib.nullcontext()
+
+    def _sealed(self, found: Trace) -> set[str]:
+        """The tensors of the sealed layers whose loader an update in place would not call."""
+        names: set[str] = set()
+        for layer in self.sealed_layers():
+            writers = {n for each in storages_under(layer) for n in found.writers.get(each, ())}
+            if writers.isdisjoint(found.computed):
+                names |= writers
+        return names
 
     def _look(self) -> list[int]:
         return [t.data_ptr() for table in self._tables for t in table.values() if t is not None]
 
 
-def _post_process(layer: Any, method: Any) -> None:
-    vars(layer).pop("_already_called_process_weights_after_loading", None)
-    method.process_weights_after_loading(layer)
+def _blanks_of(tensors: Listed) -> dict[str, torch.Tensor]:
+    """Meta tensors, in the order of a checkpoint."""
+    kinds = {each["name"]: torch_dtype_and_shape(each) for each in tensors}
+    return {
+        name: torch.empty(kinds[name][1], dtype=kinds[name][0], device="meta")
+        for name in sorted(kinds, key=natural_key)
+    }

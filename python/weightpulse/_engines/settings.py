@@ -34,8 +34,20 @@ def _once_each(pairs: list[tuple[str, Any]]) -> Settings:
 
 
 def choose_settings(fixed: Settings, asked: Settings, has_digest: bool) -> Settings:
-    """A request that names its digest gets the right weights from whichever stream has them."""
-    for name, value in asked.items() if fixed and not has_digest else ():
-        if value is not None and fixed.get(name) != value:
+    """Fixed settings stand. A request that names its digest may spell its own otherwise.
+
+    A forger can match a digest, so the protection that a request asks for is never dropped.
+    """
+    if not fixed:
+        return asked
+    for name, value in asked.items():
+        if value is None or fixed.get(name) == value:
+            continue
+        if name in ("trust", "secret") and not fixed.get(name):
+            raise TrustError(
+                f'{VARIABLE} has fixed the settings with no "{name}", so the server cannot use '
+                "the one that was asked for; add it there"
+            )
+        if not has_digest:
             raise TrustError(f'{VARIABLE} has fixed the settings, with another "{name}"')
-    return fixed or asked
+    return fixed

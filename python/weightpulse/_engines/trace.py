@@ -4,6 +4,7 @@ The model is serving meanwhile, so no write reaches its memory.
 """
 
 import collections
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,8 +20,6 @@ from weightpulse._modules.views import Shape
 
 Load = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 aten = torch.ops.aten
-# Each failure costs a few more calls of the loader, and one is enough to need complete loads.
-_MAX_FAILURES = 32
 
 
 @dataclass
@@ -36,13 +35,32 @@ class Trace:
     written: dict[int, dict[object, int]] = field(default_factory=dict)
     writers: dict[int, set[str]] = field(default_factory=dict)
 
+    @property
+    def untraced(self) -> set[str]:
+        return self.failed.keys() | self.kept
+
 
 def view_key(tensor: torch.Tensor) -> object:
     return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-class Watch(TorchDispatchMode):
-    """Shows `handle` each basic operation that does more than make a view."""
+def _tensors(values: object) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+
+
+class _Tracer(TorchDispatchMode):
+    def __init__(self, module: torch.nn.Module, blanks: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.trace = Trace()
+        self.read: set[int] = set()
+        self.sources = collections.defaultdict(set, {storage_of(t): {n} for n, t in blanks.items()})
+        self._live = {storage_of(each) for each in tensors_in(tensor_tables(module))}
+        # What a storage is a contiguous copy of: the tensor of that name, or a view of another.
+        self._origins: dict[int, tuple[Shape, str | torch.Tensor]] = {
+            storage_of(blank): (tuple(blank.shape), name) for name, blank in blanks.items()
+        }
+        self._dtypes = {name: blank.dtype for name, blank in blanks.items()}
+        self._alive: list[object] = []
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -68,31 +86,12 @@ class Watch(TorchDispatchMode):
             read = read[1:]
         elif func.__name__.startswith("new_") or "_like." in func.__name__:
             read = []
-        return self.handle(func, args, kwargs, read, written)
+        return self._handle(func, args, kwargs, read, written)
 
-    def handle(self, func: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]) -> Any:
-        raise NotImplementedError
-
-
-def _tensors(values: object) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
-
-
-class _Tracer(Watch):
-    def __init__(self, module: torch.nn.Module, blanks: Mapping[str, torch.Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.trace = Trace()
-        self.read: set[int] = set()
-        self.sources = collections.defaultdict(set, {storage_of(t): {n} for n, t in blanks.items()})
-        self._live = {storage_of(each) for each in tensors_in(tensor_tables(module))}
-        # What a storage is a contiguous copy of: the tensor of that name, or a view of another.
-        self._origins: dict[int, tuple[Shape, str | torch.Tensor]] = {
-            storage_of(blank): (tuple(blank.shape), name) for name, blank in blanks.items()
-        }
-        self._dtypes = {name: blank.dtype for name, blank in blanks.items()}
-        self._alive: list[object] = []
-
-    def handle(self, func: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]) -> Any:
+    def _handle(
+        self, func: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]
+    ) -> Any:
+        """Sees each basic operation that does more than make a view."""
         names = {name for each in read + written if each.is_meta for name in self._names(each)}
         live = [each for each in written if storage_of(each) in self._live]
         self.read.update(storage_of(each) for each in read)
@@ -170,14 +169,16 @@ def trace(module: torch.nn.Module, load: Load, blanks: Mapping[str, torch.Tensor
     snapshot = Snapshot(module)
     try:
         rest = list(blanks)
-        while rest and len(found.failed) < _MAX_FAILURES and (error := run(rest)):
+        while rest and (error := run(rest)):
             # A loader may have read one name ahead.
             suspects, rest = rest[max(0, taken - 2) : max(1, taken)], rest[max(1, taken) :]
             errors = {name: each for name in suspects if (each := run([name]))}
             found.failed |= errors or {suspects[-1]: error}
             taken = 0
-        if len(found.failed) >= _MAX_FAILURES:
-            found.kept.update(rest)
+            # A failure costs a few calls of the loader, so other layers do not repeat it.
+            kinds = set(map(_without_numbers, found.failed))
+            found.kept.update(name for name in rest if _without_numbers(name) in kinds)
+            rest = [name for name in rest if name not in found.kept]
     finally:
         for tensor in snapshot.restore():
             found.kept |= tracer.sources.get(storage_of(tensor), set())
@@ -199,21 +200,5 @@ def trace(module: torch.nn.Module, load: Load, blanks: Mapping[str, torch.Tensor
     return found
 
 
-class _Reads(Watch):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.storages: set[int] = set()
-
-    def handle(self, func: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]) -> Any:
-        if func is aten.copy_.default:  # Its source may be a number, or the target itself.
-            read = [each for each in read if view_key(each) != view_key(args[0])]
-        self.storages.update(map(storage_of, read))
-        return func(*args, **kwargs)
-
-
-def storages_read(work: Callable[[], object]) -> set[int]:
-    """Run `work`, and return the storages whose elements it looked at."""
-    watch = _Reads()
-    with watch:
-        work()
-    return watch.storages
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\b\d+\b", "", name)

@@ -1,19 +1,35 @@
 """How vLLM loads, sleeps and recovers."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 from vllm.config import set_current_vllm_config
 from vllm.device_allocator import get_mem_allocator_instance
+from vllm.distributed import kv_transfer
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.model_loader import weight_utils
-from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle
+from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle, meta
+from vllm.model_executor.utils import weights_already_processed
 
 from weightpulse._engines.agent import Agent, Reply
 from weightpulse._engines.model import NamedTensors
 from weightpulse._errors import Conflict, InvalidArgument
+
+# These hold a request's KV only while it runs, so they need no reset.
+_PASSING_CONNECTORS = {
+    "DecodeBenchConnector",
+    "ExampleHiddenStatesConnector",
+    "HiSparseConnector",
+    "MoRIIOConnector",
+    "MooncakeConnector",
+    "NixlPullConnector",
+    "NixlPushConnector",
+}
 
 
 class VllmAgent(Agent):
@@ -26,6 +42,7 @@ class VllmAgent(Agent):
         self.is_converted = model.quantization is not None or any(
             not each.numel() for each in self.module.parameters()
         )
+        self.has_graphs = not model.enforce_eager
         self._is_asleep = False
         worker.sleep = functools.partial(self._sleep, worker.sleep)
         worker.wake_up = functools.partial(self._wake_up, worker.wake_up)
@@ -39,11 +56,13 @@ class VllmAgent(Agent):
             raise InvalidArgument("expert load balancing moves weights about; start without it")
         if self._is_asleep or (self._may_unmap() and self._is_unmapped()):
             raise Conflict("the server is asleep; wake it up first")
+        if kv_transfer.has_kv_transfer_group():
+            _check_can_be_cleared(kv_transfer.get_kv_transfer_group())
 
     def facts(self) -> Reply:
         parallel = self._config.parallel_config
         return {
-            "is_multimodal": self._config.model_config.multimodal_config is not None,
+            "is_multimodal": self._config.model_config.supports_multimodal_inputs,
             "has_own_servers": parallel.data_parallel_external_lb
             or parallel.data_parallel_hybrid_lb,
         }
@@ -67,8 +86,21 @@ class VllmAgent(Agent):
             if isinstance(method, QuantizeMethodBase) and not hasattr(layer, "base_layer"):
                 yield layer, method
 
+    def whole_layers(self) -> Iterator[torch.nn.Module]:
+        """A reload fills whatever a layer was not given with zeros."""
+        return self.module.modules()
+
+    def is_derived(self, layer: torch.nn.Module, name: str) -> bool:
+        """vLLM records the parameters that each layer was built with, except for those it skips."""
+        is_skipped = type(layer).__name__ in meta.SKIP_MODULES or name in meta.SKIP_TENSORS
+        if is_skipped or getattr(layer, "_skip_layerwise_reload", False):
+            return False
+        info = layerwise.LAYERWISE_INFO.get(layer)
+        return info is not None and name not in info.restore_metadata[0]
+
     def finish(self) -> None:
-        weight_utils.finalize_model_weights(self.module)
+        with weights_already_processed() if self.omitted else contextlib.nullcontext():
+            weight_utils.finalize_model_weights(self.module)
         self._worker.model_runner.on_target_weights_replaced()
 
     def _may_unmap(self) -> bool:
@@ -78,7 +110,8 @@ class VllmAgent(Agent):
 
     @staticmethod
     def _is_unmapped() -> bool:
-        return any(each.is_asleep for each in get_mem_allocator_instance().pointer_to_data.values())
+        allocations = get_mem_allocator_instance().pointer_to_data.values()
+        return any(each.is_asleep and each.tag == "weights" for each in allocations)
 
     def _sleep(self, sleep: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         self._is_asleep = True
@@ -90,3 +123,18 @@ class VllmAgent(Agent):
         if tags is None or "weights" in tags:
             self._is_asleep = False
             self.lend_memory(False)
+
+
+def _check_can_be_cleared(connector: Any) -> None:
+    """vLLM takes a connector that has no reset for one that was reset."""
+    kind = type(connector)
+    if (
+        kind.reset_cache is KVConnectorBase_V1.reset_cache
+        and kind.__name__ not in _PASSING_CONNECTORS
+    ):
+        raise InvalidArgument(
+            f"the KV connector {kind.__name__} has no reset_cache, so new weights would run on the "
+            "old weights' prefixes; start the server without it"
+        )
+    for each in getattr(connector, "_connectors", ()):
+        _check_can_be_cleared(each)

@@ -47,6 +47,7 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
     update_info_cls = UpdateInfo
     supports_draft_weight_update = False
     worker: Any = None
+    _order: dict[str, Any] | None = None
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -56,10 +57,8 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
             Worker.init_weight_transfer_engine = _initialise
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        order = json.dumps({**dataclasses.asdict(init_info), "wait": _WAIT_SECONDS})
-        while (reply := self.worker.weightpulse_fetch(order)) == {"ready": False}:
-            time.sleep(0.005)
-        self._check(reply)
+        self._order = {**dataclasses.asdict(init_info), "wait": _WAIT_SECONDS}
+        self._check(self._await(self._order))
 
     def start_weight_update(self) -> None:
         """Changes must stay outside vLLM's reload, so that starts only where it is needed."""
@@ -69,15 +68,32 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        order = json.dumps({"settings": {}, "sequence": update_info.sequence})
-        unready = {"kind": "InvalidArgument", "error": "call init_weight_transfer_engine first"}
-        self._check(self.worker.weightpulse_commit(order) if self.worker else unready)
+        """If the write or its proof fails, every tensor is loaded once."""
+        if not self._order:
+            reply = {"kind": "InvalidArgument", "error": "call init_weight_transfer_engine first"}
+        else:
+            order = self._order | {"sequence": update_info.sequence}
+            reply = self._write(order)
+            if reply.get("kind") not in (None, "InvalidArgument", "UnsupportedFormat"):
+                order["complete"] = True
+                reply = self._await(order)
+                reply = reply if "error" in reply else self._write(order)
+        self._check(reply)
 
     def finish_weight_update(self) -> None:
         """`receive_weights` leaves nothing to do."""
 
     def shutdown(self) -> None:
         """The worker keeps what it has proved."""
+
+    def _write(self, order: dict[str, Any]) -> Any:
+        reply = self.worker.weightpulse_commit(json.dumps(order))
+        return reply if "error" in reply else self._await(order | {"prove": True})
+
+    def _await(self, order: dict[str, Any]) -> Any:
+        while (reply := self.worker.weightpulse_fetch(json.dumps(order))) == {"ready": False}:
+            time.sleep(0.005)
+        return reply
 
     def _check(self, reply: dict[str, Any]) -> None:
         """The ranks fail together. vLLM reads no reply after a failure, so only the last raises."""

@@ -145,7 +145,7 @@ class Reader::Attempt {
     if (believed->digest != wanted.digest) {
       try {
         const Synced synced = go_from(believed->digest, wanted, false);
-        reader_.repairs_in_a_row_ = 0;
+        reader_.repairs_.clear();
         return synced;
       } catch (const BaseMismatch& error) {
         cause = error.what();
@@ -157,20 +157,10 @@ class Reader::Attempt {
     if (cause.empty())
       cause =
           held ? concat("their digest is ", short_hex(*held)) : "they are missing or unreadable";
-    note_repair(concat("the weights are no longer version ", believed->sequence, " (step ",
-                       believed->step, "): ", cause));
+    reader_.repairs_.note(reader_.context_,
+                          concat("the weights are no longer version ", believed->sequence,
+                                 " (step ", believed->step, "): ", cause));
     return go_from(held, wanted, true);
-  }
-
-  /// Repairs would only hide something that keeps altering the weights.
-  void note_repair(const std::string& finding) {
-    constexpr int kMaxRepairs = 8;
-    if (++reader_.repairs_in_a_row_ > kMaxRepairs) {
-      reader_.repairs_in_a_row_ = 0;
-      throw BaseMismatch(concat(finding, "; after ", kMaxRepairs,
-                                " repairs in a row, something else must be writing to them"));
-    }
-    reader_.context_.warn(finding + "; repairing them");
   }
 
   Reader& reader_;

@@ -4,6 +4,7 @@
 #include "stream/fleet/reporter.h"
 #include "stream/read/head_tracker.h"
 #include "stream/read/holder.h"
+#include "stream/read/repairs.h"
 
 namespace weightpulse {
 
@@ -89,7 +90,7 @@ class Reader {
   HeadTracker tracker_;
   DownloadArea downloads_;
   TroubleLog relay_outages_;
-  int repairs_in_a_row_ = 0;
+  Repairs repairs_;
   uint64_t offered_epoch_ = 0;  ///< Of the last ticket.
   std::atomic<bool> is_awaiting_news_ = false;
 

@@ -1,5 +1,6 @@
 #include <weightpulse/placement.h>
 
+#include "base/error.h"
 #include "base/text.h"
 #include "group/collectives.h"
 #include "placed/weights.h"
@@ -114,6 +115,7 @@ class PlacedSubscriber::Impl {
     }
     reader.announce(update.ticket);
     is_mixed_ = false;
+    if (update.kind != Prepared::kEmpty && !update.ticket.synced.repaired) repairs_.clear();
     written_ = std::make_shared<Outline>(std::move(update.load.target));
     written_edits_ = std::move(update.staged.on_gpus);
     update.staged = {};
@@ -189,7 +191,7 @@ class PlacedSubscriber::Impl {
     std::map<std::string, Bytes> copies;
     if (is_same) copies = std::move(weights_->copies());
     weights_.reset();
-    first_ = open_first();
+    if (!first_ && !first_path_.empty()) first_ = open_first();
     try {
       group_->together([&] {
         weights_ = std::make_unique<PlacedWeights>(
@@ -208,12 +210,13 @@ class PlacedSubscriber::Impl {
     if (!is_same) reader.forget();
   }
 
-  /// Null if it is no safetensors checkpoint. That only costs an anchor.
+  /// Without it, a stream that does not fit or a reload that goes wrong could pass unseen.
   std::unique_ptr<CheckpointFiles> open_first() const {
     try {
-      return first_path_.empty() ? nullptr : std::make_unique<CheckpointFiles>(first_path_);
-    } catch (const Error&) {
-      return nullptr;
+      return std::make_unique<CheckpointFiles>(first_path_);
+    } catch (const Error& error) {
+      throw_error(error.kind(),
+                  concat("cannot read the checkpoint that the model started from: ", error.what()));
     }
   }
 
@@ -238,8 +241,8 @@ class PlacedSubscriber::Impl {
       return;
     }
     if (!damaged.empty()) {
-      context().warn(describe_damage(damaged) + "; repairing it");
       reader.forget();
+      repairs_.note(context(), describe_damage(damaged));
       // Whatever replaced most of them may not have spared the padding between them.
       is_complete |= weights.has_loader() && 2 * damaged.size() > weights.schema().size();
     }
@@ -320,7 +323,7 @@ class PlacedSubscriber::Impl {
   }
 
   /// Returns whether the changes would give every rank the version.
-  bool stage(Prepared& update) const {
+  bool stage(Prepared& update) {
     const EngineLoad& load = update.load;
     // A host copy is read only if the changes that lie beside it will not do.
     const bool has_changes =
@@ -342,7 +345,7 @@ class PlacedSubscriber::Impl {
           weights_->differing(weights_->held_before(update.staged), written_->crcs);
       if (2 * damaged.size() > weights_->schema().size()) return false;
       update.ticket.synced.repaired = !damaged.empty();
-      if (!damaged.empty()) context().warn(describe_damage(damaged) + "; repairing it");
+      if (!damaged.empty()) repairs_.note(context(), describe_damage(damaged));
     }
     return true;
   }
@@ -410,6 +413,7 @@ class PlacedSubscriber::Impl {
   std::optional<SyncedFolder> host_copy_;
   std::unique_ptr<CheckpointFiles> first_;
   Findings findings_;
+  Repairs repairs_;
   std::unique_ptr<PlacedWeights> weights_;
   std::shared_ptr<const Outline> written_;  ///< By the last commit that ended well.
   bool is_mixed_ = false;                   ///< A commit has failed since.

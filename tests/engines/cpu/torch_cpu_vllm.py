@@ -1,5 +1,6 @@
 """The entry point of a vLLM platform plug-in."""
 
+import functools
 import importlib
 import os
 
@@ -8,6 +9,9 @@ def detect():
     return "torch_cpu_platform.Platform"
 
 
-def register_quantized():
+@functools.cache
+def register():
+    if name := os.environ.get("SHIM_HOPPER"):
+        getattr(importlib.import_module("torch_cpu_hopper"), name)()
     if os.environ.get("SHIM_QUANTIZED"):
         importlib.import_module("torch_cpu_quantized").register()
