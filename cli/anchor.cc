@@ -14,7 +14,7 @@ void define_anchor(Command& command) {
   given.cast.attach(command);
   command.run = [&given, &console = command.console()] {
     const DiffOptions options = {.cast = given.cast.cast(), .execution = console.execution()};
-    report_written(console, anchor(given.cast.open(given.checkpoint, console), given.out, options),
+    report_written(console, anchor(Checkpoint::open(given.checkpoint), given.out, options),
                    given.out);
   };
 }

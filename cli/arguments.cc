@@ -39,13 +39,6 @@ std::string read_token(const std::string& path) {
   return token;
 }
 
-Checkpoint CastArguments::open(const std::string& path, Console& console) const {
-  const Checkpoint checkpoint = Checkpoint::open(path);
-  if (const std::string warning = cast().scale_warning(checkpoint.tensors()); !warning.empty())
-    console.warn(warning);
-  return checkpoint;
-}
-
 void StoreArguments::attach(Command& command, const std::string& token_option) {
   command.optional("--timeout", timeout,
                    "Seconds that a request may go without progress, retries included");

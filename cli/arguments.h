@@ -11,8 +11,6 @@ struct CastArguments {
 
   void attach(Command& command);
   Cast cast() const;
-  /// Warns if the cast would round any scales in it.
-  Checkpoint open(const std::string& path, Console& console) const;
 };
 
 struct DiffArguments {

@@ -26,10 +26,10 @@ void define_diff(Command& command) {
       return report_written(console, patch, given.out);
     }
     const Checkpoint before = Checkpoint::open(given.before);
-    report_written(console,
-                   diff(before, given.diff.cast.open(given.after, console), given.out,
-                        given.diff.options(console)),
-                   given.out);
+    report_written(
+        console,
+        diff(before, Checkpoint::open(given.after), given.out, given.diff.options(console)),
+        given.out);
   };
 }
 

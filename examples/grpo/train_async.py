@@ -46,7 +46,7 @@ def train(arguments: argparse.Namespace, url: str) -> None:
         processes.Process(target=generate, args=(name, url, number, rollouts), daemon=True).start()
 
     best = -1.0
-    with weightpulse.Publisher(url, dtype="bfloat16", keep_every_step=True) as publisher:
+    with weightpulse.Publisher(url, dtype="bfloat16") as publisher:
         for step in range(arguments.steps):
             sequence = publisher.publish(model, step, metadata={"lr": arguments.lr}).sequence
             oldest = max(1, sequence - arguments.staleness)

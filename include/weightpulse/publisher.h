@@ -18,8 +18,8 @@ struct PublisherOptions {
   std::filesystem::path files = {};
   /// Uploads behind the caller's back. By default, unless the store is local.
   std::optional<bool> background = {};
-  /// When uploads fall behind, `publish` waits. Otherwise waiting steps become one patch.
-  bool keep_every_step = false;
+  /// When uploads fall behind, `publish` waits. With false, waiting steps become one patch.
+  bool keep_every_step = true;
   /// Empty keeps every version. The default keeps to what the stream remembers.
   std::optional<Retention> retention = Retention();
   /// Promises that nobody else publishes, so that a store needs no create-only writes.
@@ -107,7 +107,7 @@ class Publisher {
   explicit Publisher(std::shared_ptr<Store> store, PublisherOptions options = {});
   Publisher(Publisher&&) noexcept;
   Publisher& operator=(Publisher&&) noexcept;
-  /// Abandons what is still uploading; call `flush` first.
+  /// Abandons what is still uploading, and logs the step that is lost; call `flush` first.
   ~Publisher();
 
   /// Returns once it is done with the caller's memory. With `anchor` it sends all the weights,

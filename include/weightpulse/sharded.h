@@ -35,17 +35,15 @@ class ShardIntake {
 ///
 /// Every rank must make every call, with the same options and step. What fails on one rank is
 /// thrown on all, and the next call carries on. No rank waits for the store inside `all_gather`.
-/// One step uploads at a time: `publish` waits for the one before.
+/// With `keep_every_step`, one step uploads at a time: `publish` waits for the one before.
 class ShardedPublisher {
  public:
   ShardedPublisher(const std::shared_ptr<Store>& store, Ranks ranks, PublisherOptions options = {});
-  /// With `coalesce`, `publish` does not wait for uploads, and steps that pile up become one patch.
-  /// That takes the place of `options.keep_every_step`, which is ignored.
   ShardedPublisher(const std::shared_ptr<Store>& store, std::shared_ptr<Group> group,
-                   PublisherOptions options = {}, bool coalesce = false);
+                   PublisherOptions options = {});
   ShardedPublisher(ShardedPublisher&&) noexcept;
   ShardedPublisher& operator=(ShardedPublisher&&) noexcept;
-  /// Abandons what is still uploading, and involves no other rank.
+  /// As in Publisher. It involves no other rank.
   ~ShardedPublisher();
 
   /// Between them, the ranks must cover each tensor. Two shards of it are equal or do not overlap.

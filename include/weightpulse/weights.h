@@ -108,16 +108,16 @@ using MutableWeights = std::vector<MutableTensor>;
 Weights read_only(const MutableWeights& weights);
 
 /// Rounds F32 tensors to a narrower dtype, to nearest even; other dtypes pass unchanged.
-/// A NaN keeps its sign and leading payload bits and becomes quiet.
+/// The scales of quantised tensors stay F32 too. A NaN keeps its sign and leading payload bits and
+/// becomes quiet.
 struct Cast {
   DType dtype = DType::kF32;           ///< kBF16, kF16, or kF32 for no cast.
   std::vector<std::string> keep = {};  ///< Names or glob patterns of tensors that stay F32.
 
+  /// Whether `keep` has the name, or a narrower `dtype` can tell it for a scale's.
   bool keeps(const std::string& name) const;
-  /// Those of `tensors` that this would round, though by their names they scale quantised ones.
-  std::vector<std::string> rounded_scales(const std::vector<TensorInfo>& tensors) const;
-  /// A warning that names them; empty if there are none.
-  std::string scale_warning(const std::vector<TensorInfo>& tensors) const;
+  /// The other scales among `tensors`, which only a quantised tensor beside them marks as such.
+  std::vector<std::string> scales_by_context(const std::vector<TensorInfo>& tensors) const;
 };
 
 #pragma GCC visibility pop

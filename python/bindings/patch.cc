@@ -83,16 +83,10 @@ void bind_patch(nb::module_& module) {
   module.def("framework_dtype",
              [](std::string_view name) { return framework_name(parse_dtype(name)); });
 
-  const auto infos_of = [](const Tensors& tensors) {
+  module.def("scales_by_context", [](const Cast& cast, const Tensors& tensors) {
     std::vector<TensorInfo> infos;
     for (MutableTensor& tensor : weights_of(tensors)) infos.push_back(std::move(tensor.info));
-    return infos;
-  };
-  module.def("rounded_scales", [=](const Cast& cast, const Tensors& tensors) {
-    return cast.rounded_scales(infos_of(tensors));
-  });
-  module.def("scale_warning", [=](const Cast& cast, const Tensors& tensors) {
-    return cast.scale_warning(infos_of(tensors));
+    return cast.scales_by_context(infos);
   });
 
   module.def("diff", [](const Tensors& before, const Tensors& after, const DiffOptions& options) {

@@ -83,10 +83,9 @@ void bind_sharded(nb::module_& module) {
   bind_writer<ShardedPublisher>(module, "ShardedPublisher")
       .def("__init__",
            [](Handle* self, const StoreHandle& handle, const std::shared_ptr<Group>& group,
-              const PublisherOptions& options, bool coalesce) {
-             new (self) Handle(released([&] {
-               return std::make_unique<ShardedPublisher>(handle.store, group, options, coalesce);
-             }));
+              const PublisherOptions& options) {
+             new (self) Handle(released(
+                 [&] { return std::make_unique<ShardedPublisher>(handle.store, group, options); }));
            })
       .def("publish",
            [](const Handle& self, const Tensors& tensors, const std::vector<uint64_t>& offsets,

@@ -104,10 +104,16 @@ class PublishCallback(keras.callbacks.Callback):  # type: ignore[misc]
 class Update:
     """A version that is downloaded, verified and converted, but not yet assigned."""
 
-    def __init__(self, info: Synced, commit: Callable[[], None]) -> None:
-        self.info = info
-        self.version = info.version
-        self.commit = commit
+    def __init__(self, native: _core.StreamUpdate, subscriber: _core.Subscriber) -> None:
+        self._native, self._subscriber = native, subscriber
+        self.info = synced_of(native.info())
+        self.version = self.info.version
+
+    def commit(self) -> None:
+        """Assign the variables that change. A second call does nothing."""
+        if version_of(self._subscriber.version()) != self.version:
+            self._native.commit()
+            self.info = synced_of(self._native.info())
 
 
 class Subscriber:
@@ -118,7 +124,7 @@ class Subscriber:
             widened. Nothing is cast unless this does it.
         options: The keys, `stream_id`, `threads`, `max_age` and `name` of weightpulse.Subscriber.
 
-    `fetch` goes by the copy. Only `sync` reads the variables, and so repairs any that were altered.
+    Each fetch reads the variables, and its update repairs any that were altered.
     """
 
     def __init__(
@@ -143,13 +149,10 @@ class Subscriber:
     def fetch(self, timeout: float = 0) -> Update | None:
         """Wait up to `timeout` for a newer version and prepare it. The variables stay in use."""
         native = self._native.fetch(timeout)
-        if not native:
-            return None
-        info = synced_of(native.info())
-        return Update(info, lambda: None if self.version == info.version else native.commit())
+        return Update(native, self._native) if native else None
 
     def sync(self, timeout: float = 0, *, step: int | None = None) -> Synced:
-        """Bring the variables to the newest version, or to `step`, checking their real bits."""
+        """Bring the variables to the newest version, or to `step`."""
         native = self._native.fetch_current(timeout, step)
         native.commit()
         return synced_of(native.info())

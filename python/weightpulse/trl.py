@@ -10,6 +10,7 @@ from trl.generation.vllm_client import VLLMClient
 from weightpulse._api.publisher import Published, Publisher
 from weightpulse._api.store import Location
 from weightpulse._errors import InvalidArgument
+from weightpulse._tensors.outlet import Gathered
 from weightpulse.torch._group import Group
 from weightpulse.vllm import Client
 
@@ -80,7 +81,8 @@ def use(
                         pass
                     return
                 publisher, client = self._link
-                self.published = publisher.publish(weights, self.state.global_step)
+                gathered = Gathered(weights, self.model)
+                self.published = publisher.publish(gathered, self.state.global_step)
                 publisher.flush()
                 if is_asynchronous:
                     self.vllm_client.wait_for_server_ready()

@@ -12,7 +12,10 @@ from typing import Any
 import torch
 
 from weightpulse._api.engine import EngineSubscriber, EngineUpdate
+from weightpulse._api.patch import cast_of
 from weightpulse._errors import Conflict, InvalidArgument, logger
+from weightpulse._modules.pretrained import wide_patterns
+from weightpulse._tensors.outlet import Gathered
 from weightpulse.torch import Shard, ShardedPublisher
 
 try:
@@ -25,6 +28,7 @@ except ImportError as error:
 __all__ = ["Manager"]
 
 _TRIES = 3
+_UNMERGED = "verl exports the frozen base without its LoRA adapter; set lora.merge=True"
 
 
 @base.CheckpointEngineRegistry.register("weightpulse")
@@ -50,7 +54,10 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
             self._subscriber = EngineSubscriber(**reading)
         else:
             self._publisher = ShardedPublisher(url, **{"dtype": "bfloat16", **options})
+        self._has_dtype = "dtype" in options
+        self._is_bfloat16 = cast_of(options.get("dtype", "bfloat16"), ()).dtype == "bfloat16"
         self._is_master, self._timeout = is_master, timeout
+        self._sends_shards: bool | None = None
         self._sequence = 0
         self._fetched: EngineUpdate | None = None
 
@@ -83,12 +90,11 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> dict[str, float]:
         """`weights` are gathered tensors, or the training engine itself."""
         started = time.perf_counter()
-        if isinstance(weights, Iterable):
-            pairs = (pair for pair in weights if self._is_master)
-        elif _has_plain_shards(weights):
-            pairs = _shards_of(weights)  # type: ignore[assignment]
-        else:
-            return await self.send_weights(weights.get_per_tensor_param()[0], global_steps)
+        model = getattr(weights, "module", None)
+        model = model if isinstance(model, torch.nn.Module) else None
+        pairs = self._pairs_of(weights)
+        if model is not None or not self._has_dtype:
+            pairs = Gathered(pairs, model)
         published = self._publisher.publish(pairs, global_steps or 0)
         encoded = time.perf_counter()
         self._publisher.flush()
@@ -100,6 +106,17 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
             "weightpulse/publish_s": encoded - started,
             "weightpulse/upload_s": time.perf_counter() - encoded,
         }
+
+    def _pairs_of(self, weights: Any) -> Iterator[tuple[str, Any]]:
+        if not isinstance(weights, Iterable):
+            if self._sends_shards is None:
+                self._sends_shards = self._is_bfloat16 and _has_plain_shards(weights)
+            if self._sends_shards:
+                return _shards_of(weights)
+            weights, adapter = weights.get_per_tensor_param()
+            if adapter is not None:
+                raise InvalidArgument(_UNMERGED)
+        return (pair for pair in map(_unless_unmerged, weights) if self._is_master)
 
     async def receive_weights(
         self, global_steps: int | None = None
@@ -118,13 +135,20 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
         update.commit(lambda: None)
 
 
+def _unless_unmerged(pair: tuple[str, Any]) -> tuple[str, Any]:
+    if ".base_layer." in pair[0]:
+        raise InvalidArgument(_UNMERGED)
+    return pair
+
+
 def _has_plain_shards(engine: Any) -> bool:
-    """Whether its shards are boxes of the very tensors that it would gather."""
+    """Whether its shards are boxes of the tensors that it would gather. It casts all to BF16."""
     return (
         any(kind.__name__ == "FSDPEngine" for kind in type(engine).__mro__[:2])
         and not getattr(engine, "_qat_enabled", False)
         and not any(hasattr(module, "peft_config") for module in engine.module.modules())
         and not any(name.endswith(".experts") for name, _ in engine.module.named_modules())
+        and not wide_patterns(engine.module, "bfloat16")
     )
 
 

@@ -1,4 +1,7 @@
+#include <fnmatch.h>
+
 #include <algorithm>
+#include <cstring>
 #include <set>
 
 #include "base/text.h"
@@ -16,9 +19,29 @@ bool is_quantised(const TensorInfo& tensor) {
 /// The name up to and including its last dot.
 std::string_view owner_of(std::string_view name) { return name.substr(0, name.rfind('.') + 1); }
 
+/// Whether the name alone tells. A plain "scale" is also what some frameworks call a norm's weight.
+bool names_a_scale(std::string_view name) {
+  const std::string last = lower_case(name.substr(owner_of(name).size()));
+  const auto starts = [&](const char* word) { return last.starts_with(word); };
+  const auto is = [&](const char* word) { return last == word; };
+  return std::ranges::any_of(std::array{"weight_scale", "input_scale", "output_scale"}, starts) ||
+         last.ends_with("_scale_inv") || last.ends_with("_global_scale") ||
+         std::ranges::any_of(std::array{"k_scale", "v_scale", "kv_scale", "absmax", "nested_absmax",
+                                        "quant_map", "nested_quant_map", "scb"},
+                             is);
+}
+
 }  // namespace
 
-std::vector<std::string> Cast::rounded_scales(const std::vector<TensorInfo>& tensors) const {
+bool Cast::keeps(const std::string& name) const {
+  if (dtype != DType::kF32 && names_a_scale(name)) return true;
+  return std::ranges::any_of(keep, [&](const std::string& pattern) {
+    return name == pattern || (std::strpbrk(pattern.c_str(), "*?[\\") != nullptr &&
+                               ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0);
+  });
+}
+
+std::vector<std::string> Cast::scales_by_context(const std::vector<TensorInfo>& tensors) const {
   std::set<std::string, std::less<>> owners;
   for (const TensorInfo& tensor : tensors) {
     if (is_quantised(tensor))
@@ -33,20 +56,10 @@ std::vector<std::string> Cast::rounded_scales(const std::vector<TensorInfo>& ten
         owners.contains(owner) &&
         std::ranges::any_of(std::array{"scale", "absmax", "amax", "quant_map", "scb"},
                             [&](const char* word) { return last.find(word) != std::string::npos; });
-    const bool is_for_cache = last == "k_scale" || last == "v_scale" || last == "kv_scale";
-    if (tensor.dtype == DType::kF32 && (is_for_weights || is_for_cache) && !keeps(tensor.name))
+    if (tensor.dtype == DType::kF32 && is_for_weights && !keeps(tensor.name))
       scales.push_back(tensor.name);
   }
   return scales;
-}
-
-std::string Cast::scale_warning(const std::vector<TensorInfo>& tensors) const {
-  const std::vector<std::string> scales = rounded_scales(tensors);
-  if (scales.empty()) return "";
-  return concat("dtype rounds the scales of quantised tensors, which changes the model: ",
-                quote(scales.front()),
-                scales.size() > 1 ? concat(" and ", scales.size() - 1, " more") : "",
-                "; name them in keep (--keep)");
 }
 
 }  // namespace weightpulse

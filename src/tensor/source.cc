@@ -1,20 +1,12 @@
 #include "tensor/source.h"
 
-#include <fnmatch.h>
 #include <weightpulse/error.h>
 
-#include <cstring>
+#include <set>
 
 #include "base/text.h"
 
 namespace weightpulse {
-
-bool Cast::keeps(const std::string& name) const {
-  return std::ranges::any_of(keep, [&](const std::string& pattern) {
-    return name == pattern || (std::strpbrk(pattern.c_str(), "*?[\\") != nullptr &&
-                               ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0);
-  });
-}
 
 ByteView Source::Reader::read(const Cell& cell) {
   const CellView view = peek(cell);
@@ -52,15 +44,19 @@ class CastSource::CastReader final : public Reader {
 
 Schema cast_schema(Schema schema, const Cast& cast) {
   check_cast_target(cast.dtype);
+  if (cast.dtype == DType::kF32) return schema;
+  const std::vector<std::string> found = cast.scales_by_context(schema);
+  const std::set<std::string> scales(found.begin(), found.end());
   for (TensorInfo& tensor : schema) {
-    if (tensor.dtype == DType::kF32 && !cast.keeps(tensor.name)) tensor.dtype = cast.dtype;
+    if (tensor.dtype == DType::kF32 && !cast.keeps(tensor.name) && !scales.contains(tensor.name))
+      tensor.dtype = cast.dtype;
   }
   return schema;
 }
 
 void check_keep(const Schema& schema, const Cast& cast) {
   for (const std::string& pattern : cast.keep) {
-    const Cast alone = {cast.dtype, {pattern}};
+    const Cast alone = {.keep = {pattern}};
     if (std::ranges::none_of(schema,
                              [&](const TensorInfo& tensor) { return alone.keeps(tensor.name); }))
       throw InvalidArgument(concat("no tensor matches the keep pattern ", quote(pattern)));

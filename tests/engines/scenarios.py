@@ -304,7 +304,7 @@ def rearranged(folder, family):
 
 
 def frozen_experts(folder):
-    """The stream leaves out the layers that the engine permutes, and graphs keep their addresses."""
+    """The stream leaves out the layers that the engine permutes."""
     model = save_model("moe", folder / "model")
     with Vllm(model, *Vllm.EXTENSION, SHIM_HOPPER="permuted_experts") as server:
         fresh = answers(server)

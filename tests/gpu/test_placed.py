@@ -65,7 +65,7 @@ def test_placements_that_overlap_at_any_strides_are_refused(tmp_path, anywhere):
     run = Run(tmp_path, {"a": (6, 4), "b": (4, 3)})
     memory = anywhere.put(torch.zeros(12, 8, dtype=torch.bfloat16))
     a = Placement("a", memory[::2, ::2])
-    with pytest.raises(wp.InvalidArgument, match="overlap|memory"):
+    with pytest.raises(wp.InvalidArgument, match=r"overlap|memory"):
         PlacedSubscriber(run.url, [a, Placement("b", memory[1::3, 1:4])]).fetch()
     assert not memory.any()
     subscriber = PlacedSubscriber(run.url, [a, Placement("b", memory[1::3, 1:7:2])])

@@ -3,11 +3,13 @@
 import copy
 import gc
 import json
+import uuid
 import weakref
 
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing._internal.two_tensor import TwoTensor
@@ -15,6 +17,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import weightpulse as wp
 from support.programs import cli
 from support.weights import bits
+from weightpulse._tensors.outlet import Gathered
 
 
 class Noted(nn.Linear):
@@ -149,13 +152,12 @@ def test_a_placeholder_is_refused_by_its_name(spoil, words, tmp_path):
 
 
 @pytest.mark.parametrize("form", [dict, lambda state: iter(state.items())])
-def test_a_state_dict_of_placeholders_is_not_published(form, tmp_path, caplog):
+def test_a_state_dict_of_placeholders_is_not_published(form, tmp_path):
     partitioned(model := nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
-    with pytest.raises(wp.InvalidArgument, match="ZeRO-3"):
-        wp.Publisher(tmp_path).publish(form(model.state_dict()), 0)
+    for unpartitioned in ({}, {"small": torch.ones(2, 2)}):
+        with pytest.raises(wp.InvalidArgument, match="ZeRO-3"):
+            wp.Publisher(tmp_path).publish(form(model.state_dict() | unpartitioned), 0)
     assert not (tmp_path / "head").exists()
-    wp.Publisher(tmp_path).publish(form({**model.state_dict(), "small": torch.ones(2, 2)}), 0)
-    assert "ZeRO-3" in caplog.text
 
 
 def test_a_module_whose_state_dict_has_copies_is_not_patched(tmp_path):
@@ -168,29 +170,56 @@ def test_a_module_whose_state_dict_has_copies_is_not_patched(tmp_path):
         wp.Subscriber(tmp_path, model)
 
 
-def quantised():
+def quantised(scale):
     model = nn.ModuleDict({"proj": nn.Module(), "norm": nn.LayerNorm(4)})
     model["proj"].register_buffer("weight", torch.ones(4, 4).to(torch.float8_e4m3fn))
-    model["proj"].register_buffer("weight_scale_inv", torch.full((1, 1), 0.123456))
+    model["proj"].register_buffer(scale, torch.full((1, 1), 0.123456))
     model["norm"].register_buffer("layer_scale", torch.ones(4))
     return model
 
 
-def test_a_module_keeps_its_scales_and_anything_else_warns(tmp_path, caplog):
-    model, file = quantised(), tmp_path / "model.safetensors"
-    wp.Publisher(tmp_path / "module", dtype="bfloat16").publish(model, 0)
-    wide = [each.name for each in wp.inspect(tmp_path / "module").tensors if each.dtype == "F32"]
-    assert (wide, caplog.messages) == (["proj.weight_scale_inv"], [])
-
-    state = model.state_dict()
+@pytest.mark.parametrize("scale", ["weight_scale_inv", "scale"])
+def test_dtype_never_rounds_a_scale(scale, tmp_path):
+    model, file = quantised(scale), tmp_path / "model.safetensors"
+    state, name = model.state_dict(), f"proj.{scale}"
     safetensors.torch.save_file(state, file)
-    wp.Publisher(tmp_path / "kept", dtype="bfloat16", keep="*_inv").publish(state, 0)
-    wp.Publisher(tmp_path / "mapping", dtype="bfloat16").publish(state, 0)
-    wp.Publisher(tmp_path / "iterator", dtype="bfloat16").publish(iter(state.items()), 0)
-    wp.publish(file, tmp_path / "file", 0, dtype="bfloat16")
-    wp.anchor(state, dtype="bfloat16")
-    assert ['"proj.weight_scale_inv";' in each for each in caplog.messages] == [True] * 4
-    assert "--keep" in cli("anchor", file, "-o", tmp_path / "anchor", "--dtype=bf16").stderr
+    expected = wp.digest({n: t.bfloat16() if "norm" in n else t for n, t in state.items()})
+
+    def published(weights, **options):
+        with wp.Publisher(f"memory://{uuid.uuid4()}", dtype="bfloat16", **options) as publisher:
+            return publisher.publish(weights, 0).digest
+
+    assert published(model) == published(state) == expected
+    assert wp.publish(file, tmp_path / "file", 0, dtype="bfloat16").digest == expected
+    assert (
+        wp.digest(state, dtype="bfloat16") == wp.anchor(state, dtype="bfloat16").target == expected
+    )
+    assert expected in cli("digest", file, "--dtype=bf16").stdout
+    assert published(iter(state.items()), keep=name) == expected
+    if scale != "scale":
+        assert published(iter(state.items())) == expected
+        return
+    # Only the quantised tensor beside it tells it from a norm's weight.
+    with pytest.raises(wp.InvalidArgument, match=f'would round "{name}"'):
+        published(iter(state.items()))
+
+
+@pytest.mark.parametrize("is_shown", [True, False])
+def test_gathered_tensors_stay_as_wide_as_their_model_keeps_them(is_shown, tmp_path):
+    config = transformers.DeepseekV3Config(
+        vocab_size=32, hidden_size=16, intermediate_size=16, moe_intermediate_size=8,
+        num_hidden_layers=1, first_k_dense_replace=0, n_routed_experts=8, n_group=1, topk_group=1,
+        num_attention_heads=2, num_key_value_heads=2, q_lora_rank=8, kv_lora_rank=8,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for folder, state in [("all", model.state_dict()), ("few", dict(model.named_parameters()))]:
+        with wp.Publisher(tmp_path / folder, dtype="bfloat16") as publisher:
+            for step in range(2):
+                pairs = ((f"wrapped.{name}", tensor) for name, tensor in state.items())
+                publisher.publish(Gathered(pairs, model if is_shown else None), step)
+        wide = {each.name for each in wp.inspect(tmp_path / folder).tensors if each.dtype == "F32"}
+        assert wide == {f"wrapped.{n}" for n in state if "correction_bias" in n or not is_shown}
+        assert wide or folder == "few"
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_a_part_of_a_processed_layer_is_refused(tmp_path):
     run = Run(tmp_path, SHAPES)
     engine = Engine(run.weights, permute)
     leave_out(run, tmp_path, "blocks.0.proj.gate")
-    with pytest.raises(wp.SchemaMismatch, match='lacks tensor "blocks.0.proj.gate"'):
+    with pytest.raises(wp.SchemaMismatch, match=r'lacks tensor "blocks.0.proj.gate"'):
         next(follow(run, engine))
 
 
@@ -139,7 +139,7 @@ def test_a_new_layout_under_a_graph_fails_the_update(tmp_path):
     run = Run(tmp_path, SHAPES)
     engine = Engine(run.weights, grow)
     engine.has_graphs = True
-    with pytest.raises(wp.UnsupportedFormat, match='"blocks.0.proj.cache" another layout'):
+    with pytest.raises(wp.UnsupportedFormat, match=r'"blocks.0.proj.cache" another layout'):
         next(follow(run, engine))
 
 
@@ -148,7 +148,7 @@ def test_a_parameter_that_was_renamed_is_not_taken_for_unused(tmp_path):
         layer.gate_for_the_kernel = layer._parameters.pop("gate")
 
     run = Run(tmp_path, SHAPES)
-    with pytest.raises(wp.SchemaMismatch, match='ignores tensor "blocks.0.proj.gate"'):
+    with pytest.raises(wp.SchemaMismatch, match=r'ignores tensor "blocks.0.proj.gate"'):
         next(follow(run, Engine(run.weights, rename)))
 
 
@@ -184,5 +184,5 @@ def test_a_tensor_that_cannot_be_traced_hides_no_missing_one(tmp_path, is_whole)
         assert PlacedSubscriber(run.url, engine).fetch().is_complete
         return
     leave_out(run, tmp_path, "blocks.1")
-    with pytest.raises(wp.SchemaMismatch, match='nothing for 2 parameters, such as "blocks.1'):
+    with pytest.raises(wp.SchemaMismatch, match=r'nothing for 2 parameters, such as "blocks.1'):
         PlacedSubscriber(run.url, engine).fetch()

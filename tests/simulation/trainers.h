@@ -31,8 +31,7 @@ class SimulatedTrainer {
         return;
       }
       const Ranks ranks = {rank, [this, rank](ByteView own) { return gather(rank, own); }};
-      publishers_[rank].emplace(store, std::make_shared<Group>(ranks), options,
-                                !options.keep_every_step);
+      publishers_[rank].emplace(store, ranks, options);
     });
   }
 

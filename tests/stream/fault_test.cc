@@ -30,7 +30,7 @@ WatchedStore::Hook failing(int first, bool for_good, const std::shared_ptr<int>&
 
 TEST_F(Faults, AFailedUploadIsRaisedAndTheNextPatchSkipsIt) {
   for (const bool background : {false, true}) {
-    Publisher publisher(link, {.background = background, .keep_every_step = true});
+    Publisher publisher(link, {.background = background});
     train(publisher, trainer, 3);
     publisher.flush();
     Worker worker(store, trainer.model());
@@ -112,8 +112,26 @@ TEST_F(Faults, OfTwoRacingPublishersExactlyOneWins) {
   }
 }
 
+TEST_F(Faults, APublisherThatEndsBeforeItsUploadNamesTheStep) {
+  for (const bool is_flushed : {true, false}) {
+    const auto stalled = std::make_shared<WatchedStore>(memory_store());
+    std::vector<std::string> logged;
+    const auto warn = [&](const std::string& message) { logged.push_back(message); };
+    std::optional<Publisher> publisher;
+    publisher.emplace(stalled, PublisherOptions{.background = true, .stream = {.warn = warn}});
+    stalled->before = [&](std::string_view call, const std::string& /*key*/) {
+      if (call == "put" && !is_flushed) pause_for(Seconds(60));
+    };
+    publisher->publish(Trainer().step().view(), 17);
+    if (is_flushed) publisher->flush();
+    publisher.reset();
+    EXPECT_THAT(logged, testing::SizeIs(is_flushed ? 0 : 1));
+    EXPECT_THAT(logged, testing::Each(testing::HasSubstr("before step 17")));
+  }
+}
+
 TEST_F(Faults, StepsCoalesceBehindASlowLinkWithoutBlockingTheTrainer) {
-  Publisher publisher(link, {.background = true});
+  Publisher publisher(link, {.background = true, .keep_every_step = false});
   train(publisher, trainer, 1);
   publisher.flush();
   std::latch stuck(1);
@@ -156,7 +174,7 @@ TEST_F(Faults, ABackgroundPublisherIsExactWhateverTheTiming) {
 
 TEST_F(Faults, PatchesPassAnAnchorThatIsStillUploading) {
   Trainer large(200'000);
-  Publisher publisher(link, {.background = true, .keep_every_step = true});
+  Publisher publisher(link, {.background = true});
   train(publisher, large, 1);
   publisher.flush();
   std::latch released(1);
@@ -179,7 +197,8 @@ TEST_F(Faults, NoFailureOfBackgroundUpkeepGoesUnreported) {
       if (!can_warn) throw IoError("the log is full");
       warnings += message;
     };
-    Publisher publisher(link, {.background = true, .stream = {.warn = warn}});
+    Publisher publisher(link,
+                        {.background = true, .keep_every_step = false, .stream = {.warn = warn}});
     train(publisher, trainer, 1);
     publisher.flush();
     link->before = [](std::string_view call, const std::string& key) {

@@ -103,7 +103,7 @@ TEST(Fleet, EveryRankGetsTheSameAnswers) {
 TEST(Fleet, WaitingThrowsAFailedUploadAndTheBacklogCountsSteps) {
   const auto store = std::make_shared<WatchedStore>(memory_store());
   Trainer trainer;
-  Publisher publisher(store, {.background = true});
+  Publisher publisher(store, {.background = true, .keep_every_step = false});
   train(publisher, trainer, 1);
   publisher.flush();
   std::atomic<bool> is_held = true;

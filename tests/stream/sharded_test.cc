@@ -177,7 +177,7 @@ TEST(Ranks, CoalesceBehindAnySlowLinkOnlyIfAsked) {
   for (const unsigned slow : {0U, 2U}) {
     const auto store = memory_store();
     Trainer trainer;
-    Cluster cluster(3, store, {.background = true}, true);
+    Cluster cluster(3, store, {.background = true, .keep_every_step = false});
     ASSERT_THAT(cluster.publish(trainer.step(), 0), kAllFine);
     ASSERT_THAT(cluster.flush(), kAllFine);
     std::latch released(1);

@@ -8,17 +8,13 @@ namespace weightpulse::test {
 /// Ranks as threads, each with its own view of one store.
 class Cluster : public ThreadRanks {
  public:
-  Cluster(unsigned size, const std::shared_ptr<Store>& store, const PublisherOptions& options = {},
-          bool coalesce = false)
+  Cluster(unsigned size, const std::shared_ptr<Store>& store, const PublisherOptions& options = {})
       : ThreadRanks(size), publishers_(size) {
     for (unsigned rank = 0; rank < size; ++rank)
       stores.push_back(std::make_shared<WatchedStore>(store));
     EXPECT_THAT(on_each([&](unsigned rank) {
-                  const Ranks ranks = ranks_of(rank);
                   publishers_[rank] =
-                      coalesce ? std::make_unique<ShardedPublisher>(
-                                     stores[rank], std::make_shared<Group>(ranks), options, true)
-                               : std::make_unique<ShardedPublisher>(stores[rank], ranks, options);
+                      std::make_unique<ShardedPublisher>(stores[rank], ranks_of(rank), options);
                 }),
                 testing::Each("no error"));
   }

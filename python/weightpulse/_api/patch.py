@@ -9,7 +9,7 @@ from typing import Literal
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.borrowed import Borrowed, Model, Weights, dtype_name, is_module
-from weightpulse._tensors.outlet import Outlet, warn_of_scales
+from weightpulse._tensors.outlet import Outlet
 from weightpulse._tensors.target import Target
 
 Codec = Literal["relative", "absolute"]
@@ -113,7 +113,6 @@ def diff(
     """
     before, after = Borrowed(old, writable=False), Borrowed(new, writable=False)
     cast = cast_of(dtype, keep)
-    warn_of_scales(cast, after.tensors)
     return Patch(_core.diff(before.tensors, after.tensors, diff_options(codec, cast, threads)))
 
 
@@ -126,7 +125,6 @@ def anchor(
 ) -> Patch:
     """Return all of `weights`, compressed, as a patch that needs no base."""
     borrowed, cast = Borrowed(weights, writable=False), cast_of(dtype, keep)
-    warn_of_scales(cast, borrowed.tensors)
     return Patch(_core.anchor(borrowed.tensors, diff_options("relative", cast, threads)))
 
 

@@ -91,7 +91,7 @@ def publisher_options(
     options: StreamOptions,
     *,
     background: bool | None = None,
-    keep_every_step: bool = False,
+    keep_every_step: bool = True,
     diff_on_device: bool = False,
     quantizer: Quantizer | None = None,
 ) -> _core.PublisherOptions:
@@ -143,8 +143,8 @@ class Publisher:
         files: A folder whose tokenizer and config files travel with the stream. A model's own
             config does so anyway.
         background: Uploads behind the trainer's back. By default, unless the store is local.
-        keep_every_step: Makes `publish` wait when uploads fall behind. Otherwise waiting steps
-            become one patch.
+        keep_every_step: Makes `publish` wait when uploads fall behind. With False it goes on, and
+            waiting steps become one patch.
         retention: What to keep when pruning; None keeps everything. By default, what the stream
             remembers.
         single_writer: Promises that nobody else publishes, so that the store needs no
@@ -164,7 +164,7 @@ class Publisher:
         diff_on_device: bool = False,
         files: StrPath | None = None,
         background: bool | None = None,
-        keep_every_step: bool = False,
+        keep_every_step: bool = True,
         retention: Retention | None = DEFAULT_RETENTION,
         single_writer: bool = False,
         **options: Unpack[StreamOptions],

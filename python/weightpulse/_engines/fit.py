@@ -83,7 +83,7 @@ class Fit:
             what the loader takes. Empty if that is not known.
         found: The trace of the stream's tensors.
         lacking: The trace of the tensors that only `first` has.
-        is_derived: Whether post-processing made this parameter of a layer, so that nothing loads it.
+        is_derived: Whether post-processing made a layer's parameter, so that nothing loads it.
     """
 
     module: torch.nn.Module

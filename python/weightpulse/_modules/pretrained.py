@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import glob
 import json
 import re
 import sys
@@ -69,15 +70,45 @@ def declared_ties(model: Any) -> dict[str, str]:
 
 def kept_wide(model: Any, names: list[str], dtype: torch.dtype) -> set[str]:
     """Return those of `names` that are float32 in this model when it is loaded as `dtype`."""
+    patterns = [each.replace("*", ".*") for each in _declared_wide(model, dtype)]
+    built = _built_dtypes(model, dtype)
+    return {
+        name
+        for name in names
+        if built.get(name) == torch.float32 or any(re.search(each, name) for each in patterns)
+    }
+
+
+def wide_patterns(model: Any, narrow: str) -> list[str]:
+    """Return globs for the same tensors, which also match under another prefix or wrapper."""
+    model = next(filter(_is_transformer, model.modules()), model)
+    dtype = getattr(torch, narrow)
+    built = _built_dtypes(model, dtype)
+    rounded = {end for name in built if built[name] != torch.float32 for end in _endings(name)}
+    globs = {f"*{each}*" for each in _declared_wide(model, dtype)}
+    for name in built:
+        if built[name] == torch.float32:
+            ending = next((end for end in _endings(name) if end not in rounded), None)
+            globs.add(f"*{glob.escape(ending)}" if ending else glob.escape(name))
+    return sorted(globs)
+
+
+def _endings(name: str) -> list[str]:
+    """Such as ".weight" and ".norm.weight", the shortest first."""
+    return [name[at:] for at in reversed(range(len(name))) if name[at] == "."]
+
+
+def _declared_wide(model: Any, dtype: torch.dtype) -> list[str]:
     patterns = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
     if dtype == torch.float16 or not _is_transformer(model):
         patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
-    wide = {
-        name for name in names if any(re.search(each.replace("*", ".*"), name) for each in patterns)
-    }
+    return patterns
+
+
+def _built_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """What the constructor makes of `dtype`. A subclass whose constructor needs more tells none."""
     if not _is_transformer(model):
-        return wide
-    # Others are made so by the constructor. A subclass whose constructor needs more declares none.
+        return {}
     kind: Any = next(each for each in type(model).__mro__ if not each.__name__.startswith("FSDP"))
     with (
         contextlib.suppress(Exception),
@@ -89,8 +120,8 @@ def kept_wide(model: Any, names: list[str], dtype: torch.dtype) -> set[str]:
         blank = kind._from_config(
             copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager"
         )
-        wide |= {name for name, t in blank.state_dict().items() if t.dtype == torch.float32}
-    return wide.intersection(names)
+        return {name: tensor.dtype for name, tensor in blank.state_dict().items()}
+    return {}
 
 
 def settings_of(model: Any) -> list[object]:

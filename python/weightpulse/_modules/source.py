@@ -216,13 +216,12 @@ class ModuleSource:
         declared = pretrained.kept_wide(model, held, getattr(torch, narrow))
         listed = [(n, dtype_name(d), self._wires[n].shape, 0, 0, None) for n, d in dtypes.items()]
         needed = {name for name in wide if declared.intersection(owners[name])}
-        needed.update(_core.rounded_scales(by_pattern, listed))
         found = {name: _core.framework_dtype(each["dtype"]) for name, each in self._found.items()}
         if rounded := sorted(name for name in needed if found.get(name) == narrow):
             logger.warning(
                 'tensor "%s" should stay float32, but the stream has it as %s', rounded[0], narrow
             )
-        kept = needed.difference(rounded)
+        kept = needed.difference(rounded).union(_core.scales_by_context(by_pattern, listed))
         kept.update(name for name in wide if any(map(self._asked.keeps, owners[name])))
         if narrow in found.values():
             kept.update(name for name in wide if found.get(name) == "float32")

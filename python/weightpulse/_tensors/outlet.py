@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from weightpulse import _core
-from weightpulse._errors import InvalidArgument, logger
+from weightpulse._errors import InvalidArgument
 from weightpulse._tensors.borrowed import (
     DTENSOR_ADVICE,
     ZERO3_ADVICE,
-    Description,
     Model,
     Transform,
     Weights,
-    dtype_name,
     is_distributed,
     is_module,
     tie_key,
@@ -53,9 +51,17 @@ def quantizer_for(
     return Quantizer(recipe, cast, files)
 
 
-def warn_of_scales(cast: _core.Cast, tensors: list[Description]) -> None:
-    if cast.dtype != "float32" and (warning := _core.scale_warning(cast, tensors)):
-        logger.warning("%s", warning)
+class Gathered(Iterator[tuple[str, Any]]):
+    """The names and tensors that a framework gathers from `model`.
+
+    `dtype` spares those that the model keeps in float32. With no model to ask, it spares all.
+    """
+
+    def __init__(self, pairs: Pairs, model: Any) -> None:
+        self._pairs, self.model = iter(pairs), model
+
+    def __next__(self) -> tuple[str, Any]:
+        return next(self._pairs)
 
 
 class Outlet:
@@ -88,8 +94,9 @@ class Outlet:
         )
         self._names = set(self._found or (quantizer.names if quantizer else ()))
         self._source: ModuleSource | None = None
-        self._seen: list[Description] | None = []
+        self._seen: list[tuple[str, tuple[int, ...]]] | None = []
         self._untold: dict[str, bytes] | None = None  # Config files, until the publisher has them.
+        self._has_asked_model = False
         self.views = ""
 
     def look(self, weights: Model | Pairs, anchor: bool = False) -> tuple[Any, object]:
@@ -98,6 +105,8 @@ class Outlet:
             self._names = set(self.quantizer.names if self.quantizer else ())
         if anchor or self._seen is not None:
             self._seen = []
+        if isinstance(weights, Gathered) and not self._has_asked_model:
+            self._spare_what_is_wide(weights.model)
         if not is_module(weights):
             if self._peft:
                 raise InvalidArgument("peft needs the model itself, not its tensors")
@@ -151,7 +160,7 @@ class Outlet:
             batch = {n: t for n, t in batch.items() if n not in extra or _tie_key(t) not in sent}
         if self._seen is not None:
             self._seen += [
-                (name, _dtype_of(tensor), tuple(tensor.shape), 0, 0, None)
+                (name, tuple(tensor.shape))
                 for name, tensor in batch.items()
                 if hasattr(tensor, "dtype") and not getattr(tensor, "is_nested", False)
             ]
@@ -176,14 +185,21 @@ class Outlet:
         """Judge the tensors of a first step, or of an anchor."""
         if self._seen is None:
             return
-        empty = [n for n, _, shape, *_ in self._seen if shape == (0,) and n.endswith("weight")]
-        if empty:
-            message = f'tensor "{empty[0]}" is empty{ZERO3_ADVICE}'
-            if len(empty) > 1 and all(len(shape) < 2 for _, _, shape, *_ in self._seen):
-                raise InvalidArgument(message)
-            logger.warning("%s", message)
-        warn_of_scales(self.cast, self._seen)
+        for name, shape in self._seen:
+            if shape == (0,) and name.endswith("weight"):
+                raise InvalidArgument(f'tensor "{name}" is empty{ZERO3_ADVICE}')
         self._seen = None
+
+    def _spare_what_is_wide(self, model: Any) -> None:
+        from weightpulse._modules.pretrained import wide_patterns
+
+        self._has_asked_model, narrow = True, self._asked.dtype
+        if narrow == "float32":
+            return
+        wide = ["*"] if model is None else wide_patterns(model, narrow)
+        self._asked = _core.Cast(dtype=narrow, keep=[*self._asked.keep, *wide])
+        if self._publisher and not self.quantizer:
+            self._publisher.describe({}, self._asked.keep, "")
 
     def _look_at_tensors(
         self, quantizer: Quantizer, weights: Weights | Pairs, anchor: bool
@@ -199,10 +215,6 @@ class Outlet:
                 files = self.quantizer.with_config(files, given, self._found)
             self._publisher.describe(files, self.cast.keep, self.views)
             self._untold = None
-
-
-def _dtype_of(tensor: Any) -> str:
-    return str(getattr(tensor.dtype, "name", None) or dtype_name(tensor.dtype))
 
 
 def _tie_key(tensor: Any) -> object:

@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from weightpulse import _core
-from weightpulse._errors import BaseMismatch, logger
+from weightpulse._errors import BaseMismatch
 from weightpulse._tensors.borrowed import Borrowed, Description
 from weightpulse.torch._group import Group
 from weightpulse.torch._shards import Shards
@@ -29,8 +29,8 @@ class Replicas:
             borrowed = Borrowed({name: tensor}, writable=False)
             self._note(borrowed.tensors[0], place)
 
-    def judge(self, group: Group, refuses: bool) -> None:
-        """Every rank calls it, and comes to the same verdict."""
+    def judge(self, group: Group) -> None:
+        """Every rank calls it, and all raise BaseMismatch if any two differ."""
         if not self._execution:
             return
         firsts: dict[tuple[str, str], tuple[str, int]] = {}
@@ -44,11 +44,10 @@ class Replicas:
             return
         name, (first, other) = min(differing.items())
         more = f", as do {len(differing) - 1} more" if len(differing) > 1 else ""
-        finding = f'tensor "{name}" differs between ranks {first} and {other}{more}'
-        advice = "if it is a shard of a larger one, give it as a weightpulse.torch.Shard"
-        if refuses:
-            raise BaseMismatch(f"{finding}; {advice}")
-        logger.warning("%s, and only the lowest rank's is published; %s", finding, advice)
+        raise BaseMismatch(
+            f'tensor "{name}" differs between ranks {first} and {other}{more}; '
+            "if it is a shard of a larger one, give it as a weightpulse.torch.Shard"
+        )
 
     def _note(self, tensor: Description, place: object) -> None:
         name, dtype, _, address, size, device = tensor

@@ -26,7 +26,7 @@ from weightpulse._api.stream import (
     inspect,
     version_of,
 )
-from weightpulse._errors import InvalidArgument, StoreError, logger
+from weightpulse._errors import InvalidArgument, StoreError
 from weightpulse._tensors.borrowed import Model, Transform, Weights
 from weightpulse._tensors.feeder import alone, pairs_of
 from weightpulse._tensors.outlet import Outlet, Pairs, Peft, Recipe, check_peft, quantizer_for
@@ -48,7 +48,6 @@ def _abandon(
     """Flushing takes every rank, so a publisher that was not closed can only report a loss."""
     if os.getpid() != process:
         return
-    logger.warning("a ShardedPublisher was not closed, so its last step may not arrive")
     native.close()
     if describe and unflushed:
         with failing_the_exit():
@@ -67,9 +66,8 @@ class ShardedPublisher:
     Args:
         keep_every_step: Makes `publish` wait for the upload of the step before. Otherwise it goes
             on, and steps that pile up become one patch.
-        check_replicas: Compares replicas by checksum at every step, and raises BaseMismatch if they
-            differ. Otherwise it compares them at the first step and at anchors, and warns. A
-            module's buffers may differ.
+        check_replicas: Compares replicas by checksum at every step, and not only at the first
+            and at anchors. Any that differ raise BaseMismatch. A module's buffers may differ.
     """
 
     def __init__(
@@ -107,12 +105,11 @@ class ShardedPublisher:
                 single_writer,
                 options,
                 background=background,
+                keep_every_step=keep_every_step,
                 diff_on_device=diff_on_device,
                 quantizer=quantizer,
             )
-            return _core.ShardedPublisher(
-                native_store(url), self._group.native, settings, not keep_every_step
-            )
+            return _core.ShardedPublisher(native_store(url), self._group.native, settings)
 
         self._native = self._group.together(start)
         self._outlet = Outlet(
@@ -125,7 +122,7 @@ class ShardedPublisher:
             quantizer=quantizer,
         )
         self._execution = _core.Execution(threads=options.get("threads"))
-        self._check_replicas, self._has_published = check_replicas, False
+        self._check_replicas, self._replicas_agreed = check_replicas, False
         self._unflushed: list[Published] = []
         check = functools.partial(inspect, url, **options) if self._group.rank == 0 else None
         self._abandon = weakref.finalize(
@@ -135,7 +132,7 @@ class ShardedPublisher:
     def publish(
         self, weights: Model | Pairs, step: int, *, anchor: bool = False, metadata: object = None
     ) -> Published:
-        """Publish a step. Of a plain tensor or a replica, the lowest rank's copy counts.
+        """Publish a step. A plain tensor must be the same on every rank that gives it.
 
         `weights` is a module, a mapping or an iterator, as for Publisher. Their values may also
         be DTensors, Shards, or lists of Shards. The `metadata` of rank 0 is kept.
@@ -150,7 +147,8 @@ class ShardedPublisher:
             whole = self._outlet.convert(given) if isinstance(given, Mapping) else None
             # A module's tensors may have to come in turn on only some stages of a pipeline.
             is_in_turn = whole is None or any(map(is_boxed, whole.values()))
-            compares = bool(self._check_replicas or anchor or not self._has_published)
+            compares = bool(self._check_replicas or anchor or not self._replicas_agreed)
+            self._replicas_agreed = not compares
             said = self._group.native.exchange(bytes([is_in_turn, compares]))
             is_in_turn, compares = map(any, zip(*said, strict=True))
             execution = self._execution if compares and len(said) > 1 else None
@@ -166,14 +164,14 @@ class ShardedPublisher:
             shards = Shards(ranges | shard_by_rows(self._group, others))
             self._outlet.check()
             replicas.note_shards(shards)
-            replicas.judge(self._group, self._check_replicas)
+            replicas.judge(self._group)
             return self._native.publish(shards.tensors, shards.offsets, *label)
 
         try:
             self._unflushed[:] = [Published(**self._group.together(publish))]
         finally:
             collections.deque(pairs, 0)
-        self._has_published = True
+        self._replicas_agreed = True
         return self._unflushed[0]
 
     def flush(self) -> Version | None:
@@ -241,4 +239,4 @@ class ShardedPublisher:
             add(self._outlet.coded(runs, is_lasting=True))
         add(self._outlet.held_back(self._group.native.exchange))
         self._outlet.check()
-        replicas.judge(self._group, self._check_replicas)
+        replicas.judge(self._group)

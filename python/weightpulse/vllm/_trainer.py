@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from weightpulse._api.patch import StrPath
 from weightpulse._api.publisher import Published
 from weightpulse._errors import InvalidArgument
+from weightpulse._tensors.outlet import Gathered
 from weightpulse.torch import Shard, ShardedPublisher
 from weightpulse.torch._group import Group
 
@@ -71,7 +72,10 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         if step is None:
             newest = self._publisher.flush()
             step = newest.step + 1 if newest else 0
-        published = self.published = self._publisher.publish(self._pairs(), step)
+        pairs = self._pairs()
+        if isinstance(self.source, base.ModuleSource):
+            pairs = Gathered(pairs, self.source._module)
+        published = self.published = self._publisher.publish(pairs, step)
         self._publisher.flush()
         self._group.together(lambda: self._update(published) if self.is_sender else None)
 

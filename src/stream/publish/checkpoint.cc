@@ -128,9 +128,6 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
   }
   const CastSource weights(files, options.cast);
   warn_of_unsent_weights(files, options.stream);
-  if (const std::string warning = options.cast.scale_warning(files.schema());
-      !warning.empty() && options.stream.warn)
-    options.stream.warn(warning);
 
   FilePlan plan = plan_cast(files.plan(), weights.schema());
   std::optional<FolderFiles> folder;

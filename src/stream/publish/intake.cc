@@ -65,6 +65,16 @@ class Changed final : public Source {
 
 }  // namespace
 
+void StepIntake::add(const Weights& tensors) {
+  for (const Tensor& tensor : tensors) note(tensor.info);
+  take(Share(tensors, options_.cast));
+}
+
+void StepIntake::add(const std::vector<Shard>& shards) {
+  for (const Shard& shard : shards) note(shard.info);
+  take(Share(shards, options_.cast));
+}
+
 void CopyingIntake::take(const Share& share) {
   copy_.add(share.source(), options_.stream.execution, "copying");
   const std::vector<Gpu*> gpus = share.gpus();
@@ -78,6 +88,11 @@ void CopyingIntake::add_changes(const std::string& name, std::span<const int64_t
 }
 
 Share CopyingIntake::finish() {
+  for (const std::string& name : options_.cast.scales_by_context(given_)) {
+    if (std::get<TensorInfo>(places_.at(name)).dtype != DType::kF32)
+      throw InvalidArgument(concat("dtype would round ", quote(name), ", which scales a quantised ",
+                                   "tensor that comes apart from it; name it in keep"));
+  }
   copy_.finish();
   Schema wholes;
   std::vector<uint64_t> offsets;

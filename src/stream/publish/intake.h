@@ -9,13 +9,15 @@ namespace weightpulse {
 /// Takes a step a few tensors or shards at a time.
 class StepIntake : public Intake, public ShardIntake {
  public:
-  void add(const Weights& tensors) final { take(Share(tensors, options_.cast)); }
-  void add(const std::vector<Shard>& shards) final { take(Share(shards, options_.cast)); }
+  void add(const Weights& tensors) final;
+  void add(const std::vector<Shard>& shards) final;
 
  protected:
   explicit StepIntake(const PublisherOptions& options) : options_(options) {}
   ~StepIntake() = default;
   virtual void take(const Share& share) = 0;
+  /// Sees each tensor as it was given, before any cast.
+  virtual void note(const TensorInfo& /*given*/) {}
 
   const PublisherOptions& options_;
 };
@@ -28,11 +30,14 @@ class CopyingIntake final : public StepIntake {
   void add_changes(const std::string& name, std::span<const int64_t> positions,
                    ByteView values) override;
 
+  /// Throws InvalidArgument if a scale was rounded before its quantised tensor could mark it.
   Share finish();
 
  private:
   void take(const Share& share) override;
+  void note(const TensorInfo& given) override { given_.push_back(given); }
 
+  std::vector<TensorInfo> given_;
   SpooledSource copy_;
   /// Each tensor's whole, offset and GPU.
   std::map<std::string, std::tuple<TensorInfo, uint64_t, Gpu*>> places_;

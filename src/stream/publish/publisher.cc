@@ -66,12 +66,11 @@ ShardedPublisher::ShardedPublisher(const std::shared_ptr<Store>& store, Ranks ra
                                    PublisherOptions options)
     : ShardedPublisher(store, std::make_shared<Group>(std::move(ranks)), std::move(options)) {}
 ShardedPublisher::ShardedPublisher(const std::shared_ptr<Store>& store,
-                                   std::shared_ptr<Group> group, PublisherOptions options,
-                                   bool coalesce) {
+                                   std::shared_ptr<Group> group, PublisherOptions options) {
   std::unique_ptr<Baseline> baseline = snapshot_baseline(options.diff_on_device);
-  impl_.reset(new Impl(store, std::move(group), std::move(options),
-                       coalesce ? Writer::Backlog::kCoalesce : Writer::Backlog::kNone,
-                       std::move(baseline)));
+  const auto backlog =
+      options.keep_every_step ? Writer::Backlog::kNone : Writer::Backlog::kCoalesce;
+  impl_.reset(new Impl(store, std::move(group), std::move(options), backlog, std::move(baseline)));
 }
 ShardedPublisher::ShardedPublisher(ShardedPublisher&&) noexcept = default;
 ShardedPublisher& ShardedPublisher::operator=(ShardedPublisher&&) noexcept = default;

@@ -28,7 +28,9 @@ Share::Share(const Weights& weights, const Cast& cast) { borrow(weights, cast); 
 
 Share::Share(const std::vector<Shard>& shards, const Cast& cast) {
   Weights views;
+  Schema infos;
   for (const Shard& shard : shards) {
+    infos.push_back(shard.info);
     const auto& [info, offset, data] = shard;
     const unsigned unit = element_bytes(info.dtype);
     if (!data.empty() && (offset > info.bytes() || data.size() > info.bytes() - offset ||
@@ -38,10 +40,12 @@ Share::Share(const std::vector<Shard>& shards, const Cast& cast) {
     }
     views.push_back({flat_tensor(info.name, info.dtype, data.size()), data, shard.device});
   }
-  borrow(views, cast);
+  Cast with_scales = cast;
+  std::ranges::move(cast.scales_by_context(infos), std::back_inserter(with_scales.keep));
+  borrow(views, with_scales);
   for (const Shard& shard : shards) {
     const size_t i = *find_tensor(wholes_, shard.info.name);
-    wholes_[i] = cast_schema({shard.info}, cast).front();
+    wholes_[i] = cast_schema({shard.info}, with_scales).front();
     offsets_[i] = wholes_[i].dtype == shard.info.dtype ? shard.offset : shard.offset / 2;
   }
 }

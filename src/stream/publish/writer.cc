@@ -80,6 +80,14 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
   });
 }
 
+Writer::~Writer() {
+  if (!committer_ || queue_ == nullptr || in_forked_child()) return;
+  const UploadQueue::Status status = queue_->status();
+  if (!status.is_busy() && !status.is_stopped()) return;
+  context_->warn(concat("the publisher ended before step ", last_step_, " had reached ",
+                        context_->store().name(), ", so that step may be lost; flush it first"));
+}
+
 void Writer::find_tensors() {
   Buffer<uint8_t> listed;
   run_patiently(*group_, size_, [&] {
@@ -220,6 +228,7 @@ Published Writer::submit(bool routine, std::string_view metadata,
   state_ = State::kInStep;
   published.encode = lap();
   queue_->push(std::move(job), std::move(hold));
+  last_step_ = published.step;
   if (background_) return published;
   await(Goal::kNoWork);
   published.upload = lap();
@@ -350,7 +359,12 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
   anchor_due_ = false;
   const auto plan_after = [&](const ShardPlan& earlier) {
     ShardPlan plan = agree_on_plan(*group_, share, earlier);
-    check_keep(plan.schema, options_.cast);
+    // The patterns that a model adds may match nothing that is published.
+    Cast asked = options_.cast;
+    std::erase_if(asked.keep, [&](const std::string& pattern) {
+      return std::ranges::find(own_keep_, pattern) == own_keep_.end();
+    });
+    check_keep(plan.schema, asked);
     return plan;
   };
   const std::optional<Record> head = refresh();

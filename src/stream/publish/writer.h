@@ -23,6 +23,10 @@ class Writer {
 
   Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, PublisherOptions options,
          Backlog backlog, std::unique_ptr<Baseline> baseline);
+  Writer(const Writer&) = delete;
+  Writer& operator=(const Writer&) = delete;
+  /// Logs any step that it abandons, since nobody is left to throw that to.
+  ~Writer();
 
   /// Such a child has none of the threads that the destructor waits for.
   bool in_forked_child() const { return process_ != ::getpid(); }
@@ -115,6 +119,7 @@ class Writer {
   std::vector<uint32_t> last_counts_;  ///< See Diff::Options.
   State state_ = State::kLost;
   Version base_;
+  int64_t last_step_ = 0;
   std::atomic<bool> anchor_due_ = false;  ///< And left to the next call, which can reach all ranks.
   TroubleLog backlog_log_;
   std::optional<Upkeep> upkeep_;

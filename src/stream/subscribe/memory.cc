@@ -26,17 +26,15 @@ struct Attached {
   // The rest belongs to whichever fetch the reader is running.
   MutableWeights weights;
   std::shared_ptr<const MemoryTarget> target;
-  std::string attached;       ///< The list of tensors that they were last checked against.
-  bool is_read_back = false;  ///< Since then.
+  std::string attached;  ///< The list of tensors that they were last checked against.
 };
 
 /// The holder for tensors in memory, and the update that it prepares.
 struct MemoryHolder final : Holder {
-  MemoryHolder(std::shared_ptr<Attached> owner, bool thorough)
-      : subscriber(std::move(owner)), is_thorough(thorough) {}
+  explicit MemoryHolder(std::shared_ptr<Attached> owner) : subscriber(std::move(owner)) {}
 
   /// Checks all the tensors, changed or not, whenever the stream's list of them changes.
-  void attach(const Record& wanted, const std::optional<Version>& committed) override {
+  void attach(const Record& wanted, const std::optional<Version>& /*committed*/) override {
     Attached& own = *subscriber;
     update.reset();
     const std::string layout =
@@ -44,12 +42,11 @@ struct MemoryHolder final : Holder {
                wanted.headers.has_value());
     if (own.attached != layout || (own.mirror && own.mirror->has_moved())) {
       own.attached.clear();
-      own.is_read_back = false;
       attach_afresh(wanted);
       own.attached = layout;
     }
     differing.reset();
-    if (!own.mirror || (committed && !is_thorough && own.is_read_back)) differing.emplace();
+    if (!own.mirror) differing.emplace();
   }
 
   void attach_afresh(const Record& wanted) const {
@@ -89,12 +86,10 @@ struct MemoryHolder final : Holder {
 
   void read_back() {
     if (!differing) differing = subscriber->mirror->read_back();
-    subscriber->is_read_back = true;
   }
 
   const std::shared_ptr<Attached> subscriber;
-  const bool is_thorough;
-  /// The tensors that differ from their host copy, once that is known or taken on trust.
+  /// The tensors that differ from their host copy, once that is known.
   std::optional<std::vector<std::string>> differing;
   std::optional<Update> update;  ///< Empty if the weights are already right.
   std::function<void()> pass_on;
@@ -120,8 +115,7 @@ std::optional<StreamUpdate> Subscriber::Impl::fetch(const std::shared_ptr<Impl>&
   if (last) free_gpu_memory(last->state());
 
   StreamUpdate update;
-  update.state_ = std::make_shared<StreamUpdate::State>(
-      StreamUpdate::State{{self, request.kind == Reader::Request::kCurrent}});
+  update.state_ = std::make_shared<StreamUpdate::State>(StreamUpdate::State{MemoryHolder(self)});
   const std::optional<Reader::Ticket> ticket = self->reader.fetch(update.state_->holder, request);
   if (!ticket) return std::nullopt;
   update.state_->holder.ticket = *ticket;
@@ -141,7 +135,7 @@ Subscriber Subscriber::mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mi
 }
 
 Subscriber::Subscriber(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {
-  MemoryHolder holder(impl_, false);
+  MemoryHolder holder(impl_);
   impl_->reader.attach(holder);
 }
 

@@ -1,7 +1,5 @@
 """Shards of plain tensors, and replicas that differ. Every rank of ranks.py runs these."""
 
-import logging
-from unittest import mock
 
 import pytest
 import torch
@@ -121,11 +119,14 @@ def replicas(folder):
     for number, (odd, form) in enumerate(
         [(same + rank, dict), (same + rank, lambda given: iter(given.items())), (halves, dict)]
     ):
-        with mock.patch.object(logging.getLogger("weightpulse"), "warning") as warning:
-            with ShardedPublisher(folder / f"warns-{number}") as publisher:
-                published = publisher.publish(form({"same": same, "odd": odd}), 0)
-            assert published.digest == wp.digest({"same": same, "odd": same})
-            assert warning.call_args.args[1] == 'tensor "odd" differs between ranks 0 and 1'
+        with ShardedPublisher(folder / f"first-{number}") as publisher:
+            # An anchor's finding holds until the ranks agree again.
+            for step, anchor in [(0, False), (1, True), (1, False)]:
+                with pytest.raises(wp.BaseMismatch, match='"odd" differs between ranks 0 and 1'):
+                    publisher.publish(form({"same": same, "odd": odd}), step, anchor=anchor)
+                if step == 0:
+                    publisher.publish({"same": same, "odd": same}, 0)
+            assert publisher.flush().sequence == 1
         with ShardedPublisher(folder / f"refuses-{number}", check_replicas=True) as publisher:
             publisher.publish({"same": same, "odd": same}, 0)
             with pytest.raises(wp.BaseMismatch, match='"odd" differs'):
