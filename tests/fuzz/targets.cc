@@ -230,7 +230,7 @@ void run_text(ByteView input) {
   natural_less(text.substr(0, text.size() / 2), text.substr(text.size() / 2));
   if (const auto range = parse_range(text, 1000)) require(range->length <= 1000);
   std::map<std::string, std::string> settings;
-  read_ini_section(text, "default", settings);
+  error_of([&] { read_ini_section(text, "input", "default", settings); });
   const fs::path file = scratch() / ".weightpulse.json";
   write_quickly(file, input);
   const StreamContext context(memory_store(), {});

@@ -1,6 +1,7 @@
 """The S3 client against a mock that checks signatures with botocore and misbehaves on request."""
 
 import json
+import os
 import random
 import re
 from datetime import datetime, timedelta, timezone
@@ -9,6 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
+from botocore.configloader import load_config
 from botocore.credentials import Credentials
 
 import weightpulse as wp
@@ -232,3 +234,73 @@ def test_profiles_and_refreshed_credentials(s3, monkeypatch, tmp_path):
     monkeypatch.setenv("AWS_PROFILE", "absent")
     with pytest.raises(wp.InvalidArgument, match='profile "absent"'):
         wp.open_store(URL)
+
+
+PROFILE = (
+    "[profile run]\nregion = eu-west-2\naws_access_key_id = key\naws_secret_access_key = secret\n"
+)
+
+
+@pytest.fixture
+def config(s3, monkeypatch, tmp_path):
+    """The file that alone holds the region and the keys."""
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("AWS_CONFIG_FILE", "~/config")
+    monkeypatch.setenv("AWS_PROFILE", "run")
+    return tmp_path / "config"
+
+
+@pytest.mark.parametrize(
+    ("plain", "typed"),
+    [
+        (" = ", "\u00a0=\u00a0"),
+        (" = ", "\u3000:\u2009"),
+        ("\n", "\u00a0\n"),
+        ("\n", "\n\u00a0\u00a0"),
+        ("\n", "\r"),
+        ("\n", "\r\r\n"),
+        (" run", '  "run"'),
+        ("region", "REGION"),
+    ],
+    ids=ascii,
+)
+def test_a_pasted_profile_is_read_as_botocore_reads_it(plain, typed, config, s3):
+    config.write_bytes(PROFILE.replace(plain, typed).encode())
+    theirs = load_config(config)["profiles"]["run"]
+    wp.open_store(URL).get("head")
+    assert s3.signers == [(theirs["aws_access_key_id"], theirs["region"], None)]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (PROFILE.encode("utf-16"), "save it as UTF-8"),
+        (PROFILE.replace("= eu", "=\u00a0eu").encode("cp1252"), "line 2 .* not UTF-8"),
+        (PROFILE.replace("region", "\u200bregion").encode(), "line 2 .* invisible"),
+        (PROFILE.replace("key = secret", "key secret").encode(), "line 4 .* `name = value`"),
+        (PROFILE.replace("\naws", "\n  aws").encode(), 'line 3 .* part of "region"'),
+        (f"$ cat config\n{PROFILE}".encode(), "line 1 .* before any heading"),
+        (PROFILE.replace("-2", "-2 # London").encode(), "region .* one word"),
+        (f"{PROFILE}services = absent\n".encode(), r"no section \[services absent"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_profile_that_would_be_misread_is_refused(content, words, config):
+    config.write_bytes(content)
+    with pytest.raises(wp.InvalidArgument, match=words) as raised:
+        wp.open_store(URL)
+    assert "key secret" not in str(raised.value)
+
+
+def test_an_endpoint_in_a_section_for_services(config, s3, monkeypatch):
+    url = os.environ["AWS_ENDPOINT_URL"]
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    with mock_server(reply(404)) as other:
+        config.write_text(
+            f"{PROFILE}endpoint_url = {other}\nservices = own\n"
+            f"[services own]\ns3 =\n  endpoint_url = {url}\n"
+        )
+        wp.open_store(URL).get("head")
+    assert s3.signers == [("key", "eu-west-2", None)]

@@ -25,8 +25,9 @@ bool read_section(const fs::path& path, std::string_view wanted,
                   std::map<std::string, std::string>& settings) {
   // People turn a file off by naming /dev/null.
   std::error_code ignored;
-  return fs::is_regular_file(path, ignored) &&
-         read_ini_section(as_text(read_file(path, 16 << 20)), wanted, settings);
+  const fs::path file = expand_home(path);
+  return fs::is_regular_file(file, ignored) &&
+         read_ini_section(as_text(read_file(file, 16 << 20)), concat(file), wanted, settings);
 }
 
 /// The time left until an RFC 3339 moment.
@@ -47,6 +48,12 @@ std::string first_of(std::initializer_list<const char*> variables, const std::st
   return otherwise;
 }
 
+/// Whether `text` can stand in a signature's scope, or in a host name.
+bool is_one_word(std::string_view text) {
+  return text.find_first_of("\"'#;,/") == std::string_view::npos &&
+         std::ranges::all_of(text, [](char c) { return c > ' ' && c <= '~'; });
+}
+
 }  // namespace
 
 AwsConfig::Profile AwsConfig::read_profile() {
@@ -62,6 +69,14 @@ AwsConfig::Profile AwsConfig::read_profile() {
   if (!found)
     throw InvalidArgument(
         concat("the AWS profile ", quote(name), " is in neither ", config, " nor ", credentials));
+  // A profile may keep its endpoints in a section of their own. Without them, data would go to AWS.
+  if (const std::string services = profile["services"]; !services.empty()) {
+    Profile endpoints;
+    if (!read_section(config, "services " + services, endpoints))
+      throw InvalidArgument(concat(config, " has no section [services ", printable(services), "]"));
+    if (!endpoints["s3.endpoint_url"].empty())
+      profile["endpoint_url"] = endpoints["s3.endpoint_url"];
+  }
   return profile;
 }
 
@@ -70,6 +85,11 @@ AwsConfig::AwsConfig(const StoreOptions& options)
   Profile profile = read_profile();
   region_ = first_of({"AWS_REGION", "AWS_DEFAULT_REGION"}, profile["region"]);
   if (region_.empty()) region_ = "us-east-1";
+  if (!is_one_word(region_)) {
+    throw InvalidArgument(
+        concat("the AWS region ", quote(region_),
+               " must be one word, with no quotes, comment or invisible character"));
+  }
   endpoint_ = first_of({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}, profile["endpoint_url"]);
   while (endpoint_.ends_with('/')) endpoint_.pop_back();
   if (!endpoint_.empty() && !endpoint_.starts_with("http://") &&

@@ -6,8 +6,9 @@
 namespace weightpulse {
 
 /// Adds the settings of one section of an AWS profile file. Returns whether the section is there.
-/// Those of a sub-section get names like "s3.addressing_style".
-bool read_ini_section(std::string_view text, std::string_view wanted,
+/// Those of a sub-section get names like "s3.addressing_style". Throws InvalidArgument, which names
+/// `label` and the line, for text that AWS's tools would refuse or take for something else.
+bool read_ini_section(std::string_view text, const std::string& label, std::string_view wanted,
                       std::map<std::string, std::string>& settings);
 
 }  // namespace weightpulse
