@@ -23,6 +23,7 @@ struct ProfileOptions {
 /// returned to its old bits is unchanged.
 struct Profile {
   struct Step {
+    /// Where labels read "step 70" and "step 80", the reports count ten steps between the two.
     std::string label;
     /// Entry k - 1 counts the elements that differ from k steps before. Empty for the first.
     std::vector<uint64_t> changed = {};

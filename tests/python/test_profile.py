@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import sys
 
@@ -106,6 +107,37 @@ def test_a_live_run_and_a_stream_give_the_same_counts(run, tmp_path):
     assert cli_json("profile", tmp_path)["tensors"] == reports[0]["tensors"]
     assert "Patches suit this run" in cli("profile", *paths[:2]).stdout
     cli("profile", paths[0], code=2)
+
+
+@pytest.mark.parametrize(
+    ("picked", "stride", "words"),
+    [
+        ([0, 1], 1, "a step"),
+        ([0, 10], 10, "10 steps"),
+        ([8, 4, 0], 4, "4 steps"),
+        ([0, 1, 5], 2.5, "about 2.50 steps"),
+    ],
+)
+def test_weights_that_lie_several_steps_apart_do_not_count_as_one(
+    picked, stride, words, run, tmp_path
+):
+    paths, versions = run
+    profiler = wp.Profiler()
+    for step in picked:
+        wp.publish(paths[step], tmp_path / "stream", step)
+        profiler.add(versions[step], step)
+    stream = tmp_path / "stream"
+    for profile in (wp.profile(stream, versions=picked), wp.profile(stream), profiler.profile()):
+        report = profile.to_dict()
+        assert report["stride"] == stride
+        assert f"of the weights change in {words}," in report["verdict"]
+        seconds = stride * 50 / 9
+        assert report["bandwidth"]["relative"] == pytest.approx(
+            8 * report["relative_bytes"] / seconds
+        )
+        profile.write_html(tmp_path / "page.html")
+        for text in (str(profile), (tmp_path / "page.html").read_text()):
+            assert bool(re.search(r"\b[1a] step\b", text)) == (stride == 1)
 
 
 def test_the_optimizer_hook_sees_gradients_and_large_weights():

@@ -127,8 +127,9 @@ def test_diff_and_profile_between_versions(tmp_path):
     for step in (1, 5):
         safetensors.torch.save_file(steps[step], tmp_path / f"{step}.safetensors")
     files = cli_json("profile", tmp_path / "1.safetensors", tmp_path / "5.safetensors")
-    assert cli_json("profile", "best", 5, "--in", url)["verdict"] == files["verdict"]
-    assert files["verdict"] in str(wp.profile(url, versions=["best", 5]))
+    verdict = files["verdict"].replace("in a step", "in 4 steps")
+    assert cli_json("profile", "best", 5, "--in", url)["verdict"] == verdict
+    assert verdict in str(wp.profile(url, versions=["best", 5]))
 
 
 def test_metadata(tmp_path):

@@ -32,14 +32,16 @@ std::string charts_over_time(const Figures& figures) {
   const Profile& profile = figures.profile;
   Chart changed = {"Share changed, over time", "", step_names(profile), {}, short_percent, true};
   for (const size_t gap : figures.shown_gaps()) {
-    Chart::Line& line =
-        changed.lines.emplace_back(Chart::Line{concat(gap, gap == 1 ? " step" : " steps"), {}});
+    Chart::Line& line = changed.lines.emplace_back(Chart::Line{figures.steps_in(gap), {}});
     for (size_t s = gap; s < profile.steps.size(); ++s)
       line.values.push_back(ratio(profile.steps[s].changed.at(gap - 1), profile.elements));
   }
-  Chart bytes = {"Bytes a step", "",
-                 changed.points, {{"relative", {}}, {"absolute", {}}, {"dense", {}}},
-                 short_bytes,    true};
+  Chart bytes = {figures.bytes_heading(),
+                 "",
+                 changed.points,
+                 {{"relative", {}}, {"absolute", {}}, {"dense", {}}},
+                 short_bytes,
+                 true};
   for (size_t s = 1; s < profile.steps.size(); ++s) {
     bytes.lines[0].values.push_back(static_cast<double>(profile.steps[s].relative_bytes));
     bytes.lines[1].values.push_back(static_cast<double>(profile.steps[s].absolute_bytes));
@@ -59,12 +61,13 @@ std::string charts_of_means(const Figures& figures) {
   };
   Chart gaps = single("Share changed over k steps", "k", false);
   for (size_t gap = 1; gap <= figures.all.changed.size(); ++gap)
-    add(gaps, concat(gap), figures.share(figures.all, gap));
-  Chart layers = single("Share changed in a step, by layer", "", false);
+    add(gaps, concat(figures.span_of(gap)), figures.share(figures.all, gap));
+  Chart layers = single(concat("Share changed in ", figures.interval(), ", by layer"), "", false);
   for (const Profile::Group& layer : profile.layers) add(layers, layer.name, figures.share(layer));
 
   Chart exponents = single("Floats by exponent", "weights from 2 to this power", true);
-  exponents.lines = {{"share of them that change in a step", {}}, {"share of all floats", {}}};
+  exponents.lines = {{"share of them that change in " + figures.interval(), {}},
+                     {"share of all floats", {}}};
   uint64_t floats = 0;
   for (const Profile::Exponent& row : profile.exponents) floats += row.elements;
   for (const Profile::Exponent& row : profile.exponents) {
@@ -95,8 +98,7 @@ std::string table(std::string_view noun, std::vector<Profile::Group> groups, con
     std::ranges::sort(groups, natural_less, &Profile::Group::name);
   }
   html += "</summary><table><tr><th>Name<th>Elements";
-  for (const size_t gap : figures.shown_gaps())
-    html += concat("<th>", gap, gap == 1 ? " step" : " steps");
+  for (const size_t gap : figures.shown_gaps()) html += "<th>" + figures.steps_in(gap);
   for (const Profile::Group& group : groups) {
     html += concat("\n<tr><td>", escape_html(group.name), "<td>", group.elements);
     for (const size_t gap : figures.shown_gaps())
@@ -108,10 +110,11 @@ std::string table(std::string_view noun, std::vector<Profile::Group> groups, con
 }  // namespace
 
 void write_html(const Profile& profile, const fs::path& path) {
+  const fs::path page = expand_home(path);
   const Figures figures(profile);
   for (const Profile::Step& step : profile.steps) {
     std::error_code unless_both_exist;
-    if (fs::equivalent(step.label, path, unless_both_exist))
+    if (fs::equivalent(step.label, page, unless_both_exist))
       throw InvalidArgument(concat("the output ", path, " is one of the inputs"));
   }
   std::string html = concat(page_start("Sparsity profile"), "<p id='verdict'>",
@@ -122,7 +125,7 @@ void write_html(const Profile& profile, const fs::path& path) {
                  table("kind of tensor", profile.kinds, figures, true),
                  table("layer", profile.layers, figures, false),
                  table("tensor", profile.tensors, figures, false), "</html>\n");
-  replace_file(path, as_bytes(html));
+  replace_file(page, as_bytes(html));
 }
 
 }  // namespace weightpulse

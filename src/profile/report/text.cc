@@ -72,6 +72,7 @@ std::string to_json(const Profile& profile) {
       {"verdict", figures.verdict()},
       {"elements", profile.elements},
       {"dense_bytes", profile.dense_bytes},
+      {"stride", figures.stride},
       {"sparsity", json_of({figures.all}, figures)[0]["sparsity"]},
       {"relative_bytes", figures.relative_bytes},
       {"absolute_bytes", figures.absolute_bytes},
