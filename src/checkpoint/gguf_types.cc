@@ -41,6 +41,7 @@ const GgufType* find_gguf_type(uint64_t number) {
       {39, "MXFP4", 32, 17},
       {40, "NVFP4", 64, 36},
       {41, "Q1_0", 128, 18},
+      {42, "Q2_0", 64, 18},
   });
   const auto* const found = std::ranges::find(kTypes, number, &GgufType::number);
   return found != kTypes.end() ? found : nullptr;
