@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Keeps a llama-server on the newest version of a stream, with one copy of the model on disk.
+# Keeps a llama-server on the newest version of a stream, as a rule with one copy of the model on disk.
 #
 #   device.sh follow FILE URL   Follows the stream, and serves once FILE is current.
 #   device.sh ask FILE JSON     Asks for a completion. Fails while FILE is being written.
@@ -9,8 +9,19 @@ command=$1 file=${2:-$WEIGHTPULSE_DIR} port=${PORT:-8080}
 case $command in
 follow)
   export DEVICE_SCRIPT=$0
-  exec weightpulse sync "$3" "$file" --follow --in-place \
-    --exec-before '"$DEVICE_SCRIPT" drain' --exec '"$DEVICE_SCRIPT" resume'
+  url=$3
+  sync_file() {
+    weightpulse sync "$url" "$file" "$@" \
+      --exec-before '"$DEVICE_SCRIPT" drain' --exec '"$DEVICE_SCRIPT" resume' &
+    wait $!
+  }
+  trap 'kill $!; wait; exit 0' INT TERM
+  until sync_file --follow --in-place; do
+    # Status 10 can mean that the version does not fit the file. `resume` serves a new file too.
+    status=$?
+    test $status = 10 || exit $status
+    sync_file
+  done
   ;;
 ask)
   # llama-server cannot be paused, so each request holds a shared lock, and none starts in a drain.

@@ -15,10 +15,12 @@ class CheckpointFiles;
 /// file. Of a split GGUF model, inputs and outputs name the first file.
 /// Tensors in a subfolder that the folder's manifest names are called "SUBFOLDER/NAME".
 /// Files are read a piece at a time and never written, so they may exceed memory.
+/// A read throws IoError if something has written to the file since it was opened.
 /// Cheap to copy, and safe to share between threads.
 class Checkpoint {
  public:
   /// Reads and checks the headers. Throws NotFound, CorruptData or UnsupportedFormat.
+  /// Weights that a sync has left half-written count as CorruptData.
   static Checkpoint open(const std::filesystem::path& path);
 
   /// In order of name.

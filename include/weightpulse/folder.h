@@ -10,6 +10,7 @@ namespace weightpulse {
 /// The weights become one safetensors file, or one in each subfolder. If it is interrupted, the
 /// folder is the old one, the new one, or fails to load. For a stream of GGUF files, `folder` is
 /// instead the path of the first, which ends in ".gguf"; that goes for every call below.
+/// Weights that are not from the stream are kept, in the subfolder "replaced-model".
 Synced sync(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
             const SubscriberOptions& options = {}, std::optional<int64_t> step = {});
 
@@ -42,6 +43,7 @@ struct FolderOptions {
   /// Gives back the files of a checkpoint that was published, byte for byte, shards and all.
   bool as_published = false;
   /// Writes only what changed, into the files that are there. Nothing may be reading them.
+  /// Throws Conflict if a GGUF file is there and cannot take the version in place.
   bool in_place = false;
   std::optional<std::string> tag = {};  ///< In place of `step` or `sequence`.
 };

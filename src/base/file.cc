@@ -8,6 +8,7 @@
 #include <weightpulse/error.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <system_error>
 #include <utility>
@@ -28,7 +29,26 @@ fs::path hidden_name_in(const fs::path& folder) {
   return folder / (".weightpulse-" + to_hex(random_bytes(8)) + ".tmp");
 }
 
+FileStamp stamp_from(const struct stat& status) {
+  return {{status.st_dev, status.st_ino},
+          static_cast<uint64_t>(status.st_size),
+          {status.st_mtim.tv_sec, status.st_mtim.tv_nsec},
+          {status.st_ctim.tv_sec, status.st_ctim.tv_nsec}};
+}
+
+/// What comes before "://", if `path` starts like a URL. Otherwise empty.
+std::string scheme_of(const fs::path& path) {
+  const std::string text = lower_case(trim(path.native()));
+  const size_t end = text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789+.-");
+  return end != std::string::npos && text.substr(end).starts_with("://") ? text.substr(0, end) : "";
+}
+
 }  // namespace
+
+std::optional<FileStamp> stamp_of(const fs::path& path) {
+  struct stat status = {};
+  return ::stat(path.c_str(), &status) == 0 ? std::optional(stamp_from(status)) : std::nullopt;
+}
 
 void sync_names(const fs::path& folder) {
   const int descriptor = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -46,7 +66,25 @@ void throw_errno(std::string_view action, const fs::path& path) {
   throw IoError(message);
 }
 
+void refuse_url(const fs::path& path) {
+  // The rest of a URL may hold a password.
+  if (const std::string scheme = scheme_of(path); !scheme.empty()) {
+    throw InvalidArgument(concat("a local path is needed, but \"", scheme,
+                                 "://...\" is a URL; only a stream can be named by a URL"));
+  }
+  constexpr std::array<std::string_view, 8> kSchemes = {
+      "az:", "file:", "gs:", "hf:", "http:", "https:", "memory:", "s3:"};
+  for (const fs::path& part : path) {
+    const std::string name = lower_case(part.native());
+    if (std::ranges::count(kSchemes, name) == 0) continue;
+    throw InvalidArgument(concat(path, " looks like a URL that has lost a slash of its \"", name,
+                                 "//\", as in a pathlib.Path; pass a stream's URL as a string, and "
+                                 "a local path for anything else"));
+  }
+}
+
 fs::path expand_home(const fs::path& path) {
+  if (!scheme_of(path).empty() || !is_present(path)) refuse_url(path);
   if (path.empty() || *path.begin() != "~" || is_present(path)) return path;
   const std::optional<std::string> home = environment("HOME");
   if (!home) throw InvalidArgument(concat(path, " starts with ~, but HOME is not set"));
@@ -125,10 +163,10 @@ void File::close_descriptor() {
   if (descriptor_ >= 0) ::close(std::exchange(descriptor_, -1));
 }
 
-uint64_t File::size() const {
+FileStamp File::stamp() const {
   struct stat status = {};
   if (::fstat(descriptor_, &status) != 0) throw_errno("inspect", path_);
-  return status.st_size;
+  return stamp_from(status);
 }
 
 void File::read(uint64_t offset, MutableByteView out) const {
@@ -251,9 +289,8 @@ void PendingFile::close() {
 
 void PendingFile::replace() {
   close();
-  if (::rename(temporary_name_.c_str(), path().c_str()) != 0) throw_errno("replace", path());
+  rename_file(temporary_name_, path());
   temporary_name_.clear();
-  sync_names(folder_of(path()));
 }
 
 bool PendingFile::create() {
@@ -290,10 +327,20 @@ Bytes read_file(const fs::path& path, uint64_t limit) {
   return file.read_all();
 }
 
+bool has_content(const fs::path& path, ByteView bytes) {
+  const std::optional<File> file = File::open_if_exists(path);
+  return file && file->size() == bytes.size() && std::ranges::equal(file->read_all(), bytes);
+}
+
 void replace_file(const fs::path& path, ByteView bytes) {
   PendingFile file(path);
   file.write(0, bytes);
   file.replace();
+}
+
+void rename_file(const fs::path& from, const fs::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) throw_errno("replace", to);
+  sync_names(folder_of(to));
 }
 
 void create_folders(const fs::path& folder) {

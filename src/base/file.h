@@ -15,6 +15,18 @@ namespace fs = std::filesystem;
 
 inline constexpr size_t kPageBytes = 4096;
 
+/// What the file system says of a file. Writing, linking or replacing the file changes its stamp.
+struct FileStamp {
+  std::pair<uint64_t, uint64_t> identity;  ///< The device and the inode.
+  uint64_t size;
+  std::pair<int64_t, int64_t> written;  ///< Seconds and nanoseconds.
+  std::pair<int64_t, int64_t> touched;  ///< Any change counts, also one that restores `written`.
+  bool operator==(const FileStamp&) const = default;
+};
+
+/// Follows links. Empty if no file is there.
+std::optional<FileStamp> stamp_of(const fs::path& path);
+
 /// An open file, used through positioned reads and writes, so threads may share it.
 class File : public Blob {
  public:
@@ -33,7 +45,8 @@ class File : public Blob {
   ~File() override;
 
   const fs::path& path() const { return path_; }
-  uint64_t size() const override;
+  FileStamp stamp() const;
+  uint64_t size() const override { return stamp().size; }
   void read(uint64_t offset, MutableByteView out) const override;
   void write(uint64_t offset, ByteView bytes) const;
   /// Writes all of `blob` from the start of the file.
@@ -100,8 +113,10 @@ class PendingFolder {
   fs::path staging_;
 };
 
-/// `path` with a leading ~ replaced by the home folder, as a shell would, unless it exists as it
-/// is.
+/// Throws InvalidArgument if `path` is a URL, or one that has lost a slash on its way.
+void refuse_url(const fs::path& path);
+/// The local path that a user means by `path`: a leading ~ is the home folder, as in a shell,
+/// unless the path exists as it is. Throws InvalidArgument for a URL.
 fs::path expand_home(const fs::path& path);
 /// TMPDIR, or /var/tmp.
 fs::path temporary_folder();
@@ -110,7 +125,11 @@ void remove_pending_files(const fs::path& folder);
 
 /// The whole of a small file. Throws InvalidArgument past `limit` bytes.
 Bytes read_file(const fs::path& path, uint64_t limit);
+/// Whether a file is at `path`, and holds exactly `bytes`.
+bool has_content(const fs::path& path, ByteView bytes);
 void replace_file(const fs::path& path, ByteView bytes);
+/// Durably takes the place of any file at `to`, in the same folder.
+void rename_file(const fs::path& from, const fs::path& to);
 void create_folders(const fs::path& folder);
 /// Makes it durable which names the folder has.
 void sync_names(const fs::path& folder);

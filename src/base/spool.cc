@@ -26,7 +26,7 @@ void BlobView::read(uint64_t offset, MutableByteView out) const {
 }
 
 void Spool::grow(uint64_t count) {
-  if (!file_ && size_ + count > kMemoryLimit) {
+  if (!file_ && size_ + count > memory_limit_) {
     file_ = File::temporary();
     file_->write(0, memory_);
     memory_ = Bytes();
@@ -34,7 +34,7 @@ void Spool::grow(uint64_t count) {
   size_ += count;
   if (file_) return;
   // Pages cost nothing until they are written, where doubling would touch twice the size.
-  if (size_ > kMemoryLimit / 16) memory_.reserve(kMemoryLimit);
+  if (size_ > memory_limit_ / 16) memory_.reserve(memory_limit_);
   memory_.resize(size_);
 }
 

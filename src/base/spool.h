@@ -20,6 +20,8 @@ class Spool final : public Blob {
   static constexpr uint64_t kMemoryLimit = 16 << 20;
 
   Spool() = default;
+  /// Goes to a file sooner, past `memory_limit` bytes.
+  explicit Spool(uint64_t memory_limit) : memory_limit_(memory_limit) {}
   /// Holds `bytes` in memory, however many they are.
   explicit Spool(Bytes bytes) : memory_(std::move(bytes)), size_(memory_.size()) {}
   /// Goes on after the first `size` bytes of `file`.
@@ -34,6 +36,7 @@ class Spool final : public Blob {
   void read(uint64_t offset, MutableByteView out) const override;
 
  private:
+  uint64_t memory_limit_ = kMemoryLimit;
   Bytes memory_;
   std::optional<File> file_;
   uint64_t size_ = 0;

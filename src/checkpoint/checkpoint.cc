@@ -105,32 +105,34 @@ Digest digest(const Checkpoint& checkpoint, const Execution& execution, const Ca
 
 Patch diff(const Checkpoint& before, const Checkpoint& after, const fs::path& out,
            const DiffOptions& options) {
-  return encode_checkpoint(&before.files(), after.files(), out, options);
+  return encode_checkpoint(&before.files(), after.files(), expand_home(out), options);
 }
 
 Patch anchor(const Checkpoint& checkpoint, const fs::path& out, const DiffOptions& options) {
-  return encode_checkpoint(nullptr, checkpoint.files(), out, options);
+  return encode_checkpoint(nullptr, checkpoint.files(), expand_home(out), options);
 }
 
 Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::path& out,
              const Execution& execution) {
-  refuse_overwriting(out, base.files());
-  refuse_overwriting(out, patches);
+  const fs::path path = expand_home(out);
+  refuse_overwriting(path, base.files());
+  refuse_overwriting(path, patches);
   const auto top = narrowed(base.files(), patches);
   const CheckpointFiles& files = top ? *top : base.files();
   const PatchedSource result(&files, patches);
   check_same_schema(result.schema(), "the patch", files.schema(), "these weights");
-  if (files.is_gguf()) return apply_to_gguf(&files, patches, out, execution);
+  if (files.is_gguf()) return apply_to_gguf(&files, patches, path, execution);
   check_still_tied(files, patches.back());
   const Prove prove = prover(result, &files, execution);
   if (!files.is_folder()) {
-    write_files(result, prove, files.plan(), [&](const std::string& /*name*/) { return out; })
+    write_files(result, prove, files.plan(),
+                [&](const std::string& /*name*/) -> const fs::path& { return path; })
         .front()
         .replace();
     return patches.back().target();
   }
   const SideFiles side_files = read_side_files(files.path(), files.subfolders());
-  PendingFolder folder(out);
+  PendingFolder folder(path);
   const auto path_of = [&](const std::string& name) {
     create_folders((folder.staging() / name).parent_path());
     return folder.staging() / name;
@@ -142,17 +144,18 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
 }
 
 Digest apply(std::span<const Patch> patches, const fs::path& out, const Execution& execution) {
-  refuse_overwriting(out, patches);
+  const fs::path path = expand_home(out);
+  refuse_overwriting(path, patches);
   const PatchedSource result(nullptr, patches);
   if (count_gguf_files(result.schema()) != 0)
-    return apply_to_gguf(nullptr, patches, out, execution);
+    return apply_to_gguf(nullptr, patches, path, execution);
   const FilePlan plan = plan_single_files(result.schema(), {});
   if (plan.files.size() > 1) {
     throw InvalidArgument(
         concat(result.schema().size(), " tensors are more than one safetensors file can list"));
   }
   write_files(result, prover(result, nullptr, execution), plan,
-              [&](const std::string& /*name*/) { return out; })
+              [&](const std::string& /*name*/) -> const fs::path& { return path; })
       .front()
       .replace();
   return patches.back().target();

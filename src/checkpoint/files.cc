@@ -101,8 +101,11 @@ Metadata FilePlan::metadata(const std::string& subfolder) const {
   return all;
 }
 
+FilesChanged::FilesChanged(const fs::path& path)
+    : IoError(concat("something else changed ", path, " while it was in use; try again")) {}
+
 CheckpointFiles::CheckpointFiles(const fs::path& path, Accept accept)
-    : path_(path), is_folder_(weightpulse::is_folder(path)) {
+    : path_(path), accept_(accept), is_folder_(weightpulse::is_folder(path)) {
   if (is_folder_) {
     try {
       add_model("");
@@ -127,17 +130,13 @@ CheckpointFiles::CheckpointFiles(const fs::path& path, Accept accept)
   } else {
     add_single(path, path.filename(), "");
   }
-  if (is_unfinished_ && accept == kIfFinished) {
-    throw CorruptData(concat(path,
-                             " is being written in place, or that was cut short; "
-                             "`weightpulse sync` will finish it"));
-  }
+  check_finished();
   add_noted_ties();
 }
 
 CheckpointFiles::CheckpointFiles(const fs::path& folder,
-                                 const std::vector<std::string>& weights_names)
-    : path_(folder), is_folder_(true) {
+                                 const std::vector<std::string>& weights_names, Accept accept)
+    : path_(folder), accept_(accept), is_folder_(true) {
   for (const std::string& name : weights_names) {
     if (is_present(folder / name)) {
       add_single(folder / name, name, subfolder_of(name));
@@ -148,7 +147,28 @@ CheckpointFiles::CheckpointFiles(const fs::path& folder,
     }
   }
   if (files_.empty()) throw NotFound(concat(path_, " holds no safetensors file"));
+  check_finished();
   add_noted_ties();
+}
+
+bool CheckpointFiles::is_unfinished() const {
+  return std::ranges::any_of(plan_.files,
+                             [](const auto& file) { return file.header.is_unfinished; });
+}
+
+void CheckpointFiles::check_finished() const {
+  if (accept_ == kEvenIfUnfinished) return;
+  // A model in one file is replaced by one rename, but the models of subfolders come one by one.
+  const bool may_be_partial = has_subfolders() && is_present(path_ / kNextNoteName);
+  if (is_unfinished() || may_be_partial || is_present(path_ / kJournalName))
+    throw_unfinished(path_);
+}
+
+void CheckpointFiles::check_unwritten(size_t number) const {
+  if (accept_ == kEvenIfUnfinished) return;
+  const FileStamp now = files_[number].stamp();
+  if (now.written != stamps_[number].written || now.size != stamps_[number].size)
+    throw FilesChanged(files_[number].path());
 }
 
 void CheckpointFiles::check_whole() const {
@@ -170,13 +190,18 @@ std::unique_ptr<Source::Reader> CheckpointFiles::reader() const {
 void CheckpointFiles::read(size_t tensor, uint64_t offset, MutableByteView out) const {
   const auto [file, place] = place_of(tensor);
   place.read(files_[file], offset, out);
+  check_unwritten(file);
+}
+
+const File& CheckpointFiles::keep_open(File file) {
+  stamps_.push_back(file.stamp());
+  return files_.emplace_back(std::move(file));
 }
 
 void CheckpointFiles::add_file(const fs::path& path, const std::string& name,
                                const std::string& subfolder) {
-  File file = File::open(path);
+  const File& file = keep_open(File::open(path));
   plan_.files.push_back({name, subfolder, read_safetensors_header(file, concat(path))});
-  files_.push_back(std::move(file));
 }
 
 void CheckpointFiles::add_single(const fs::path& path, const std::string& name,
@@ -195,11 +220,8 @@ void CheckpointFiles::hold_last_file() {
 }
 
 void CheckpointFiles::add_gguf(File first) {
-  constexpr uint64_t kMaxSplit = 65'535;
   is_gguf_ = true;
-  files_.push_back(std::move(first));
-  GgufHeader header = read_gguf_header(files_.front(), 1, concat(path_));
-  is_unfinished_ = header.is_unfinished;
+  GgufHeader header = read_gguf_header(keep_open(std::move(first)), 1, concat(path_));
   const uint64_t count = header.split_count;
   if (count > kMaxSplit || header.split_number > count)
     throw CorruptData(concat(path_, " claims to be file ", header.split_number, " of ", count));
@@ -209,10 +231,10 @@ void CheckpointFiles::add_gguf(File first) {
   }
   for (const std::string& name : gguf_file_names(path_, count)) {
     if (const fs::path path = path_.parent_path() / name; !plan_.files.empty()) {
-      files_.push_back(File::open(path));
+      keep_open(File::open(path));
       header = read_gguf_header(files_.back(), files_.size(), concat(path));
       if (header.split_count != count || header.split_number != files_.size() ||
-          header.is_unfinished)
+          header.file.is_unfinished)
         throw CorruptData(concat(path, " is not file ", files_.size(), " of ", count));
     }
     plan_.files.push_back({name, "", std::exchange(header.file, {})});

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <weightpulse/error.h>
+
 #include <map>
 
 #include "checkpoint/config.h"
@@ -33,16 +35,28 @@ struct FilePlan {
   Metadata metadata(const std::string& subfolder) const;
 };
 
+/// Something else has written, linked or replaced a model's files since they were opened.
+class FilesChanged : public IoError {
+ public:
+  explicit FilesChanged(const fs::path& path);
+};
+
 /// The open safetensors or GGUF files of a checkpoint, as one Source.
 class CheckpointFiles final : public Source {
  public:
-  enum Accept : uint8_t { kIfFinished, kEvenIfUnfinished };
+  enum Accept : uint8_t {
+    /// Half-written files are refused, and a read throws FilesChanged once its file was written.
+    kIfFinished,
+    /// For the sync that writes the files, and that proves all that it reads.
+    kEvenIfUnfinished,
+  };
 
   /// A file, the first of a split GGUF model, or a folder with the subfolders that its manifest
   /// names.
   explicit CheckpointFiles(const fs::path& path, Accept accept = kIfFinished);
   /// Only these models of a folder, each under its name or whatever else a loader would take.
-  CheckpointFiles(const fs::path& folder, const std::vector<std::string>& weights_names);
+  CheckpointFiles(const fs::path& folder, const std::vector<std::string>& weights_names,
+                  Accept accept = kIfFinished);
   std::unique_ptr<Reader> reader() const override;
   void read(size_t tensor, uint64_t offset, MutableByteView out) const;
   /// Which of `plan().files` has a tensor, and where.
@@ -52,12 +66,16 @@ class CheckpointFiles final : public Source {
   }
 
   const File& file(size_t number) const { return files_[number]; }
+  /// The stamp of each file when it was opened.
+  const std::vector<FileStamp>& stamps() const { return stamps_; }
+  /// Under kIfFinished, throws FilesChanged if this file has been written since it was opened.
+  void check_unwritten(size_t number) const;
 
   const fs::path& path() const { return path_; }
   bool is_folder() const { return is_folder_; }
   bool is_gguf() const { return is_gguf_; }
-  /// Whether a GGUF file is marked as being written in place.
-  bool is_unfinished() const { return is_unfinished_; }
+  /// Whether any file is marked as being written in place.
+  bool is_unfinished() const;
   const FilePlan& plan() const { return plan_; }
   const Omitted& omitted() const { return omitted_; }
   const std::vector<std::string>& subfolders() const { return subfolders_; }
@@ -81,22 +99,25 @@ class CheckpointFiles final : public Source {
     size_t entry;  ///< In its header.
   };
 
+  const File& keep_open(File file);
   void add_file(const fs::path& path, const std::string& name, const std::string& subfolder);
   void add_single(const fs::path& path, const std::string& name, const std::string& subfolder);
   void hold_last_file();
   void add_gguf(File first);
   void follow_index(const std::string& name, const std::string& subfolder);
   void add_model(const std::string& subfolder);
+  void check_finished() const;
   void add_noted_ties();
   /// Works out the schema from `held_`, and from `more` that are tied to those.
   void settle(const Omitted& more);
 
   fs::path path_;
+  Accept accept_;
   bool is_folder_;
   bool is_gguf_ = false;
-  bool is_unfinished_ = false;
   FilePlan plan_;
   std::vector<File> files_;
+  std::vector<FileStamp> stamps_;
   std::vector<Held> held_;
   Omitted omitted_;
   std::vector<std::string> subfolders_;

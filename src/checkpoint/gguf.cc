@@ -268,7 +268,7 @@ GgufHeader read_gguf_header(const Blob& file, size_t number, const std::string& 
           return size;
         });
   });
-  header.is_unfinished = is_unfinished;
+  header.file.is_unfinished = is_unfinished;
   return header;
 }
 

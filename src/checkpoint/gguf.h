@@ -20,7 +20,6 @@ struct GgufHeader {
   FileHeader file;
   uint64_t split_count = 1;
   uint64_t split_number = 1;
-  bool is_unfinished = false;
 };
 
 /// Reads the header of file `number` of a model. `label` names it. Throws CorruptData or

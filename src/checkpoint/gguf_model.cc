@@ -73,6 +73,14 @@ std::vector<std::string> gguf_file_names(const fs::path& first, size_t count) {
   return names;
 }
 
+std::vector<std::string> gguf_file_names(const fs::path& first) {
+  const std::string stem = first.stem();
+  const uint64_t count = parse_number(split(stem, '-').back()).value_or(1);
+  const bool is_split =
+      count > 1 && count <= kMaxSplit && first.native().ends_with(split_ending(1, count));
+  return gguf_file_names(first, is_split ? count : 1);
+}
+
 FilePlan plan_gguf(const Source& source, const fs::path& first) {
   const Schema& schema = source.schema();
   const size_t count = count_gguf_files(schema);

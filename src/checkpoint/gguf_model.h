@@ -5,6 +5,9 @@
 /// The files of one GGUF model.
 namespace weightpulse {
 
+/// The most files that one model can have.
+inline constexpr uint64_t kMaxSplit = 65'535;
+
 /// Whether a path has GGUF's ending.
 bool has_gguf_name(const fs::path& path);
 /// Whether an open file is meant to be GGUF, going by its first bytes and then by its name.
@@ -13,6 +16,8 @@ bool is_meant_as_gguf(const File& file);
 /// The names of `count` files, as llama.cpp derives them from that of the first. Throws
 /// InvalidArgument if it could not.
 std::vector<std::string> gguf_file_names(const fs::path& first, size_t count);
+/// The same for as many files as the name of `first` itself counts.
+std::vector<std::string> gguf_file_names(const fs::path& first);
 
 /// How the GGUF files that `source` stands for lie beside `first`. It reads their headers, which
 /// the caller has yet to prove. Throws CorruptData.

@@ -39,6 +39,8 @@ struct FileHeader {
   Metadata metadata = {};
   /// The file's own name for the type of each tensor that has no dtype of ours.
   std::map<std::string, std::string_view> types = {};
+  /// Whether the file is marked as being written in place. `raw` is without the mark.
+  bool is_unfinished = false;
 
   /// For safetensors.
   uint64_t file_size() const { return raw.size() + untied_bytes(tensors, no_ties(tensors.size())); }

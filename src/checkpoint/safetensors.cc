@@ -165,7 +165,10 @@ void check_entry(Entry& entry, const std::string& label) {
 FileHeader parse(const Blob& file, ByteView start, const std::string& label) {
   const uint64_t size = file.size();
   if (size < 8) throw CorruptData(size == 0 ? "it is empty" : "it is cut short");
-  const auto length = load<uint64_t>(start.data());
+  const bool is_unfinished =
+      as_text(start).substr(kUnfinishedMarkOffset).starts_with(kUnfinishedMark);
+  const uint64_t length =
+      is_unfinished ? load<uint32_t>(start.data()) : load<uint64_t>(start.data());
   if (length == 0) throw CorruptData("it starts with zeros, as an unfinished copy does");
   if (length > kMaxHeaderBytes)
     throw CorruptData(
@@ -174,6 +177,8 @@ FileHeader parse(const Blob& file, ByteView start, const std::string& label) {
   FileHeader header;
   header.raw.resize(8 + length);
   file.read(0, header.raw);
+  store<uint64_t>(header.raw.data(), length);
+  header.is_unfinished = is_unfinished;
   HeaderParser parser;
   const std::string_view text = as_text(header.raw).substr(8);
   // This JSON parser would skip the one and stop at the other; the reference reader does neither.

@@ -4,8 +4,14 @@
 
 namespace weightpulse {
 
-/// Accepts what the reference reader accepts, apart from repeated names. `label` names the file.
-/// Throws CorruptData, or UnsupportedFormat if it is recognisably another kind of file.
+/// While a file is written in place, this mark stands in the upper half of its header's length,
+/// which is otherwise zeros. Every other reader then refuses the file, so nothing loads a mixture.
+inline constexpr std::string_view kUnfinishedMark = "BUSY";
+inline constexpr size_t kUnfinishedMarkOffset = 4;
+
+/// Accepts what the reference reader accepts, apart from repeated names, and also a file with that
+/// mark. `label` names the file. Throws CorruptData, or UnsupportedFormat if it is recognisably
+/// another kind of file.
 FileHeader read_safetensors_header(const Blob& file, const std::string& label);
 
 /// Lays out new files, with every tensor aligned to its elements. That is one file, unless its

@@ -44,6 +44,7 @@ bool clone_cell(const CheckpointFiles& held, const Cell& cell, ByteView bytes, c
   const size_t head = divide_up(offset, kPageBytes) * kPageBytes - offset;
   const size_t pages = (bytes.size() - head) / kPageBytes * kPageBytes;
   if (!to.clone(held.file(file), offset + head, pages)) return false;
+  held.check_unwritten(file);  // The clone must have the bytes that were read and proved.
   to.write(offset, bytes.first(head));
   to.write(offset + head + pages, bytes.subspan(head + pages));
   return true;

@@ -14,6 +14,13 @@ constexpr std::string_view kTemplateFolder = "additional_chat_templates/";
 
 }  // namespace
 
+void throw_unfinished(const fs::path& path) {
+  throw CorruptData(
+      concat(path,
+             " is being written by a sync, or that was cut short; `weightpulse sync` will "
+             "finish it"));
+}
+
 bool is_plain_path(std::string_view name) {
   return is_utf8(name) && name.find('\0') == std::string_view::npos &&
          std::ranges::none_of(split(name, '/'), [](std::string_view part) {
@@ -48,6 +55,7 @@ std::vector<std::string> list_side_files(const fs::path& folder,
 
 SideFiles read_side_files(const fs::path& folder, const std::vector<std::string>& subfolders) {
   if (!is_folder(folder)) throw NotFound(concat(folder, " is not a folder"));
+  if (is_present(folder / kNextNoteName)) throw_unfinished(folder);
   SideFiles files;
   uint64_t total = 0;
   for (const std::string& name : list_side_files(folder, subfolders)) {
@@ -67,8 +75,7 @@ std::vector<PendingFile> write_side_files(const SideFiles& files, const fs::path
   std::vector<PendingFile> pending;
   for (const auto& [name, bytes] : files) {
     const fs::path path = folder / name;
-    const std::optional<File> old = File::open_if_exists(path);
-    if (old && old->size() == bytes.size() && old->read_all() == bytes) continue;
+    if (has_content(path, bytes)) continue;
     create_folders(path.parent_path());
     pending.emplace_back(path).write(0, bytes);
     // There may be more of them than a process can have open.

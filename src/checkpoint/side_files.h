@@ -14,6 +14,14 @@ inline constexpr uint64_t kMaxSideBytes = 256 << 20;
 /// Travels among the side files, but belongs in no folder.
 inline constexpr const char* kViewsName = "weightpulse_views.json";
 
+/// A sync keeps these two in a folder only while it changes the model there: the note that the
+/// folder is about to get, and the changes that it writes in place.
+inline constexpr const char* kNextNoteName = ".weightpulse.next";
+inline constexpr const char* kJournalName = ".weightpulse.journal";
+
+/// Throws CorruptData, which says that a sync has not finished with the model at `path`.
+[[noreturn]] void throw_unfinished(const fs::path& path);
+
 /// Whether a relative path stays within its folder, and leads through nothing hidden.
 bool is_plain_path(std::string_view name);
 /// Whether a file with this relative path travels with the weights. Going by a list of endings
@@ -23,6 +31,7 @@ bool is_side_file(std::string_view name);
 /// Those of `folder`, and of its `subfolders`, which end in a slash.
 std::vector<std::string> list_side_files(const fs::path& folder,
                                          std::vector<std::string> subfolders);
+/// Refuses a folder that a sync has not finished with.
 SideFiles read_side_files(const fs::path& folder, const std::vector<std::string>& subfolders);
 /// Writes each file that differs, for the caller to commit.
 [[nodiscard]] std::vector<PendingFile> write_side_files(const SideFiles& files,

@@ -45,11 +45,12 @@ Patch Patch::from_bytes(Bytes bytes) {
 }
 
 Patch Patch::open(const std::filesystem::path& path) {
-  return open_patch(std::make_shared<File>(File::open(path)), concat(path));
+  return open_patch(std::make_shared<File>(File::open(expand_home(path))), concat(path));
 }
 
 bool Patch::is_patch_file(const std::filesystem::path& path) {
-  return !is_folder(path) && Container::has_signature(File::open(path));
+  const fs::path local = expand_home(path);
+  return !is_folder(local) && Container::has_signature(File::open(local));
 }
 
 Codec Patch::codec() const { return container_->index().codec; }

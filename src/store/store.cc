@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "base/clock.h"
 #include "base/file.h"
@@ -28,14 +27,7 @@ std::shared_ptr<Store> named_memory_store(std::string_view name) {
 /// A stream in a folder by such a name would be published where no worker looks.
 void refuse_mistyped_url(const fs::path& path) {
   if (is_present(path / kHeadKey)) return;
-  for (const fs::path& part : path) {
-    const std::string name = lower_case(part.native());
-    if (std::set<std::string>{"az:", "file:", "gs:", "http:", "https:", "memory:", "s3:"}.contains(
-            name)) {
-      throw InvalidArgument(concat(path, " looks like a URL that has lost a slash of its \"", name,
-                                   "//\", as in a pathlib.Path; pass it as a string"));
-    }
-  }
+  refuse_url(path);
   const std::string first = *path.begin();
   const std::string_view host = split(first, ':').front();
   const bool has_port = host != first && parse_number(split(first, ':').back()) >= 80U;

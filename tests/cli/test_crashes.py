@@ -10,6 +10,7 @@ import subprocess
 
 import gguf
 import pytest
+import safetensors.torch
 
 import weightpulse as wp
 from support import ggufs
@@ -109,7 +110,16 @@ def test_a_write_in_place_is_finished_from_its_journal_with_no_anchor(kind, step
     folder, mixtures = shutil.copytree(steps[0][1], tmp_path / "worker"), 0
     arguments = ["sync", stream, folder, "--in-place"]
     for number, code in each_fault(kind, folder, *arguments):
-        mixtures += wp.digest(folder) not in digests
+        held = {}
+        with contextlib.suppress(safetensors.SafetensorError):
+            shards = sorted(folder.glob("*.safetensors"))
+            held = {n: t for shard in shards for n, t in safetensors.torch.load_file(shard).items()}
+        if held:
+            assert wp.digest(held) in digests[:2]
+        else:
+            mixtures += 1
+            with pytest.raises(wp.CorruptData, match="cut short"):
+                wp.digest(folder)
         if (folder / "config.json").exists() or not code:
             step = json.loads((folder / "config.json").read_text())["step"]
             assert wp.digest(folder) == digests[step]
@@ -149,7 +159,7 @@ def test_a_gguf_is_whole_or_does_not_load_and_is_finished_offline(kind, split, f
             with pytest.raises(wp.CorruptData, match="cut short"):
                 wp.digest(held)
             run_with_fault(kind, number // 2 + 1, arguments)
-            cli("sync", tmp_path / "no stream", held, code=3)
+            assert "offers nothing" in cli("sync", tmp_path / "no stream", held, code=11).stderr
             assert ggufs.files(folder) == wholes[1]
         assert not wp.sync(stream, held, in_place=bool(flags)).from_anchor
         assert ggufs.files(folder) == wholes[1]
@@ -170,9 +180,25 @@ def test_an_update_of_several_files_leaves_no_mixture_that_loads(kind, model, op
     gate = "model_index.json" if model == "pipeline" else "config.json"
     folder = shutil.copytree(saved[0], tmp_path / "worker")
     for _ in each_fault(kind, folder, "sync", stream, folder, *options):
-        assert contents(folder) in wholes or not (folder / gate).exists()
+        if contents(folder) not in wholes:
+            assert not (folder / gate).exists()
+            with pytest.raises(wp.Error):
+                wp.publish(folder, tmp_path / "onward", 0)
+            with contextlib.suppress(wp.Error):
+                assert wp.digest(folder) in map(wp.digest, saved)
         wp.sync(stream, folder, as_published=bool(options))
         assert contents(folder) == wholes[1]
+
+
+@pytest.mark.parametrize("kind", ["kill", "EIO", "full"])
+def test_no_fault_loses_a_model_that_is_being_set_aside(kind, steps, tmp_path):
+    stream, folder = tmp_path / "stream", shutil.copytree(steps[2][1], tmp_path / "worker")
+    wp.publish(steps[0][1], stream, 0)
+    mine = set(contents(folder).values())
+    for _ in each_fault(kind, folder, "sync", stream, folder):
+        wp.sync(stream, folder)
+        assert wp.digest(folder) == wp.digest(steps[0][0])
+        assert mine <= set(contents(folder).values())
 
 
 @every_kind

@@ -14,6 +14,7 @@ import safetensors.numpy
 import torch
 
 import weightpulse as wp
+from support.folders import contents
 from support.programs import CLI, cli, running, wait_for
 from support.streams import Run
 
@@ -41,12 +42,74 @@ def test_an_unrelated_model_is_moved_aside(layout, steps, tmp_path):
     assert not (folder / "config.json").exists()
 
 
-def test_a_related_model_or_one_of_ours_is_replaced(tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--in-place"]])
+@pytest.mark.parametrize("mine", ["a fine-tune", "more tensors", "cut short", "pickled"])
+def test_weights_that_the_stream_cannot_give_back_are_kept(mine, flags, tmp_path):
+    folder, files = tmp_path / "model", tmp_path / "files"
+    for each in (folder, files):
+        each.mkdir()
+        (each / "config.json").write_text(json.dumps(each.name))
+    (folder / "vocab.txt").write_text("only in the folder")
+    run = Run(tmp_path / "stream", files=files).publish()
+    own = {**run.weights, "head": np.ones(3)} if mine == "more tensors" else run.blank()
+    file = folder / ("pytorch_model.bin" if mine == "pickled" else "model.safetensors")
+    file.write_bytes(safetensors.numpy.save(own)[: 999 if mine == "cut short" else None])
+    before = contents(folder)
+    sync = ["sync", tmp_path / "stream", folder, *flags]
+    run.publish()
+
+    cli(*sync, "--exec-before=false", code=8)
+    assert contents(folder) == before
+    seen = f'--exec-before=cp -r "$WEIGHTPULSE_DIR" {tmp_path}/seen'
+    assert "replaced-model" in cli(*sync, seen).stderr
+    assert contents(folder / "replaced-model") == contents(tmp_path / "seen") == before
+    assert wp.digest(folder) == run.digests[1]
+    assert (folder / "config.json").read_text() == '"files"'
+    assert (folder / "vocab.txt").read_text() == "only in the folder"
+
+
+def test_shards_that_come_into_a_synced_folder_are_kept(steps, tmp_path):
+    run, folder = Run(tmp_path / "stream").publish(), tmp_path / "model"
+    wp.sync(tmp_path / "stream", folder)
+    shutil.copytree(steps[0][1], folder, dirs_exist_ok=True)
+    wp.sync(tmp_path / "stream", folder)
+    assert wp.digest(folder) == run.digests[0]
+    assert wp.digest(folder / "replaced-model") == wp.digest(steps[0][1])
+
+
+def test_the_file_behind_a_link_stays_for_as_long_as_the_link(tmp_path):
     run, folder = Run(tmp_path / "stream").publish(), tmp_path / "model"
     folder.mkdir()
-    safetensors.numpy.save_file({"w": np.ones(3), "x": np.ones(3)}, folder / "model.safetensors")
+    safetensors.numpy.save_file(run.weights, folder / "consolidated.safetensors")
+    (folder / "model.safetensors").symlink_to("consolidated.safetensors")
+    for step in range(2):
+        wp.sync(tmp_path / "stream", folder)
+        assert wp.digest(folder) == run.digests[step]
+        assert (folder / "consolidated.safetensors").exists() == (step == 0)
+        run.publish()
+
+
+def test_a_config_without_weights_is_kept_if_it_is_overwritten(steps, tmp_path):
+    wp.publish(steps[0][1], tmp_path / "stream", 0)
+    folder = tmp_path / "model"
+    folder.mkdir()
+    for name in ("config.json", "train.py"):
+        (folder / name).write_text("mine")
+        (folder / name).chmod(0o600)
+    wp.sync(tmp_path / "stream", folder)
+    assert contents(folder / "replaced-model") == {"config.json": b"mine"}
+    assert (folder / "replaced-model/config.json").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("anchor", [False, True])
+def test_a_version_or_what_a_sync_wrote_is_replaced(anchor, tmp_path):
+    run, folder = Run(tmp_path / "stream").publish(), tmp_path / "model"
+    folder.mkdir()
+    twins = {"twin": run.weights["w"]} if not anchor else {}
+    safetensors.numpy.save_file(run.weights | twins, folder / "model.safetensors")
+    run.publish(anchor=anchor)
     assert cli("sync", tmp_path / "stream", folder).stderr == ""
-    run.publisher.publish({"other": np.ones(3)}, 1, anchor=True)
+    run.publisher.publish({"other": np.ones(3)}, 2, anchor=True)
     assert cli("sync", tmp_path / "stream", folder).stderr == ""
     assert sorted(os.listdir(folder)) == [".weightpulse.json", "model.safetensors"]
 

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import struct
+import sys
 import warnings
 
 import gguf
@@ -12,7 +13,7 @@ import pytest
 
 import weightpulse as wp
 from support import ggufs
-from support.programs import CLI, cli, cli_json, isolated
+from support.programs import CLI, ROOT, cli, cli_json, cut_short, isolated, running, wait_for
 
 EVERY_KIND = list(gguf.GGMLQuantizationType)
 VARIANTS = {
@@ -56,7 +57,13 @@ def test_it_comes_back_byte_for_byte(variant, codec, tmp_path):
         for flags in ([], ["--in-place"]):
             held = tmp_path / f"worker{len(flags)}" / old.name
             before = inodes(held.parent)
-            assert cli_json("sync", stream, held, *flags)["from_anchor"] == (step == 0)
+            if flags and step == 2:
+                assert (
+                    "header of another length" in cli("sync", stream, held, *flags, code=10).stderr
+                )
+                assert ggufs.files(held.parent) == ggufs.files(new.parent)
+            synced = cli_json("sync", stream, held, *flags * (step != 2))
+            assert synced["from_anchor"] == (step == 0)
             assert ggufs.files(held.parent) == ggufs.files(path.parent)
             assert (inodes(held.parent) == before) == (step == 1 and bool(flags))
 
@@ -93,6 +100,15 @@ def test_inspect_and_profile_know_the_tensors(tmp_path):
     assert "U8[64,102] of Q8_0" in cli("inspect", old).stdout
     size = cli_json("diff", old, new, "-o", tmp_path / "patch")["bytes"]
     assert cli_json("profile", old, new)["steps"][-1]["relative_bytes"] == size
+
+
+def test_a_type_that_is_newer_than_the_gguf_package(tmp_path):
+    header = b"GGUF" + struct.pack("<IQQQ1sIQQIQ", 3, 1, 0, 1, b"w", 2, 128, 8, 42, 0)
+    (tmp_path / "new.gguf").write_bytes(header.ljust(96, b"\0") + random.Random(0).randbytes(288))
+    assert "U8[8,36] of Q2_0" in cli("inspect", tmp_path / "new.gguf").stdout
+    wp.publish(tmp_path / "new.gguf", tmp_path / "stream", 0)
+    wp.sync(tmp_path / "stream", tmp_path / "out.gguf")
+    assert (tmp_path / "out.gguf").read_bytes() == (tmp_path / "new.gguf").read_bytes()
 
 
 def is_read_by_gguf(path):
@@ -203,13 +219,74 @@ def following(tmp_path):
 
 
 @pytest.mark.parametrize("link", [os.link, os.symlink])
-def test_in_place_never_writes_through_a_link(link, following):
+def test_in_place_neither_writes_through_a_link_nor_replaces_it(link, following, tmp_path):
     paths, stream, held = following
     cached = paths[0].read_bytes()
     held.unlink()
     link(paths[0], held)
-    assert "restart any server" in cli("sync", stream, held, "--in-place", "--step=1").stderr
+    sync = ["sync", stream, held, "--step=1", "--exec-before", f"touch {tmp_path}/drained"]
+    assert "restart any server" in cli(*sync, "--in-place", code=10).stderr
+    assert (held.samefile(paths[0]), (tmp_path / "drained").exists()) == (True, False)
+    cli(*sync)
     assert (paths[0].read_bytes(), held.read_bytes()) == (cached, paths[1].read_bytes())
+
+
+@pytest.mark.parametrize("split", [0, 1])
+@pytest.mark.parametrize("flags", [[], ["--in-place"]])
+@pytest.mark.parametrize("mine", ["a fine-tune", "unrelated", "damaged", "a version"])
+def test_a_file_that_the_stream_cannot_give_back_is_kept(mine, flags, split, tmp_path):
+    paths, stream = versions(tmp_path, 3, split_max_tensors=split), tmp_path / "stream"
+    for step in (0, 1):
+        wp.publish(paths[step], stream, step, anchor=True)
+    folder = shutil.copytree(paths[0 if mine == "a version" else 2].parent, tmp_path / "device")
+    held = folder / paths[0].name
+    if mine == "unrelated":
+        ggufs.write(folder / "my model é.gguf", 0, rows=9, split_max_tensors=split)
+    if mine == "damaged":
+        os.truncate(held, 999)
+    before, numbers = ggufs.files(folder), inodes(folder)
+    if flags and mine in ("unrelated", "damaged"):
+        cli("sync", stream, held, *flags, code=10)
+        assert ggufs.files(folder) == before
+        return
+    said = cli("sync", stream, held, *flags).stderr
+    assert ggufs.files(folder) == ggufs.files(paths[1].parent)
+    assert ggufs.files(folder / "replaced-model") == ({} if mine == "a version" else before)
+    assert ("replaced-model" in said) == (mine != "a version")
+    assert (inodes(folder) == numbers) == bool(flags)
+
+
+def test_a_follower_resumes_its_server_once_it_has_finished_a_write_offline(tmp_path):
+    paths, stream, held = versions(tmp_path, rows=4000), tmp_path / "stream", tmp_path / "m.gguf"
+    for step, path in enumerate(paths):
+        wp.publish(path, stream, 70 + step)
+    log = tmp_path / "log"
+    with wp.Server(stream, connections=8) as server:
+        wp.sync(server.url, held, step=70)
+        cut_short("sync", server.url, held, "--in-place", at=held.stat().st_size // 2)
+    assert held.read_bytes()[:4] == b"gguf"
+    hooks = [
+        f"--exec-before=echo drain >> {log}",
+        f"--exec=echo $WEIGHTPULSE_STEP $WEIGHTPULSE_DIGEST >> {log}",
+    ]
+    with running(CLI, "sync", server.url, held, "--follow", "--in-place", *hooks):
+        wait_for(lambda: log.exists() and log.read_text().count("\n") == 2)
+    assert log.read_text().split() == ["drain", "71", wp.digest(paths[1])]
+    assert held.read_bytes() == paths[1].read_bytes()
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("megabytes", [3, 15, 20])
+def test_in_place_stays_within_its_memory(megabytes, is_remote, tmp_path):
+    stream, held, peak = tmp_path / "stream", tmp_path / "m.gguf", tmp_path / "peak"
+    # The hook's shell is a child of sync.
+    hook = f"--exec=grep VmHWM /proc/$PPID/status > {peak}"
+    for step, path in enumerate(versions(tmp_path, rows=megabytes * 10_000)):
+        wp.publish(path, stream, step, anchor=True)
+        with wp.Server(stream, connections=8) as server:
+            cli("sync", server.url if is_remote else stream, held, "--in-place", hook)
+        assert held.read_bytes() == path.read_bytes()
+        assert int(peak.read_text().split()[1]) * 1024 < 32e6
 
 
 def test_an_anchor_and_a_repair_are_written_in_place_too(following):
@@ -250,3 +327,42 @@ def test_in_place_needs_no_room_for_a_second_copy(tmp_path):
     """
     (tmp_path / "disk").mkdir()
     isolated("sh", "-c", script, CLI, tmp_path / "disk", tmp_path / "stream", path)
+
+
+MAPPING_SERVER = """
+import hashlib, http.server, mmap, sys
+
+with open(sys.argv[2], "rb") as file:
+    weights = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(hashlib.sha256(weights).hexdigest().encode())
+    do_POST = do_GET
+
+http.server.HTTPServer(("127.0.0.1", 8080), Handler).serve_forever()
+"""
+
+
+def test_the_example_restarts_its_server_for_a_version_that_does_not_fit(tmp_path):
+    paths = versions(tmp_path, 3, (None, "a name " * 9, "b name " * 9))
+    (tmp_path / "llama-server").write_text(f"#!{sys.executable}{MAPPING_SERVER}")
+    (tmp_path / "llama-server").chmod(0o755)
+    script = """
+        cd "$1" && shift || exit 1
+        "$0" follow "$PWD/m.gguf" stream >&2 &
+        for version in "$@"; do
+            weightpulse publish "$version" stream --step 0 >&2
+            hash=$(sha256sum < "$version" | cut -c -64)
+            until test "$("$0" ask "$PWD/m.gguf" {})" = "$hash"; do sleep 0.1; done
+            cat m.gguf.pid
+        done
+        kill $! && wait $!
+    """
+    path = f"{tmp_path}:{os.path.dirname(CLI)}:{os.environ['PATH']}:/usr/sbin:/sbin"
+    device = ROOT / "examples/edge/device.sh"
+    servers = isolated("sh", "-c", script, device, tmp_path, *paths, timeout=120, PATH=path).split()
+    assert servers[0] != servers[1] == servers[2]

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import weightpulse as wp
 from support.programs import cli
-from support.streams import Run
+from support.streams import Remote, Run
 
 
 @pytest.fixture
@@ -36,6 +36,48 @@ def places(tmp_path, monkeypatch):
 def test_a_mistyped_url_does_not_become_a_folder(url, words, places):
     with pytest.raises(wp.InvalidArgument, match=words):
         wp.Publisher(url)
+    assert os.listdir(places[0]) == []
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://bucket/x", "HTTPS://me:password@host/x.gguf", "oci://x/y", Path("gs://bucket/x")]
+)
+def test_a_url_is_no_local_path(url, steps, places, tmp_path):
+    (old, _), (new, _), stream, patch = *steps[:2], tmp_path / "stream", tmp_path / "patch"
+    for step, path in enumerate([old, new]):
+        wp.publish(path, stream, step)
+    cli("diff", old, new, "-o", patch)
+    cli("anchor", old, "-o", tmp_path / "anchor")
+    for arguments in [
+        ["sync", stream, url],
+        ["sync", stream, url, "--follow"],
+        ["sync", stream, "model", "--trust", url],
+        ["publish", url, "run", "--step=0"],
+        ["publish", old, "run", "--step=0", "--files", url],
+        ["digest", url],
+        ["diff", old, url, "-o", "out"],
+        ["diff", old, new, "-o", url],
+        ["diff", 0, 1, "--in", stream, "-o", url],
+        ["anchor", old, "-o", url],
+        ["apply", url, patch, "-o", "out"],
+        ["apply", old, url, "-o", "out"],
+        ["apply", old, patch, "-o", url],
+        ["apply", tmp_path / "anchor", "-o", url],
+        ["profile", old, url],
+        ["profile", old, new, "--html", url],
+        ["keygen", url],
+    ]:
+        message = cli(*arguments, code=2).stderr
+        assert ("URL" in message, "password" in message) == (True, False), arguments
+    for call in [
+        lambda: wp.sync(stream, url),
+        lambda: wp.Patch.open(url),
+        lambda: wp.EngineSubscriber(stream, host_copy=url),
+        lambda: wp.Publisher(tmp_path / "other", files=url),
+        lambda: wp.Subscriber(Remote(stream), {"w": np.ones(1)}, downloads=url),
+    ]:
+        with pytest.raises(wp.InvalidArgument, match="URL"):
+            call()
     assert os.listdir(places[0]) == []
 
 

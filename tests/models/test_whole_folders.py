@@ -1,4 +1,4 @@
-"""All of a folder arrives, and nothing stale stays unmentioned."""
+"""All of a folder arrives, and nothing stale stays where a loader would find it."""
 
 import json
 import shutil
@@ -82,7 +82,7 @@ def test_lost_headers_cost_only_what_they_hold(saved, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["embedder"])
-def test_stale_files_are_named_and_linked_subfolders_refused(saved, tmp_path):
+def test_stale_files_are_moved_aside_and_linked_subfolders_refused(saved, tmp_path):
     folder = shutil.copytree(saved[0], tmp_path / "folder")
     stale = [
         "pytorch_model.bin",
@@ -90,10 +90,14 @@ def test_stale_files_are_named_and_linked_subfolders_refused(saved, tmp_path):
         "adapter_config.json",
         "2_Dense/x.safetensors",
     ]
-    for name in [*stale, "optimizer.pt", "training_args.bin"]:
-        (folder / name).touch()
-    warnings = cli("sync", tmp_path / "stream", folder).stderr.splitlines()
-    assert sorted(line.split('"')[1] for line in warnings) == sorted(str(folder / n) for n in stale)
+    harmless = ["optimizer.pt", "training_args.bin", "model.gguf"]
+    for aside in ("replaced-model", "replaced-model-2"):
+        for name in stale + harmless:
+            (folder / name).write_text(name)
+        assert aside in cli("sync", tmp_path / "stream", folder).stderr
+        assert contents(folder / aside) == {name: name.encode() for name in stale}
+        assert [name for name in stale + harmless if (folder / name).exists()] == harmless
+        assert wp.digest(folder) == wp.digest(saved[1])
 
     before = contents(saved[0])
     (tmp_path / "linked").mkdir()

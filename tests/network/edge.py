@@ -31,13 +31,13 @@ class Device:
     def start(self):
         url = f"http://{hosts.ORIGIN}:{hosts.PORT}"
         command = [*self.enter, DEVICE, "follow", self.file, url]
-        self.follower = subprocess.Popen(command, stdout=sys.stderr)
+        self.follower = subprocess.Popen(command, stdout=sys.stderr, start_new_session=True)
 
     def server(self):
         return int(Path(f"{self.file}.pid").read_text())
 
     def cut_power(self):
-        self.follower.kill()
+        os.killpg(self.follower.pid, signal.SIGKILL)
         self.follower.wait()
         os.kill(self.server(), signal.SIGKILL)
 

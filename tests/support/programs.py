@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import resource
 import shutil
 import socket
 import subprocess
@@ -18,6 +19,13 @@ def cli(*arguments, code=0, **options):
     )
     assert result.returncode == code, result.stderr
     return result
+
+
+def cut_short(*arguments, at):
+    """Run the CLI until it first writes to a file past `at` bytes, which ends it."""
+    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (at, at))}
+    done = subprocess.run([CLI, *map(str, arguments)], capture_output=True, timeout=120, **limit)
+    assert done.returncode != 0
 
 
 def cli_json(*arguments):

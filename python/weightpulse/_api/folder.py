@@ -38,6 +38,7 @@ def sync(
     `as_published` gives back a published checkpoint's own shards and index, byte for byte.
     `in_place` writes only what changed, into the files that are there. Nothing may be reading them.
     For a stream of GGUF files, `folder` is the path of the first, which ends in ".gguf".
+    Weights that are not from the stream are kept, in the subfolder "replaced-model".
     """
     subscriber = subscriber_options(max_age, options, name=name)
     settings = _core.FolderOptions(

@@ -69,7 +69,7 @@ void DownloadArea::make_room(std::span<const StoredLink> route, uint64_t spare) 
 }
 
 DownloadArea::Place DownloadArea::place_of(const ObjectRef& object) {
-  if (!spool_) spool_ = std::make_shared<Spool>();
+  if (!spool_) spool_ = std::make_shared<Spool>(memory_limit_);
   const uint64_t chunks = divide_up(object.size, kChunkBytes);
   const auto found = entries_.find(object.key);
   if (found == entries_.end() || found->second.size != object.size) {

@@ -27,6 +27,8 @@ class DownloadArea {
   /// process. Whoever finds that file in use does without it.
   explicit DownloadArea(fs::path folder = {}) : folder_(std::move(folder)) {}
 
+  /// From now on, anything but a small download waits in a file, even if there is no `folder`.
+  void spare_memory() { memory_limit_ = Spool::kMemoryLimit / 16; }
   /// About how much of each object has come, by key.
   std::map<std::string, uint64_t> progress();
   /// Comes before the download of `route`. What else is here goes if the route has a new anchor,
@@ -46,6 +48,7 @@ class DownloadArea {
   void open_file();
 
   const fs::path folder_;
+  uint64_t memory_limit_ = Spool::kMemoryLimit;
   std::unique_ptr<PathLock> lock_;  ///< Set while the file is ours.
   std::shared_ptr<Spool> spool_;
   std::map<std::string, Entry> entries_;

@@ -8,14 +8,15 @@ namespace weightpulse {
 Patch diff_versions(const std::shared_ptr<Store>& store, const VersionName& before,
                     const VersionName& after, const fs::path& out, Codec codec,
                     const StreamOptions& options) {
+  const fs::path path = expand_home(out);
   const StreamContext context(store, options);
   RouteFinder routes(context, read_head(context));
   const Version first = routes.find(before).version;
   const Version second = routes.find(after).version;
   const SpooledVersion old(routes, first, nullptr, options.execution);
   const SpooledVersion fresh(routes, second, &old, options.execution);
-  write_patch_file(&old, fresh, codec, out, options.execution);
-  return Patch::open(out);
+  write_patch_file(&old, fresh, codec, path, options.execution);
+  return Patch::open(path);
 }
 
 }  // namespace weightpulse

@@ -45,6 +45,7 @@ class Reader {
   /// how to accept another stream.
   void keep_to(const Holder::Note& note, std::string remedy);
   void warn_while_empty() { tracker_.warn_while_empty(); }
+  void spare_memory() { downloads_.spare_memory(); }
   /// Only attaches `holder` to the newest version, if there is one.
   void attach(Holder& holder);
 

@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "checkpoint/gguf.h"
 #include "stream/read/rebuilt.h"
-#include "stream/subscribe/model_files.h"
 
 namespace weightpulse {
 namespace {
@@ -37,6 +36,7 @@ void check_lists_all(const FilePlan& plan, const Schema& schema,
 }  // namespace
 
 FolderHolder::~FolderHolder() {
+  write_in_place_ = nullptr;
   weights_.clear();
   std::error_code unless_empty;
   if (is_new_) fs::remove(folder_.path(), unless_empty);
@@ -57,8 +57,11 @@ std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() {
   std::unique_ptr<CheckpointFiles> files;
   is_foreign_ = false;
   try {
-    files = std::make_unique<CheckpointFiles>(folder_.path(), names);
-  } catch (const Error&) {
+    files = std::make_unique<CheckpointFiles>(folder_.path(), names,
+                                              CheckpointFiles::kEvenIfUnfinished);
+  } catch (const Error& error) {
+    // A failed read says nothing about a file, and only files that a sync wrote can be replaced.
+    if (error.kind() == ErrorKind::kIoError && note_.stream.empty()) throw;
     return nullptr;
   }
   if (is_schema_of(wanted_, files->schema())) return files;
@@ -72,9 +75,15 @@ std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() {
   return files;
 }
 
+std::vector<fs::path> FolderHolder::list_weights() {
+  std::vector<fs::path> paths;
+  for (const std::string& name : loadable_files_of(folder_.path(), folder_.weights_names(wanted_)))
+    paths.push_back(folder_.path() / name);
+  return paths;
+}
+
 void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*committed*/) {
   wanted_ = wanted;
-  journal_.reset();
   weights_.clear();
   std::set<std::string> subfolders;
   for (const std::string& name : folder_.weights_names(wanted_))
@@ -82,12 +91,7 @@ void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*
   for (const auto& [name, bytes] : folder_.files(wanted_).side_files)
     subfolders.insert(subfolder_of(name));
   for (const std::string& subfolder : subfolders) tidy_subfolder(folder_.path(), subfolder);
-  old_ = open_weights();
-  if (old_) finish_writing(*old_, folder_.path(), writing_, folder_.context().execution());
-}
-
-std::optional<Digest> FolderHolder::measure() {
-  return old_ ? std::optional(scan(*old_, folder_.context().execution())) : std::nullopt;
+  open_old();
 }
 
 void FolderHolder::prepare(const std::vector<Patch>& patches) {
@@ -95,16 +99,15 @@ void FolderHolder::prepare(const std::vector<Patch>& patches) {
   if (from_old && (!old_ || old_->schema() != patches.front().tensors()))
     throw BaseMismatch("they are missing, unreadable or have other tensors");
   const Index& index = patches.back().container().index();
-  journal_.reset();
+  write_in_place_ = nullptr;
+  weights_.clear();
   if (writing_.in_place && from_old && can_write_in_place(*old_) && !needs_rewriting() &&
       choose_omitted(index.schema, index.crcs, index.ties, true) == old_->omitted()) {
-    journal_.emplace(
-        write_changes(*old_, patches, journal_path(folder_.path()), folder_.context().execution()));
+    prepare_journal(patches);
     return;
   }
   const PatchedSource source(old_.get(), patches);
-  write(source, prover(source, old_.get(), folder_.context().execution()), index.crcs, index.ties,
-        from_old);
+  write(source, prover(source, old_.get(), execution()), index.crcs, index.ties, from_old);
 }
 
 /// A loader gives a tensor that it does not find random values, unless it ties that itself.
@@ -160,10 +163,10 @@ void FolderHolder::write(const Source& source, const Prove& prove,
     create_folders((folder_.path() / name).parent_path());
     return folder_.path() / name;
   });
-  if (!note_.version) new_tensors_ = schema;
 }
 
 bool FolderHolder::needs_rewriting() {
+  if (old_->is_unfinished()) return true;
   const FilePlan& held = old_->plan();
   const FilePlan* published = folder_.published(wanted_);
   if (published != nullptr && folder_.use() == Use::kAsPublished) {
@@ -184,41 +187,133 @@ bool FolderHolder::needs_rewriting() {
           is_wrapped_by_peft(files.side_files, old_->schema()));
 }
 
-void FolderHolder::finish(const Synced& /*synced*/, uint64_t highest) {
-  const StreamContext& context = folder_.context();
+bool FolderHolder::hides_tensors() {
+  if (!old_ || !is_foreign_ || old_->path() != folder_.path()) return false;
+  const CheckpointFiles whole(folder_.path(), folder_.weights_names(wanted_),
+                              CheckpointFiles::kEvenIfUnfinished);
+  const auto is_shown = [&](const TensorInfo& tensor) {
+    return find_tensor(old_->schema(), tensor.name).has_value();
+  };
+  if (std::ranges::all_of(whole.schema(), is_shown)) return false;
+  // A hidden tensor that is only the twin of another is no loss.
+  const std::vector<uint64_t> crcs = scan_crcs(whole, execution());
+  std::set<uint64_t> hidden(crcs.begin(), crcs.end());
+  for (size_t t = 0; t < crcs.size(); ++t) {
+    if (is_shown(whole.schema()[t])) hidden.erase(crcs[t]);
+  }
+  return !hidden.empty();
+}
+
+SetAside FolderHolder::choose_set_aside(const Synced& synced) {
+  const fs::path& folder = folder_.path();
+  const bool is_first = note_.stream.empty();
+  const bool is_unknown = holds_unknown_model(synced) || (is_first && hides_tensors());
+  const bool is_model = folder_.use() != Use::kHostCopy;
+
+  std::vector<std::string> weights_names = plan_.weights_names;
+  std::ranges::copy(note_.weights_names, std::back_inserter(weights_names));
+  std::set<std::string> replaced;  // The files that `replace_model` overwrites or removes.
+  std::ranges::copy(weight_files_of(folder, weights_names),
+                    std::inserter(replaced, replaced.end()));
+  std::ranges::copy(plan_.names(), std::inserter(replaced, replaced.end()));
+  std::vector<std::string> own;  // The files that are known to belong to the stream.
+  if (!is_unknown && old_ && old_->path() == folder) own = old_->plan().names();
+  std::ranges::copy(note_.weights_names, std::back_inserter(own));
+  // A sync that was cut short, or damage, may have left shards that `old_` does not have.
+  const bool owns_all_replaced = !is_first && (!note_.version || !old_);
+  // A file that stays may be only a link to another one in the folder.
+  const auto stays_in_use = [&](const std::string& name) {
+    const std::optional<FileStamp> stamp = stamp_of(folder / name);
+    return weights_.empty() && stamp &&
+           std::ranges::count(old_->stamps(), stamp->identity, &FileStamp::identity) != 0;
+  };
+
+  SetAside aside;
+  for (const std::string& name : loadable_files_of(folder, plan_.weights_names)) {
+    const bool would_be_lost = !owns_all_replaced && std::ranges::count(own, name) == 0;
+    if (replaced.contains(name) ? would_be_lost : is_model && !stays_in_use(name))
+      aside.moved.push_back(name);
+  }
+  if (is_unknown) add_own_side_files(aside);
+
+  // With an adapter's config in the folder, a loader looks for an adapter first.
+  const bool is_from_stream = folder_.files(wanted_).side_files.contains(kAdapterConfigName) ||
+                              std::ranges::count(note_.side_files, kAdapterConfigName) != 0;
+  if (is_model && plan_.weights_names.front() != kAdapterWeightsName && !is_from_stream &&
+      is_present(folder / kAdapterConfigName)) {
+    std::erase(aside.copied, kAdapterConfigName);
+    std::erase(aside.moved, kAdapterConfigName);
+    aside.moved.emplace_back(kAdapterConfigName);
+  }
+  return aside;
+}
+
+void FolderHolder::add_own_side_files(SetAside& aside) {
+  const fs::path& folder = folder_.path();
+  const SideFiles& coming = folder_.files(wanted_).side_files;
+  if (aside.moved.empty()) {
+    for (const auto& [name, bytes] : coming) {
+      if (is_present(folder / name) && !has_content(folder / name, bytes))
+        aside.copied.push_back(name);
+    }
+    return;
+  }
+  std::vector<std::string> subfolders;
+  for (const std::string& name : plan_.weights_names) {
+    if (!subfolder_of(name).empty()) subfolders.push_back(subfolder_of(name));
+  }
+  // Another fine-tune's tokenizer also serves the stream's model, so it stays in both places.
+  const bool is_unrelated =
+      holds_unrelated_model(folder, plan_.weights_names, tensors_listed(plan_));
+  for (const std::string& name : list_side_files(folder, subfolders)) {
+    if (is_unrelated && !coming.contains(name)) {
+      aside.moved.insert(aside.moved.begin(), name);
+    } else {
+      aside.copied.push_back(name);
+    }
+  }
+}
+
+void FolderHolder::finish(const Synced& synced, uint64_t highest) {
   if (weights_.empty() && needs_rewriting()) {
     const Prove prove = [&](const CellWriter& write_cell) {
       const auto visit = [&](const Cell& cell, ByteView bytes) {
         write_cell(cell, bytes, old_.get());
       };
-      check_rebuilt(scan(*old_, context.execution(), "writing", visit), wanted_.version);
+      check_rebuilt(scan(*old_, execution(), "writing", visit), wanted_.version);
     };
-    write(*old_, prove, scan_crcs(*old_, context.execution()), old_->ties(), true);
+    write(*old_, prove, scan_crcs(*old_, execution()), old_->ties(), true);
   }
   if (weights_.empty()) plan_ = old_->plan();
-  if (!note_.version && !weights_.empty())
-    move_aside_unrelated(context, folder_.path(), plan_.weights_names, new_tensors_);
+  const SetAside aside = choose_set_aside(synced);
 
   const SideFiles& side_files = folder_.files(wanted_).side_files;
   SyncedFolder::Note note = {{wanted_.stream, highest, wanted_.version}, {}, plan_.weights_names};
   // A version that has no side files at all leaves the earlier ones.
-  if (!wanted_.files) note.side_files = note_.side_files;
-  for (const auto& [name, bytes] : side_files) note.side_files.push_back(name);
-  if (journal_ || !weights_.empty() || note_.version != wanted_.version) writing_.before();
-  std::function<void()> patch;
-  if (journal_) patch = [&] { write_in_place(*old_, *journal_, context.execution()); };
+  std::set<std::string> names;
+  if (!wanted_.files) names.insert(note_.side_files.begin(), note_.side_files.end());
+  for (const auto& [name, bytes] : side_files) names.insert(name);
+  note.side_files.assign(names.begin(), names.end());
+
+  if (write_in_place_ || !weights_.empty() || !aside.empty() || note_.version != wanted_.version)
+    writing_.before();
+  check_unchanged();
+  const auto begin = [&] {
+    check_unchanged();  // Making the new files durable can take long.
+    set_aside(folder_.context(), folder_.path(), aside);
+    folder_.begin_writing(note);
+  };
   replace_model(folder_.path(),
-                {.weights = weights_,
-                 .write_in_place = patch,
+                {.begin = begin,
+                 .weights = weights_,
+                 .write_in_place = std::exchange(write_in_place_, nullptr),
                  .plan = plan_,
                  .side_files = side_files,
                  .old_weights_names = note_.weights_names,
                  .old_side_files = wanted_.files ? note_.side_files : std::vector<std::string>()});
-  // One is left only if the files that it was for could not be read.
-  if (is_present(journal_path(folder_.path()))) remove_file(journal_path(folder_.path()));
-  folder_.write_note(note);
-  if (folder_.use() != Use::kHostCopy)
-    warn_of_stale_files(context, folder_.path(), plan_, side_files);
+  // A journal is left only if the files that it was for could not be read.
+  if (is_present(folder_.journal_path())) remove_file(folder_.journal_path());
+  folder_.end_writing();
 }
 
 }  // namespace weightpulse

@@ -1,55 +1,51 @@
 #pragma once
 
-#include "base/path_lock.h"
-#include "checkpoint/save.h"
-#include "stream/subscribe/journal.h"
-#include "stream/subscribe/synced_folder.h"
+#include "stream/subscribe/file_holder.h"
+#include "stream/subscribe/model_files.h"
 
 namespace weightpulse {
 
 /// The holder for a folder, which it keeps locked while it lives. Nobody has to pause for a rename,
 /// and for a write in place readers have left beforehand, so `finish` already puts the new version
 /// in place.
-class FolderHolder : public Holder {
+class FolderHolder : public FileHolder {
  public:
   explicit FolderHolder(SyncedFolder& folder, FileWriting writing = {})
-      : folder_(folder), writing_(std::move(writing)) {}
+      : FileHolder(folder, std::move(writing)) {}
   /// Removes a folder that it made and never filled.
   ~FolderHolder() override;
 
   std::optional<Note> lock() override;
   void attach(const Record& wanted, const std::optional<Version>& committed) override;
-  std::optional<Digest> measure() override;
   void prepare(const std::vector<Patch>& patches) override;
   void finish(const Synced& synced, uint64_t highest) override;
 
  protected:
-  /// The folder's weights as they are now, under the stream's names as far as they
-  /// fit. Null if they cannot be read.
-  std::unique_ptr<CheckpointFiles> open_weights();
+  /// The weights come under the stream's names, as far as they fit.
+  std::unique_ptr<CheckpointFiles> open_weights() override;
+  /// Whether files that hold the right weights would still mislead a loader, or are not as asked.
+  bool needs_rewriting();
 
-  SyncedFolder& folder_;
-  Record wanted_;
-  SyncedFolder::Note note_;
-  std::unique_ptr<CheckpointFiles> old_;
   bool is_foreign_ = false;  ///< `old_` has other names than its files, or lies elsewhere.
 
  private:
-  /// Whether files that hold the right weights would still mislead a loader, or are not as asked.
-  bool needs_rewriting();
+  std::vector<fs::path> list_weights() override;
   /// `tied` are the ties that the trainer had.
   void write(const Source& source, const Prove& prove, const std::vector<uint64_t>& crcs,
              const Ties& tied, bool from_old);
   Omitted choose_omitted(const Schema& schema, const std::vector<uint64_t>& crcs, const Ties& tied,
                          bool from_old);
+  /// Whether the files of `old_` have more to them than the tensors that it shows.
+  bool hides_tensors();
+  /// The files that `plan_` would destroy and the stream cannot give back, and those that a loader
+  /// might prefer to the new ones.
+  SetAside choose_set_aside(const Synced& synced);
+  /// Adds the side files of a model that no sync wrote to `aside`, which has its weights.
+  void add_own_side_files(SetAside& aside);
 
-  const FileWriting writing_;
   bool is_new_ = false;
-  std::unique_ptr<PathLock> lock_;
-  std::optional<PendingFile> journal_;  ///< It takes the place of `weights_`.
   std::vector<PendingFile> weights_;
-  FilePlan plan_;       ///< Of `weights_`.
-  Schema new_tensors_;  ///< Set only if the folder has no note.
+  FilePlan plan_;  ///< Of `weights_`.
 };
 
 }  // namespace weightpulse

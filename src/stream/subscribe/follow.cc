@@ -26,8 +26,14 @@ class FolderReader {
         folder_(
             reader_.context(), gguf_ ? state_folder_of(*gguf_) : target,
             options_.as_published ? SyncedFolder::Use::kAsPublished : SyncedFolder::Use::kModel) {
-    reader_.keep_to(folder_.note(), concat("delete ", folder_.note_path(), " to follow it"));
-    if (is_frugal()) reader_.context().store().limit_connections(1);
+    const fs::path next = folder_.next_note_path();
+    reader_.keep_to(folder_.note(),
+                    concat("delete ", folder_.note_path(),
+                           is_present(next) ? concat(" and ", next) : "", " to follow it"));
+    if (is_frugal()) {
+      reader_.context().store().limit_connections(1);
+      reader_.spare_memory();
+    }
   }
 
   Synced sync_once() {
@@ -55,43 +61,115 @@ class FolderReader {
   }
   const fs::path& path() const { return gguf_ ? *gguf_ : folder_.path(); }
 
-  std::unique_ptr<Holder> make_holder() {
-    const FileWriting writing = {options_.in_place,
-                                 [this] { run_hook_before(options_.hooks, path()); }};
-    if (!gguf_) return std::make_unique<FolderHolder>(folder_, writing);
-    auto holder = std::make_unique<GgufHolder>(*gguf_, folder_, writing);
-    // The file does not load until its write has ended, and the link may be down for long.
-    if (is_present(journal_path(folder_.path()))) holder->lock();
-    return holder;
+  /// Runs the hook before a write, unless this sync has done so. A hook that links or touches the
+  /// files makes the sync start again, and would otherwise do so for ever.
+  void drain() {
+    if (is_drained_) return;
+    run_hook_before(options_.hooks, path());
+    is_drained_ = are_hooks_owed_ = true;
+  }
+  FileWriting writing() {
+    return {options_.in_place, [this] { drain(); }};
   }
 
-  /// Also runs any hooks that are owed, before the holder gives up its lock.
+  void run_hooks_after(const Version& version) {
+    is_drained_ = false;
+    reader_.reporter().watch([&] { run_hooks(options_.hooks, path(), version); });
+    are_hooks_owed_ = false;
+    reader_.announce(last_ticket_);
+  }
+
+  /// Whether the files have the digest of their note. A hook may fail for hours, so files that
+  /// have not changed since the last call are not read again.
+  bool is_proved(const SyncedFolder::Note& note) {
+    if (!note.version) return false;
+    try {
+      const auto files = gguf_ ? std::make_unique<CheckpointFiles>(*gguf_)
+                               : std::make_unique<CheckpointFiles>(path(), note.weights_names);
+      if (files->stamps() != scanned_.first)
+        scanned_ = {files->stamps(), scan(*files, reader_.context().execution())};
+      return scanned_.second == note.version->digest;
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kIoError || error.kind() == ErrorKind::kCancelled) throw;
+      return false;
+    }
+  }
+
+  /// Runs the hooks that are owed, without the store. Anything may have happened to the files since
+  /// they were written, so the hooks hear only of a version that the files still hold.
+  void run_owed_hooks(FileHolder& holder) {
+    if (!are_hooks_owed_) return;
+    holder.lock();
+    const SyncedFolder::Note note = folder_.note();
+    const bool is_whole = is_proved(note);
+    if (!is_whole || note.version != reader_.version()) reader_.forget();
+    if (is_whole) run_hooks_after(*note.version);
+    are_hooks_owed_ = false;
+  }
+
+  /// A GGUF file does not load until its write has ended, and the link may be down for long.
+  void recover_gguf() {
+    if (!gguf_ || !is_present(folder_.journal_path())) return;
+    GgufHolder holder(*gguf_, folder_, writing());
+    holder.recover();
+    run_owed_hooks(holder);
+  }
+
+  /// Also runs the hooks, before the holder gives up its lock.
+  std::optional<Synced> try_sync(const Reader::Request& request) {
+    recover_gguf();
+    std::unique_ptr<FileHolder> holder;
+    if (gguf_) {
+      holder = std::make_unique<GgufHolder>(*gguf_, folder_, writing());
+    } else {
+      holder = std::make_unique<FolderHolder>(folder_, writing());
+    }
+    std::optional<Reader::Ticket> ticket;
+    // The fleet must not count on a version that the files no longer hold.
+    const auto forget_if_lost = [&] {
+      if (holder->has_found_damage() || folder_.is_unfinished()) reader_.forget();
+    };
+    try {
+      ticket = reader_.fetch(*holder, request);
+    } catch (...) {
+      forget_if_lost();
+      throw;
+    }
+    if (!ticket) {
+      forget_if_lost();
+      run_owed_hooks(*holder);
+      return std::nullopt;
+    }
+    reader_.commit(*ticket, {});
+    are_hooks_owed_ = true;
+    last_ticket_ = *ticket;
+    if (options_.synced) options_.synced(ticket->synced);
+    run_hooks_after(ticket->synced.version);
+    return ticket->synced;
+  }
+
+  /// Starts again from what is there if something else changes the files before they are written.
   std::optional<Synced> sync(const Reader::Request& request) {
-    const std::unique_ptr<Holder> holder = make_holder();
-    std::optional<Reader::Ticket> ticket = reader_.fetch(*holder, request);
-    if (ticket) {
-      reader_.commit(*ticket, {});
-      unannounced_ = ticket->synced.version;
-      last_ticket_ = *ticket;
-      if (options_.synced) options_.synced(ticket->synced);
-    } else if (unannounced_) {
-      // Another process may have moved the folder on since the hooks failed.
-      unannounced_ = holder->lock()->version;
+    constexpr int kMaxTries = 3;
+    is_drained_ = false;
+    for (int tries = 1;; ++tries) {
+      try {
+        return try_sync(request);
+      } catch (const FilesChanged&) {
+        reader_.forget();
+        if (tries == kMaxTries) throw;
+      }
     }
-    if (unannounced_) {
-      reader_.reporter().watch([&] { run_hooks(options_.hooks, path(), *unannounced_); });
-      reader_.announce(last_ticket_);
-    }
-    unannounced_.reset();
-    return ticket ? std::optional(ticket->synced) : std::nullopt;
   }
 
   const FolderOptions options_;
   const std::optional<fs::path> gguf_;
   Reader reader_;
   SyncedFolder folder_;
-  std::optional<Version> unannounced_;
+  bool is_drained_ = false;
+  bool are_hooks_owed_ = false;  ///< A version has come, or a server is drained and waits for one.
   Reader::Ticket last_ticket_;
+  std::pair<std::vector<FileStamp>, Digest> scanned_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "checkpoint/gguf.h"
 #include "checkpoint/gguf_model.h"
+#include "stream/subscribe/model_files.h"
 
 namespace weightpulse {
 
@@ -11,12 +12,12 @@ fs::path state_folder_of(const fs::path& file) {
 }
 
 GgufHolder::~GgufHolder() {
-  journal_.reset();
+  write_in_place_ = nullptr;
   std::error_code unless_empty;
-  if (lock_) fs::remove(state_.path(), unless_empty);
+  if (lock_) fs::remove(folder_.path(), unless_empty);
 }
 
-std::unique_ptr<CheckpointFiles> GgufHolder::open_files() const {
+std::unique_ptr<CheckpointFiles> GgufHolder::open_weights() {
   try {
     auto files = std::make_unique<CheckpointFiles>(first_, CheckpointFiles::kEvenIfUnfinished);
     return files->is_gguf() ? std::move(files) : nullptr;
@@ -26,38 +27,43 @@ std::unique_ptr<CheckpointFiles> GgufHolder::open_files() const {
   }
 }
 
+std::vector<fs::path> GgufHolder::list_weights() {
+  std::vector<fs::path> paths;
+  for (const std::string& name : gguf_file_names(first_))
+    paths.push_back(first_.parent_path() / name);
+  std::erase_if(paths, std::not_fn(is_present));
+  return paths;
+}
+
 std::optional<Holder::Note> GgufHolder::lock() {
   if (lock_) return note_;
   create_folders(first_.parent_path());
   lock_ = PathLock::take(first_.parent_path());
-  create_folders(state_.path());
+  create_folders(folder_.path());
   remove_pending_files(first_.parent_path());
-  remove_pending_files(state_.path());
-  note_ = state_.note();
-  if (!is_present(journal_path(state_.path()))) return note_;
-  if (const std::unique_ptr<CheckpointFiles> files = open_files()) {
-    finish_writing(*files, state_.path(), writing_, state_.context().execution());
-    note_.version.reset();
-  }
+  remove_pending_files(folder_.path());
+  note_ = folder_.note();
   return note_;
+}
+
+void GgufHolder::recover() {
+  lock();
+  const std::optional<Digest> written = open_old();
+  const std::optional<Version> next = folder_.next_note().version;
+  if (next && next->digest == written) folder_.end_writing();
 }
 
 void GgufHolder::attach(const Record& wanted, const std::optional<Version>& /*committed*/) {
   wanted_ = wanted;
-  journal_.reset();
   fresh_.clear();
-  old_ = open_files();
+  open_old();
   if (old_ && is_schema_of(wanted, old_->schema())) return;
-  const size_t count = count_gguf_files(read_schema(state_.context(), wanted));
+  const size_t count = count_gguf_files(read_schema(folder_.context(), wanted));
   if (count == 0) {
-    throw InvalidArgument(concat(state_.context().store().name(),
+    throw InvalidArgument(concat(folder_.context().store().name(),
                                  " holds no GGUF model, so name a folder and not ", first_));
   }
   gguf_file_names(first_, count);
-}
-
-std::optional<Digest> GgufHolder::measure() {
-  return old_ ? std::optional(scan(*old_, state_.context().execution())) : std::nullopt;
 }
 
 std::string GgufHolder::obstacle_to(const FilePlan& plan) const {
@@ -71,36 +77,47 @@ std::string GgufHolder::obstacle_to(const FilePlan& plan) const {
 }
 
 void GgufHolder::prepare(const std::vector<Patch>& patches) {
-  const Execution& execution = state_.context().execution();
   if (patches.front().base() && (!old_ || old_->schema() != patches.front().tensors()))
     throw BaseMismatch("they are missing, unreadable or have other tensors");
-  journal_.reset();
+  write_in_place_ = nullptr;
   fresh_.clear();
   const PatchedSource source(old_.get(), patches);
-  if (writing_.in_place) obstacle_ = obstacle_to(plan_patched_gguf(source, first_, execution));
-  if (writing_.in_place && obstacle_.empty()) {
-    journal_.emplace(write_changes(*old_, patches, journal_path(state_.path()), execution));
-  } else {
-    fresh_ = write_gguf_files(source, old_.get(), first_, execution);
+  if (!writing_.in_place || !is_present(first_)) {
+    fresh_ = write_gguf_files(source, old_.get(), first_, execution());
+    return;
   }
+  // A server that has the file mapped would go on with the old weights if it were replaced.
+  if (const std::string obstacle = obstacle_to(plan_patched_gguf(source, first_, execution()));
+      !obstacle.empty()) {
+    source.prove(execution(), "verifying");  // Wrong weights or a wrong patch give a wrong plan.
+    throw Conflict(
+        concat(first_, " cannot be written in place, since ", obstacle,
+               "; sync once without --in-place, and restart any server that has it open"));
+  }
+  prepare_journal(patches);
 }
 
-void GgufHolder::finish(const Synced& /*synced*/, uint64_t highest) {
-  const StreamContext& context = state_.context();
-  if (journal_ || !fresh_.empty()) writing_.before();
-  if (journal_) {
-    write_in_place(*old_, *journal_, context.execution());
+void GgufHolder::finish(const Synced& synced, uint64_t highest) {
+  SetAside unknown;
+  if (holds_unknown_model(synced)) {
+    for (const fs::path& path : list_weights())
+      (write_in_place_ ? unknown.copied : unknown.moved).push_back(path.filename());
+  }
+  if (write_in_place_ || !fresh_.empty() || old_->is_unfinished()) writing_.before();
+  for (PendingFile& file : fresh_) file.close();
+  check_unchanged();
+  set_aside(folder_.context(), first_.parent_path(), unknown);
+  folder_.begin_writing({{wanted_.stream, highest, wanted_.version}});
+  if (write_in_place_) {
+    write_in_place_();
   } else if (!fresh_.empty()) {
-    if (writing_.in_place && is_present(first_)) {
-      context.warn(concat(first_, " is replaced, not written in place, since ", obstacle_,
-                          "; restart any server that has it mapped"));
-    }
     replace_gguf_files(fresh_);
   } else if (old_->is_unfinished()) {
-    mark_gguf(*old_, kGgufMagic);
+    mark_unfinished(*old_, false);
   }
-  if (is_present(journal_path(state_.path()))) remove_file(journal_path(state_.path()));
-  state_.write_note({{wanted_.stream, highest, wanted_.version}});
+  // A journal is left only if the files that it was for could not be read.
+  if (is_present(folder_.journal_path())) remove_file(folder_.journal_path());
+  folder_.end_writing();
 }
 
 }  // namespace weightpulse

@@ -40,13 +40,21 @@ class MappedCopy {
     write_changes(*target_, patches, path, execution, &edits_).replace();
   }
 
-  /// If this is cut short, the next fetch finds a wrong digest and repairs the copy.
-  void commit() const {
+  /// If this is cut short, `files` stay marked, and the next fetch repairs the copy.
+  void commit(const CheckpointFiles& files) const {
+    mark(as_bytes(kUnfinishedMark));
     for (size_t i = 0; i < edits_.cells.size(); ++i)
       edits_.edits[i].write_to(target_->address(edits_.cells[i]));
+    mark(Bytes(kUnfinishedMark.size()));
+    check_not_replaced(files);
   }
 
  private:
+  void mark(ByteView mark) const {
+    for (const MappedFile& file : files_)
+      std::ranges::copy(mark, &file.bytes()[kUnfinishedMarkOffset]);
+  }
+
   std::vector<std::unique_ptr<PathLock>> locks_;
   std::vector<MappedFile> files_;
   std::unique_ptr<MemoryTarget> target_;
@@ -66,7 +74,6 @@ class HostCopyHolder final : public FolderHolder {
       : FolderHolder(folder), load_(load), held_(std::move(held)), seed_(std::move(seed)) {}
 
   void attach(const Record& wanted, const std::optional<Version>& committed) override {
-    mapped_.reset();
     load_.start(folder_.context(), wanted, held_(committed));
     FolderHolder::attach(wanted, committed);
     left_for_us_ = old_ && note_.version == wanted.version ? fitting_changes() : std::nullopt;
@@ -84,11 +91,12 @@ class HostCopyHolder final : public FolderHolder {
 
   void prepare(const std::vector<Patch>& patches) override {
     const fs::path changes = folder_.path() / kChangesName;
-    mapped_.reset();
-    if (old_ && !is_foreign_ && is_sparse(patches) && old_->schema() == patches.front().tensors()) {
-      if (std::unique_ptr<MappedCopy> copy = MappedCopy::open(*old_)) {
+    write_in_place_ = nullptr;
+    if (old_ && is_sparse(patches) && old_->schema() == patches.front().tensors() &&
+        !needs_rewriting()) {
+      if (const std::shared_ptr<MappedCopy> copy = MappedCopy::open(*old_)) {
         copy->prepare(patches, changes, load_.execution);
-        mapped_ = std::move(copy);
+        write_in_place_ = [this, copy] { copy->commit(*old_); };
         return;
       }
     }
@@ -99,7 +107,6 @@ class HostCopyHolder final : public FolderHolder {
   }
 
   void finish(const Synced& synced, uint64_t highest) override {
-    if (mapped_) std::exchange(mapped_, nullptr)->commit();
     if (!left_for_us_) FolderHolder::finish(synced, highest);
     load_.verified = Verified::kDigest;
     std::unique_ptr<CheckpointFiles> files = open_weights();
@@ -140,7 +147,6 @@ class HostCopyHolder final : public FolderHolder {
   HeldOutline held_;
   fs::path seed_;
   std::optional<Patch> left_for_us_;
-  std::unique_ptr<MappedCopy> mapped_;
 };
 
 }  // namespace

@@ -57,33 +57,11 @@ Replayed replay_journal(const CheckpointFiles& files, const Patch& journal,
   return {digest(before), digest(after)};
 }
 
-void carry_out(const CheckpointFiles& files, const fs::path& path, const Execution& execution) {
-  const InterruptScope uninterrupted({});
-  const Patch journal = Patch::open(path);
-  std::vector<File> targets;
-  targets.reserve(files.plan().files.size());
-  for (size_t i = 0; i < files.plan().files.size(); ++i)
-    targets.push_back(File::open_to_write(files.file(i).path()));
-  if (files.is_gguf()) mark_gguf(files, kUnfinishedGgufMagic);
-  if (replay_journal(files, journal, targets, {execution.threads}).after != journal.target())
-    throw IoError(concat("something else wrote to ", files.path(), " during an update in place"));
-  for (const File& file : targets) file.sync();
-  if (files.is_gguf()) mark_gguf(files, kGgufMagic);
-  remove_file(path);
-}
-
-/// Whether the files are on their way from the journal's base to its target.
-bool is_under_way(const CheckpointFiles& files, const fs::path& path, const Execution& execution) {
-  try {
-    const Patch journal = Patch::open(path);
-    if (!can_write_in_place(files) || journal.tensors() != files.schema()) return false;
-    const Replayed found = replay_journal(files, journal, {}, execution);
-    return (found.before != journal.base() || files.is_unfinished()) &&
-           found.after == journal.target();
-  } catch (const Error& error) {
-    if (!is_bad_data(error)) throw;
-    return false;
-  }
+/// Opens the very file that was read, whatever has happened to its path since.
+File reopen_to_write(const CheckpointFiles& files, size_t number) {
+  File file = File::open_to_write(files.file(number).path());
+  if (file.stamp().identity != files.stamps()[number].identity) throw FilesChanged(file.path());
+  return file;
 }
 
 }  // namespace
@@ -118,30 +96,59 @@ PendingFile write_changes(const Source& base, const std::vector<Patch>& patches,
   return file;
 }
 
-fs::path journal_path(const fs::path& folder) { return folder / ".weightpulse.journal"; }
-
-void write_in_place(const CheckpointFiles& files, PendingFile& journal,
+void write_in_place(const CheckpointFiles& files, const fs::path& path,
                     const Execution& execution) {
-  journal.replace();
-  carry_out(files, journal.path(), execution);
+  const InterruptScope uninterrupted({});
+  const Patch journal = Patch::open(path);
+  std::vector<File> targets;
+  targets.reserve(files.plan().files.size());
+  for (size_t i = 0; i < files.plan().files.size(); ++i)
+    targets.push_back(reopen_to_write(files, i));
+  if (!can_write_in_place(files)) throw FilesChanged(files.path());
+  mark_unfinished(files, true);
+  if (replay_journal(files, journal, targets, {execution.threads}).after != journal.target())
+    throw FilesChanged(files.path());
+  for (const File& file : targets) file.sync();
+  mark_unfinished(files, false);
+  remove_file(path);
+  check_not_replaced(files);
 }
 
-void finish_writing(const CheckpointFiles& files, const fs::path& folder,
-                    const FileWriting& writing, const Execution& execution) {
-  const fs::path path = journal_path(folder);
-  if (!is_present(path)) return;
-  if (is_under_way(files, path, execution)) {
-    writing.before();
-    carry_out(files, path, execution);
-  } else {
-    remove_file(path);
+std::optional<Digest> unfinished_target(const CheckpointFiles& files, const fs::path& path,
+                                        const Execution& execution) {
+  try {
+    const Patch journal = Patch::open(path);
+    if (!can_write_in_place(files) || journal.tensors() != files.schema()) return std::nullopt;
+    const Replayed found = replay_journal(files, journal, {}, execution);
+    const bool has_begun = found.before != journal.base() || files.is_unfinished();
+    return has_begun && found.after == journal.target() ? std::optional(found.after) : std::nullopt;
+  } catch (const Error& error) {
+    if (!is_bad_data(error)) throw;
+    return std::nullopt;
   }
 }
 
-void mark_gguf(const CheckpointFiles& files, std::string_view magic) {
-  const File first = File::open_to_write(files.file(0).path());
-  first.write(0, as_bytes(magic));
-  first.sync();
+void mark_unfinished(const CheckpointFiles& files, bool is_unfinished) {
+  const Bytes no_mark(kUnfinishedMark.size());
+  // A split GGUF model loads only through its first file, but any safetensors file loads alone.
+  for (size_t i = 0; i < (files.is_gguf() ? 1 : files.plan().files.size()); ++i) {
+    const File file = reopen_to_write(files, i);
+    if (files.is_gguf()) {
+      file.write(0, as_bytes(is_unfinished ? kUnfinishedGgufMagic : kGgufMagic));
+    } else {
+      file.write(kUnfinishedMarkOffset, is_unfinished ? as_bytes(kUnfinishedMark) : no_mark);
+    }
+    file.sync();
+  }
+}
+
+void check_not_replaced(const CheckpointFiles& files) {
+  for (size_t i = 0; i < files.stamps().size(); ++i) {
+    const FileStamp& opened = files.stamps()[i];
+    const std::optional<FileStamp> now = stamp_of(files.file(i).path());
+    if (!now || now->identity != opened.identity || now->size != opened.size)
+      throw FilesChanged(files.file(i).path());
+  }
 }
 
 }  // namespace weightpulse

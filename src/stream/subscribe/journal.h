@@ -7,13 +7,6 @@
 /// patch, which gives its target from any mixture of the old bytes and the new.
 namespace weightpulse {
 
-/// How a holder writes its files.
-struct FileWriting {
-  bool in_place = false;
-  /// Called once a version is proved, before a byte of the model changes.
-  std::function<void()> before = [] {};
-};
-
 /// Whether each tensor lies in one place, in a file that has no other name.
 bool can_write_in_place(const CheckpointFiles& files);
 
@@ -22,18 +15,19 @@ bool can_write_in_place(const CheckpointFiles& files);
 PendingFile write_changes(const Source& base, const std::vector<Patch>& patches,
                           const fs::path& path, const Execution& execution, Edits* edits = nullptr);
 
-fs::path journal_path(const fs::path& folder);
+/// Writes the changes of the journal at `path` to `files`, and removes the journal once they are
+/// durable. Meanwhile the files are marked, so that nothing loads them. Nothing interrupts it.
+/// Throws FilesChanged unless each path still leads to the file that was opened, and no other does.
+void write_in_place(const CheckpointFiles& files, const fs::path& path, const Execution& execution);
 
-/// Puts `journal` in its place, writes its changes to `files`, and removes it once they are
-/// durable. Nothing interrupts it.
-void write_in_place(const CheckpointFiles& files, PendingFile& journal, const Execution& execution);
+/// The target of the journal at `path`, if `files` are on their way there from its base.
+std::optional<Digest> unfinished_target(const CheckpointFiles& files, const fs::path& path,
+                                        const Execution& execution);
 
-/// Ends such a write, if one was cut short. A journal in `folder` that does not fit the files is
-/// dropped.
-void finish_writing(const CheckpointFiles& files, const fs::path& folder,
-                    const FileWriting& writing, const Execution& execution);
+/// Durably gives `files` the mark of a write in place, or takes it off.
+void mark_unfinished(const CheckpointFiles& files, bool is_unfinished);
 
-/// Durably gives a GGUF model this magic.
-void mark_gguf(const CheckpointFiles& files, std::string_view magic);
+/// Throws FilesChanged if any of `files` has been replaced or resized since it was opened.
+void check_not_replaced(const CheckpointFiles& files);
 
 }  // namespace weightpulse

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "checkpoint/files.h"
 #include "stream/format/context.h"
 
@@ -10,12 +12,30 @@ namespace weightpulse {
 /// since writing through that would change another model.
 void tidy_subfolder(const fs::path& folder, const std::string& subfolder);
 
-/// If the weights under these names share no tensor's name with `schema`, moves them and their side
-/// files to a new subfolder, and warns.
-void move_aside_unrelated(const StreamContext& context, const fs::path& folder,
-                          const std::vector<std::string>& weights_names, const Schema& schema);
+/// The files that hold the weights under these names, and their indexes. Like every name below,
+/// each is a path within `folder`.
+std::vector<std::string> weight_files_of(const fs::path& folder,
+                                         const std::vector<std::string>& weights_names);
+/// Those files, and any others beside them that a loader might take instead.
+std::vector<std::string> loadable_files_of(const fs::path& folder,
+                                           const std::vector<std::string>& weights_names);
+/// Whether the weights under one of these names share no tensor's name with `tensors`.
+bool holds_unrelated_model(const fs::path& folder, const std::vector<std::string>& weights_names,
+                           const std::set<std::string>& tensors);
+
+/// Files that a sync did not write, and that it may neither destroy nor leave for a loader.
+struct SetAside {
+  std::vector<std::string> copied;
+  std::vector<std::string> moved;  ///< In order.
+  bool empty() const { return copied.empty() && moved.empty(); }
+};
+
+/// Keeps any such files in a new subfolder, and warns.
+void set_aside(const StreamContext& context, const fs::path& folder, const SetAside& files);
 
 struct Replacement {
+  /// Called once all new files are on the disk, just before the first change to the folder.
+  std::function<void()> begin;
   std::vector<PendingFile>& weights;     ///< None if the folder already has those of `plan`.
   std::function<void()> write_in_place;  ///< If set, it changes the weights that are there.
   const FilePlan& plan;
@@ -27,9 +47,5 @@ struct Replacement {
 
 /// Wherever this stops, the folder is the old one, the new one, or lacks a file that loaders need.
 void replace_model(const fs::path& folder, const Replacement& replacement);
-
-/// Names the files that are not the stream's, and that a loader might prefer.
-void warn_of_stale_files(const StreamContext& context, const fs::path& folder, const FilePlan& plan,
-                         const SideFiles& side_files);
 
 }  // namespace weightpulse

@@ -5,8 +5,30 @@
 #include "base/text.h"
 
 namespace weightpulse {
+namespace {
 
 using nlohmann::json;
+
+/// Empty if `bytes` are no whole note.
+std::optional<SyncedFolder::Note> parse_note(ByteView bytes) {
+  if (is_nested_too_deeply(as_text(bytes))) return std::nullopt;
+  try {
+    const json in = json::parse(bytes);
+    Version version = {in.at("sequence"), {}, in.at("step"), in.at("time")};
+    const Bytes digest = from_hex(in.at("digest").get<std::string>()).value_or(Bytes());
+    if (digest.size() != version.digest.bytes.size()) return std::nullopt;
+    std::ranges::copy(digest, version.digest.bytes.begin());
+    SyncedFolder::Note note = {{in.at("stream"), in.at("highest"), version},
+                               in.at("files"),
+                               in.value("weights", std::vector<std::string>())};
+    if (note.stream.empty()) return std::nullopt;
+    return note;
+  } catch (const json::exception&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
 
 SyncedFolder::SyncedFolder(const StreamContext& context, const fs::path& path, Use use)
     : context_(context), path_(expand_home(path)), use_(use) {
@@ -17,33 +39,51 @@ SyncedFolder::SyncedFolder(const StreamContext& context, const fs::path& path, U
 
 fs::path SyncedFolder::note_path() const { return path_ / ".weightpulse.json"; }
 
-SyncedFolder::Note SyncedFolder::note() const {
-  if (!is_present(note_path())) return {};
-  try {
-    const json in = json::parse(read_file(note_path(), 16 << 20));
-    Version version = {in.at("sequence"), {}, in.at("step"), in.at("time")};
-    Bytes digest = from_hex(in.at("digest").get<std::string>()).value_or(Bytes());
-    digest.resize(version.digest.bytes.size());
-    std::ranges::copy(digest, version.digest.bytes.begin());
-    return {{in.at("stream"), in.at("highest"), version},
-            in.at("files"),
-            in.value("weights", std::vector<std::string>())};
-  } catch (const json::exception&) {
-    context_.warn(concat(note_path(), " is damaged; going by the weights alone"));
-    return {};
+SyncedFolder::Note SyncedFolder::read_note(const fs::path& path) const {
+  constexpr uint64_t kMaxNoteBytes = 16 << 20;
+  const std::optional<File> file = File::open_if_exists(path);
+  if (!file) return {};
+  if (std::optional<Note> note =
+          file->size() <= kMaxNoteBytes ? parse_note(file->read_all()) : std::nullopt)
+    return std::move(*note);
+  if (context_.keyring().checks_signatures()) {
+    throw TrustError(concat(path,
+                            " is damaged, so a rollback or another stream would go unnoticed; "
+                            "delete it to accept what ",
+                            context_.store().name(), " offers now"));
   }
+  context_.warn_once(CorruptData(concat(path, " is damaged")), "going by the weights alone");
+  return {};
 }
 
-void SyncedFolder::write_note(const Note& note) const {
-  const json out = {{"stream", note.stream},
-                    {"highest", note.highest},
-                    {"sequence", note.version->sequence},
-                    {"digest", note.version->digest.hex()},
-                    {"step", note.version->step},
-                    {"time", note.version->time},
-                    {"files", note.side_files},
-                    {"weights", note.weights_names}};
-  replace_file(note_path(), as_bytes(out.dump(2) + "\n"));
+SyncedFolder::Note SyncedFolder::note() const {
+  // In this order, a reader without the lock cannot miss a note that is being renamed.
+  Note next = next_note();
+  Note note = read_note(note_path());
+  if (!next.stream.empty()) {
+    // The folder may have files of both versions.
+    std::ranges::move(note.side_files, std::back_inserter(next.side_files));
+    std::ranges::move(note.weights_names, std::back_inserter(next.weights_names));
+    note = std::move(next);
+  }
+  if (is_unfinished()) note.version.reset();
+  return note;
+}
+
+bool SyncedFolder::is_unfinished() const {
+  return is_present(next_note_path()) || is_present(journal_path());
+}
+
+void SyncedFolder::begin_writing(const Note& next) const {
+  const json out = {{"stream", next.stream},
+                    {"highest", next.highest},
+                    {"sequence", next.version->sequence},
+                    {"digest", next.version->digest.hex()},
+                    {"step", next.version->step},
+                    {"time", next.version->time},
+                    {"files", next.side_files},
+                    {"weights", next.weights_names}};
+  replace_file(next_note_path(), as_bytes(out.dump(2) + "\n"));
 }
 
 const FolderFiles& SyncedFolder::files(const Record& record) {
@@ -67,11 +107,6 @@ const FilePlan* SyncedFolder::published(const Record& record) {
       if (!is_bad_data(error) || use_ == Use::kAsPublished) throw;
       context_.warn_once(error, "going on without the metadata of the published files");
     }
-  }
-  if (!record.headers && use_ == Use::kAsPublished) {
-    context_.warn_once(
-        NotFound(concat(context_.store().name(), " has no record of published files")),
-        "the weights become one file");
   }
   return published_ ? &*published_ : nullptr;
 }

@@ -22,8 +22,19 @@ class SyncedFolder {
   const fs::path& path() const { return path_; }
   Use use() const { return use_; }
   fs::path note_path() const;
+  fs::path next_note_path() const { return path_ / kNextNoteName; }
+  fs::path journal_path() const { return path_ / kJournalName; }
+  /// Its `stream` is empty if no sync has written here, and it has no `version` while the folder is
+  /// unfinished. A damaged note counts as none, but throws TrustError if signatures are checked.
   Note note() const;
-  void write_note(const Note& note) const;
+  /// Whether a sync is changing the model, or was cut short at that.
+  bool is_unfinished() const;
+  /// Comes before the first change to the model. The folder is unfinished until `end_writing`.
+  void begin_writing(const Note& next) const;
+  /// The note that an unfinished folder is about to get.
+  Note next_note() const { return read_note(next_note_path()); }
+  /// Makes the next note the folder's own.
+  void end_writing() const { rename_file(next_note_path(), note_path()); }
   /// What the folder needs beside the weights of `record`, downloaded unless it is at hand.
   const FolderFiles& files(const Record& record);
   /// The same for the files that `record` was published from. Null if there were none.
@@ -32,6 +43,8 @@ class SyncedFolder {
   const std::vector<std::string>& weights_names(const Record& record);
 
  private:
+  Note read_note(const fs::path& path) const;
+
   const StreamContext& context_;
   fs::path path_;
   Use use_;
