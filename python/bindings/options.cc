@@ -78,8 +78,9 @@ Execution with_bar(const Execution& given) {
   const auto bar = std::make_shared<std::pair<std::mutex, cli::ProgressBar>>(
       std::piecewise_construct, std::tuple(), std::tuple(Seconds(2)));
   return {given.threads, [bar](std::string_view stage, uint64_t done, uint64_t total) {
-            const std::scoped_lock lock(bar->first);
-            bar->second.draw(stage, done, total);
+            // A forked child would wait for ever for a thread that was drawing.
+            const std::unique_lock lock(bar->first, std::try_to_lock);
+            if (lock) bar->second.draw(stage, done, total);
           }};
 }
 

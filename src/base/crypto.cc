@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "base/buffer.h"
+#include "base/fork.h"
 #include "base/text.h"
 
 namespace weightpulse {
@@ -17,6 +18,7 @@ namespace {
 /// Runs AES-256-GCM over `in`, and writes or checks `tag`.
 bool run_gcm(bool encrypting, const Sha256& key, uint64_t counter, ByteView in, uint8_t* out,
              uint8_t* tag) {
+  const ForkDelay delay;
   std::array<uint8_t, 12> nonce = {};
   store(nonce.data(), counter);
   const std::unique_ptr<EVP_CIPHER_CTX, decltype(&EVP_CIPHER_CTX_free)> owner(EVP_CIPHER_CTX_new(),
@@ -57,6 +59,7 @@ void check_openssl(bool succeeded, std::string_view action) {
 }
 
 Sha256 sha256(ByteView bytes) {
+  const ForkDelay delay;
   Sha256 hash = {};
   check_openssl(
       EVP_Digest(bytes.data(), bytes.size(), hash.data(), nullptr, EVP_sha256(), nullptr) == 1,
@@ -65,6 +68,7 @@ Sha256 sha256(ByteView bytes) {
 }
 
 Sha256 hmac_sha256(ByteView key, ByteView message) {
+  const ForkDelay delay;
   Sha256 hash = {};
   check_openssl(HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), message.data(),
                      message.size(), hash.data(), nullptr) != nullptr,
@@ -73,6 +77,7 @@ Sha256 hmac_sha256(ByteView key, ByteView message) {
 }
 
 Bytes random_bytes(size_t count) {
+  const ForkDelay delay;
   Bytes bytes(count);
   check_openssl(RAND_bytes(bytes.data(), static_cast<int>(count)) == 1, "draw random bytes");
   return bytes;

@@ -14,6 +14,36 @@ namespace {
 
 thread_local const std::function<void()>* innermost_check = nullptr;
 
+template <typename Condition, typename Lock>
+bool wait_interruptibly(Condition& changed, Lock& lock, const std::function<bool()>& ready,
+                        Clock::time_point deadline) {
+  if (SimulatedClock* simulated = SimulatedClock::current()) {
+    while (!ready()) {
+      lock.unlock();
+      simulated->suspend(ready);
+      check_interrupt();
+      lock.lock();
+      if (deadline != Clock::time_point::max()) break;
+    }
+    return ready();
+  }
+  Clock::time_point next_check = Clock::now() + kInterruptPeriod;
+  while (!ready()) {
+    const Clock::time_point now = Clock::now();
+    if (now >= deadline) return false;
+    if (now < next_check) {
+      changed.wait_until(lock, std::min(deadline, next_check));
+      continue;
+    }
+    // The check may take other locks, such as Python's.
+    lock.unlock();
+    check_interrupt();
+    lock.lock();
+    next_check = Clock::now() + kInterruptPeriod;
+  }
+  return true;
+}
+
 }  // namespace
 
 InterruptScope::InterruptScope(std::function<void()> check)
@@ -29,26 +59,14 @@ std::function<void()> interrupt_check() {
   return innermost_check != nullptr ? *innermost_check : nullptr;
 }
 
+bool wait_until(BriefCondition& changed, std::unique_lock<BriefMutex>& lock,
+                const std::function<bool()>& ready, Clock::time_point deadline) {
+  return wait_interruptibly(changed, lock, ready, deadline);
+}
+
 bool wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                 const std::function<bool()>& ready, Clock::time_point deadline) {
-  if (SimulatedClock* simulated = SimulatedClock::current()) {
-    while (!ready()) {
-      lock.unlock();
-      simulated->suspend(ready);
-      check_interrupt();
-      lock.lock();
-      if (deadline != Clock::time_point::max()) break;
-    }
-    return ready();
-  }
-  while (!changed.wait_until(lock, std::min(deadline, Clock::now() + kInterruptPeriod), ready)) {
-    if (Clock::now() >= deadline) return false;
-    // The check may take other locks, such as Python's.
-    lock.unlock();
-    check_interrupt();
-    lock.lock();
-  }
-  return true;
+  return wait_interruptibly(changed, lock, ready, deadline);
 }
 
 Clock::time_point deadline_after(Seconds wait) {

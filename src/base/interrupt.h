@@ -6,6 +6,8 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "base/fork.h"
+
 namespace weightpulse {
 
 using Clock = std::chrono::steady_clock;
@@ -23,6 +25,10 @@ std::function<void()> interrupt_check();
 Clock::time_point deadline_after(Seconds wait);
 
 /// An interruptible wait. Returns whether `ready` held before the deadline.
+bool wait_until(BriefCondition& changed, std::unique_lock<BriefMutex>& lock,
+                const std::function<bool()>& ready,
+                Clock::time_point deadline = Clock::time_point::max());
+/// The same wait, for objects that no forked child can reach.
 bool wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                 const std::function<bool()>& ready,
                 Clock::time_point deadline = Clock::time_point::max());

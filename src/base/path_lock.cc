@@ -28,19 +28,16 @@ struct Descriptors {
              thread == other.thread;
     }
   };
-  std::mutex mutex;
+  BriefMutex mutex;
   std::map<int, Holder> open;
 };
 
 Descriptors& descriptors() {
   static Descriptors* const all = [] {
-    ::pthread_atfork([] { descriptors().mutex.lock(); }, [] { descriptors().mutex.unlock(); },
-                     [] {
-                       for (const auto& [descriptor, holder] : descriptors().open)
-                         ::close(descriptor);
-                       descriptors().open.clear();
-                       descriptors().mutex.unlock();
-                     });
+    ::pthread_atfork(nullptr, nullptr, [] {
+      for (const auto& [descriptor, holder] : descriptors().open) ::close(descriptor);
+      descriptors().open.clear();
+    });
     return new Descriptors();
   }();
   return *all;

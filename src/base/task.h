@@ -27,8 +27,8 @@ class Task {
   std::exception_ptr failure() const;
 
  private:
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
+  mutable BriefMutex mutex_;
+  BriefCondition changed_;
   bool has_ended_ = false;
   std::exception_ptr failure_;
   std::atomic<bool> cancelled_ = false;

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 #include <set>
 #include <string>
+
+#include "base/fork.h"
 
 namespace weightpulse {
 
@@ -22,7 +23,7 @@ class TroubleLog {
 
  private:
   const Warn warn_;
-  mutable std::mutex mutex_;
+  mutable BriefMutex mutex_;
   std::set<std::string> causes_;
 };
 

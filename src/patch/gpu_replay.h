@@ -59,6 +59,7 @@ class GpuReplay {
   const Done* find(size_t number) const {
     return done_.empty() || done_[number].remainders.empty() ? nullptr : &done_[number];
   }
+  bool has_cells() const { return !done_.empty(); }
   const GpuEdits& edits() const { return edits_; }
 
   void write() const;

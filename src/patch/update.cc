@@ -64,6 +64,8 @@ struct Update::State {
 };
 
 void free_gpu_memory(const Update::State& committed) {
+  // A forked child, which can use no GPU, would wait here for the threads of its parent.
+  if (!committed.far.has_cells()) return;
   const std::scoped_lock lock(committed.freeing);
   committed.is_freed |= committed.far.free();
 }

@@ -1,6 +1,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/fork.h"
 #include "store/stores.h"
 
 namespace weightpulse {
@@ -52,7 +53,7 @@ class MemoryStore final : public Store {
   bool is_local() const override { return true; }
 
  private:
-  std::mutex mutex_;
+  BriefMutex mutex_;
   std::map<std::string, Bytes> objects_;
 };
 

@@ -205,8 +205,9 @@ bool MonitoredStore::report_outage() {
 }
 
 std::string MonitoredStore::describe_outage() const {
+  const std::string store = name();
   const std::scoped_lock lock(mutex_);
-  return concat(name(), " is not answering", failing_since_ ? ": " + cause_ : "");
+  return concat(store, " is not answering", failing_since_ ? ": " + cause_ : "");
 }
 
 std::optional<std::string> MonitoredStore::refusal() const {

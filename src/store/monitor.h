@@ -79,7 +79,7 @@ class MonitoredStore final : public Store {
   TroubleLog refusals_;
   std::atomic<bool> has_read_head_ = false;
 
-  mutable std::mutex mutex_;  ///< Guards the rest.
+  mutable BriefMutex mutex_;  ///< Guards the rest.
   std::list<Read> reads_;
   Clock::time_point progressed_;
   Seconds last_duration_{0};

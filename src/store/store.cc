@@ -17,9 +17,9 @@ namespace weightpulse {
 namespace {
 
 std::shared_ptr<Store> named_memory_store(std::string_view name) {
-  static std::mutex mutex;
-  static std::map<std::string, std::shared_ptr<Store>> stores;
+  static BriefMutex mutex;
   const std::scoped_lock lock(mutex);
+  static std::map<std::string, std::shared_ptr<Store>> stores;
   std::shared_ptr<Store>& store = stores[std::string(name)];
   if (!store) store = memory_store();
   return store;

@@ -1,5 +1,6 @@
 """Gives the core's Group the bytes of a process group, as uint8, which every backend takes."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 from weightpulse import _core
 from weightpulse._devices.bits import as_integers
+from weightpulse._errors import InvalidArgument
 
 _BUFFER_BYTES = 8 << 20
 _FIRST_ROUND_BYTES = 256
@@ -103,6 +105,7 @@ class Group:
         self.rank = group.rank() if group else dist.get_rank() if is_distributed else 0
         self.size = group.size() if group else dist.get_world_size() if is_distributed else 1
         self.wire = Wire(group, self.rank, self.size)
+        self._process = os.getpid()
         self.native = (
             _core.Group(self.rank, self.wire.all_gather) if self.size > 1 else _core.Group()
         )
@@ -110,5 +113,7 @@ class Group:
     def together(self, work: Callable[[], Result]) -> Result:
         """Run `work` on every rank. If it raises anything on any, raise on all."""
         if self.size > 1:
+            if os.getpid() != self._process:
+                raise InvalidArgument("a forked child cannot act as one of its parent's ranks")
             self.wire.reserve()
         return self.native.together(work)  # type: ignore[return-value]

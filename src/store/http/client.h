@@ -59,7 +59,7 @@ class HttpClient {
 
   Seconds timeout_;
   std::string ca_file_;
-  std::mutex mutex_;
+  BriefMutex mutex_;
   std::vector<std::unique_ptr<Connection>> idle_;
   int process_;
 };

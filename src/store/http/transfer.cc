@@ -138,7 +138,12 @@ Outcome HttpClient::Connection::drive(Seconds stall, Patience& patience, uint64_
   curl_off_t moved = 0;
   const auto started = Clock::now();
   auto silent_until = deadline_after(stall);
-  for (int running = 1; curl_multi_perform(multi_, &running) == CURLM_OK && running != 0;) {
+  const auto is_running = [this] {
+    const ForkDelay delay;
+    int running = 0;
+    return curl_multi_perform(multi_, &running) == CURLM_OK && running != 0;
+  };
+  while (is_running()) {
     curl_off_t down = 0;
     curl_off_t up = 0;
     curl_easy_getinfo(easy_, CURLINFO_SIZE_DOWNLOAD_T, &down);

@@ -38,7 +38,7 @@ class Background {
   std::shared_ptr<Task> replace_left(std::shared_ptr<Task> task);
 
   bool is_on_ = false;
-  std::mutex mutex_;
+  BriefMutex mutex_;
   std::shared_ptr<Task> left_;
 };
 

@@ -121,7 +121,7 @@ class LazyObject final : public Blob {
   mutable Fetch fetch_;
   Slice plain_;
   std::shared_ptr<std::atomic<uint64_t>> fetched_;
-  mutable std::mutex mutex_;
+  mutable BriefMutex mutex_;
   mutable std::map<uint64_t, Gate> gates_;
 };
 

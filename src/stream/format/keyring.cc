@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "base/file.h"
+#include "base/fork.h"
 #include "base/text.h"
 
 namespace weightpulse {
@@ -102,6 +103,7 @@ Keyring::Keyring(const StreamOptions& options) {
 }
 
 Bytes Keyring::sign(ByteView message) const {
+  const ForkDelay delay;
   Bytes out = public_bytes(signer_);
   out.resize(kPublicBytes + kSignatureBytes);
   size_t size = kSignatureBytes;
@@ -126,6 +128,7 @@ void Keyring::check(ByteView message, ByteView signature) const {
 }
 
 bool Keyring::is_valid(ByteView message, ByteView signature) {
+  const ForkDelay delay;
   if (signature.size() != kPublicBytes + kSignatureBytes) return false;
   if (is_weak(signature.first(kPublicBytes))) return false;
   const Key key(

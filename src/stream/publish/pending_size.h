@@ -30,8 +30,8 @@ class PendingSize {
 
   const Look look_;
   const int process_ = ::getpid();
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
+  mutable BriefMutex mutex_;
+  BriefCondition changed_;
   Stage stage_ = Stage::kCoding;
   std::optional<uint64_t> bytes_;
 };

@@ -20,7 +20,7 @@ class EngineSubscriber::Impl {
   const std::function<bool(const std::string&)> wants;
   Reader reader;
   std::optional<SyncedFolder> host_copy;  ///< Used by whichever fetch the reader is running.
-  std::mutex mutex;
+  BriefMutex mutex;
   std::shared_ptr<const Outline> written;
 };
 

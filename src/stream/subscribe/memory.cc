@@ -22,7 +22,7 @@ struct Attached {
   const std::shared_ptr<Mirror> mirror;
   /// Callers often still hold the last update while they fetch the next, and GPUs are full.
   std::weak_ptr<const Update> committed;
-  std::mutex committed_mutex;
+  BriefMutex committed_mutex;
   // The rest belongs to whichever fetch the reader is running.
   MutableWeights weights;
   std::shared_ptr<const MemoryTarget> target;
