@@ -45,7 +45,8 @@ std::string text_of_pace(const StreamStatus& status) {
 
 /// Those in trouble come first, and no more than `most`.
 std::string text_of_workers(std::vector<WorkerStatus> workers, size_t most) {
-  if (workers.empty()) return "\nno worker reports; give each a name (--name)";
+  if (workers.empty())
+    return "\nno worker has reported in the last 30 s; only workers with a name report";
   std::ranges::stable_sort(workers, std::greater(), [](const WorkerStatus& worker) {
     return std::pair(!worker.error.empty(), worker.lag);
   });

@@ -6,14 +6,16 @@ namespace weightpulse {
 
 #pragma GCC visibility push(default)
 
-/// What a worker with a name last said of itself. It is advice: nothing proves it.
+/// What a worker with a name last said of itself. Workers that share a name show as the one that is
+/// furthest behind. Reports that cannot be read, or are past the limit, show as a worker with no
+/// version.
 struct WorkerStatus {
   std::string name;
-  uint64_t sequence = 0;  ///< 0 if it holds no version.
+  uint64_t sequence = 0;  ///< 0 if it holds no version of this stream, by its digest.
   uint64_t lag = 0;       ///< How many versions it is behind.
   double time = 0;        ///< When it got that version, by its own clock.
   Seconds pause{0};
-  std::string error = {};  ///< The last one since then.
+  std::string error = {};  ///< Any fault of its report, and its last error since then.
   Seconds silence{0};      ///< Since it was last heard of. After 30 s it is left out.
 };
 

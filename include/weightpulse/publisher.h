@@ -134,7 +134,8 @@ class Publisher {
   /// The workers that have reported within the last 30 s.
   std::vector<WorkerStatus> workers();
   /// Whether that many `workers` hold `sequence` or a newer version within `timeout`. By default
-  /// all that report must, and at least one. Throws a failed upload, as `flush` does.
+  /// all that report must, and at least one. Only a worker that reports this publisher's digest
+  /// counts. Throws a failed upload, as `flush` does, and Conflict once the stream is another's.
   bool wait_for(uint64_t sequence, std::optional<uint64_t> workers = {},
                 Seconds timeout = Seconds::max());
   /// How many steps have been published, but are not committed yet.

@@ -91,7 +91,7 @@ void update_servers(const std::shared_ptr<Store>& store, const std::vector<std::
       for (const Task& task : tasks) {
         if (const std::exception_ptr failure = task.failure()) std::rethrow_exception(failure);
       }
-      if (const std::optional<Record> head = tracker.wait(wanted.sequence, wait))
+      if (const std::optional<Record> head = tracker.wait(wanted.sequence, wait, wanted.digest))
         newest.set(wanted = head->version);
     });
   }

@@ -27,8 +27,9 @@ FleetDesk::FleetDesk(const std::shared_ptr<Store>& store, HeadWatcher& watcher,
     : context_(store, {}),
       watcher_(watcher),
       takes_reports_(options.reports),
-      courier_(store, concat(kReportsFolder, "/server-", to_hex(random_bytes(12))),
-               store->is_local() ? kNearPace : kRelayPace, options.warn) {}
+      courier_(store, store->is_local() ? kNearPace : kRelayPace, options.warn,
+               [key = concat(kReportsFolder, "/server-", to_hex(random_bytes(12)))](
+                   Board& /*board*/) { return key; }) {}
 
 void FleetDesk::take_reports(Exchange& exchange) {
   ++requests_;
@@ -56,23 +57,37 @@ bool FleetDesk::is_upstream_away() {
   return !context_.store().is_local() && !watcher_.is_store_up();
 }
 
-void FleetDesk::read_briefly(const std::function<void()>& read) {
-  if (is_upstream_away()) return;
+bool FleetDesk::read_briefly(const std::function<void()>& read) {
+  if (is_upstream_away()) return false;
   try {
     const InterruptScope scope([outer = interrupt_check(), deadline = deadline_after(Seconds(5))] {
       if (outer) outer();
       if (Clock::now() > deadline) throw StoreError("it takes too long");
     });
     read();
+    return true;
   } catch (const Error&) {
     check_interrupt();
+    return false;
   }
 }
 
 Board FleetDesk::everyone() {
   Board board = courier_.board();
-  if (takes_reports_) read_briefly([&] { board.add(read_board(context_.store())); });
+  if (takes_reports_ && !read_briefly([&] { board.add(read_board(context_.store())); }))
+    board.add(
+        Report::placeholder(kReportsFolder, "the server cannot read the reports in its store"));
   return board;
+}
+
+std::vector<WorkerStatus> FleetDesk::workers_on(const Board& board,
+                                                const std::optional<Record>& newest,
+                                                bool may_read) {
+  const std::vector<Report> reports = board.reports();
+  if (!newest) return workers_of(judge_reports(reports, nullptr));
+  Lineage lineage(context_.keyring(), *newest);
+  if (may_read) read_briefly([&] { lineage.read_digests(context_, reports); });
+  return workers_of(judge_reports(reports, &lineage));
 }
 
 std::optional<Record> FleetDesk::head() {
@@ -99,7 +114,7 @@ void FleetDesk::serve_page(Exchange& exchange) {
     if (described_) status.recent = described_->recent;
     status.age = Seconds(wall_time() - newest->version.time);
   }
-  status.workers = everyone().workers(newest ? &*newest : nullptr);
+  status.workers = workers_on(everyone(), newest, true);
   const std::string_view notice =
       is_upstream_away() ? "The store is not answering, so this may be out of date."
       : newest           ? ""
@@ -112,8 +127,9 @@ void FleetDesk::serve_page(Exchange& exchange) {
 
 std::string FleetDesk::metrics() {
   const std::optional<Record> newest = head();
-  const Board board = context_.store().is_local() ? everyone() : courier_.board();
-  const std::vector<WorkerStatus> workers = board.workers(newest ? &*newest : nullptr);
+  const bool is_local = context_.store().is_local();
+  const std::vector<WorkerStatus> workers =
+      workers_on(is_local ? everyone() : courier_.board(), newest, is_local);
   std::string text = metric("report_requests_total", requests_, "Requests that brought reports.") +
                      metric("workers", workers.size(), "Workers that report.");
   if (newest) {

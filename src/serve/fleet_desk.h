@@ -5,7 +5,7 @@
 #include "serve/exchange.h"
 #include "serve/head_watcher.h"
 #include "stream/fleet/courier.h"
-#include "stream/format/context.h"
+#include "stream/fleet/lineage.h"
 
 namespace weightpulse {
 
@@ -27,8 +27,12 @@ class FleetDesk {
   std::optional<Record> head();
   bool is_upstream_away();
   /// Gives up if the store fails, or takes longer than somebody would wait for a page.
-  void read_briefly(const std::function<void()>& read);
+  /// Returns whether `read` came to its end.
+  bool read_briefly(const std::function<void()>& read);
   Board everyone();
+  /// Unless it `may_read` the store, only the digest of the newest version is checked.
+  std::vector<WorkerStatus> workers_on(const Board& board, const std::optional<Record>& newest,
+                                       bool may_read);
 
   const StreamContext context_;  ///< With no keys.
   HeadWatcher& watcher_;

@@ -79,7 +79,7 @@ std::string status_page(const StreamStatus& status, std::string_view notice) {
                    with_prefix(static_cast<double>(status.dense_bytes), "B"), ". ");
   }
   page += status.workers.empty()
-              ? "No worker reports; give each a name."
+              ? "No worker has reported in the last 30 s. Only workers with a name report."
               : concat("Current workers: ", current, " of ", status.workers.size(), ".");
   page += "</p><main>" + step_charts(status.recent);
   if (status.workers.empty()) return page + "</main>\n";

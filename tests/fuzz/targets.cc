@@ -15,7 +15,7 @@
 #include "serve/slot_file.h"
 #include "store/http/url.h"
 #include "store/s3/ini.h"
-#include "stream/fleet/board.h"
+#include "stream/fleet/lineage.h"
 #include "stream/format/attachments.h"
 #include "stream/format/download_area.h"
 #include "stream/format/envelope.h"
@@ -156,12 +156,23 @@ void run_record(ByteView input) {
   require(digest(worker.model.view(), {1}) == reported);
 }
 
-/// Whatever is taken as reports must be passed on as reports.
+/// Whatever is taken as reports must be passed on as reports, and proves nothing without the
+/// digest.
 void run_reports(ByteView input) {
   const SimulatedClock clock;
   Board board;
   error_of([&] { board = Board::decode(input, true); });
   require(error_of([&] { Board::decode(board.encode(), true); }) == "no error");
+  Record head = {.stream = "ab"};
+  head.version.sequence = 3;
+  const Lineage lineage(Keyring({}), head);
+  const std::vector<Report> reports = board.reports();
+  for (const Standing& standing : judge_reports(reports, &lineage)) {
+    require(standing.proved == 0 || std::ranges::any_of(reports, [&](const Report& report) {
+              return report.worker.name == standing.worker.name && report.stream == head.stream &&
+                     report.digest == head.version.digest.hex();
+            }));
+  }
 }
 
 /// The lines of a record before its checksum, read with each kind of key.

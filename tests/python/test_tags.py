@@ -131,6 +131,17 @@ def test_diff_and_profile_between_versions(tmp_path):
     assert files["verdict"] in str(wp.profile(url, versions=["best", 5]))
 
 
+@pytest.mark.parametrize("letter", ["x", "é", "中", "🙂"])
+def test_the_limit_on_metadata_counts_bytes_of_utf8(letter, tmp_path):
+    fitting = "x" * 2 + letter * (4092 // len(letter.encode()))
+    with wp.Publisher(tmp_path) as publisher:
+        publisher.publish(Trainer().step(), 0, metadata=fitting)
+        for bad, cause in [(fitting + "x", "takes 4097 bytes"), ("\ud800", "surrogate")]:
+            with pytest.raises(wp.InvalidArgument, match=cause):
+                publisher.publish(Trainer().step(), 1, metadata=bad)
+    assert [each.metadata for each in wp.inspect(tmp_path).versions] == [fitting]
+
+
 def test_metadata(tmp_path):
     url, weights = tmp_path / "stream", Trainer().step()
     value = {"reward": 0.4, "note": "é\x1b[2J", "seed": 2**63, "losses": [1, None]}

@@ -79,6 +79,32 @@ def test_a_version_of_an_earlier_stream_counts_for_nothing(tmp_path):
     assert held_by(publisher) == {"w": 0}
 
 
+def test_a_shared_name_and_an_unreadable_report_show_through_relays(tmp_path):
+    trainer, publisher = Trainer(), wp.Publisher(tmp_path)
+    publisher.publish(trainer.step(), 0)
+    with wp.Server(tmp_path) as origin, wp.Server(origin.url) as relay:
+        assert "no worker has reported in the last 30 s" in cli("status", relay.url).stdout
+        assert "No worker has reported in the last 30 s" in request(f"{relay.url}/")[1]
+        live, stuck = (wp.Subscriber(relay.url, blank(trainer.weights()), name="w") for _ in "ab")
+        live.sync()
+        stuck.sync()
+        wait_for(lambda: "2 workers share" in str(publisher.workers()))
+        assert publisher.wait_for(1, timeout=30)
+        publisher.publish(trainer.step(), 1)
+        live.fetch(timeout=30).commit()
+        assert not publisher.wait_for(2, workers=1, timeout=0.7)
+        assert 'weightpulse_worker_lag{name="w"} 1' in request(f"{origin.url}/metrics")[1]
+        del stuck
+        assert publisher.wait_for(2, timeout=25)
+
+        (tmp_path / "workers/link").symlink_to("elsewhere")
+        assert not publisher.wait_for(2, timeout=0)
+        shown = cli("status", relay.url).stdout
+        assert "current workers: 1 of 2" in shown
+        assert "workers/link  (this report cannot be read" in shown
+        assert str(tmp_path) not in shown
+
+
 def test_a_name_creates_no_mistyped_folder_and_must_be_text(tmp_path):
     cli("sync", tmp_path / "typo", tmp_path / "model", "--name=w", code=3)
     assert not (tmp_path / "typo").exists()
@@ -127,7 +153,9 @@ def test_an_encrypted_stream_reports_only_the_kind_of_an_error(tmp_path):
     publisher.publish(held, 0)
     with wp.Server(url) as server:
         worker = wp.Subscriber(server.url, held, name="w", secret=secret)
-        worker.sync()
+        digest = worker.sync().version.digest
+        assert publisher.wait_for(1, workers=1, timeout=30)
+        assert digest not in request(f"{server.url}/workers/all")[1]
         publisher.publish({"private": torch.zeros(4)}, 1, anchor=True)
         with pytest.raises(wp.SchemaMismatch):
             worker.sync()
@@ -150,6 +178,8 @@ def test_reports_need_the_token_are_bounded_and_can_be_turned_off(tmp_path, capl
         assert put({}, key="head")[0] == 405
         assert put({}, **{"Content-Length": str(7 << 20)})[0] == 413
         for bad in ({"name": "\x1b"}, {"sequence": -1}, {"error": "x" * 301}, {"made": None}):
+            assert put(bad)[0] == 400
+        for bad in ({"id": "a" * 18}, {"digest": "xy"}, {"ended": 1}):
             assert put(bad)[0] == 400
         assert put(*[{}] * 5001)[0] == 400
         assert request(f"{server.url}/workers/all")[0] == request(f"{server.url}/")[0] == 401

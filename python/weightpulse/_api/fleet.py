@@ -12,10 +12,14 @@ from weightpulse._errors import InvalidArgument
 
 @dataclass(frozen=True)
 class WorkerStatus:
-    """What a worker with a name last said of itself. It is advice: nothing proves it.
+    """What a worker with a name last said of itself.
 
-    It got version `sequence`, or 0 for none, at `time` by its own clock, and is `lag` versions
-    behind. `error` is the last one since then.
+    It got version `sequence` at `time` by its own clock, and is `lag` versions behind. `sequence`
+    is 0 if it holds no version of this stream, by its digest. `error` has any fault of its report,
+    and its last error since then.
+
+    Workers that share a name show as the one that is furthest behind. Reports that cannot be read,
+    or are past the limit, show as a worker with no version.
     """
 
     name: str
@@ -49,6 +53,10 @@ def metadata_text(metadata: object) -> str:
     if metadata is None:
         return ""
     try:
-        return json.dumps(metadata, allow_nan=False, default=plain, separators=(",", ":"))
+        text = json.dumps(
+            metadata, ensure_ascii=False, allow_nan=False, default=plain, separators=(",", ":")
+        )
+        text.encode()  # A lone surrogate is no text.
     except (RecursionError, TypeError, ValueError) as error:
         raise InvalidArgument(f"the metadata cannot be JSON: {error}") from None
+    return text

@@ -228,7 +228,9 @@ class Publisher:
     ) -> bool:
         """Return True once that many `workers` hold `sequence` or a newer version, or else False.
 
-        By default all that report must, and at least one. A failed upload is raised.
+        By default all that report must, and at least one. Only a worker that reports this
+        publisher's digest counts. It raises a failed upload, and Conflict once the stream is
+        another's.
         """
         return wait_for(self._native, sequence, workers, timeout)
 

@@ -1,5 +1,7 @@
 #include "stream/fleet/board.h"
 
+#include <weightpulse/error.h>
+
 #include <nlohmann/json.hpp>
 
 #include "base/clock.h"
@@ -13,6 +15,8 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kMaxLineBytes = 1200;
+constexpr std::string_view kPlaceholderId = "00";
+constexpr std::string_view kOverflowName = "(other workers)";
 
 bool has_expired(const Report& report, double now) {
   return !(std::abs(now - report.heard) <= kReportExpiry.count());
@@ -23,6 +27,10 @@ json parse_line(std::string_view line) {
   return json::parse(line);
 }
 
+bool is_hex(const std::string& text, size_t max_bytes) {
+  return text.size() <= 2 * max_bytes && from_hex(text);
+}
+
 Report read_report(const json& in) {
   const Report report = {{.name = in.at("name"),
                           .sequence = in.at("sequence"),
@@ -31,13 +39,62 @@ Report read_report(const json& in) {
                           .error = in.value("error", "")},
                          in.value("stream", ""),
                          in.at("made"),
-                         in.at("heard")};
+                         in.at("heard"),
+                         in.value("id", ""),
+                         in.value("digest", ""),
+                         in.value("ended", false)};
   const WorkerStatus& worker = report.worker;
   if (!is_worker_name(worker.name) || !in.at("sequence").is_number_unsigned() ||
       worker.error.size() > kMaxWorkerErrorBytes || printable(worker.error) != worker.error ||
-      report.stream.size() > 64 || !from_hex(report.stream))
+      !is_hex(report.stream, 32) || !is_hex(report.id, kWorkerIdBytes) ||
+      !is_hex(report.digest, 32))
     throw CorruptData("a report is malformed");
   return report;
+}
+
+std::string write_report(const Report& report) {
+  json out = {{"name", report.worker.name},
+              {"stream", report.stream},
+              {"sequence", report.worker.sequence},
+              {"time", report.worker.time},
+              {"pause", report.worker.pause.count()},
+              {"made", report.made},
+              {"heard", report.heard}};
+  if (!report.worker.error.empty()) out["error"] = report.worker.error;
+  if (!report.id.empty()) out["id"] = report.id;
+  if (!report.digest.empty()) out["digest"] = report.digest;
+  if (report.has_ended) out["ended"] = true;
+  return out.dump();
+}
+
+/// At most `limit` bytes of printable text.
+std::string shortened(std::string_view text, size_t limit) {
+  std::string start = printable(text).substr(0, limit);
+  while (!is_utf8(start)) start.pop_back();
+  return start;
+}
+
+/// Empty if the key is not for reports. A key that cannot be read gives a placeholder, since it may
+/// be that of a worker that is behind.
+std::optional<Board> read_key(Store& store, const std::string& key) {
+  const bool is_from_server = key == kAllReportsKey;
+  // A server passes this on to its readers, so it has none of the store's own words or paths.
+  std::string cause = "it is forbidden, or has just been deleted";
+  try {
+    if (const std::optional<Bytes> bytes = store.get(key, {.length = kMaxBoardBytes}))
+      return Board::decode(*bytes, is_from_server);
+    if (is_from_server) return std::nullopt;
+  } catch (const Error& error) {
+    check_interrupt();
+    const ErrorKind kind = error.kind();
+    if (kind == ErrorKind::kInvalidArgument) return std::nullopt;
+    if (kind == ErrorKind::kCancelled || (is_from_server && kind == ErrorKind::kStoreError)) throw;
+    cause = to_string(kind);
+  }
+  Board board;
+  board.add(Report::placeholder(
+      key, concat("this report cannot be read (", cause, "); make it readable, or delete it")));
+  return board;
 }
 
 /// A report that lands just before this is lost, and is sent again with the next heartbeat.
@@ -52,48 +109,82 @@ void tidy_away(Store& store, const std::string& key) {
 
 }  // namespace
 
+Report Report::placeholder(std::string_view name, std::string_view why) {
+  return {.worker = {.name = shortened(name, kMaxWorkerNameBytes), .error = as_worker_error(why)},
+          .made = wall_time(),
+          .heard = wall_time(),
+          .id = std::string(kPlaceholderId)};
+}
+
+bool Report::is_placeholder() const { return id == kPlaceholderId; }
+bool Report::is_overflow() const { return is_placeholder() && worker.name == kOverflowName; }
+
+std::string as_worker_error(std::string_view message) {
+  return shortened(message, kMaxWorkerErrorBytes);
+}
+
 bool is_worker_name(std::string_view name) {
   return !name.empty() && name.size() <= kMaxWorkerNameBytes && printable(name) == name;
 }
 
 bool Board::add(const Report& report) {
   const double now = wall_time();
-  const auto found = reports_.find(report.worker.name);
   if (has_expired(report, now)) return false;
-  if (found == reports_.end())
-    return reports_.size() < kMaxWorkers && reports_.emplace(report.worker.name, report).second;
+  if (report.is_overflow()) return note_overflow(report.heard);
+  const std::pair key(report.worker.name, report.id);
+  const auto found = reports_.find(key);
+  if (found == reports_.end()) {
+    if (reports_.size() == kMaxWorkers) return note_overflow(report.heard);
+    reports_.emplace(key, report);
+    return true;
+  }
   const bool was_gone = has_expired(found->second, now);
   if (!was_gone && found->second.made >= report.made) return false;
   const Report old = std::exchange(found->second, report);
-  return was_gone || old.worker.sequence != report.worker.sequence || old.stream != report.stream ||
-         old.worker.error != report.worker.error;
+  const auto news_in = [](const Report& one) {
+    return std::tie(one.stream, one.worker.sequence, one.digest, one.worker.error, one.has_ended);
+  };
+  return was_gone || news_in(old) != news_in(report);
+}
+
+/// The placeholder expires when the last report that it stands for would have.
+bool Board::note_overflow(double heard) {
+  const bool is_news = !overflow_ || has_expired(*overflow_, wall_time());
+  if (is_news) {
+    overflow_ = Report::placeholder(kOverflowName,
+                                    concat("more workers report than the limit of ", kMaxWorkers));
+  }
+  overflow_->heard = is_news ? heard : std::max(overflow_->heard, heard);
+  return is_news;
 }
 
 bool Board::add(const Board& other) {
   if (reports_.size() + other.reports_.size() > kMaxWorkers) expire();
-  bool is_news = false;
-  for (const auto& [name, report] : other.reports_) is_news |= add(report);
+  bool is_news = other.overflow_ && add(*other.overflow_);
+  for (const auto& [key, report] : other.reports_) is_news |= add(report);
   return is_news;
 }
 
 void Board::expire() {
-  std::erase_if(reports_,
-                [now = wall_time()](const auto& entry) { return has_expired(entry.second, now); });
+  const double now = wall_time();
+  std::erase_if(reports_, [now](const auto& entry) { return has_expired(entry.second, now); });
+  if (overflow_ && has_expired(*overflow_, now)) overflow_.reset();
+}
+
+std::vector<Report> Board::reports() const {
+  const double now = wall_time();
+  std::vector<Report> current;
+  if (overflow_ && !has_expired(*overflow_, now)) current.push_back(*overflow_);
+  for (const auto& [key, report] : reports_) {
+    // Readers refuse any more, so the placeholder takes the place of one worker.
+    if (current.size() < kMaxWorkers && !has_expired(report, now)) current.push_back(report);
+  }
+  return current;
 }
 
 Bytes Board::encode() const {
   std::string text = json({{"kind", "reports"}, {"time", wall_time()}}).dump();
-  for (const auto& [name, report] : reports_) {
-    json out = {{"name", name},
-                {"stream", report.stream},
-                {"sequence", report.worker.sequence},
-                {"time", report.worker.time},
-                {"pause", report.worker.pause.count()},
-                {"made", report.made},
-                {"heard", report.heard}};
-    if (!report.worker.error.empty()) out["error"] = report.worker.error;
-    text += "\n" + out.dump();
-  }
+  for (const Report& report : reports()) text += "\n" + write_report(report);
   return {text.begin(), text.end()};
 }
 
@@ -119,43 +210,17 @@ Board Board::decode(ByteView bytes, bool was_just_sent) {
   }
 }
 
-std::vector<WorkerStatus> Board::workers(const Record* head) const {
-  const double now = wall_time();
-  uint64_t newest = head != nullptr ? head->version.sequence : 0;
-  std::vector<WorkerStatus> workers;
-  for (const auto& [name, report] : reports_) {
-    if (has_expired(report, now)) continue;
-    WorkerStatus& worker = workers.emplace_back(report.worker);
-    // A version of another stream is none of this one.
-    if (head != nullptr && report.stream != head->stream) worker.sequence = 0;
-    if (head == nullptr) newest = std::max(newest, worker.sequence);
-    worker.silence = Seconds(std::max(0.0, now - report.heard));
-  }
-  for (WorkerStatus& worker : workers) worker.lag = newest - std::min(newest, worker.sequence);
-  std::ranges::sort(workers, natural_less, &WorkerStatus::name);
-  return workers;
-}
-
 Board read_board(Store& store, bool tidies) {
-  std::vector<std::string> keys = store.list(kReportsFolder);
-  keys.resize(std::min(keys.size(), 2 * kMaxWorkers));
+  const std::vector<std::string> keys = store.list(kReportsFolder);
   Board board;
   std::mutex mutex;
   const unsigned connections = store.is_local() ? 1 : MonitoredStore::kConnections;
   parallel_for(keys.size(), connections, [&](size_t i, unsigned /*worker*/) {
-    Board some;
-    try {
-      const std::optional<Bytes> bytes = store.get(keys[i], {.length = kMaxBoardBytes});
-      if (!bytes) return;
-      some = Board::decode(*bytes, keys[i] == kAllReportsKey);
-    } catch (const Error& error) {
-      if (error.kind() != ErrorKind::kCorruptData && error.kind() != ErrorKind::kInvalidArgument)
-        throw;
-      return;
-    }
-    if (tidies && some.is_empty() && keys[i] != kAllReportsKey) tidy_away(store, keys[i]);
+    const std::optional<Board> some = read_key(store, keys[i]);
+    if (!some) return;
+    if (tidies && some->is_empty() && keys[i] != kAllReportsKey) tidy_away(store, keys[i]);
     const std::scoped_lock lock(mutex);
-    board.add(some);
+    board.add(*some);
   });
   return board;
 }

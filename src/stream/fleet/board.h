@@ -4,14 +4,13 @@
 
 #include <map>
 
-#include "stream/format/record.h"
-
 namespace weightpulse {
 
 inline constexpr Seconds kReportExpiry{30};
 inline constexpr size_t kMaxWorkers = 5000;
 inline constexpr size_t kMaxWorkerNameBytes = 100;
 inline constexpr size_t kMaxWorkerErrorBytes = 300;
+inline constexpr size_t kWorkerIdBytes = 8;
 inline constexpr size_t kMaxBoardBytes = 6 << 20;
 
 struct Report {
@@ -19,33 +18,50 @@ struct Report {
   std::string stream;  ///< Empty if it holds no version.
   double made = 0;     ///< By the worker's clock, which orders its reports.
   double heard = 0;    ///< By our clock, which makes them expire.
+  /// Tells apart the workers that have one name.
+  std::string id = {};
+  /// Of the version, as `reported_digest` gives it. An older worker or relay leaves it out.
+  std::string digest = {};
+  /// The worker has stopped, so another may take its name at once.
+  bool has_ended = false;
+
+  /// A report that takes the place of some that are missing. It holds no version, so every reader
+  /// sees a worker that is behind.
+  static Report placeholder(std::string_view name, std::string_view why);
+  bool is_placeholder() const;
+  /// Whether it is the placeholder for the workers that did not fit on a board.
+  bool is_overflow() const;
 };
 
 bool is_worker_name(std::string_view name);
+/// As much of `message` as a report may hold.
+std::string as_worker_error(std::string_view message);
 
 /// The newest report of each worker, until it expires.
 class Board {
  public:
-  /// Returns whether it says more than that the worker is still there. A full board takes no new
-  /// names.
+  /// Returns whether it says more than that the worker is still there. A full board keeps one
+  /// placeholder for all the workers that do not fit.
   bool add(const Report& report);
   bool add(const Board& other);
   void expire();
-  bool is_empty() const { return reports_.empty(); }
+  bool is_empty() const { return reports_.empty() && !overflow_; }
+  /// The reports that have not expired.
+  std::vector<Report> reports() const;
 
   Bytes encode() const;
   /// If it `was_just_sent`, the sender's clock may be wrong without harm. Throws CorruptData.
   static Board decode(ByteView bytes, bool was_just_sent);
 
-  /// Those of the stream of `head`. With none, all of them, and lags count from the furthest.
-  std::vector<WorkerStatus> workers(const Record* head) const;
-
  private:
-  std::map<std::string, Report> reports_;
+  bool note_overflow(double heard);
+
+  std::map<std::pair<std::string, std::string>, Report> reports_;  ///< By name and id.
+  std::optional<Report> overflow_;
 };
 
-/// All the reports in a store, passing over any that are malformed. It `tidies` away keys that hold
-/// none any more.
+/// All the reports in a store, with a placeholder for each key that cannot be read. It `tidies`
+/// away keys that hold only expired reports.
 Board read_board(Store& store, bool tidies = false);
 
 }  // namespace weightpulse

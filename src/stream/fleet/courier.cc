@@ -7,96 +7,82 @@
 
 namespace weightpulse {
 
-struct Courier::State {
-  const std::shared_ptr<Store> store;
-  const std::string key;
-  const Pace pace;
-  TroubleLog failures;
-  const Edit refresh;
+Courier::Courier(std::shared_ptr<Store> store, Pace pace, Warn warn, Prepare prepare)
+    : store_(std::move(store)),
+      pace_(pace),
+      prepare_(std::move(prepare)),
+      failures_(std::move(warn)) {}
 
-  std::mutex mutex = {};
-  std::condition_variable changed = {};
-  Board board = {};
-  bool has_news = false;
-  bool may_run = true;
-  std::unique_ptr<Task> task = {};
-};
-
-Courier::Courier(std::shared_ptr<Store> store, std::string key, Pace pace, Warn warn, Edit refresh)
-    : state_(new State{std::move(store), std::move(key), pace, TroubleLog(std::move(warn)),
-                       std::move(refresh)}) {}
-
-Courier::~Courier() {
-  stop();
-  // Its condition variable would wait for the parent's thread.
-  if (process_ != ::getpid()) std::ignore = state_.release();
+void Courier::forget_parent() {
+  if (process_ == ::getpid()) return;
+  process_ = ::getpid();
+  task_.reset();
+  board_ = {};
+  has_news_ = false;
 }
 
 void Courier::edit(const Edit& change) {
-  if (process_ != ::getpid()) return;
-  const std::scoped_lock lock(state_->mutex);
-  state_->has_news |= change(state_->board);
-  if (state_->has_news) state_->changed.notify_all();
-  if (state_->may_run && !state_->task && !state_->board.is_empty())
-    state_->task = std::make_unique<Task>([this] { run(); });
+  const std::scoped_lock lock(mutex_);
+  forget_parent();
+  has_news_ |= change(board_);
+  if (has_news_) changed_.notify_all();
+  if (may_run_ && !task_ && !board_.is_empty()) task_ = std::make_unique<Task>([this] { run(); });
 }
 
 Board Courier::board() const {
-  const std::scoped_lock lock(state_->mutex);
-  return state_->board;
+  const std::scoped_lock lock(mutex_);
+  return board_;
 }
 
 void Courier::start() {
   edit([&](Board& /*board*/) {
-    state_->may_run = true;
+    may_run_ = true;
     return false;
   });
 }
 
 void Courier::stop() {
   constexpr Seconds kLastTry{2};
-  if (process_ != ::getpid()) return;
-  std::unique_lock lock(state_->mutex);
-  state_->may_run = false;
-  const std::unique_ptr<Task> task = std::move(state_->task);
-  state_->changed.notify_all();
+  std::unique_lock lock(mutex_);
+  forget_parent();
+  may_run_ = false;
+  const std::unique_ptr<Task> task = std::move(task_);
+  changed_.notify_all();
   lock.unlock();
   const InterruptScope uninterrupted({});
   if (task) task->wait(kLastTry);
 }
 
 void Courier::run() {
-  State& own = *state_;
   Backoff backoff(Seconds(0.25), Seconds(10));
-  std::unique_lock lock(own.mutex);
+  std::unique_lock lock(mutex_);
   while (true) {
     wait_until(
-        own.changed, lock, [&] { return own.has_news || !own.may_run; },
-        deadline_after(own.pace.heartbeat));
-    if (!std::exchange(own.has_news, false) && !own.may_run) return;
-    if (own.refresh) own.refresh(own.board);
-    own.board.expire();
-    if (own.board.is_empty()) continue;
-    const Board board = own.board;
+        changed_, lock, [&] { return has_news_ || !may_run_; }, deadline_after(pace_.heartbeat));
+    if (!std::exchange(has_news_, false) && !may_run_) return;
+    const std::string key = prepare_(board_);
+    board_.expire();
+    if (board_.is_empty()) continue;
+    const Board board = board_;
     lock.unlock();
     bool is_sent = false;
     try {
       check_interrupt();
-      own.store->put(own.key, BlobView(board.encode()));
+      store_->put(key, BlobView(board.encode()));
       is_sent = true;
       backoff.reset();
-      own.failures.clear(concat("reports reach ", own.store->name(), " again"));
+      failures_.clear(concat("reports reach ", store_->name(), " again"));
     } catch (const Error& error) {
       check_interrupt();
-      own.failures.report(concat("cannot report to ", own.store->name(),
-                                 ", which does not affect syncing: ", error.what()));
+      failures_.report(concat("cannot report to ", store_->name(),
+                              ", which does not affect syncing: ", error.what()));
     }
     lock.lock();
-    if (!is_sent && !own.may_run) return;
-    own.has_news |= !is_sent;
+    if (!is_sent && !may_run_) return;
+    has_news_ |= !is_sent;
     wait_until(
-        own.changed, lock, [&] { return !own.may_run; },
-        deadline_after(is_sent ? own.pace.gap : backoff.next()));
+        changed_, lock, [&] { return !may_run_; },
+        deadline_after(is_sent ? pace_.gap : backoff.next()));
   }
 }
 

@@ -9,7 +9,7 @@
 namespace weightpulse {
 
 /// Keeps a board in a store, on a thread of its own, so that nobody waits for that store. Threads
-/// may share it. In a forked child it does nothing.
+/// may share it. In a forked child it starts again with an empty board.
 class Courier {
  public:
   struct Pace {
@@ -17,14 +17,16 @@ class Courier {
     Seconds heartbeat;  ///< The most.
   };
   using Edit = std::function<bool(Board&)>;
+  /// Runs before each write. It may edit the board, and returns the key to write that to.
+  using Prepare = std::function<std::string(Board&)>;
 
-  /// `refresh` may edit the board before each write.
-  Courier(std::shared_ptr<Store> store, std::string key, Pace pace, Warn warn, Edit refresh = {});
+  Courier(std::shared_ptr<Store> store, Pace pace, Warn warn, Prepare prepare);
   Courier(const Courier&) = delete;
   Courier& operator=(const Courier&) = delete;
-  ~Courier();
+  ~Courier() { stop(); }
 
-  /// Calls `change` under the lock that `refresh` has too. True means that it is worth sending.
+  /// Calls `change` under the BriefMutex that `prepare` has too. True means that it is worth
+  /// sending.
   void edit(const Edit& change);
   Board board() const;
   /// Lets the thread run, once there is something to send.
@@ -33,11 +35,22 @@ class Courier {
   void stop();
 
  private:
-  struct State;
+  /// With the mutex held.
+  void forget_parent();
   void run();
 
-  const int process_ = ::getpid();
-  std::unique_ptr<State> state_;
+  const std::shared_ptr<Store> store_;
+  const Pace pace_;
+  const Prepare prepare_;
+  TroubleLog failures_;
+
+  mutable BriefMutex mutex_;  ///< Guards the rest.
+  BriefCondition changed_;
+  int process_ = ::getpid();
+  Board board_;
+  bool has_news_ = false;
+  bool may_run_ = true;
+  std::unique_ptr<Task> task_;
 };
 
 }  // namespace weightpulse

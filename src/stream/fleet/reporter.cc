@@ -1,5 +1,7 @@
 #include "stream/fleet/reporter.h"
 
+#include <fstream>
+
 #include "base/clock.h"
 #include "base/crypto.h"
 #include "base/text.h"
@@ -10,10 +12,21 @@ namespace {
 
 constexpr Courier::Pace kWorkerPace = {Seconds(0.02), Seconds(10)};
 
-std::string shortened(std::string_view message) {
-  std::string text = printable(message).substr(0, kMaxWorkerErrorBytes);
-  while (!is_utf8(text)) text.pop_back();
-  return text;
+/// It starts with a count, so that a simulated run lists its reports in the same order each time.
+std::string new_worker_id() {
+  static std::atomic<uint8_t> count = 0;
+  Bytes id = random_bytes(kWorkerIdBytes);
+  id.front() = count++;
+  return to_hex(id);
+}
+
+/// Machines that were cloned share their host name, and containers on one machine share its boot.
+std::string describe_machine() {
+  std::array<char, 256> host = {};
+  ::gethostname(host.data(), host.size() - 1);
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return concat(host.data(), " ", boot);
 }
 
 }  // namespace
@@ -26,30 +39,51 @@ Reporter::Reporter(const std::shared_ptr<Store>& store, const SubscriberOptions&
                                  kMaxWorkerNameBytes, " bytes"));
   }
   const std::string hash = to_hex(sha256(as_bytes(options.name))).substr(0, 32);
-  courier_.emplace(store, concat(kReportsFolder, "/", hash), kWorkerPace, options.stream.warn,
-                   [this](Board& board) { return post(board); });
+  courier_.emplace(store, kWorkerPace, options.stream.warn, [this, hash](Board& board) {
+    post(board);
+    return concat(kReportsFolder, "/", hash, "-", report_.id);
+  });
 }
 
-bool Reporter::post(Board& board) {
+void Reporter::stand_for(const std::filesystem::path& path) {
+  if (!courier_) return;
+  std::error_code failure;
+  const std::filesystem::path real = std::filesystem::weakly_canonical(path, failure);
+  // Without the last slash, a folder would be spelled in two ways.
+  const Sha256 hash = sha256(as_bytes(concat(describe_machine(), (failure ? path : real) / "")));
+  report_.id = to_hex(ByteView(hash).first(kWorkerIdBytes));
+  is_on_disk_ = true;
+}
+
+void Reporter::post(Board& board) {
+  if (process_ != ::getpid() && !is_on_disk_) report_.id = new_worker_id();
+  process_ = ::getpid();
   report_.heard = wall_time();
   report_.made = std::max(report_.heard, report_.made + 0.001);
   board.add(report_);
-  return true;
 }
 
 void Reporter::amend(const std::function<bool()>& change) {
-  if (courier_) courier_->edit([&](Board& board) { return change() && post(board); });
+  if (courier_)
+    courier_->edit([&](Board& board) {
+      if (!change()) return false;
+      post(board);
+      return true;
+    });
 }
 
 void Reporter::note_stream_seen() {
   amend([&] { return report_.made == 0; });
 }
 
-void Reporter::note_version(const std::string& stream, uint64_t sequence, Seconds pause) {
+void Reporter::note_version(const std::string& stream, uint64_t sequence, const std::string& digest,
+                            Seconds pause) {
   amend([&] {
     WorkerStatus& worker = report_.worker;
     const bool had_error = sequence != 0 && !std::exchange(worker.error, "").empty();
-    if (worker.sequence == sequence && report_.stream == stream) return had_error;
+    if (worker.sequence == sequence && report_.stream == stream && report_.digest == digest)
+      return had_error;
+    report_.digest = digest;
     report_.stream = stream;
     worker.sequence = sequence;
     worker.time = wall_time();
@@ -67,8 +101,9 @@ void Reporter::watch(const std::function<void()>& work) {
       if (kind == ErrorKind::kCancelled || (report_.made == 0 && kind != ErrorKind::kTrustError))
         return false;
       // Reports are not encrypted, and a message may name tensors.
-      const std::string text = is_secret_ ? concat(to_string(kind))
-                                          : shortened(concat(to_string(kind), ": ", error.what()));
+      const std::string text = is_secret_
+                                   ? concat(to_string(kind))
+                                   : as_worker_error(concat(to_string(kind), ": ", error.what()));
       return std::exchange(report_.worker.error, text) != text;
     });
     throw;
@@ -76,10 +111,18 @@ void Reporter::watch(const std::function<void()>& work) {
 }
 
 void Reporter::start() {
+  amend([&] {
+    const bool had_ended = std::exchange(report_.has_ended, false);
+    return had_ended || (report_.made != 0 && process_ != ::getpid());
+  });
   if (courier_) courier_->start();
 }
 
 void Reporter::stop() {
+  amend([&] {
+    if (is_on_disk_ || process_ != ::getpid()) return false;
+    return !std::exchange(report_.has_ended, true);
+  });
   if (courier_) courier_->stop();
 }
 

@@ -7,27 +7,37 @@
 namespace weightpulse {
 
 /// What one worker says of itself. With no name, it does nothing. Threads may share it.
+/// A forked child that goes on to fetch is another worker with the same name.
 class Reporter {
  public:
   /// Throws InvalidArgument for a bad name.
   Reporter(const std::shared_ptr<Store>& store, const SubscriberOptions& options);
 
+  /// Before any report. The weights at `path` outlive this process, so every sync of that path on
+  /// this machine is one worker, and none of them ends it.
+  void stand_for(const std::filesystem::path& path);
   /// Until a stream has been seen, nothing is sent: it would create a mistyped folder.
   void note_stream_seen();
-  /// A `sequence` of 0 means that it holds none.
-  void note_version(const std::string& stream, uint64_t sequence, Seconds pause);
+  /// `digest` is as `reported_digest` gives it.
+  void note_version(const std::string& stream, uint64_t sequence, const std::string& digest,
+                    Seconds pause);
+  void note_no_version() { note_version("", 0, "", {}); }
   /// Runs `work`, and notes any error that it throws.
   void watch(const std::function<void()>& work);
   void start();
+  /// Tells the fleet that the worker has ended, until the next `start`.
   void stop();
 
  private:
   /// Sends the report again if `change` returns true.
   void amend(const std::function<bool()>& change);
-  bool post(Board& board);
+  void post(Board& board);
 
   const bool is_secret_;
-  Report report_;  ///< Guarded by the courier.
+  // The courier guards the next three.
+  Report report_;
+  bool is_on_disk_ = false;
+  int process_ = 0;  ///< That which made the last report.
   std::optional<Courier> courier_;
 };
 

@@ -47,6 +47,17 @@ void throw_empty(const StreamContext& context) {
                         "; check the URL, or wait for the trainer"));
 }
 
+void throw_wiped(const StreamContext& context) {
+  throw Conflict(concat(context.store().name(),
+                        " was wiped or replaced under this publisher; start a new one"));
+}
+
+void throw_beaten(const StreamContext& context, const Record& rival) {
+  throw Conflict(concat("another publisher committed version ", rival.version.sequence, " (step ",
+                        rival.version.step, ") to ", context.store().name(),
+                        "; only one may publish to a stream, so stop one or use another URL"));
+}
+
 void check_can_write(const StreamContext& context, const Record& head) {
   if (head.is_signed && !context.keyring().signs()) {
     throw TrustError(concat(context.store().name(),

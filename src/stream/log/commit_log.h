@@ -27,6 +27,9 @@ bool create_sealed(const StreamContext& context, const std::string& key, ByteVie
 /// Throws TrustError if what we write would break a signed stream for its readers.
 void check_can_write(const StreamContext& context, const Record& head);
 [[noreturn]] void throw_empty(const StreamContext& context);
+/// Both throw Conflict, for a publisher whose stream is no longer its own.
+[[noreturn]] void throw_wiped(const StreamContext& context);
+[[noreturn]] void throw_beaten(const StreamContext& context, const Record& rival);
 
 /// The stored bytes of a record or catalog.
 std::optional<Bytes> get_sealed(const StreamContext& context, const std::string& key,

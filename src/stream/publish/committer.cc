@@ -38,21 +38,13 @@ Committer::Committer(const StreamContext& context, const PublisherOptions& optio
   }
 }
 
-void Committer::throw_beaten(const Record& rival) const {
-  throw Conflict(concat("another publisher committed version ", rival.version.sequence, " (step ",
-                        rival.version.step, ") to ", context_.store().name(),
-                        "; only one may publish to a stream, so stop one or use another URL"));
-}
-
 void Committer::refresh() {
   const std::optional<Record> newest = find_newest(context_);
   if (head_ && (!newest || newest->stream != head_->stream ||
-                newest->version.sequence < head_->version.sequence)) {
-    throw Conflict(concat(context_.store().name(),
-                          " was wiped or replaced under this publisher; start a new one"));
-  }
+                newest->version.sequence < head_->version.sequence))
+    throw_wiped(context_);
   if (newest && newest->writer != id_ && (!head_ || newest->hash != head_->hash))
-    throw_beaten(*newest);
+    throw_beaten(context_, *newest);
   if (newest && (!head_ || newest->hash != head_->hash)) audit_.note_commit(*newest);
   head_ = newest;
 }
@@ -114,7 +106,7 @@ const Record& Committer::commit(const Draft& draft,
 
   Bytes sealed;
   Record stored = commit_record(context_, record, sealed);
-  if (stored.writer != id_) throw_beaten(stored);
+  if (stored.writer != id_) throw_beaten(context_, stored);
   if (stored.hash != to_hex(sha256(sealed))) {
     throw StoreError("an earlier commit that seemed to fail has landed after all; publish again");
   }

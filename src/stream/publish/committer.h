@@ -22,6 +22,7 @@ class Committer {
   Committer(const StreamContext& context, const PublisherOptions& options);
 
   const std::optional<Record>& head() const { return head_; }
+  const std::string& id() const { return id_; }
   Attacher& attacher() { return attacher_; }
 
   /// Finds out what a failed commit really did. Throws Conflict if somebody else has committed.
@@ -46,7 +47,6 @@ class Committer {
 
  private:
   void check_unchanged();
-  [[noreturn]] void throw_beaten(const Record& rival) const;
   uint64_t join_bytes(const Record& record);
 
   const StreamContext& context_;

@@ -1,7 +1,7 @@
 // What a writer can learn of its workers.
 #include "base/clock.h"
+#include "base/text.h"
 #include "group/collectives.h"
-#include "stream/fleet/status.h"
 #include "stream/publish/writer.h"
 
 namespace weightpulse {
@@ -33,7 +33,7 @@ std::vector<WorkerStatus> Writer::workers() {
   std::vector<WorkerStatus> workers;
   call([&] {
     run_patiently(*group_, size_, [&] {
-      if (committer_) workers = read_workers(*context_);
+      if (overseer_) workers = overseer_->workers();
     });
     const std::vector<Bytes> all = exchange_written(*group_, [&](WireWriter& out) {
       for (const WorkerStatus& worker : std::exchange(workers, {})) write_worker(worker, out);
@@ -51,7 +51,7 @@ bool Writer::wait_for(uint64_t sequence, std::optional<uint64_t> workers, Second
   std::atomic<Verdict> own = Verdict::kWaiting;
   const auto watch = [&] {
     const Seconds period(context_->store().is_local() ? 0.02 : 0.2);
-    while (!have_reached(read_workers(*context_), sequence, workers)) {
+    while (!overseer_->have_reached(sequence, workers)) {
       if (Clock::now() >= deadline) return Verdict::kTimedOut;
       pause_for(std::min<Seconds>(period, deadline - Clock::now()));
     }
@@ -65,7 +65,11 @@ bool Writer::wait_for(uint64_t sequence, std::optional<uint64_t> workers, Second
     call([&] {
       if (sequence == 0) throw InvalidArgument("sequence numbers start at 1");
       if (!(timeout >= Seconds(0))) throw InvalidArgument("the timeout must be 0 s or more");
-      if (committer_ && !watcher) watcher.emplace([&] { own = watch(); });
+      if (workers > kMaxWorkers) {
+        throw InvalidArgument(concat("cannot wait for ", *workers,
+                                     " workers, since the limit on reports is ", kMaxWorkers));
+      }
+      if (overseer_ && !watcher) watcher.emplace([&] { own = watch(); });
       if (watcher && size_ > 1) watcher->wait(kGroupPoll);
       if (watcher && watcher->failure()) std::rethrow_exception(watcher->failure());
       throw_failed_upload();

@@ -58,6 +58,7 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
     run_patiently(*group_, size_, [&] {
       if (group_->rank() == 0) committer_.emplace(*context_, options_);
     });
+    if (committer_) overseer_.emplace(*context_, committer_->id());
     find_tensors();
     upkeep_.emplace(*context_, is_on_threads());
     queue_ = &queue_owner_.emplace(
@@ -75,6 +76,7 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
                              .upload = [this](Job& job) { upload(job); }},
         is_on_threads());
     if (!committer_ || !committer_->head()) return;
+    overseer_->note_commit(*committer_->head());
     queue_->confirm(committer_->head()->version);
     if (baseline_->is_kept()) committer_->doubt_join_cost();
   });
@@ -104,9 +106,18 @@ void Writer::describe(ModelDescription model) {
   model_ = std::make_shared<ModelDescription>(std::move(model));
 }
 
-void Writer::call(const std::function<void()>& work) {
+void Writer::refuse_forked_child() const {
   if (in_forked_child())
     throw InvalidArgument("a Publisher cannot be used after a fork; create one in this process");
+}
+
+uint64_t Writer::backlog() const {
+  refuse_forked_child();
+  return queue_->backlog();
+}
+
+void Writer::call(const std::function<void()>& work) {
+  refuse_forked_child();
   const auto lock = calls_.acquire();
   group_->together(work);
 }
@@ -459,7 +470,9 @@ void Writer::advance(Job& job) {
 void Writer::upload(Job& job) {
   job.store_parts();
   if (!committer_) return baseline_->bound_frozen();
-  queue_->confirm(committer_->commit(job.draft(), job.model()).version);
+  const Record& record = committer_->commit(job.draft(), job.model());
+  overseer_->note_commit(record);
+  queue_->confirm(record.version);
   // No step is compared meanwhile, so workers need not wait for the snapshot.
   if (!is_on_threads()) advance(job);
   job.edits() = {};

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "stream/fleet/overseer.h"
 #include "stream/publish/baseline.h"
 #include "stream/publish/intake.h"
 #include "stream/publish/upkeep.h"
@@ -38,7 +39,7 @@ class Writer {
   Published publish_in_turn(const std::function<void(StepIntake&)>& fill, int64_t step, bool anchor,
                             std::string_view metadata);
   std::optional<Version> flush();
-  uint64_t backlog() const { return queue_->backlog(); }
+  uint64_t backlog() const;
 
   // These two are in oversight.cc.
   std::vector<WorkerStatus> workers();
@@ -60,6 +61,7 @@ class Writer {
   };
 
   void find_tensors();
+  void refuse_forked_child() const;
   void call(const std::function<void()>& work);
   /// Whether every rank can go straight to a patch.
   bool is_routine(int64_t step, bool anchor, bool fits_plan);
@@ -109,6 +111,7 @@ class Writer {
   Mutex calls_;
   std::optional<StreamContext> context_;
   std::optional<Committer> committer_;  ///< The uploader's while the queue is busy.
+  std::optional<Overseer> overseer_;    ///< Rank 0's.
   std::unique_ptr<Baseline> baseline_;
   std::optional<Fitted> fitted_;
   std::vector<uint32_t> last_counts_;  ///< See Diff::Options.

@@ -14,10 +14,12 @@ HeadTracker::HeadTracker(const StreamContext& context, std::optional<Seconds> ma
   if (max_age_ && !(max_age_->count() >= 0)) throw InvalidArgument("max_age must be 0 s or more");
 }
 
-void HeadTracker::remember(const std::string& stream, uint64_t sequence) {
+void HeadTracker::remember(const std::string& stream, uint64_t sequence,
+                           const std::optional<Version>& held) {
   if (stream_.empty()) stream_ = stream;
   if (stream != stream_ || sequence <= highest_) return;
   highest_ = sequence;
+  highest_time_ = held && held->sequence == sequence ? std::optional(held->time) : std::nullopt;
   newest_.reset();
   sealed_.reset();
 }
@@ -38,6 +40,18 @@ std::string HeadTracker::describe_rollback() const {
                 highest_, " was seen before: a stale cache or a rollback");
 }
 
+/// A stale cache serves a head that was committed before the newest. After a rollback, a new
+/// trainer commits the old numbers again, later. Under one number, the later of two versions is
+/// followed.
+bool HeadTracker::has_diverged(const Record& offered) const {
+  const Version& version = offered.version;
+  if (!highest_time_ || version.sequence > highest_) return false;
+  // One writer never goes back, whatever its clock does.
+  if (newest_ && newest_->writer == offered.writer) return false;
+  if (version.sequence < highest_) return version.time > *highest_time_;
+  return newest_ && version.digest != newest_->version.digest && version.time < *highest_time_;
+}
+
 void HeadTracker::take(std::optional<Bytes> sealed) {
   std::optional<Record> record;
   if (sealed) record = open_head(context_, *sealed);
@@ -47,6 +61,12 @@ void HeadTracker::take(std::optional<Bytes> sealed) {
                ", not ", quote(stream_), "); ", remedy_);
     if (context_.keyring().checks_signatures()) throw TrustError(message);
     throw Conflict(message);
+  }
+  if (record && has_diverged(*record)) {
+    throw TrustError(concat(context_.store().name(), " offers a version ", record->version.sequence,
+                            " that does not lead to version ", highest_,
+                            ", which was seen before: a trainer has published after a rollback; ",
+                            remedy_));
   }
   if (emptiness_ && record) {
     emptiness_->clear(context_.store().name() + " now holds a stream");
@@ -61,20 +81,30 @@ void HeadTracker::take(std::optional<Bytes> sealed) {
     if (is_new) context_.warn(describe_rollback() + "; keeping the newer one");
     return;
   }
-  if (record) stream_ = record->stream;
+  if (record) {
+    stream_ = record->stream;
+    highest_time_ = record->version.time;
+  }
   highest_ = offered_;
   newest_ = std::move(record);
 }
 
-std::optional<Record> HeadTracker::wait(uint64_t after, Seconds timeout) {
+std::optional<Record> HeadTracker::wait(uint64_t after, Seconds timeout,
+                                        const std::optional<Digest>& held) {
+  const auto has_news = [&] {
+    if (!newest_) return false;
+    const Version& version = newest_->version;
+    return version.sequence > after ||
+           (version.sequence == after && held && version.digest != *held);
+  };
   const auto deadline = deadline_after(timeout);
   // If we already know of a newer version, we only look whether there is a newer one still.
-  Seconds left = newest_ && newest_->version.sequence > after ? Seconds(0) : timeout;
+  Seconds left = has_news() ? Seconds(0) : timeout;
   do {
     if (max_age_) left = std::min(left, *max_age_);
     take(context_.store().watch(key_names::kHead, key_names::kMaxRecordBytes, sealed_, left));
     if (newest_) check_age(newest_->version);
-    if (newest_ && newest_->version.sequence > after) return newest_;
+    if (has_news()) return newest_;
     left = deadline - Clock::now();
   } while (left > Seconds(0));
   return std::nullopt;

@@ -5,6 +5,7 @@
 #include "base/backoff.h"
 #include "base/clock.h"
 #include "base/text.h"
+#include "stream/fleet/lineage.h"
 
 namespace weightpulse {
 namespace {
@@ -26,7 +27,7 @@ class Reader::Using {
  public:
   Using(Reader& reader, Use use) : reader_(reader) {
     std::unique_lock lock(reader.mutex_);
-    if (reader.use_ != Use::kNone) check_not_forked(reader.using_process_);
+    reader.check_not_abandoned();
     wait_until(reader.changed_, lock, [&] {
       return reader.use_ == Use::kNone && (use == Use::kWriting || reader.waiting_commits_ == 0);
     });
@@ -89,7 +90,7 @@ class Reader::Attempt {
       // Neither the version nor an update that builds on it can be trusted now.
       const std::scoped_lock lock(reader_.mutex_);
       reader_.version_.reset();
-      reader_.reporter_.note_version("", 0, {});
+      reader_.reporter_.note_no_version();
       epoch_ = ++reader_.epoch_;
     });
     return held;
@@ -193,7 +194,7 @@ Reader::Reader(std::shared_ptr<Store> store, SubscriberOptions options, const fs
 
 void Reader::keep_to(const Holder::Note& note, std::string remedy) {
   tracker_.set_remedy(std::move(remedy));
-  tracker_.remember(note.stream, note.highest);
+  tracker_.remember(note.stream, note.highest, note.version);
 }
 
 void Reader::stop_download() {
@@ -209,11 +210,12 @@ void Reader::attach(Holder& holder) {
     });
 }
 
-std::optional<Record> Reader::wait_for_head(uint64_t after, Seconds timeout) {
+std::optional<Record> Reader::wait_for_head(uint64_t after, Seconds timeout,
+                                            const std::optional<Digest>& held) {
   const auto leave = [](Reader* reader) { reader->is_awaiting_news_ = false; };
   const std::unique_ptr<Reader, decltype(leave)> waiting(this, leave);
   is_awaiting_news_ = timeout > Seconds(0);
-  return context_.background().run([=, this] { return tracker_.wait(after, timeout); });
+  return context_.background().run([=, this] { return tracker_.wait(after, timeout, held); });
 }
 
 Record Reader::current_head(Seconds timeout) {
@@ -227,9 +229,9 @@ std::optional<Record> Reader::await_head(const Request& request) {
   if (request.tag && (request.sequence || request.step))
     throw InvalidArgument("a tag names a version by itself, with no step or sequence number");
   if (request.kind == Request::kCurrent && !request.sequence) return current_head(request.timeout);
-  const uint64_t own =
-      request.kind == Request::kNews ? settled().first.value_or(Version()).sequence : 0;
-  if (!request.sequence) return wait_for_head(own, request.timeout);
+  const Version own =
+      request.kind == Request::kNews ? settled().first.value_or(Version()) : Version();
+  if (!request.sequence) return wait_for_head(own.sequence, request.timeout, own.digest);
   // The head is read even for the committed version, since the stream may have been replaced.
   std::optional<Record> head = wait_for_head(*request.sequence - 1, request.timeout);
   if (!head && request.kind == Request::kCurrent) current_head(Seconds(0));
@@ -237,7 +239,14 @@ std::optional<Record> Reader::await_head(const Request& request) {
   if (!head)
     throw NotFound(
         concat(context_.store().name(), " does not offer version ", *request.sequence, " yet"));
-  return request.sequence == own ? std::nullopt : head;
+  return request.sequence == own.sequence && !is_replaced(own, *head) ? std::nullopt : head;
+}
+
+bool Reader::is_replaced(const Version& held, const Record& head) {
+  if (head.version.sequence == held.sequence) return head.version.digest != held.digest;
+  const std::vector<Record> kept = context_.background().run(
+      [=, this] { return read_kept_records(context_, head.stream, {held.sequence}); });
+  return !kept.empty() && kept.front().version.digest != held.digest;
 }
 
 std::optional<Reader::Ticket> Reader::fetch(Holder& holder, const Request& request) {
@@ -280,7 +289,7 @@ std::optional<Reader::Ticket> Reader::fetch_locked(Holder& holder, const Request
   const std::optional<Holder::Note> note = holder.lock();
   if (note && note->stream == head->stream && note->highest > head->version.sequence) {
     // Either another process has gone further since we looked, or the store has gone back.
-    tracker_.remember(note->stream, note->highest);
+    tracker_.remember(note->stream, note->highest, note->version);
     head = current_head(Seconds(0));
   }
   std::optional<Ticket> ticket;
@@ -340,13 +349,17 @@ void Reader::reach(Record head, const Request& request,
 
 void Reader::commit(Ticket& ticket, const std::function<void()>& write) {
   std::optional<Using> writing;
+  std::unique_lock lock(mutex_);
+  check_not_abandoned();
+  using_process_ = ::getpid();
+  ++waiting_commits_;
+  lock.unlock();
   {
     const auto leave = [](Reader* reader) { --reader->waiting_commits_; };
-    ++waiting_commits_;
     const std::unique_ptr<Reader, decltype(leave)> waiting(this, leave);
     writing.emplace(*this, Use::kWriting);
   }
-  std::unique_lock lock(mutex_);
+  lock.lock();
   if (ticket.epoch != epoch_) {
     throw Conflict(
         concat("the update to version ", ticket.synced.version.sequence,
@@ -360,7 +373,7 @@ void Reader::commit(Ticket& ticket, const std::function<void()>& write) {
     try {
       reporter_.watch(write);
     } catch (...) {
-      reporter_.note_version("", 0, {});
+      reporter_.note_no_version();
       throw;
     }
     ticket.synced.pause = Clock::now() - started;
@@ -370,23 +383,29 @@ void Reader::commit(Ticket& ticket, const std::function<void()>& write) {
 }
 
 void Reader::announce(const Ticket& ticket) {
+  const Version& version = ticket.synced.version;
+  const std::string digest = reported_digest(context_.keyring(), version.digest);
   const std::scoped_lock lock(mutex_);
-  if (version_ == ticket.synced.version)
-    reporter_.note_version(ticket.stream, ticket.synced.version.sequence, ticket.synced.pause);
+  if (version_ == version)
+    reporter_.note_version(ticket.stream, version.sequence, digest, ticket.synced.pause);
 }
 
 void Reader::forget() {
   const std::scoped_lock lock(mutex_);
   version_.reset();
-  reporter_.note_version("", 0, {});
+  reporter_.note_no_version();
   ++epoch_;
 }
 
 std::pair<std::optional<Version>, uint64_t> Reader::settled() {
   std::unique_lock lock(mutex_);
-  if (use_ != Use::kNone) check_not_forked(using_process_);
+  check_not_abandoned();
   wait_until(changed_, lock, [&] { return use_ != Use::kWriting && waiting_commits_ == 0; });
   return {version_, epoch_};
+}
+
+void Reader::check_not_abandoned() const {
+  if (use_ != Use::kNone || waiting_commits_ != 0) check_not_forked(using_process_);
 }
 
 bool Reader::expects_commit() const {

@@ -72,13 +72,18 @@ class Reader {
 
   /// The version and the epoch, once no commit is under way.
   std::pair<std::optional<Version>, uint64_t> settled();
+  /// With the mutex held. Throws in a child that was forked while the weights were in use.
+  void check_not_abandoned() const;
   /// Whether the last ticket may still be committed.
   bool expects_commit() const;
   std::optional<Ticket> fetch_in_time(Holder& holder, const Request& request);
   std::optional<Ticket> fetch_locked(Holder& holder, const Request& request);
-  std::optional<Record> wait_for_head(uint64_t after, Seconds timeout);
+  std::optional<Record> wait_for_head(uint64_t after, Seconds timeout,
+                                      const std::optional<Digest>& held = {});
   Record current_head(Seconds timeout);
   std::optional<Record> await_head(const Request& request);
+  /// Whether the stream now has other weights under the number of `held`, as after a rollback.
+  bool is_replaced(const Version& held, const Record& head);
   /// Calls `attempt` with the record to reach, again for a few seconds if an object is missing.
   void reach(Record head, const Request& request,
              const std::function<void(const Routes&, const Record&)>& attempt);
@@ -93,10 +98,10 @@ class Reader {
   uint64_t offered_epoch_ = 0;  ///< Of the last ticket.
   std::atomic<bool> is_awaiting_news_ = false;
 
-  mutable std::mutex mutex_;  ///< Guards the rest.
-  std::condition_variable changed_;
+  mutable BriefMutex mutex_;  ///< Guards the rest.
+  BriefCondition changed_;
   Use use_ = Use::kNone;
-  int using_process_ = 0;
+  int using_process_ = 0;  ///< That of the use, and of the waiting commits.
   std::atomic<int> waiting_commits_ = 0;
   std::optional<Version> version_;
   uint64_t epoch_ = 1;  ///< Counts what has been done to the weights.

@@ -27,6 +27,7 @@ class FolderReader {
             reader_.context(), gguf_ ? state_folder_of(*gguf_) : target,
             options_.as_published ? SyncedFolder::Use::kAsPublished : SyncedFolder::Use::kModel) {
     reader_.keep_to(folder_.note(), concat("delete ", folder_.note_path(), " to follow it"));
+    reader_.reporter().stand_for(path());
     if (is_frugal()) reader_.context().store().limit_connections(1);
   }
 
