@@ -24,7 +24,7 @@ std::optional<Record> Overseer::stored_head() const {
   return sealed ? std::optional(open_head(context_, *sealed)) : std::nullopt;
 }
 
-const Record& Overseer::newest_of(const Record& last, const std::optional<Record>& head) const {
+Record Overseer::newest_of(const Record& last, const std::optional<Record>& head) const {
   return head && head->writer == writer_ && head->version.sequence > last.version.sequence ? *head
                                                                                            : last;
 }

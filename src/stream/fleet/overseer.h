@@ -30,8 +30,8 @@ class Overseer {
   /// `last` must have been taken before `head` was read.
   void check_stream_is_own(const std::optional<Record>& last,
                            const std::optional<Record>& head) const;
-  /// A commit reaches the store's head before `note_commit`, and may never reach that.
-  const Record& newest_of(const Record& last, const std::optional<Record>& head) const;
+  /// The publisher's newest record. That is `head` if a commit has landed but is not yet noted.
+  Record newest_of(const Record& last, const std::optional<Record>& head) const;
 
   const StreamContext& context_;
   const std::string writer_;
