@@ -138,9 +138,13 @@ def test_a_tensor_that_is_saved_twice_reaches_a_module(tmp_path):
     trainer = rearranged(AlsoTransposed(), sources=["plain.weight", "turned.weight"])
     subscriber = wp.Subscriber(tmp_path, worker := build("dense"))
     with wp.Publisher(tmp_path) as publisher:
-        for step in range(2):
+        for step in range(3):
             publisher.publish(nudge(trainer), step)
-            subscriber.sync()
+            # The host keeps a copy of this tensor, and a fetch must not go by that copy.
+            if step == 2:
+                for name, parameter in worker.named_parameters():
+                    parameter.data += "q_proj" in name
+            subscriber.fetch().commit()
             assert held(worker) == held(trainer)
 
 

@@ -34,6 +34,7 @@ class FolderReader {
       reader_.context().store().limit_connections(1);
       reader_.spare_memory();
     }
+    reader_.reporter().stand_for(path());
   }
 
   Synced sync_once() {
