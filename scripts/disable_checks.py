@@ -60,6 +60,35 @@ CHECKS = [
     ("stream/publish/shard_plan.cc", "end != held.info.bytes()", "Shards*"),
     ("stream/maintain/retention.cc", "key.starts_with(object.key)", "Simul*"),
     ("stream/publish/snapshot_baseline.cc", "is_straddled(chain, part)", "*ResumesByPatches*"),
+    ("checkpoint/files.cc", "now.written != stamps_[number].written", "ProvedFiles*"),
+    ("checkpoint/files.cc", "is_unfinished() || may_be_partial", "ProvedFiles*"),
+    ("stream/subscribe/file_holder.cc", "now != stamps_", "ProvedFiles*"),
+    (
+        "stream/subscribe/journal.cc",
+        "file.stamp().identity != files.stamps()[number].identity",
+        "ProvedFiles*",
+    ),
+    ("stream/subscribe/journal.cc", "!can_write_in_place(files)", "ProvedFiles*"),
+    ("stream/subscribe/journal.cc", "now->identity != opened.identity", "ProvedFiles*"),
+    (
+        "stream/subscribe/journal.cc",
+        "replay_journal(files, journal, targets, {execution.threads}).after != journal.target()",
+        "ProvedFiles*",
+    ),
+    ("stream/subscribe/synced_folder.cc", "context_.keyring().checks_signatures()", "ProvedFiles*"),
+    ("stream/fleet/lineage.cc", "known->second != report.digest", "Reports*"),
+    ("stream/fleet/lineage.cc", "claimed > lineage->newest", "Reports*"),
+    ("stream/fleet/overseer.cc", "head->writer != writer_", "Reports*"),
+    (
+        "stream/fleet/overseer.cc",
+        "highest_listed(context_, key_names::kVersions) < last->version.sequence",
+        "Reports*",
+    ),
+    ("stream/fleet/board.cc", "reports_.size() == kMaxWorkers", "Board*:Reports*"),
+    ("stream/read/head_tracker.cc", "record && has_diverged(*record)", "Reports*"),
+    ("stream/read/reader.cc", "kept.front().version.digest != held.digest", "Reports*"),
+    ("stream/read/reader.cc", "use_ != Use::kNone || waiting_commits_ != 0", "Forks*"),
+    ("base/fork.cc", "delaying_threads != own_share()", "Forks*"),
 ]
 
 

@@ -1,6 +1,5 @@
 """Shards of plain tensors, and replicas that differ. Every rank of ranks.py runs these."""
 
-
 import pytest
 import torch
 import torch.distributed as dist

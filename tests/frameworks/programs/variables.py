@@ -34,10 +34,13 @@ def fit(url):
     checked = []
 
     def check(batch, logs):
+        worker.weights[-1].assign(worker.weights[-1] + 1)
         before = bits(worker)
         update = subscribers[0].fetch()
         assert bits(worker) == before != bits(model)
         update.commit()
+        assert update.info.pause_seconds > 0
+        assert update.info.repaired == bool(checked)
         subscribers[1].sync()
         checked.append(bits(worker) == bits(plain) == bits(model))
 
