@@ -1,14 +1,25 @@
 """A store on any fsspec file system, such as Google Cloud Storage or Azure."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from fsspec.core import url_to_fs
+from fsspec.spec import AbstractBufferedFile
 
 from weightpulse._errors import InvalidArgument
 
 __all__ = ["FsspecStore"]
+
+
+def _abandon(file: Any) -> None:
+    """Azure's files ignore `autocommit`: closing or collecting one commits what it has so far."""
+    if isinstance(file, AbstractBufferedFile):
+        file.closed = True
+    else:
+        file.close()
+    file.discard()
 
 
 class FsspecStore:
@@ -43,21 +54,38 @@ class FsspecStore:
             return None
 
     def put(self, key: str, chunks: Iterable[bytes]) -> None:
-        rest = iter(chunks)
+        path, rest = f"{self._root}/{key}", iter(chunks)
         first = list(islice(rest, 2))
         if len(first) < 2:
-            self._fs.pipe_file(f"{self._root}/{key}", b"".join(first))
+            self._fs.pipe_file(path, b"".join(first))
             return
-        # Closing a file would otherwise commit it, also after an error.
-        file = self._fs.open(f"{self._root}/{key}", "wb", autocommit=False)
+        before, written = self._size_of(path), 0
+        file = self._fs.open(path, "wb", autocommit=False)
         try:
-            with file:
-                for chunk in chain(first, rest):
-                    file.write(chunk)
+            for chunk in chain(first, rest):
+                file.write(chunk)
+                written += len(chunk)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                _abandon(file)
+            # A file system that writes in place has left the start of the object.
+            with contextlib.suppress(Exception):
+                left = self._size_of(path)
+                if left is not None and left != before and left <= written:
+                    self.remove(key)
+            raise
+        try:
+            file.close()
         except BaseException:
             file.discard()
             raise
         file.commit()
+
+    def _size_of(self, path: str) -> int | None:
+        try:
+            return int(self._fs.size(path))
+        except FileNotFoundError:
+            return None
 
     def create(self, key: str, chunks: Iterable[bytes]) -> bool:
         try:

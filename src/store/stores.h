@@ -22,6 +22,11 @@ inline constexpr const char* kAwayHeader = "weightpulse-upstream-away";
 /// The one key that whoever may read a store can always read.
 inline constexpr const char* kHeadKey = "head";
 
+/// Whether a key is ever replaced, so that no cache may keep it: those at the top, and tags.
+inline bool is_replaceable(std::string_view key) {
+  return key.find('/') == std::string_view::npos || key.starts_with("tags/");
+}
+
 /// The one folder that workers write to. Over HTTP it lists one key, which has all its reports.
 inline constexpr const char* kReportsFolder = "workers";
 inline constexpr const char* kAllReportsKey = "workers/all";

@@ -1,9 +1,13 @@
 """One suite for every store. A read-only store is filled through the store behind it."""
 
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 import weightpulse as wp
 from support.programs import cli
@@ -142,3 +146,47 @@ def test_a_python_store_that_raises_gives_a_store_error(tmp_path):
         wp.Publisher(Broken(f"memory://{tmp_path}")) as publisher,
     ):
         publisher.publish(Trainer().weights(), step=0)
+
+
+class CommitsOnClose(AbstractBufferedFile):
+    """Stages blocks, and ignores `autocommit`, as Azure's files do."""
+
+    staged = b""
+
+    def _upload_chunk(self, final=False):
+        self.staged += self.buffer.getvalue()
+        if final:
+            self.fs.pipe_file(self.path, self.staged)
+
+
+@pytest.mark.parametrize("is_staged", [False, True], ids=["in place", "staged"])
+def test_an_upload_through_fsspec_that_fails_leaves_no_part(is_staged, tmp_path):
+    class Files(MemoryFileSystem):
+        protocol = "files"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("files://"))
+
+        def pipe_file(self, path, value, **options):
+            MemoryFileSystem().pipe_file(path, value, **options)
+
+        def open(self, path, mode, **options):
+            if is_staged:
+                return CommitsOnClose(self, path, mode)
+            return super().open(path, mode)
+
+    def failing():
+        yield from (b"one", b"two")
+        raise OSError("the disk is gone")
+
+    fsspec.register_implementation("files", Files, clobber=True)
+    store = FsspecStore(f"files://{tmp_path}")
+    store.put(OTHER, [b"one", b"two", b"three"])
+    assert store.get(OTHER) == b"onetwothree"
+    for key in (KEY, OTHER):
+        with pytest.raises(OSError, match="disk is gone"):
+            store.put(key, failing())
+    gc.collect()
+    assert store.get(KEY) is None
+    assert store.get(OTHER) == (b"onetwothree" if is_staged else None)

@@ -94,12 +94,14 @@ def test_a_worker_needs_no_right_to_list(bucket):
 def test_only_what_changes_is_marked_for_caches(bucket):
     Run(URL, background=False).publish(2)
     wp.merge(URL, anchor=True)
+    wp.tag(URL, "created")
+    wp.tag(URL, "put", force=True)
     marked = {
-        path
+        path.removeprefix("/bucket/run/")
         for verb, path, headers in bucket.requests
         if verb == "PUT" and headers["Cache-Control"] == "no-cache"
     }
-    assert marked == {"/bucket/run/head", "/bucket/run/catalog"}
+    assert marked == {"head", "catalog", "tag-list", "tags/created", "tags/put"}
 
 
 def test_a_store_without_conditional_writes_takes_a_single_writer(bucket):

@@ -69,11 +69,7 @@ class S3Store final : public Store {
     return expect_success("read", key, std::move(response)).body;
   }
 
-  void put(const std::string& key, const Blob& bytes) override {
-    // The keys at the top are the ones that change. A CDN would otherwise keep them for a day.
-    write(key, bytes,
-          key.find('/') == std::string::npos ? Headers{{"cache-control", "no-cache"}} : Headers());
-  }
+  void put(const std::string& key, const Blob& bytes) override { write(key, bytes, {}); }
 
   bool create(const std::string& key, const Blob& bytes) override {
     return write(key, bytes, {{"if-none-match", "*"}});
@@ -183,10 +179,13 @@ class S3Store final : public Store {
 
   /// Returns false if the condition failed.
   bool write(const std::string& key, const Blob& bytes, const Headers& condition) {
+    Headers headers = condition;
+    // A CDN would otherwise keep it for a day.
+    if (is_replaceable(key)) headers["cache-control"] = "no-cache";
     HttpResponse response;
     if (bytes.size() <= 2 * kPartBytes) {
       const Bytes body = bytes.read_all();
-      response = send({.method = "PUT", .url = url_of(key), .headers = condition, .body = body});
+      response = send({.method = "PUT", .url = url_of(key), .headers = headers, .body = body});
     } else {
       response = write_in_parts(key, bytes, condition);
     }
