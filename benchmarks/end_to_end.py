@@ -120,7 +120,7 @@ class Trainer:
                 publisher = weightpulse.Publisher(url, codec=method.codec, threads=1)
                 self._publishers[method] = stack.enter_context(publisher)
                 publisher.publish(self.sides[0], 0)
-                stack.enter_context(weightpulse.Server(url, host=TRAINER, port=port))
+                stack.enter_context(weightpulse.Server(url, host=TRAINER, port=port, public=True))
         with (folder / "buffer").open("wb") as buffer:
             buffer.truncate(5 * size_of(self.sides[0]) + 2**20)
         with socket.create_server((TRAINER, PEER_PORT)) as listener:

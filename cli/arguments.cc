@@ -1,5 +1,6 @@
 #include "arguments.h"
 
+#include <algorithm>
 #include <charconv>
 #include <fstream>
 
@@ -73,6 +74,8 @@ void StreamArguments::attach_writer(Command& command) {
 }
 
 StreamOptions StreamArguments::options(Console& console) const {
+  if (std::ranges::count(trust, "") != 0)
+    throw InvalidArgument("--trust: the value is empty; is a variable unset?");
   return {sign_key,
           {trust.begin(), trust.end()},
           secret,
@@ -97,17 +100,23 @@ SubscriberOptions SubscriberArguments::subscriber(Console& console) const {
 }
 
 Retention RetentionArguments::retention(const Command& command) const {
-  return {versions, anchors, Seconds(grace),
-          command.has("--keep-versions") || command.has("--keep-anchors")};
+  Retention given;
+  if (command.has("--keep-versions")) given.versions = versions;
+  if (command.has("--keep-anchors")) given.anchors = anchors;
+  if (command.has("--grace")) given.grace = Seconds(grace);
+  return given;
 }
 
 void RetentionArguments::attach(Command& command) {
-  command.optional(
-      "--keep-versions", versions,
-      "Keep at least this many of the newest versions (a stream remembers its publisher's choice)");
+  command.optional("--keep-versions", versions,
+                   "Keep at least this many of the newest versions (default: as last published, "
+                   "which may be all; at first 100)");
   command.optional("--keep-anchors", anchors,
-                   "Keep at least this many anchors, and all since the oldest");
-  command.optional("--grace", grace, "Seconds between withdrawing a version and deleting it");
+                   "Keep at least this many anchors, and all since the oldest (default: as last "
+                   "published; at first 2)");
+  command.optional("--grace", grace,
+                   "Seconds between withdrawing a version and deleting it (default: as last "
+                   "published; at first 600)");
 }
 
 VersionName parse_version_name(const std::string& text) {

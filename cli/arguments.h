@@ -55,11 +55,12 @@ struct SubscriberArguments : StreamArguments {
 };
 
 struct RetentionArguments {
-  uint64_t versions = Retention().versions;
-  uint64_t anchors = Retention().anchors;
-  double grace = Retention().grace.count();
+  uint64_t versions = 0;
+  uint64_t anchors = 0;
+  double grace = 0;
 
   void attach(Command& command);
+  /// Has only the fields that the command line gave.
   Retention retention(const Command& command) const;
 };
 

@@ -30,12 +30,15 @@ void define_publish(Command& command) {
                "Promise that nobody else publishes, so that the store needs no create-only writes");
   given.stream.attach_writer(command);
   command.run = [&command, &given, &console = command.console()] {
+    Retention retention = given.retention.retention(command);
+    if (given.keep_all && retention.versions)
+      throw InvalidArgument("--keep-all keeps every version, so it takes no --keep-versions");
+    if (given.keep_all) retention.versions = UINT64_MAX;
     const PublisherOptions options = {
         .codec = parse_codec(given.diff.codec),
         .cast = given.diff.cast.cast(),
         .files = given.files,
-        .retention =
-            given.keep_all ? std::nullopt : std::optional(given.retention.retention(command)),
+        .retention = retention,
         .single_writer = given.single_writer,
         .stream = given.stream.options(console),
     };

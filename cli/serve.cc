@@ -14,10 +14,13 @@ void define_serve(Command& command) {
   auto& given = command.state<Arguments>();
   command.required("URL", given.store.url,
                    "The stream; one that is not local is relayed through a cache");
-  command.optional("--host", given.server.host, "The address to listen on; 0.0.0.0 for all");
+  command.optional("--host", given.server.host,
+                   "The address to listen on; 0.0.0.0 for all. Beyond loopback, give --token-file");
   command.optional("--port", given.server.port, "The port; 0 takes a free one");
   command.protection("--token-file", given.token_file,
                      "Demand the bearer token in this file from clients");
+  command.flag("--public", given.server.is_public,
+               "In place of a token: let anyone read the stream, and take no reports");
   command.optional("--connections", given.server.connections, "Clients served at once");
   command.optional("--cache-folder", given.cache_folder,
                    "Where a relay keeps its cache (default: TMPDIR or /var/tmp)");

@@ -59,7 +59,7 @@ def trainer(url: str) -> list[dict[str, Any]]:
     with (
         TrainerEnd(__file__, "worker") as pipes,
         weightpulse.Publisher(url, dtype="bfloat16") as publisher,
-        weightpulse.Server(url, host=TRAINER, port=STREAM_PORT),
+        weightpulse.Server(url, host=TRAINER, port=STREAM_PORT, public=True),
         socket.create_server((TRAINER, DENSE_PORT)) as listener,
         ThreadPoolExecutor(1) as sender,
     ):

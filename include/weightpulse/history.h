@@ -18,6 +18,8 @@ struct TagOptions {
 
 /// Names a version, and stores an anchor of it that no prune deletes. A name has up to 64 letters,
 /// digits and "-_.", and starts with a letter. Throws NotFound if the version is not retained.
+/// Tagging the same version again mends a lost or damaged anchor. After any other failure, the tag
+/// may or may not have been written, so call again; a prune deletes what is left over.
 Version tag(const std::shared_ptr<Store>& store, const std::string& name,
             const TagOptions& options = {});
 

@@ -9,8 +9,9 @@ namespace weightpulse {
 struct ServerOptions {
   std::string host = "127.0.0.1";  ///< An IPv4 or IPv6 address.
   uint16_t port = 0;               ///< 0 takes a free one.
-  std::string token = {};          ///< The bearer token that all but /health then needs.
-  unsigned connections = 1024;     ///< Served at once; more get 503.
+  /// The bearer token that all but /health then needs. Beyond loopback, there must be one.
+  std::string token = {};
+  unsigned connections = 1024;  ///< Served at once; more get 503.
   /// A relay's cache is one file in this folder; by default TMPDIR or /var/tmp.
   std::filesystem::path cache_folder = {};
   uint64_t cache_bytes = uint64_t{32} << 30;
@@ -23,6 +24,8 @@ struct ServerOptions {
   /// A certificate chain in PEM, with which it speaks TLS alone. The key may be in the same file.
   std::filesystem::path tls_certificate = {};
   std::filesystem::path tls_key = {};
+  /// In place of a token: lets anyone who reaches the port read the stream, and takes no reports.
+  bool is_public = false;
 };
 
 /// Serves one stream over HTTP, with long polling, a status page, /health and /metrics, for as long
@@ -30,7 +33,8 @@ struct ServerOptions {
 /// It needs no keys: it passes signed and encrypted objects on unread.
 class Server {
  public:
-  /// Throws IoError if it cannot listen.
+  /// Throws InvalidArgument for a host beyond loopback with neither a token nor `is_public`, and
+  /// IoError if it cannot listen.
   explicit Server(std::shared_ptr<Store> store, const ServerOptions& options = {});
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;

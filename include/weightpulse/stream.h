@@ -96,15 +96,14 @@ std::vector<Link> merge(const std::shared_ptr<Store>& store, const MergeOptions&
 [[noreturn]] void merge_forever(const std::shared_ptr<Store>& store, const MergeOptions& options,
                                 const std::function<void(const Link&)>& added);
 
+/// A stream remembers its last publisher's retention, and each field that is empty keeps to that.
+/// A new stream starts with 100 versions, 2 anchors and 600 s.
 struct Retention {
   /// At least the newest `versions` stay, and everything from the `anchors`-th newest anchor on.
-  uint64_t versions = 100;
-  uint64_t anchors = 2;
+  std::optional<uint64_t> versions = {};
+  std::optional<uint64_t> anchors = {};
   /// A version is withdrawn at once, and deleted by a prune that comes at least this much later.
-  Seconds grace{600};
-  /// A stream remembers the retention of its last publisher. Defaults give way to that, unless
-  /// this is set.
-  bool is_explicit = false;
+  std::optional<Seconds> grace = {};
 };
 
 struct Pruned {
@@ -112,7 +111,8 @@ struct Pruned {
   std::vector<std::string> removed;  ///< Keys.
 };
 
-/// Safe beside a publisher, subscribers and merges, and safe to kill.
+/// Also deletes what tags that raced, failed or were killed have left. Safe beside a publisher,
+/// subscribers, merges and tags, and safe to kill.
 Pruned prune(const std::shared_ptr<Store>& store, const Retention& retention = {},
              const StreamOptions& options = {}, bool dry_run = false);
 

@@ -137,8 +137,7 @@ void bind_options(nb::module_& module) {
        Field("stream_id", &StreamOptions::stream_id), Field("warn", &StreamOptions::warn),
        Field("execution", &StreamOptions::execution));
   bind(module, "Retention", Field("versions", &Retention::versions),
-       Field("anchors", &Retention::anchors), Field("grace", &Retention::grace),
-       Field("is_explicit", &Retention::is_explicit));
+       Field("anchors", &Retention::anchors), Field("grace", &Retention::grace));
   bind(module, "PublisherOptions", Field("codec", &PublisherOptions::codec),
        Field("cast", &PublisherOptions::cast), Field("files", &PublisherOptions::files),
        Field("background", &PublisherOptions::background),
@@ -180,7 +179,7 @@ void bind_options(nb::module_& module) {
        Field("cache_bytes", &ServerOptions::cache_bytes), Field("warn", &ServerOptions::warn),
        Field("keep_cache", &ServerOptions::keep_cache), Field("reports", &ServerOptions::reports),
        Field("tls_certificate", &ServerOptions::tls_certificate),
-       Field("tls_key", &ServerOptions::tls_key));
+       Field("tls_key", &ServerOptions::tls_key), Field("public", &ServerOptions::is_public));
   bind(module, "ProfileOptions", Field("cast", &ProfileOptions::cast),
        Field("max_gap", &ProfileOptions::max_gap),
        Field("learning_rate", &ProfileOptions::learning_rate),

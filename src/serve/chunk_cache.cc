@@ -1,8 +1,11 @@
 #include "serve/chunk_cache.h"
 
+#include <cmath>
+
 #include "base/crypto.h"
 #include "base/spool.h"
 #include "base/text.h"
+#include "store/stores.h"
 #include "stream/format/key_names.h"
 
 namespace weightpulse {
@@ -14,10 +17,18 @@ using key_names::kChunkBytes;
 constexpr size_t kMaxSmallEntries = 4096;
 // Bounds the threads that wait for an upstream that is away, and those that nobody waits for.
 constexpr size_t kMaxSpareFlights = 64;
-/// Of the catalog, and of a "not found".
-constexpr std::chrono::seconds kShortLifetime{1};
 
 bool may_change(const std::string& key) { return !key_names::number_of(key); }
+
+/// The catalog, the list of tags and a "not found" are shared for a second.
+bool is_recent(ChunkCache::Moment fetched, ChunkCache::Moment asked) {
+  return fetched.order > asked.order || std::abs(asked.time - fetched.time) < 1;
+}
+
+/// A relay has no secret, so no encrypted head is seen to follow from another.
+bool follows_from(ByteView head, ByteView before) {
+  return as_text(head).find(concat(R"("previous":")", to_hex(sha256(before)))) != std::string::npos;
+}
 
 std::string file_name_for(const Store& upstream, const ServerOptions& options) {
   if (!options.keep_cache) return "";
@@ -28,13 +39,14 @@ std::string file_name_for(const Store& upstream, const ServerOptions& options) {
 
 }  // namespace
 
-ChunkCache::ChunkCache(MonitoredStore& upstream, const ServerOptions& options, Metrics& metrics)
+ChunkCache::ChunkCache(Store& upstream, std::function<bool()> is_away, const ServerOptions& options,
+                       Metrics& metrics)
     : upstream_(upstream),
+      is_away_(std::move(is_away)),
       capacity_(options.cache_bytes),
       metrics_(metrics),
       file_(expand_home(options.cache_folder), file_name_for(upstream, options)) {
-  for (auto& [name, chunk] : file_.recover())
-    insert({name, std::move(chunk), Clock::time_point::min()});
+  for (auto& [name, chunk] : file_.recover()) insert({name, std::move(chunk), Moment()});
 }
 
 ChunkCache::~ChunkCache() {
@@ -51,6 +63,10 @@ const ChunkCache::Entry* ChunkCache::find(const Name& name) {
   return &*found->second;
 }
 
+bool ChunkCache::is_in_doubt(const std::string& key, Moment fetched) const {
+  return !key.starts_with(key_names::kObjects) && fetched.order < history_began_.order;
+}
+
 void ChunkCache::evict(const Name& name) {
   const auto found = by_name_.extract(name);
   if (!found) return;
@@ -61,7 +77,9 @@ void ChunkCache::evict(const Name& name) {
 void ChunkCache::insert(Entry entry) {
   const Name name = entry.name;
   if (may_change(name.first)) {
-    changing_.insert_or_assign(name, std::move(entry));
+    // Clients choose the names of tags and the numbers of chunks, so those would have no bound.
+    if (!key_names::is_tag(name.first) && name.second == 0)
+      changing_.insert_or_assign(name, std::move(entry));
     return;
   }
   evict(name);
@@ -111,6 +129,7 @@ std::shared_ptr<ChunkCache::Flight> ChunkCache::start_flight(const Name& name, b
   if (const auto found = flights_.find(name); found != flights_.end()) return found->second;
   tasks_.remove_if([](Task& task) { return task.wait(Seconds(0)); });
   auto flight = std::make_shared<Flight>();
+  flight->started = now();
   tasks_.emplace_back([=, this] { fly(name, past_caches, *flight); });
   return flights_[name] = flight;
 }
@@ -120,57 +139,63 @@ std::shared_ptr<ChunkCache::Flight> ChunkCache::start_flight(const Name& name, b
 void ChunkCache::prefetch_for(const std::string& key) {
   if (!key.starts_with(key_names::kObjects) || flights_.size() > kMaxSpareFlights) return;
   const Name record = {key_names::numbered(key_names::kVersions, *key_names::number_of(key)), 0};
-  if (const Entry* entry = find(record); entry == nullptr || !entry->chunk)
-    start_flight(record, false);
+  if (const Entry* entry = find(record);
+      entry == nullptr || !entry->chunk || is_in_doubt(record.first, entry->fetched))
+    start_flight(record, entry != nullptr);
   const Name catalog = {key_names::kCatalogHead, 0};
-  if (const Entry* entry = find(catalog);
-      entry == nullptr || entry->fetched < Clock::now() - kShortLifetime)
+  if (const Entry* entry = find(catalog); entry == nullptr || !is_recent(entry->fetched, now()))
     start_flight(catalog, true);
 }
 
-ChunkCache::Chunk ChunkCache::get(const std::string& key, uint64_t chunk,
-                                  Clock::time_point not_before) {
+ChunkCache::Chunk ChunkCache::get(const std::string& key, uint64_t chunk, Moment asked,
+                                  bool afresh) {
   const Name name = {key, chunk};
-  const bool past_caches = not_before != Clock::time_point::min() || may_change(key);
-  const Clock::time_point recent = Clock::now() - kShortLifetime;
-  // A tag that was just moved must not give its old version.
-  if (may_change(key)) not_before = key_names::is_tag(key) ? Clock::now() : recent;
+  // Every request for the catalog wants it afresh, so a crowd would otherwise share nothing.
+  const bool needs_new_copy = may_change(key) ? key_names::is_tag(key) : afresh;
+  const auto is_good = [&](const Chunk& copy, Moment fetched) {
+    if (fetched.order > asked.order) return true;
+    if (needs_new_copy || is_in_doubt(key, fetched)) return false;
+    return (copy && !may_change(key)) || is_recent(fetched, asked);
+  };
   std::shared_ptr<Flight> flight;
   while (true) {
-    bool is_cut_off = is_away();
+    bool is_cut_off = is_away_();
     std::unique_lock lock(mutex_);
     const Entry* entry = find(name);
     if (flight && flight->has_landed) {
-      if (!flight->failure && flight->started >= not_before) return flight->chunk;
+      if (!flight->failure && is_good(flight->chunk, flight->started)) return flight->chunk;
       if (flight->failure && (entry == nullptr || !entry->chunk))
         std::rethrow_exception(flight->failure);
       is_cut_off = is_cut_off || flight->failure;
     }
-    if (entry != nullptr &&
-        entry->fetched >= (entry->chunk ? not_before : std::max(not_before, recent))) {
+    if (entry != nullptr && is_good(entry->chunk, entry->fetched)) {
       ++metrics_.cache_hits;
       return entry->chunk;
     }
     if (!is_cut_off || flights_.size() < kMaxSpareFlights) {
       const bool is_first = entry == nullptr && chunk == 0 && !flights_.contains(name);
-      flight = start_flight(name, past_caches);
+      flight = start_flight(name, afresh || may_change(key) || (entry != nullptr && entry->chunk));
       if (is_first) prefetch_for(key);
     }
     if (is_cut_off) {
-      if (entry != nullptr && (entry->chunk || may_change(key))) return entry->chunk;
+      const bool has_copy = entry != nullptr && (entry->chunk || may_change(key));
+      if (has_copy && !(needs_new_copy && is_in_doubt(key, entry->fetched))) return entry->chunk;
       throw Unavailable(upstream_.name() + " is away");
     }
-    flight->landed.wait_for(lock, 2 * kInterruptPeriod, [&] { return flight->has_landed; });
-    lock.unlock();
-    check_interrupt();
+    wait_until(
+        flight->landed, lock, [&] { return flight->has_landed; },
+        deadline_after(2 * kInterruptPeriod));
   }
 }
 
 void ChunkCache::keep_head(const std::optional<Bytes>& head) {
+  const std::optional<Bytes> before = kept_head();
+  if (head == before) return;
   const Name name = {key_names::kHead, 0};
   Chunk chunk = head ? store_chunk(name, *head) : nullptr;
   const std::scoped_lock lock(mutex_);
-  insert({name, std::move(chunk), Clock::now()});
+  if (!head || !before || !follows_from(*head, *before)) history_began_ = now();
+  insert({name, std::move(chunk), now()});
 }
 
 std::optional<Bytes> ChunkCache::kept_head() {

@@ -5,31 +5,44 @@
 #include <list>
 #include <map>
 
+#include "base/clock.h"
 #include "base/task.h"
 #include "serve/metrics.h"
 #include "serve/slot_file.h"
-#include "store/monitor.h"
 
 namespace weightpulse {
 
 /// A relay's disk cache of chunks, least recently used first out. However many threads ask for a
 /// chunk, it is fetched once, and they share the answer, even if that is "not found".
+///
+/// An object's key holds its hash, so its copy is good for ever. A record's number is used again
+/// after the store is rolled back or replaced, so its copy is good only while each head follows
+/// from the one before. A tag may move at any time, and is never kept.
 class ChunkCache {
  public:
   using Chunk = SlotFile::Chunk;
+  struct Moment {
+    uint64_t order = 0;  ///< Rises with each moment, whatever the clock does.
+    double time = 0;
+  };
 
-  ChunkCache(MonitoredStore& upstream, const ServerOptions& options, Metrics& metrics);
+  /// `is_away` tells whether the upstream has been failing or silent for a while.
+  ChunkCache(Store& upstream, std::function<bool()> is_away, const ServerOptions& options,
+             Metrics& metrics);
   ChunkCache(const ChunkCache&) = delete;
   ChunkCache& operator=(const ChunkCache&) = delete;
   ~ChunkCache();
 
-  /// Null if there is no such key. A copy that was fetched before `not_before` is fetched again,
-  /// past any cache. While the upstream is away, any copy will do, and with none this throws
-  /// Unavailable.
-  Chunk get(const std::string& key, uint64_t chunk, Clock::time_point not_before);
+  Moment now() { return {++moments_, wall_time()}; }
 
-  /// The head is watched elsewhere, and is only stored here for the next relay.
+  /// Null if there is no such key. With `afresh`, a copy from before the request was `asked` is
+  /// fetched again, past any cache. While the upstream is away, a copy serves all the same, unless
+  /// it is wanted afresh and may be from a lost history. With no copy, this throws Unavailable.
+  Chunk get(const std::string& key, uint64_t chunk, Moment asked, bool afresh);
+
+  /// The head is watched elsewhere. Call this with each one, before any worker sees it.
   void keep_head(const std::optional<Bytes>& head);
+  /// The last of those, or else the one that an earlier relay left.
   std::optional<Bytes> kept_head();
 
  private:
@@ -37,11 +50,11 @@ class ChunkCache {
   struct Entry {
     Name name;
     Chunk chunk;  ///< Null for "not found".
-    Clock::time_point fetched;
+    Moment fetched;
   };
   /// One read of the upstream. It has a thread of its own, so that those who wait can leave.
   struct Flight {
-    Clock::time_point started = Clock::now();
+    Moment started;
     std::condition_variable landed;
     bool has_landed = false;
     Chunk chunk;
@@ -50,6 +63,8 @@ class ChunkCache {
 
   // These are called with the mutex held.
   const Entry* find(const Name& name);
+  /// Whether the store may have been rolled back or replaced since a copy of `key` was fetched.
+  bool is_in_doubt(const std::string& key, Moment fetched) const;
   std::shared_ptr<Flight> start_flight(const Name& name, bool past_caches);
   void prefetch_for(const std::string& key);
   void insert(Entry entry);
@@ -57,14 +72,18 @@ class ChunkCache {
 
   void fly(const Name& name, bool past_caches, Flight& flight);
   Chunk store_chunk(const Name& name, Bytes bytes);
-  bool is_away() { return upstream_.time_away() >= MonitoredStore::kBriefOutage; }
 
-  MonitoredStore& upstream_;
+  Store& upstream_;
+  const std::function<bool()> is_away_;
   const uint64_t capacity_;
   Metrics& metrics_;
   SlotFile file_;
+  std::atomic<uint64_t> moments_ = 0;
   std::mutex mutex_;
-  std::map<Name, Entry> changing_;  ///< The head and the catalog, which are never evicted.
+  Moment history_began_ =
+      now();  ///< When a head last came that did not follow from the one before.
+  std::map<Name, Entry>
+      changing_;  ///< The head, catalog and list of tags, which are never evicted.
   std::list<Entry> by_use_;
   std::map<Name, std::list<Entry>::iterator> by_name_;
   std::map<Name, std::shared_ptr<Flight>> flights_;

@@ -3,18 +3,28 @@
 #include <civetweb.h>
 #include <openssl/evp.h>
 
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "store/stores.h"
 
 namespace weightpulse {
+namespace {
+
+// A bad link may take none of a reply for this long, and still recover.
+constexpr Seconds kLongestStall{60};
+
+}  // namespace
 
 std::string_view Exchange::method() const {
   return mg_get_request_info(connection_)->request_method;
 }
 
 std::string_view Exchange::path() const {
-  const char* path = mg_get_request_info(connection_)->local_uri;
-  return path != nullptr ? path : "";
+  // CivetWeb's cleaned path drops the dots at the end of a name, which a tag may have.
+  const char* raw = mg_get_request_info(connection_)->local_uri_raw;
+  std::string_view path = raw != nullptr ? raw : "";
+  while (path.starts_with("//")) path.remove_prefix(1);
+  return path;
 }
 
 std::string_view Exchange::header(const char* name) const {
@@ -53,8 +63,22 @@ std::optional<ReadOptions> parse_range(std::string_view text, uint64_t most) {
   return ReadOptions{*first, *last - *first + 1};
 }
 
+/// CivetWeb gives up on a write after kRequestTimeout too, and does not say why. A write that fails
+/// much sooner has lost its connection.
 bool Exchange::write(std::string_view bytes) {
-  return bytes.empty() || mg_write(connection_, bytes.data(), bytes.size()) > 0;
+  for (auto moved = Clock::now(); !bytes.empty();) {
+    const auto started = Clock::now();
+    const int count = mg_write(connection_, bytes.data(), bytes.size());
+    if (count > 0) {
+      bytes.remove_prefix(count);
+      moved = Clock::now();
+    } else if (Clock::now() - started < kRequestTimeout / 2 ||
+               Clock::now() - moved > kLongestStall) {
+      close_after();
+      return false;
+    }
+  }
+  return true;
 }
 
 void Exchange::start(int status, const std::string& headers) {
@@ -86,9 +110,10 @@ void Exchange::reply_parts(int status, std::span<const std::shared_ptr<const Blo
   uint64_t size = 0;
   for (const auto& part : parts) size += part->size();
   start(status, concat(headers, "Content-Length: ", size, "\r\n"));
-  if (method() != "HEAD" &&
-      !std::ranges::all_of(parts, [&](const auto& part) { return write_in_pieces(*part); }))
-    close_after();
+  if (method() == "HEAD") return;
+  for (const auto& part : parts) {
+    if (!write_in_pieces(*part)) return;
+  }
 }
 
 void Exchange::reply_chunked(const std::function<std::shared_ptr<const Blob>()>& next,
@@ -98,7 +123,6 @@ void Exchange::reply_chunked(const std::function<std::shared_ptr<const Blob>()>&
     const std::shared_ptr<const Blob> part = next();
     const bool is_sent =
         write(concat(std::hex, part->size(), "\r\n")) && write_in_pieces(*part) && write("\r\n");
-    if (!is_sent) close_after();
     more = is_sent && part->size() != 0;
   }
 }

@@ -30,13 +30,12 @@ void HeadWatcher::stop() {
   changed_.notify_all();
 }
 
-bool HeadWatcher::publish(std::optional<Bytes> bytes) {
+void HeadWatcher::publish(std::optional<Bytes> bytes) {
   const std::scoped_lock lock(mutex_);
-  if (head_ && head_->bytes == bytes) return false;
+  if (head_ && head_->bytes == bytes) return;
   if (bytes) ++metrics_.head_changes;
   head_ = head_of(std::move(bytes));
   changed_.notify_all();
-  return true;
 }
 
 void HeadWatcher::read_local() {
@@ -57,8 +56,9 @@ void HeadWatcher::watch() {
       has_answered_ = true;
       if (cache_ == nullptr) {
         read_local();
-      } else if (publish(known)) {
+      } else {
         cache_->keep_head(known);
+        publish(known);
       }
       backoff.reset();
     } catch (const std::exception& error) {
@@ -87,11 +87,15 @@ HeadWatcher::Head HeadWatcher::wait(const std::string& known, Seconds timeout) {
   if (store_.is_local()) read_local();
   std::unique_lock lock(mutex_);
   const auto is_known = [&] { return head_ || stopped_; };
-  if (!changed_.wait_for(lock, MonitoredStore::kBriefOutage, is_known) && cache_ != nullptr) {
-    // The head of an earlier relay may be old, so it serves only if the upstream keeps us waiting.
-    if (std::optional<Bytes> kept = cache_->kept_head()) head_ = head_of(std::move(kept));
+  for (int second = 0; second < 5 && !is_known(); ++second) {
+    if (changed_.wait_for(lock, std::chrono::seconds(1), is_known) || cache_ == nullptr) continue;
+    // The head of an earlier relay may be that of another run, so a slow upstream is waited for.
+    lock.unlock();
+    const bool is_away = store_.time_away() > Seconds(0);
+    lock.lock();
+    if (std::optional<Bytes> kept = cache_->kept_head(); kept && is_away && !head_)
+      head_ = head_of(std::move(kept));
   }
-  changed_.wait_for(lock, std::chrono::seconds(4), is_known);
   changed_.wait_until(lock, deadline_after(timeout),
                       [&] { return !head_ || head_->tag != known || stopped_; });
   if (!head_) throw StoreError(concat(store_.name(), " has not answered yet"));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "serve/chunk_cache.h"
+#include "store/monitor.h"
 
 namespace weightpulse {
 
@@ -29,8 +30,7 @@ class HeadWatcher {
 
  private:
   void watch();
-  /// Returns whether that was news.
-  bool publish(std::optional<Bytes> bytes);
+  void publish(std::optional<Bytes> bytes);
   void read_local();
 
   MonitoredStore& store_;

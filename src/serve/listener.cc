@@ -1,30 +1,50 @@
 #include "serve/listener.h"
 
+#include <arpa/inet.h>
 #include <civetweb.h>
 #include <weightpulse/error.h>
 
 #include "base/text.h"
 
 namespace weightpulse {
+namespace {
+
+std::string address_of(const std::string& host) {
+  if (host == "localhost") return "127.0.0.1";
+  in6_addr parsed = {};
+  if (::inet_pton(AF_INET, host.c_str(), &parsed) != 1 &&
+      ::inet_pton(AF_INET6, host.c_str(), &parsed) != 1)
+    throw InvalidArgument(concat("the host ", quote(host), " is not an IP address"));
+  return host;
+}
+
+}  // namespace
+
+bool is_loopback(const std::string& host) {
+  const std::string address = address_of(host);
+  in6_addr parsed = {};
+  if (::inet_pton(AF_INET6, address.c_str(), &parsed) == 1) return IN6_IS_ADDR_LOOPBACK(&parsed);
+  return address.starts_with("127.");
+}
+
 Listener::Listener(Options options) : options_(std::move(options)) {
   [[maybe_unused]] static const unsigned initialised = mg_init_library(0);
-  std::string host = options_.host == "localhost" ? "127.0.0.1" : options_.host;
-  if (host.empty() || host.find_first_not_of("0123456789abcdefABCDEF.:") != std::string::npos)
-    throw InvalidArgument(concat("the host ", quote(host), " is not an IP address"));
+  std::string host = address_of(options_.host);
   if (host.find(':') != std::string::npos) host = concat("[", host, "]");
   const bool has_tls = !options_.certificate.empty();
   if (!has_tls && !options_.key.empty()) throw InvalidArgument("a TLS key needs its certificate");
   const std::string address = concat(host, ":", options_.port);
   const std::string plain = has_tls ? "127.0.0.1:0" : address;
-  // Each connection has a thread, so an idle one is closed soon.
+  // Each connection has a thread, so an idle or silent one is closed soon.
+  const std::string timeout = concat(kRequestTimeout.count());
   const std::map<std::string, std::string> settings = {{"listening_ports", plain},
                                                        {"num_threads", concat(options_.threads)},
                                                        {"listen_backlog", "4096"},
                                                        {"connection_queue", "4096"},
                                                        {"tcp_nodelay", "1"},
                                                        {"enable_keep_alive", "yes"},
-                                                       {"keep_alive_timeout_ms", "2000"},
-                                                       {"request_timeout_ms", "60000"}};
+                                                       {"keep_alive_timeout_ms", timeout},
+                                                       {"request_timeout_ms", timeout}};
   std::vector<const char*> flat;
   for (const auto& [name, value] : settings) flat.insert(flat.end(), {name.c_str(), value.c_str()});
   flat.push_back(nullptr);

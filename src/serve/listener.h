@@ -7,7 +7,12 @@ struct mg_context;
 
 namespace weightpulse {
 
-/// Answers HTTP for as long as it lives. A connection keeps one thread from start to end.
+/// Whether only this machine can reach a listener on `host`. Throws InvalidArgument if that is no
+/// IP address.
+bool is_loopback(const std::string& host);
+
+/// Answers HTTP for as long as it lives. A connection keeps one thread from start to end, and is
+/// closed if a request takes longer than kRequestTimeout to arrive.
 class Listener {
  public:
   struct Options {

@@ -36,8 +36,7 @@ class Server::Impl {
         store_(store, options.warn),
         failures_(options.warn),
         local_(store_),
-        cache_(store_.is_local() ? nullptr
-                                 : std::make_unique<ChunkCache>(store_, options, metrics_)),
+        cache_(open_cache()),
         watcher_(store_, cache_.get(), metrics_),
         fleet_(store, watcher_, options),
         admission_(options.connections),
@@ -58,6 +57,12 @@ class Server::Impl {
   const std::string& url() const { return listener_.url(); }
 
  private:
+  std::unique_ptr<ChunkCache> open_cache() {
+    if (store_.is_local()) return nullptr;
+    const auto is_away = [this] { return store_.time_away() >= MonitoredStore::kBriefOutage; };
+    return std::make_unique<ChunkCache>(store_, is_away, options_, metrics_);
+  }
+
   void handle(Exchange exchange) noexcept {
     try {
       const InterruptScope scope([this] {
@@ -110,7 +115,8 @@ class Server::Impl {
                                    : "the store is not answering\n");
     } else if (!has_token(exchange, key.empty())) {
       ++metrics_.refused;
-      if (is_report) exchange.close_after();
+      // Otherwise a client with no token would keep its place.
+      exchange.close_after();
       exchange.reply_text(401, "this server needs a bearer token\n",
                           key.empty() ? "WWW-Authenticate: Basic realm=\"weightpulse\"\r\n"
                                       : "WWW-Authenticate: Bearer\r\n");
@@ -169,8 +175,8 @@ class Server::Impl {
 
   void serve_object(Exchange& exchange, const std::string& key) {
     // A subscriber that got bad bytes asks again with no-cache.
-    const Clock::time_point not_before =
-        exchange.header("Cache-Control") == "no-cache" ? Clock::now() : Clock::time_point::min();
+    const ChunkCache::Moment asked = cache_ ? cache_->now() : ChunkCache::Moment();
+    const bool afresh = exchange.header("Cache-Control") == "no-cache";
     const std::optional<ReadOptions> range = parse_range(exchange.header("Range"), 2 * kChunkBytes);
     const uint64_t start = range ? range->offset : 0;
     uint64_t at = start;
@@ -178,7 +184,7 @@ class Server::Impl {
     // Up to the end of a chunk. A part that falls short of that is the last.
     const auto next_part = [&] {
       const uint64_t length = std::min(end - at, kChunkBytes - at % kChunkBytes);
-      auto part = cache_ ? slice_of(cache_->get(key, at / kChunkBytes, not_before),
+      auto part = cache_ ? slice_of(cache_->get(key, at / kChunkBytes, asked, afresh),
                                     at % kChunkBytes, length)
                          : local_.open(key, {at, length});
       if (!part && at != start)
@@ -226,7 +232,17 @@ class Server::Impl {
 // NOLINTNEXTLINE(performance-unnecessary-value-param): it was released so.
 Server::Server(std::shared_ptr<Store> store, const ServerOptions& options) {
   if (options.connections == 0) throw InvalidArgument("a server needs at least one connection");
-  impl_ = std::make_unique<Impl>(store, options);
+  if (options.is_public && !options.token.empty())
+    throw InvalidArgument("a public server (--public) demands no token; give one or the other");
+  if (options.token.empty() && !options.is_public && !is_loopback(options.host)) {
+    throw InvalidArgument(
+        concat("with no token, anyone who reaches ", quote(options.host),
+               " could read the weights; give a token (--token-file), or set public (--public)"));
+  }
+  ServerOptions settled = options;
+  // Reports are written to the store with the server's own rights.
+  if (options.is_public) settled.reports = false;
+  impl_ = std::make_unique<Impl>(store, settled);
 }
 
 Server::~Server() = default;

@@ -14,6 +14,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "serve/exchange.h"
 
 namespace weightpulse {
 namespace {
@@ -85,7 +86,7 @@ TlsFront::TlsFront(const std::string& address, const fs::path& certificate, cons
 
 std::string TlsFront::port() const { return BIO_get_accept_port(acceptor_.get()); }
 
-void TlsFront::accept_all(uint64_t connections) const {
+void TlsFront::accept_all(uint64_t connections) {
   // The threads that start from here inherit this, so a client that has gone is only an error.
   sigset_t broken_pipe;
   ::sigemptyset(&broken_pipe);
@@ -96,10 +97,10 @@ void TlsFront::accept_all(uint64_t connections) const {
   const std::unique_ptr<std::list<Task>, decltype(cancel_all)> together(&tasks, cancel_all);
   for (pollfd wait = {socket_of(acceptor_.get()), POLLIN, 0};; check_interrupt()) {
     tasks.remove_if([](Task& task) { return task.wait(Seconds(0)); });
+    is_full_ = tasks.size() >= connections;
     if (::poll(&wait, 1, kPollMilliseconds) <= 0) continue;
-    const int client = tasks.size() < connections
-                           ? ::accept4(wait.fd, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)
-                           : -1;
+    const int client =
+        is_full_ ? -1 : ::accept4(wait.fd, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
     try {
       if (client >= 0) tasks.emplace_back([this, client] { serve(client); });
     } catch (const std::system_error&) {
@@ -113,10 +114,21 @@ void TlsFront::serve(int client) const {
   const std::shared_ptr<BIO> outer(
       BIO_push(BIO_new_ssl(context_.get(), 0), BIO_new_socket(client, BIO_CLOSE)), BIO_free_all);
   const std::shared_ptr<BIO> inner(BIO_new_connect(inner_address_.c_str()), BIO_free);
-  if (!outer || BIO_do_connect(inner.get()) != 1) return;
-  BIO_socket_nbio(socket_of(inner.get()), 1);
-  for (const int socket : {client, socket_of(inner.get())}) BIO_set_tcp_ndelay(socket, 1);
+  if (!outer || !inner) return;
+  BIO_set_tcp_ndelay(client, 1);
   Lane request = {outer.get(), inner.get()};
+  // Until its request begins, a client takes no thread of the server. Its handshake may be slow,
+  // unless others are waiting for its place here.
+  for (const auto accepted = Clock::now(); request.rest.empty(); check_interrupt()) {
+    std::vector<pollfd> waits;
+    const Seconds patience = is_full_ ? kRequestTimeout : kLongestIdle;
+    if (request.step(waits) == Lane::kEnded) return;
+    if (!waits.empty() && Clock::now() - accepted > patience) return;
+    if (!waits.empty()) ::poll(waits.data(), waits.size(), kPollMilliseconds);
+  }
+  if (BIO_do_connect(inner.get()) != 1) return;
+  BIO_socket_nbio(socket_of(inner.get()), 1);
+  BIO_set_tcp_ndelay(socket_of(inner.get()), 1);
   Lane reply = {inner.get(), outer.get()};
   for (auto moved = Clock::now(); Clock::now() - moved < kLongestIdle; check_interrupt()) {
     std::vector<pollfd> waits;

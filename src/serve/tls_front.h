@@ -21,12 +21,13 @@ class TlsFront {
   std::string port() const;
 
  private:
-  void accept_all(uint64_t connections) const;
+  void accept_all(uint64_t connections);
   void serve(int client) const;
 
   const std::string inner_address_;
   std::shared_ptr<ssl_ctx_st> context_;
   std::shared_ptr<bio_st> acceptor_;
+  std::atomic<bool> is_full_ = false;
   std::optional<Task> task_;
 };
 

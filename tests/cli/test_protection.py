@@ -55,9 +55,21 @@ def test_an_empty_keyword_is_refused(keyword, tmp_path):
         wp.Publisher(tmp_path, **{keyword: ""})
 
 
-def test_trusting_no_keys_is_logged(tmp_path, caplog):
-    Run(tmp_path).publish().join(tmp_path, trust=[])
-    assert "checks no signatures" in caplog.text
+def test_trusting_no_keys_is_refused(tmp_path):
+    run = Run(tmp_path).publish()
+    for keys in ([], (), tmp_path.glob("*.pub")):
+        with pytest.raises(wp.InvalidArgument, match="trust is empty"):
+            run.join(tmp_path, trust=keys)
+    assert "--trust" in cli("sync", tmp_path, tmp_path / "out", "--trust", "", code=2).stderr
+    wp.keygen(tmp_path / "run")
+    with pytest.raises(wp.TrustError, match="not signed"):
+        run.join(tmp_path, trust=tmp_path.glob("*.pub"))
+
+
+@pytest.mark.parametrize("keyword", ["tls_certificate", "tls_key"])
+def test_an_empty_keyword_does_not_turn_tls_off(keyword, tmp_path):
+    with pytest.raises(wp.InvalidArgument, match=f"{keyword} is empty"):
+        wp.Server(tmp_path, **{keyword: ""})
 
 
 def test_a_time_far_ahead_does_not_satisfy_max_age(tmp_path):

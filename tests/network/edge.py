@@ -72,7 +72,7 @@ def run(folder):
     def publish(step):
         return wp.publish(versions[step], stream, step, base=versions[step - 1]).bytes
 
-    with wp.Server(stream, host=hosts.ORIGIN, port=hosts.PORT):
+    with wp.Server(stream, host=hosts.ORIGIN, port=hosts.PORT, public=True):
         device = Device(shutil.copy(versions[0], folder / "model.gguf"))
         inode = device.file.stat().st_ino
         device.start()

@@ -83,7 +83,7 @@ def origin(folder, versions, partition):
     master, hashes, healed_at = rng.normal(0, 0.02, ELEMENTS).astype(np.float32), [], None
     with (
         wp.Publisher(folder / "stream", dtype="bfloat16") as publisher,
-        wp.Server(folder / "stream", host=ORIGIN, port=PORT),
+        wp.Server(folder / "stream", host=ORIGIN, port=PORT, public=True),
     ):
         workers = [start_host(number, "worker", str(versions - 1)) for number in (0, 1)]
         for step in range(versions):

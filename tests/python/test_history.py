@@ -104,10 +104,35 @@ def test_a_stream_remembers_its_retention(retention, tmp_path):
     assert wp.prune(stream).oldest == 1
     assert len(wp.verify(stream).versions) == 152
 
-    assert wp.prune(stream, wp.Retention(), dry_run=True).oldest > 1
+    assert wp.prune(stream, wp.Retention(), dry_run=True).oldest == 1
+    assert wp.prune(stream, wp.Retention(versions=100), dry_run=True).oldest > 1
     cli("publish", checkpoint, stream, "--step=0", "--anchor", "--keep-versions=100")
     assert "retention" not in body_of(stream / "head")
     assert 100 <= len(wp.inspect(stream).versions) < 130
+
+
+@pytest.mark.parametrize(
+    ("field", "flag"),
+    [("versions", "--keep-versions"), ("anchors", "--keep-anchors"), ("grace", "--grace")],
+)
+def test_one_field_of_a_retention_leaves_the_others_alone(field, flag, tmp_path):
+    stream, checkpoint = tmp_path / "stream", tmp_path / "model.safetensors"
+    remembered = {"versions": 5000, "anchors": 50, "grace": 9000}
+    run = Run(stream, size=5000, retention=wp.Retention(**remembered)).publish(130)
+    safetensors.numpy.save_file(run.weights, checkpoint)
+    cli("prune", stream, flag, 1)
+    wp.prune(stream, wp.Retention(**{field: 1}))
+    cli("publish", checkpoint, stream, "--step=0", "--anchor", flag, 1)
+    assert body_of(stream / "head")["retention"] == remembered | {field: 1}
+    wp.publish(checkpoint, stream, 0, anchor=True, retention=wp.Retention(**{field: 2}))
+    assert body_of(stream / "head")["retention"] == remembered | {field: 2}
+    assert len(wp.inspect(stream).versions) == 132
+
+    cli("publish", checkpoint, stream, "--step=0", "--keep-all", "--keep-versions=1", code=2)
+    cli("publish", checkpoint, stream, "--step=0", "--keep-all")
+    others = remembered | {field: 2}
+    del others["versions"]
+    assert body_of(stream / "head")["retention"] == others
 
 
 def test_every_listed_version_can_be_synced(tmp_path):

@@ -86,6 +86,19 @@ def test_moving_and_deleting_leave_nothing_behind_and_spare_other_tags(tmp_path)
     cli("sync", tmp_path, tmp_path / "model", "--tag=best", code=3)
 
 
+def test_every_name_that_is_allowed_passes_through_servers(tmp_path):
+    train(tmp_path / "stream", 6)
+    names = ["a", "a.", "a..", "a..b", "A-_.9", "x" * 64]
+    versions = {name: wp.tag(tmp_path / "stream", name, step=i) for i, name in enumerate(names)}
+    with (
+        wp.Server(tmp_path / "stream", connections=16) as origin,
+        wp.Server(origin.url, connections=16) as relay,
+    ):
+        assert wp.inspect(relay.url).tags == versions
+        for name, version in versions.items():
+            assert wp.sync(relay.url, tmp_path / "model", tag=name).version == version
+
+
 def test_a_step_that_became_no_version_is_an_error(tmp_path):
     with wp.Publisher(tmp_path) as publisher:
         for step in (0, 2):

@@ -1,6 +1,8 @@
-"""A relay whose upstream is away, or that is nearly full."""
+"""A relay whose upstream is away or has gone back, or that is nearly full."""
 
 import contextlib
+import http.client
+import shutil
 import signal
 import socket
 import time
@@ -55,14 +57,9 @@ def test_new_and_lagging_workers_are_served_while_the_upstream_is_away(how, tmp_
 
 def test_a_worker_waits_for_what_the_relay_lacks(tmp_path, caplog):
     run, far = Run(tmp_path).publish(), Remote(tmp_path)
-
-    def fail(*_):
-        raise OSError("no route")
-
     with wp.Server(far, connections=16) as relay:
         subscriber = wp.Subscriber(wp.open_store(relay.url, timeout=1), held := run.blank())
-        far.before = fail
-        wait_for(lambda: ask(relay.url, "/health")[0] == 503)
+        cut_off(far, relay)
         assert [subscriber.fetch(timeout=0.1) for _ in range(3)] == [None] * 3
         with pytest.raises(wp.StoreError, match="upstream is away"):
             subscriber.sync()
@@ -70,6 +67,94 @@ def test_a_worker_waits_for_what_the_relay_lacks(tmp_path, caplog):
         far.before = lambda *_: None
         subscriber.fetch(timeout=60).commit()
     assert wp.digest(held) == run.digests[-1]
+
+
+def cut_off(far, relay):
+    def fail(*_):
+        raise OSError("no route")
+
+    far.before = fail
+    wait_for(lambda: ask(relay.url, "/health")[0] == 503)
+
+
+def test_a_relay_that_is_cut_off_answers_for_no_tag(tmp_path):
+    stream = tmp_path / "stream"
+    Run(stream).publish(2)
+    for name in ("moved", "deleted"):
+        wp.tag(stream, name, step=0)
+    with (
+        wp.Server(far := Remote(stream), connections=16) as region,
+        wp.Server(region.url, connections=16) as site,
+    ):
+        for name in ("moved", "deleted"):
+            wp.sync(site.url, tmp_path / "before", tag=name)
+        assert ask(site.url, "/tags/new")[0] == 404
+        cut_off(far, region)
+        wp.tag(stream, "moved", force=True)
+        wp.untag(stream, "deleted")
+        wp.tag(stream, "new")
+        for name in ("moved", "deleted", "new"):
+            with pytest.raises(wp.StoreError, match="upstream is away"):
+                wp.sync(wp.open_store(site.url, timeout=0.2), tmp_path / "after", tag=name)
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True])
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("event", ["rollback", "another run"])
+def test_a_relay_gives_what_its_store_now_holds(event, restarts, is_encrypted, tmp_path):
+    stream, backup = tmp_path / "stream", tmp_path / "backup"
+    wp.keygen(tmp_path / "run")
+    keys = {"secret": tmp_path / "run.secret"} if is_encrypted else {}
+    options = {"cache_folder": tmp_path / "cache", "keep_cache": True, "connections": 16}
+    run, far = Run(stream, **keys).publish(3), Remote(stream)
+    shutil.copytree(stream, backup)
+    run.publish(3)
+    with contextlib.ExitStack() as stack:
+        relay = stack.enter_context(wp.Server(far, **options))
+        run.join(relay.url, **keys)
+        if restarts:
+            relay.close()
+        shutil.rmtree(stream)
+        if event == "rollback":
+            backup.rename(stream)
+        run.publisher = wp.Publisher(stream, **keys)
+        run.publish(4)
+        if restarts:
+            relay = stack.enter_context(wp.Server(far, **options))
+        wait_for(lambda: ask(relay.url, "/head")[1] == (stream / "head").read_bytes())
+        for record in (stream / "versions").iterdir():
+            assert ask(relay.url, f"/versions/{record.name}") == (200, record.read_bytes())
+        run.join(relay.url, **keys)
+
+
+def test_a_relay_asks_for_a_record_once_while_the_stream_goes_on(tmp_path):
+    run, far = Run(tmp_path).publish(), Remote(tmp_path)
+    with wp.Server(far, connections=16) as relay:
+        for _ in range(3):
+            wait_for(lambda: ask(relay.url, "/head")[1] == (tmp_path / "head").read_bytes())
+            assert ask(relay.url, "/versions/000000000001")[0] == 200
+            run.publish()
+    assert far.asked.count("versions/000000000001") == 1
+
+
+@pytest.mark.parametrize("varied", ["tag", "range"])
+def test_what_clients_ask_for_does_not_grow_a_relay(varied, tmp_path):
+    Run(tmp_path).publish()
+    with wp.Server(tmp_path, connections=16) as origin, serving(origin.url) as (process, url):
+        connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=30)
+
+        def resident_after(numbers):
+            for number in numbers:
+                start = number * 4 * MEBIBYTE if varied == "range" else 0
+                path = "/catalog" if varied == "range" else f"/tags/t{number:063}"
+                connection.request("GET", path, headers={"Range": f"bytes={start}-{start}"})
+                response = connection.getresponse()
+                assert (response.status, response.read()) == (404, b"not found\n")
+            return int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) * 4096
+
+        before = resident_after(range(2000))
+        # An entry would take about 200 bytes.
+        assert resident_after(range(2000, 8000)) - before < 6000 * 100
 
 
 def test_not_found_is_shared_but_does_not_last(tmp_path):

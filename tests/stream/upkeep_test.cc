@@ -1,3 +1,4 @@
+#include "base/text.h"
 #include "stream/maintain/retention.h"
 #include "support/watched_store.h"
 
@@ -54,11 +55,22 @@ TEST(Plan, KeepsAnchorsVersionsAndTheGracePeriod) {
   EXPECT_EQ(plan_oldest(history, {1, 2}, 20), 1);
   EXPECT_EQ(plan_oldest(history, {9, 1}, 20), 12);
   EXPECT_EQ(plan_oldest(history, {10, 1}, 20), 1);
-  const Retention retention = {1, 1, Seconds(60)};
+  const RetentionPolicy retention = {1, 1, Seconds(60)};
   EXPECT_TRUE(withdraw(history.catalog, 12, retention, 1000));
   EXPECT_EQ(route(history, 1, 13), "0>12 12>13 ");
   EXPECT_EQ(plan_floor(history.catalog, retention, 1059), 1);
   EXPECT_EQ(plan_floor(history.catalog, retention, 1060), 12);
+}
+
+TEST(Plan, EachFieldOfARetentionThatIsNotGivenKeepsToTheStream) {
+  const auto resolved = [](const Retention& given) {
+    const RetentionPolicy policy = resolve_retention(given, {5, 7, Seconds(9)});
+    return concat(policy.versions, " ", policy.anchors, " ", policy.grace.count());
+  };
+  EXPECT_EQ(resolved({}), "5 7 9");
+  EXPECT_EQ(resolved({.versions = 100}), "100 7 9");
+  EXPECT_EQ(resolved({.anchors = 2}), "5 2 9");
+  EXPECT_EQ(resolved({.grace = Seconds(600)}), "5 7 600");
 }
 
 class Upkeep : public testing::Test {

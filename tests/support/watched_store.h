@@ -58,10 +58,10 @@ class WatchedStore final : public Store {
 /// Every key of a stream.
 inline std::vector<std::string> keys_of(Store& store) {
   std::vector<std::string> keys;
-  for (const char* key : {"head", "catalog"}) {
+  for (const char* key : {"head", "catalog", "tag-list"}) {
     if (store.get(key, {})) keys.emplace_back(key);
   }
-  for (const char* folder : {"objects", "versions", "catalogs"}) {
+  for (const char* folder : {"objects", "versions", "catalogs", "tags", "marks"}) {
     std::ranges::copy(store.list(folder), std::back_inserter(keys));
   }
   return keys;

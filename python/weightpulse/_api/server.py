@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from weightpulse import _core
 from weightpulse._api.patch import StrPath
 from weightpulse._api.store import Location, native_store
+from weightpulse._api.stream import refuse_empty
 from weightpulse._errors import logger
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ class Server:
     In front of a store that is not local, it is a caching relay. Port 0 takes a free one.
     `keep_cache` leaves the cache in `cache_folder`, for the next relay of the same URL.
     Without `reports`, it refuses those of workers. With a certificate chain in PEM, it speaks TLS.
+    A `host` beyond loopback needs a `token`. In its place, `public` lets anyone who reaches the
+    port read the stream, and takes no reports.
     """
 
     def __init__(
@@ -36,7 +39,9 @@ class Server:
         reports: bool = True,
         tls_certificate: StrPath | None = None,
         tls_key: StrPath | None = None,
+        public: bool = False,
     ) -> None:
+        refuse_empty({"tls_certificate": tls_certificate, "tls_key": tls_key})
         settings = _core.ServerOptions(
             host=host,
             port=port,
@@ -48,6 +53,7 @@ class Server:
             reports=reports,
             tls_certificate=tls_certificate,
             tls_key=tls_key,
+            public=public,
             warn=logger.warning,
         )
         native = _core.Server(native_store(url), settings)

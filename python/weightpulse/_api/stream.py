@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -39,19 +39,28 @@ def execution_of(given: StreamOptions) -> _core.Execution:
     return execution.with_bar() if progress is None else execution
 
 
+def refuse_empty(keywords: Mapping[str, object]) -> None:
+    """An empty string must not turn off what a keyword protects."""
+    for name, value in keywords.items():
+        if isinstance(value, (str, bytes)) and not value:
+            raise InvalidArgument(f"{name} is empty, as from an unset variable; pass None for none")
+
+
 def stream_options(given: StreamOptions) -> _core.StreamOptions:
     # A misspelt `secret` must not quietly publish in the clear.
     if unknown := given.keys() - StreamOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    for name, value in given.items():
-        if isinstance(value, (str, bytes)) and not value:
-            raise InvalidArgument(f"{name} is empty, as from an unset variable; pass None for none")
+    refuse_empty(given)
     trust = given.get("trust")
-    if trust is not None and not trust:
-        logger.warning("trust lists no keys, so it checks no signatures")
+    # A glob is a generator, which is true even if it finds nothing.
+    keys = [trust] if isinstance(trust, (str, os.PathLike)) else list(trust or ())
+    if trust is not None and not keys:
+        raise InvalidArgument(
+            "trust is empty, as from a glob that found no keys; pass None to check no signatures"
+        )
     return _core.StreamOptions(
         sign_key=given.get("sign_key"),
-        trust=[trust] if isinstance(trust, (str, os.PathLike)) else list(trust or ()),
+        trust=keys,
         secret=given.get("secret"),
         stream_id=given.get("stream_id"),
         warn=logger.warning,
@@ -112,19 +121,20 @@ class Retention:
     """Keep at least the newest `versions`, and all since the `anchors`-th newest anchor.
 
     Older versions are withdrawn at once, and deleted by a prune at least `grace` seconds later.
-    A stream remembers its last publisher's, which holds wherever none is passed.
+    A stream remembers its last publisher's retention, and each field that is None keeps to that.
+    A new stream starts with 100 versions, 2 anchors and 600 seconds.
     """
 
-    versions: int = 100
-    anchors: int = 2
-    grace: float = 600
+    versions: int | None = None
+    anchors: int | None = None
+    grace: float | None = None
 
 
 DEFAULT_RETENTION = Retention()
 
 
 def native_retention(retention: Retention) -> _core.Retention:
-    return _core.Retention(**asdict(retention), is_explicit=retention is not DEFAULT_RETENTION)
+    return _core.Retention(**asdict(retention))
 
 
 @dataclass(frozen=True)
@@ -171,7 +181,7 @@ def tag(
     """Name the newest version, or an earlier one, and store an anchor of it that is never pruned.
 
     Raises NotFound if no retained version has that very step, and Conflict if the tag names another
-    version, unless `force` moves it.
+    version, unless `force` moves it. Tagging the same version again mends a lost or damaged anchor.
     """
     settings = _core.TagOptions(
         step=step, sequence=sequence, force=force, stream=stream_options(options)
@@ -219,6 +229,9 @@ def prune(
     dry_run: bool = False,
     **options: Unpack[StreamOptions],
 ) -> Pruned:
-    """Withdraw old versions, and delete those whose grace period has passed."""
+    """Withdraw old versions, and delete those whose grace period has passed.
+
+    What tags that raced, failed or were killed have left is deleted after the same period.
+    """
     kept = native_retention(retention)
     return Pruned(**_core.prune(native_store(url), kept, stream_options(options), dry_run))

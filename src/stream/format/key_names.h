@@ -19,6 +19,10 @@ inline constexpr const char* kObjects = "objects";
 /// A record for each tag, and a list of their keys that may lag.
 inline constexpr const char* kTags = "tags";
 inline constexpr const char* kTagList = "tag-list";
+/// The objects of a tag have one number from this one up. No version gets that far.
+inline constexpr uint64_t kFirstTagNumber = 900'000'000'000;
+/// Empty keys, each of which marks such a number for deletion.
+inline constexpr const char* kMarks = "marks";
 
 /// Objects are hashed, encrypted, fetched and cached in chunks of this size.
 inline constexpr uint64_t kChunkBytes = 4 << 20;

@@ -65,9 +65,10 @@ ObjectRef Upload::ref(uint64_t number) const {
 
 ObjectRef Upload::send(Store& store, uint64_t number) const {
   ObjectRef object = ref(number);
+  // The long upload goes first, so that a prune finds nothing of a tag's anchor meanwhile.
+  store.put(object.key, stored_);
   if (hashes_.size() != kHashBytes)
     store.put(concat(object.key, key_names::kChunkList), BlobView(hashes_));
-  store.put(object.key, stored_);
   return object;
 }
 

@@ -79,7 +79,7 @@ json write_attachment(const Attachment& attachment) {
 
 Attachment read_attachment(const json& in) { return {read_object(in), in.at("content")}; }
 
-json write_retention(const Retention& retention) {
+json write_retention(const RetentionPolicy& retention) {
   constexpr double kForever = 1e15;
   json out = {{"anchors", retention.anchors},
               {"grace", std::min(retention.grace.count(), kForever)}};
@@ -87,9 +87,10 @@ json write_retention(const Retention& retention) {
   return out;
 }
 
-Retention read_retention(const json& in) {
-  const Retention retention = {read_count(in.value("versions", json(kKeepAll))),
-                               read_count(in.at("anchors")), Seconds(in.at("grace").get<double>())};
+RetentionPolicy read_retention(const json& in) {
+  const RetentionPolicy retention = {read_count(in.value("versions", json(kKeepAll))),
+                                     read_count(in.at("anchors")),
+                                     Seconds(in.at("grace").get<double>())};
   require(retention.versions != 0 && retention.anchors != 0 && retention.grace >= Seconds(0),
           "its retention keeps nothing");
   return retention;

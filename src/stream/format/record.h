@@ -45,6 +45,13 @@ struct Attachment {
 /// As `Retention::versions`, this keeps every one.
 inline constexpr uint64_t kKeepAll = UINT64_MAX;
 
+/// A Retention with every field settled. The defaults are those of a record that names none.
+struct RetentionPolicy {
+  uint64_t versions = 100;
+  uint64_t anchors = 2;
+  Seconds grace{600};
+};
+
 /// The commit of one version.
 struct Record {
   std::string stream;
@@ -60,9 +67,9 @@ struct Record {
   uint64_t dense_bytes = 0;
   /// About what a new worker downloads to get here. The publisher times anchors by it.
   uint64_t join_bytes = 0;
-  Retention retention = {};    ///< The publisher's, which later writers keep to.
-  bool single_writer = false;  ///< The store may have no create-only writes.
-  std::string tag;             ///< If it is no commit but a tag, with an anchor of its own.
+  RetentionPolicy retention = {};  ///< The publisher's, which later writers keep to.
+  bool single_writer = false;      ///< The store may have no create-only writes.
+  std::string tag;                 ///< If it is no commit but a tag, with an anchor of its own.
 
   // These describe the stored record, and are not in it.
   std::string hash;

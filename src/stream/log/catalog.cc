@@ -115,6 +115,8 @@ Catalog change_catalog(const StreamContext& context, const Record& head,
   for (int tries = 0; tries < kMaxTries; ++tries) {
     Catalog changed = newest_catalog(context, head.stream);
     if (change(changed)) {
+      // A withdrawal that counts on a lost anchor would delete the versions that are left.
+      check_not_rolled_back(context, head);
       ++changed.generation;
       const Bytes sealed = seal_within_limit(context, changed);
       if (!create_sealed(context, numbered(key_names::kCatalogs, changed.generation), sealed,

@@ -17,6 +17,7 @@ bool look_past(const StreamContext& context, Catalog& known);
 Catalog newest_catalog(const StreamContext& context, const std::string& stream);
 /// Commits what `change` makes of the newest catalog, again if somebody else got there first.
 /// `change` returns whether it changed anything. A full catalog is thinned, and old ones deleted.
+/// Throws NotFound if the store has lost `head`, from which the change was planned.
 Catalog change_catalog(const StreamContext& context, const Record& head,
                        const std::function<bool(Catalog&)>& change);
 /// Lists a stored merged patch or anchor.

@@ -64,10 +64,11 @@ Record read_head(const StreamContext& context) {
   return open_head(context, *sealed);
 }
 
-Record read_record(const StreamContext& context, const std::string& stream, uint64_t sequence) {
+Record read_record(const StreamContext& context, const std::string& stream, uint64_t sequence,
+                   bool afresh) {
   const std::string key = numbered(key_names::kVersions, sequence);
   // A cache may hold a bad copy or a stale "not found", so the second try goes past it.
-  for (bool cached = true;; cached = false) {
+  for (bool cached = !afresh;; cached = false) {
     try {
       const std::optional<Bytes> sealed = get_sealed(context, key, cached);
       if (!sealed) throw NotFound(concat(context.label(key), " is missing"));
@@ -76,6 +77,21 @@ Record read_record(const StreamContext& context, const std::string& stream, uint
       if (!cached || !is_bad_data(error)) throw;
     }
   }
+}
+
+void check_not_rolled_back(const StreamContext& context, const Record& head) {
+  const uint64_t sequence = head.version.sequence;
+  try {
+    if (read_record(context, head.stream, sequence, true).hash == head.hash) return;
+  } catch (const Error& error) {
+    if (!is_bad_data(error)) throw;
+    // The record may merely have been pruned or damaged since.
+    const Record newest = read_head(context);
+    if (newest.stream == head.stream && newest.version.sequence >= sequence) return;
+  }
+  throw NotFound(concat(context.store().name(),
+                        " was rolled back or replaced, and has lost version ", sequence, " (step ",
+                        head.version.step, ")"));
 }
 
 uint64_t highest_listed(const StreamContext& context, const char* folder) {

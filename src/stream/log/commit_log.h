@@ -13,8 +13,12 @@ Record open_head(const StreamContext& context, ByteView sealed);
 Record read_head(const StreamContext& context);
 /// The record that was really committed last, found by looking past the head. Repairs the head.
 std::optional<Record> find_newest(const StreamContext& context);
-/// Throws NotFound, CorruptData or TrustError.
-Record read_record(const StreamContext& context, const std::string& stream, uint64_t sequence);
+/// Throws NotFound, CorruptData or TrustError. Unless it is read `afresh`, a cache may answer with
+/// a record that a rollback of the store has lost.
+Record read_record(const StreamContext& context, const std::string& stream, uint64_t sequence,
+                   bool afresh = false);
+/// Throws NotFound if the store was rolled back or replaced after `head` was read from it.
+void check_not_rolled_back(const StreamContext& context, const Record& head);
 
 /// Makes `record` the commit of its version, or returns the record that got there first.
 /// Throws StoreError if it is unknown whether that happened. Does not move the head.

@@ -40,20 +40,29 @@ std::optional<Record> read_tag(const StreamContext& context, const std::string& 
   return record;
 }
 
+std::set<std::string> read_tag_list(const StreamContext& context) {
+  const std::string list = stored_tag_list(context);
+  std::set<std::string> keys;
+  for (const std::string_view key : split(list, '\n')) {
+    if (key_names::is_tag(key)) keys.emplace(key);
+  }
+  return keys;
+}
+
+std::string tag_name(const std::string& key) { return key.substr(key.find('/') + 1); }
+
 std::vector<Record> read_tags(const StreamContext& context, const std::string& stream,
                               bool strictly) {
   std::vector<Record> tags;
-  std::string list;
+  std::set<std::string> keys;
   try {
-    list = stored_tag_list(context);
+    keys = read_tag_list(context);
   } catch (const Unavailable&) {
     if (strictly) throw;
   }
-  const std::vector<std::string_view> lines = split(list, '\n');
-  for (const std::string_view key : std::set(lines.begin(), lines.end())) {
-    if (!key_names::is_tag(key)) continue;
+  for (const std::string& key : keys) {
     try {
-      if (auto record = read_tag(context, stream, std::string(key.substr(key.find('/') + 1))))
+      if (auto record = read_tag(context, stream, tag_name(key)))
         tags.push_back(std::move(*record));
     } catch (const Error& error) {
       if (strictly || !is_bad_data(error)) throw;

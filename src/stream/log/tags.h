@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "stream/log/commit_log.h"
 
 namespace weightpulse {
@@ -14,6 +16,10 @@ std::optional<Record> read_tag(const StreamContext& context, const std::string& 
 /// Those in the list of tags, which may lag. A bad one is passed over, unless `strictly`.
 std::vector<Record> read_tags(const StreamContext& context, const std::string& stream,
                               bool strictly);
+/// The keys in that list.
+std::set<std::string> read_tag_list(const StreamContext& context);
+/// The name in the key of a tag.
+std::string tag_name(const std::string& key);
 /// Makes that list, which serves stores that cannot list keys, say which tags there are.
 void relist_tags(const StreamContext& context);
 [[noreturn]] void throw_no_tag(const StreamContext& context, const std::string& name);

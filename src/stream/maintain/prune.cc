@@ -2,10 +2,10 @@
 
 #include "base/clock.h"
 #include "base/parallel.h"
-#include "base/text.h"
 #include "stream/fleet/board.h"
 #include "stream/format/key_names.h"
 #include "stream/format/objects.h"
+#include "stream/maintain/tag_objects.h"
 #include "stream/read/route_finder.h"
 
 namespace weightpulse {
@@ -21,8 +21,8 @@ std::vector<std::string> records_before(std::vector<std::string> keys, uint64_t 
 
 }  // namespace
 
-Pruned prune_stream(const StreamContext& context, const Record& head, const Retention& retention,
-                    bool dry_run) {
+Pruned prune_stream(const StreamContext& context, const Record& head,
+                    const RetentionPolicy& retention, bool dry_run) {
   Store& store = context.store();
   std::vector<std::string> keys;
   for (const char* folder : {key_names::kObjects, key_names::kVersions, key_names::kCatalogs}) {
@@ -32,10 +32,13 @@ Pruned prune_stream(const StreamContext& context, const Record& head, const Rete
   const Catalog newest = newest_catalog(context, head.stream);
   RouteFinder routes(context, head, newest);
   History history = routes.read_all();
-  // An anchor that has gone missing must not be counted on.
+  // An anchor that has gone missing must not be counted on, nor one from before a rollback.
   for (const StoredLink& link : history.links()) {
+    if (link.from != 0) continue;
     const auto is_there = [&](const ObjectRef& object) { return is_stored(store, object); };
-    if (link.from == 0 && !std::ranges::all_of(link.objects(), is_there))
+    const std::optional<Record>& record = history.records[link.to];
+    const bool is_of_lost_version = record && record->version.digest != link.target;
+    if (is_of_lost_version || !std::ranges::all_of(link.objects(), is_there))
       history.unusable.insert(link.object.key);
   }
   const uint64_t oldest = plan_oldest(history, retention, head.version.sequence);
@@ -84,6 +87,8 @@ Pruned prune_stream(const StreamContext& context, const Record& head, const Rete
   }
   pruned.oldest = catalog.oldest();
   remove_expired(catalog);
+  std::ranges::move(prune_tag_objects(context, head.stream, retention.grace, dry_run),
+                    std::back_inserter(pruned.removed));
   return pruned;
 }
 
@@ -92,13 +97,8 @@ Pruned prune(const std::shared_ptr<Store>& store, const Retention& retention,
   check_retention(retention);
   const StreamContext context(store, options);
   const Record head = read_head(context);
-  const Retention kept = resolve_retention(retention, head.retention);
-  if (kept.versions == kKeepAll) {
-    context.warn(concat(store->name(),
-                        " is set to keep every version; to prune it all the same, "
-                        "give a retention (--keep-versions)"));
-  }
-  const Pruned pruned = prune_stream(context, head, kept, dry_run);
+  const Pruned pruned =
+      prune_stream(context, head, resolve_retention(retention, head.retention), dry_run);
   if (!dry_run) read_board(context.store(), true);
   return pruned;
 }

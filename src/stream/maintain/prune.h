@@ -6,7 +6,7 @@
 namespace weightpulse {
 
 /// As `prune`, for a caller that has the head.
-Pruned prune_stream(const StreamContext& context, const Record& head, const Retention& retention,
-                    bool dry_run);
+Pruned prune_stream(const StreamContext& context, const Record& head,
+                    const RetentionPolicy& retention, bool dry_run);
 
 }  // namespace weightpulse

@@ -7,21 +7,19 @@
 namespace weightpulse {
 
 void check_retention(const Retention& retention) {
-  if (retention.versions == 0 || retention.anchors == 0 || !(retention.grace >= Seconds(0))) {
+  if (retention.versions == 0U || retention.anchors == 0U ||
+      !(retention.grace.value_or(Seconds(0)) >= Seconds(0))) {
     throw InvalidArgument(
         "retention needs at least one version, one anchor, and a grace period of 0 s or more");
   }
 }
 
-Retention resolve_retention(const Retention& given, const Retention& remembered) {
-  const Retention usual;
-  if (given.is_explicit || given.versions != usual.versions || given.anchors != usual.anchors)
-    return given;
-  return {remembered.versions, remembered.anchors,
-          given.grace != usual.grace ? given.grace : remembered.grace};
+RetentionPolicy resolve_retention(const Retention& given, const RetentionPolicy& remembered) {
+  return {given.versions.value_or(remembered.versions), given.anchors.value_or(remembered.anchors),
+          given.grace.value_or(remembered.grace)};
 }
 
-uint64_t plan_oldest(const History& history, const Retention& retention, uint64_t newest) {
+uint64_t plan_oldest(const History& history, const RetentionPolicy& retention, uint64_t newest) {
   std::set<uint64_t, std::greater<>> anchors;
   for (const StoredLink& link : history.links()) {
     if (link.from == 0 && link.to <= newest) anchors.insert(link.to);
@@ -33,7 +31,7 @@ uint64_t plan_oldest(const History& history, const Retention& retention, uint64_
   return history.catalog.oldest();
 }
 
-uint64_t plan_floor(const Catalog& catalog, const Retention& retention, double now) {
+uint64_t plan_floor(const Catalog& catalog, const RetentionPolicy& retention, double now) {
   uint64_t floor = 1;
   for (const auto& [oldest, time] : catalog.withdrawals) {
     if (time + retention.grace.count() <= now) floor = oldest;
@@ -41,7 +39,7 @@ uint64_t plan_floor(const Catalog& catalog, const Retention& retention, double n
   return floor;
 }
 
-bool withdraw(Catalog& catalog, uint64_t oldest, const Retention& retention, double now) {
+bool withdraw(Catalog& catalog, uint64_t oldest, const RetentionPolicy& retention, double now) {
   if (oldest <= catalog.oldest()) return false;
   catalog.withdrawals.push_back({oldest, now});
   const uint64_t floor = plan_floor(catalog, retention, now);

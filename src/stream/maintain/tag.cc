@@ -3,10 +3,11 @@
 #include "base/text.h"
 #include "base/wire.h"
 #include "stream/format/attachments.h"
+#include "stream/format/download.h"
 #include "stream/format/draft.h"
 #include "stream/format/envelope.h"
 #include "stream/format/key_names.h"
-#include "stream/log/tags.h"
+#include "stream/maintain/tag_objects.h"
 #include "stream/read/rebuilt.h"
 
 namespace weightpulse {
@@ -19,51 +20,99 @@ Record newest_to_write_to(const StreamContext& context) {
   return *head;
 }
 
-/// Every release prunes objects by the number in their key, and no version gets this far. It is
-/// random so that two tags share nothing, even if they are made at once.
-uint64_t lasting_number() {
-  constexpr uint64_t kFirst = 900'000'000'000;
-  return kFirst + WireReader(random_bytes(8)).fixed<uint64_t>() % (kFirst / 9);
-}
-
-Record store_copy(const StreamContext& context, RouteFinder& routes, Record record) {
-  const uint64_t number = lasting_number();
-  const Rebuilt rebuilt(routes, record.version);
-  const Draft anchor(context, record.codec, nullptr, rebuilt.source(), record.version.step);
-  check_rebuilt(anchor.summary.digest, record.version);
-  const auto copy = [&](Attachment& attachment) {
-    attachment = attach(context, read_attachment(context, attachment), std::nullopt, number);
-  };
-  copy(record.tensors);
-  if (record.files) copy(*record.files);
-  if (record.headers) copy(*record.headers);
-  record.link = anchor.send(context.store(), 0, record.version.sequence, number);
-  return record;
-}
-
-void remove_objects(const StreamContext& context, const Record& tag) {
-  for (const ObjectRef& object : tag.objects()) {
-    for (const std::string& key : object.keys()) context.store().remove(key);
+/// A version's anchor and attachments, ready to be stored for a tag as often as it takes.
+class TagCopy {
+ public:
+  TagCopy(const StreamContext& context, RouteFinder& routes, const Record& record)
+      : context_(context),
+        record_(record),
+        anchor_(context, record.codec, nullptr, Rebuilt(routes, record.version).source(),
+                record.version.step),
+        tensors_(read_attachment(context, record.tensors)) {
+    check_rebuilt(anchor_.summary.digest, record.version);
+    if (record.files) files_ = read_attachment(context, *record.files);
+    if (record.headers) headers_ = read_attachment(context, *record.headers);
   }
-}
 
-/// A tag that cannot be read may still be replaced or deleted. Its objects are then unknown.
-std::optional<Record> read_doomed(const StreamContext& context, const Record& head,
-                                  const std::string& name) {
+  /// Stores the objects, and returns the tag that would name them. Their number is random so that
+  /// two tags share nothing, even if they are made at once.
+  Record send() const {
+    constexpr uint64_t kFirst = key_names::kFirstTagNumber;
+    const uint64_t number = kFirst + WireReader(random_bytes(8)).fixed<uint64_t>() % (kFirst / 9);
+    Record tag = record_;
+    tag.link = anchor_.send(context_.store(), 0, tag.version.sequence, number);
+    tag.tensors = attach(context_, tensors_, std::nullopt, number);
+    if (tag.files) tag.files = attach(context_, files_, std::nullopt, number);
+    if (tag.headers) tag.headers = attach(context_, headers_, std::nullopt, number);
+    return tag;
+  }
+
+ private:
+  const StreamContext& context_;
+  Record record_;
+  Draft anchor_;
+  Buffer<uint8_t> tensors_;
+  Buffer<uint8_t> files_;
+  Buffer<uint8_t> headers_;
+};
+
+/// With `force`, a tag that cannot be read counts as none. A prune later deletes its objects.
+std::optional<Record> read_present(const StreamContext& context, const std::string& stream,
+                                   const std::string& name, bool force) {
   try {
-    return read_tag(context, head.stream, name);
+    return read_tag(context, stream, name);
   } catch (const Error& error) {
-    if (!is_bad_data(error)) throw;
-    context.warn(error.what());
+    if (!force || !is_bad_data(error)) throw;
+    context.warn_once(error, "removing it");
     return std::nullopt;
   }
+}
+
+/// Reads all of a tag's objects, since only that shows damage.
+bool is_sound(const StreamContext& context, const Record& tag) {
+  try {
+    for (const ObjectRef& object : tag.objects()) download(context, object);
+  } catch (const Error& error) {
+    if (!is_bad_data(error)) throw;
+    context.warn_once(error, concat("storing tag ", quote(tag.tag), " again"));
+    return false;
+  }
+  return is_kept(context, tag);
+}
+
+/// Writes a tag, unless it names another version and there is no `force`. Returns the version that
+/// it then names, which a rival may have chosen. Adds to `numbers` each one that it has named or
+/// was to name.
+Version write_tag(const StreamContext& context, const TagCopy& copy, bool force, bool single_writer,
+                  std::set<uint64_t>& numbers) {
+  constexpr int kMaxTries = 5;
+  for (int tries = 0; tries < kMaxTries; ++tries) {
+    const Record own = copy.send();
+    numbers.insert(number_of_objects(own));
+    // A good tag must not give way to one whose objects are known to be going.
+    if (!is_kept(context, own)) continue;
+    const std::optional<Record> old = read_present(context, own.stream, own.tag, force);
+    if (old && old->version != own.version && !force) return old->version;
+    if (old) numbers.insert(number_of_objects(*old));
+    const Bytes sealed = seal(to_json(own), context.keyring());
+    if (old || force) {
+      context.store().put(tag_key(own.tag), BlobView(sealed));
+    } else {
+      create_sealed(context, tag_key(own.tag), sealed, single_writer);
+    }
+    const std::optional<Record> stored = read_present(context, own.stream, own.tag, force);
+    if (!stored || (old && number_of_objects(*stored) == number_of_objects(*old))) continue;
+    if (stored->version != own.version || is_kept(context, *stored)) return stored->version;
+  }
+  throw Conflict(concat("others keep deleting the tag or its anchor from ", context.store().name(),
+                        " as it is written; prune less often, and tag again"));
 }
 
 }  // namespace
 
 Version tag(const std::shared_ptr<Store>& store, const std::string& name,
             const TagOptions& options) {
-  const std::string key = tag_key(name);
+  std::ignore = tag_key(name);
   if (options.step && options.sequence)
     throw InvalidArgument("name a step or a sequence number, not both");
   if (options.sequence == 0U) throw InvalidArgument("sequence numbers start at 1");
@@ -73,24 +122,22 @@ Version tag(const std::shared_ptr<Store>& store, const std::string& name,
   Record wanted = options.step ? routes.find_step(*options.step)
                                : routes.record(options.sequence.value_or(head.version.sequence));
   wanted.tag = name;
-  std::optional<Record> old =
-      options.force ? read_doomed(context, head, name) : read_tag(context, head.stream, name);
-  if (options.force || !old) {
-    const Record own = store_copy(context, routes, wanted);
-    const Bytes sealed = seal(to_json(own), context.keyring());
-    if (options.force) {
-      context.store().put(key, BlobView(sealed));
-      if (old) remove_objects(context, *std::exchange(old, std::nullopt));
-    } else if (!create_sealed(context, key, sealed, head.single_writer)) {
-      old = read_tag(context, head.stream, name);
-      if (!old) throw Conflict(concat("others keep changing tag ", quote(name)));
-      if (old->link.object.key != own.link.object.key) remove_objects(context, own);
-    }
+  const std::optional<Record> old =
+      options.force ? std::nullopt : read_tag(context, head.stream, name);
+  Version named;
+  std::set<uint64_t> numbers;
+  if (old && (old->version != wanted.version || is_sound(context, *old))) {
+    named = old->version;
+  } else {
+    named = write_tag(context, TagCopy(context, routes, wanted), options.force, head.single_writer,
+                      numbers);
   }
   relist_tags(context);
-  if (old && old->version != wanted.version) {
-    throw Conflict(concat("tag ", quote(name), " already names version ", old->version.sequence,
-                          " (step ", old->version.step, "); to move it, use force (--force)"));
+  free_tag_objects(context, head.stream, name, numbers);
+  // Of two moves, both succeed and the later one stands.
+  if (named != wanted.version && !options.force) {
+    throw Conflict(concat("tag ", quote(name), " already names version ", named.sequence, " (step ",
+                          named.step, "); to move it, use force (--force)"));
   }
   return wanted.version;
 }
@@ -101,9 +148,9 @@ void untag(const std::shared_ptr<Store>& store, const std::string& name,
   const StreamContext context(store, options);
   const Record head = newest_to_write_to(context);
   if (!get_sealed(context, key)) throw_no_tag(context, name);
-  const std::optional<Record> old = read_doomed(context, head, name);
+  const std::optional<Record> old = read_present(context, head.stream, name, true);
   context.store().remove(key);
-  if (old) remove_objects(context, *old);
+  if (old) free_tag_objects(context, head.stream, name, {number_of_objects(*old)});
   relist_tags(context);
 }
 

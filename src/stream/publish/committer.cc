@@ -28,7 +28,7 @@ Committer::Committer(const StreamContext& context, const PublisherOptions& optio
   head_ = find_newest(context_);
   if (head_) check_can_write(context_, *head_);
   retention_ = resolve_retention(options.retention.value_or(Retention{kKeepAll}),
-                                 head_ ? head_->retention : Retention());
+                                 head_ ? head_->retention : RetentionPolicy());
   if (!head_ && !options.stream.stream_id.empty()) throw_empty(context_);
   if (!single_writer_ && !refuses_second_create(context_.store())) {
     throw StoreError(

@@ -52,7 +52,7 @@ class Committer {
   const StreamContext& context_;
   Codec codec_;
   bool single_writer_;
-  Retention retention_;
+  RetentionPolicy retention_;
   std::string id_;
   JoinAudit audit_;
   Attacher attacher_;

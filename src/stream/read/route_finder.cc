@@ -64,6 +64,7 @@ RouteFinder::RouteFinder(const StreamContext& context, const Record& head,
     : context_(context),
       newest_(head.version.sequence),
       history_{{head.stream}},
+      chained_(newest_),
       has_catalog_(catalog),
       // Far away, a round trip costs more than a few records that turn out not to be needed.
       batch_(context.store().is_local() ? 1 : 4) {
@@ -106,22 +107,40 @@ void RouteFinder::read_records(uint64_t last, uint64_t count) {
                  }
                });
   for (size_t i = 0; i < wanted.size(); ++i) {
-    std::optional<Record>& record = records[i];
-    const auto later = history_.records.find(wanted[i] + 1);
-    const Record* successor =
-        later != history_.records.end() && later->second ? &*later->second : nullptr;
-    if (record && successor != nullptr && successor->previous != record->hash) {
-      faults[i] = std::make_exception_ptr(
-          TrustError(concat("version ", wanted[i], " of ", context_.store().name(),
-                            " is not the one that its successor names")));
-      record.reset();
-    }
     if (!fault_) {
       fault_ = faults[i];
       missing_record_ = missing[i];
     }
-    history_.records[wanted[i]] = std::move(record);
+    history_.records[wanted[i]] = std::move(records[i]);
   }
+  for (; history_.records.contains(chained_ - 1); --chained_) check_predecessor();
+}
+
+void RouteFinder::check_predecessor() {
+  const std::optional<Record>& successor = history_.records[chained_];
+  const uint64_t sequence = chained_ - 1;
+  std::optional<Record>& record = history_.records[sequence];
+  if (!record || (successor && successor->previous == record->hash)) return;
+  try {
+    // Below a record that is lost, only the store itself can say which one is right.
+    record = read_record(context_, history_.catalog.stream, sequence, true);
+    if (successor && successor->previous != record->hash) {
+      throw TrustError(concat("version ", sequence, " of ", context_.store().name(),
+                              " is not the one that its successor names"));
+    }
+  } catch (const Error& error) {
+    if (!is_bad_data(error)) throw;
+    if (successor) record.reset();
+    if (!fault_) fault_ = std::current_exception();
+    if (doubt_) return;
+    doubted_ = sequence;
+    doubt_ = std::current_exception();
+  }
+}
+
+void RouteFinder::read_chain(uint64_t sequence) {
+  while (chained_ > std::max(sequence, history_.catalog.oldest()))
+    read_records(chained_ - 1, std::min(kMaxBatch, chained_ - sequence));
 }
 
 /// On a full disk, prune deletes the records before an anchor, and only then has room to say so.
@@ -156,9 +175,10 @@ const Record& RouteFinder::record(uint64_t sequence) {
   if (sequence > newest_)
     throw NotFound(concat(context_.store().name(), " does not offer version ", sequence, " yet"));
   load_catalog();
-  read_records(sequence, 1);
+  if (sequence >= history_.catalog.oldest()) read_chain(sequence);
+  if (doubt_ && sequence <= doubted_) std::rethrow_exception(doubt_);
   const auto found = history_.records.find(sequence);
-  if (found != history_.records.end()) {
+  if (found != history_.records.end() && sequence >= chained_) {
     if (const std::optional<Record>& record = found->second) return *record;
   }
   throw_any_fault();
@@ -201,7 +221,11 @@ Route RouteFinder::plan(const std::optional<Digest>& held, const Version& wanted
     if (route.status == Route::kFound) return route;
     if (route.status == Route::kImpossible) {
       if (look_past(context_, history_.catalog)) continue;
-      break;
+      // The search may have jumped to a record of which a cache has a stale copy.
+      const uint64_t lowest = std::max(history_.records.begin()->first, history_.catalog.oldest());
+      if (lowest >= chained_) break;
+      read_chain(lowest);
+      continue;
     }
     read_records(route.needed, batch_);
     batch_ = std::min(2 * batch_, kMaxBatch);

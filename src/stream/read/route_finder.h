@@ -13,6 +13,10 @@ namespace weightpulse {
 
 /// Reads as much of a stream's history as its questions need, and downloads routes through it.
 /// It sees the stream as of one head, and belongs to one thread.
+///
+/// After a rollback, a cache may hold lost records under numbers that are in use again. Routes go
+/// by digests, so any record may offer a link. A version is taken from a record only once the
+/// chain of hashes from the head has reached it.
 class RouteFinder {
  public:
   using Needs = std::function<bool(const std::string& tensor, const Cell& range)>;
@@ -69,6 +73,10 @@ class RouteFinder {
   void load_catalog();
   /// Reads up to `count` records that are still unknown, from `last` down.
   void read_records(uint64_t last, uint64_t count);
+  /// Reads and checks every retained record between the head and version `sequence`.
+  void read_chain(uint64_t sequence);
+  /// Checks the record below `chained_` against its successor, and replaces a stale copy.
+  void check_predecessor();
   void note_pruned_start();
   void download_missing(const Route& route, const Needs& needs, bool leave_large);
   std::vector<Patch> fetch_route(const std::optional<Digest>& held, const Version& wanted,
@@ -79,6 +87,10 @@ class RouteFinder {
   const StreamContext& context_;
   uint64_t newest_;
   History history_;
+  uint64_t chained_;  ///< The records from this one to the head have been read and checked.
+  /// The records from this one down may be of a lost history, as `doubt_` says.
+  uint64_t doubted_ = 0;
+  std::exception_ptr doubt_;
   bool has_catalog_;
   uint64_t batch_;
   DownloadArea* area_ = nullptr;
