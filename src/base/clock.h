@@ -2,6 +2,8 @@
 
 #include <weightpulse/execution.h>
 
+#include <span>
+
 namespace weightpulse {
 
 /// Seconds since 1970, to the millisecond.
@@ -25,6 +27,9 @@ class SimulatedClock {
   virtual void suspend(const std::function<bool()>& /*ready*/) {}
   /// Returns what a new thread should run in place of `body`.
   virtual std::function<void()> enrol(std::function<void()> body) { return body; }
+  /// Returns true if it has filled `bytes` in place of the system's generator. Random names decide
+  /// the order of keys, which a replay must keep.
+  virtual bool draw(std::span<uint8_t> /*bytes*/) { return false; }
 
   double now = 1e9;
 

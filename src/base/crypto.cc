@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "base/buffer.h"
+#include "base/clock.h"
 #include "base/text.h"
 
 namespace weightpulse {
@@ -74,6 +75,8 @@ Sha256 hmac_sha256(ByteView key, ByteView message) {
 
 Bytes random_bytes(size_t count) {
   Bytes bytes(count);
+  SimulatedClock* simulated = SimulatedClock::current();
+  if (simulated != nullptr && simulated->draw(bytes)) return bytes;
   check_openssl(RAND_bytes(bytes.data(), static_cast<int>(count)) == 1, "draw random bytes");
   return bytes;
 }

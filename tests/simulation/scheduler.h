@@ -13,9 +13,17 @@ namespace weightpulse::test {
 class Scheduler final : public SimulatedClock {
  public:
   explicit Scheduler(uint64_t seed)
-      : seed_(seed), random_(seed), running_(threads_.emplace_back(std::make_shared<Thread>())) {}
+      : seed_(seed),
+        random_(seed),
+        names_(~seed),
+        running_(threads_.emplace_back(std::make_shared<Thread>())) {}
 
   uint64_t pick(uint64_t count) { return random_() % count; }
+
+  bool draw(std::span<uint8_t> bytes) override {
+    std::ranges::generate(bytes, [this] { return static_cast<uint8_t>(names_()); });
+    return true;
+  }
 
   void suspend(const std::function<bool()>& ready) override {
     const std::shared_ptr<Thread> self = running_;
@@ -70,6 +78,7 @@ class Scheduler final : public SimulatedClock {
 
   uint64_t seed_;
   Random random_;
+  Random names_;
   std::vector<std::shared_ptr<Thread>> threads_;
   std::shared_ptr<Thread> running_;
   uint64_t switches_ = 0;

@@ -1,6 +1,6 @@
-// Trainers, workers, merge, prune and tag share a store and a clock that misbehave, and are checked
-// against full copies of all that was published. Each takes its turns on a thread of its own, and a
-// seeded scheduler decides who runs. WEIGHTPULSE_SEEDS is "first-last".
+// Trainers, workers, a relay, merge, prune and tag share a store and a clock that misbehave, and
+// are checked against full copies of all that was published. Each takes its turns on a thread of
+// its own, and a seeded scheduler decides who runs. WEIGHTPULSE_SEEDS is "first-last".
 #include <sched.h>
 
 #include "base/text.h"
@@ -13,7 +13,8 @@ namespace {
 
 class Simulation {
  public:
-  explicit Simulation(uint64_t seed) : world_(seed), loses_objects_(world_.pick(4) == 0) {
+  explicit Simulation(uint64_t seed)
+      : world_(seed), loses_objects_(world_.pick(4) == 0), rolls_back_(world_.pick(3) == 0) {
     for (const char* name : {"named", ""})
       workers_.push_back(std::make_unique<MemoryWorker>(world_, name));
     workers_.push_back(std::make_unique<FolderWorker>(world_, scratch_ / "folder"));
@@ -22,6 +23,15 @@ class Simulation {
     for (int i = 0; i < 2; ++i)
       workers_.push_back(std::make_unique<EngineWorker>(world_, has_copy ? scratch_ / "copy" : "",
                                                         highest_copied_));
+    auto naming = std::make_unique<NamingWorker>(world_);
+    naming_ = naming.get();
+    workers_.push_back(std::move(naming));
+    if (world_.pick(rolls_back_ ? 2 : 6) != 0) return;
+    relay_.emplace(world_, scratch_ / "relay");
+    // The first worker reports to the store, and so reads from it too.
+    for (size_t i = 1; i < kWorkers; ++i) {
+      if (i + 1 == kWorkers || world_.pick(3) == 0) workers_[i]->stand_behind(*relay_);
+    }
   }
 
   void run() {
@@ -29,16 +39,23 @@ class Simulation {
     for (int turn = 0; turn < kTurns; ++turn) {
       take_turn();
       if (world_.pick(40) == 0) check_every_version();
+      if (rolls_back_ && world_.pick(8) == 0) back_up_or_roll_back();
     }
-    world_.scheduler.await([&] { return std::ranges::all_of(turns_, is_free); });
+    await_all_turns();
+    if (relay_) relay_->is_cut_off = false;
     world_.fault_percent = 0;
     while (!world_.late.empty()) land_one();
     check_every_version();
-    if (world_.store->get("head", {})) check_tags_and_reports();
+    if (world_.store->get("head", {})) check_reports();
+    // Workers wait until the numbers have passed any that they saw before a rollback.
+    for (int tries = 0; tries < 2 * kTurns && newest_sequence() < world_.highest_lost; ++tries) {
+      if (!publish(false) || trainer_->flush() != World::kDone) trainer_.reset();
+    }
     // A restarted trainer would find out at once what one that lost track learns by failing.
     // Once objects are lost, only an anchor is sure to give everybody a way forward.
     for (int tries = 0;
-         tries < 3 && !(publish(loses_objects_) && trainer_->flush() == World::kDone); ++tries)
+         tries < 3 && !(publish(has_lost_something()) && trainer_->flush() == World::kDone);
+         ++tries)
       trainer_.reset();
     trainer_.reset();
     ASSERT_EQ(read_head(StreamContext(world_.store, {})).version.step,
@@ -46,17 +63,45 @@ class Simulation {
         << world_.last_error;
     const Digest newest = digest(world_.weights.view(), {1});
     ASSERT_EQ(read_head(StreamContext(world_.store, {})).version.digest, newest);
+    world_.scheduler.now += 1000;  // A relay shares the catalog for a moment.
     for (size_t i = 0; i < workers_.size(); ++i)
       ASSERT_EQ(workers_[i]->settle(), newest) << "worker " << i;
+    taggers_.check_after_prune(loses_objects_);
   }
+
+  /// Differs between two runs that made other choices.
+  uint64_t fingerprint() { return world_.pick(UINT64_MAX); }
 
  private:
   static constexpr int kTurns = 40;
-  static constexpr size_t kWorkers = 6;
+  static constexpr size_t kWorkers = 7;
 
   static bool is_free(std::optional<Task>& turn) { return !turn || turn->wait(Seconds(0)); }
 
+  void await_all_turns() {
+    world_.scheduler.await([&] { return std::ranges::all_of(turns_, is_free); });
+  }
+  uint64_t newest_sequence() const {
+    return world_.record_at("head").value_or(Record()).version.sequence;
+  }
+  bool has_lost_something() const { return loses_objects_ || world_.highest_lost != 0; }
+
+  /// The trainer is not told, and whatever it does in the background goes on.
+  void back_up_or_roll_back() {
+    await_all_turns();
+    if (newest_sequence() == 0) return;
+    if (std::exchange(has_backup_, true) && world_.pick(4) != 0) {
+      // This leaves records in the relay that are about to be lost.
+      for (uint64_t behind = 0; relay_ && behind < 3; ++behind) naming_->fetch_earlier(behind);
+      world_.roll_back();
+    } else {
+      world_.back_up();
+    }
+  }
+
   void take_turn() {
+    if (relay_ && world_.pick(relay_->is_cut_off ? 4 : 16) == 0)
+      relay_->is_cut_off = !relay_->is_cut_off;
     if (!world_.late.empty() && world_.pick(3) == 0) land_one();
     if (world_.pick(4) == 0) world_.scheduler.now += static_cast<double>(world_.pick(40)) - 10;
     if (loses_objects_ && world_.pick(12) == 0) {
@@ -79,37 +124,21 @@ class Simulation {
       publish(world_.pick(15) == 0);
       if (trainer_ && world_.pick(8) == 0) restart_unless_fit(trainer_->flush());
       if (world_.pick(20) == 0) trainer_.reset();
-    } else if (world_.pick(4) == 0) {
-      tag_some_step();
+    } else if (world_.pick(2) == 0) {
+      taggers_.act();
+      if (relay_) naming_->follow_tags();
     } else if (world_.pick(2) == 0) {
       world_.survive([&] { merge(store(), {{2, 4}, world_.pick(3) == 0, World::options()}); });
     } else {
-      world_.survive([&] { prune(store(), world_.retention, World::options()); });
+      const auto slow = view_of(world_, UnreliableStore::kSlow);
+      world_.survive(
+          [&] { prune(world_.pick(2) == 0 ? slow : store(), world_.retention, World::options()); });
     }
   }
 
-  void tag_some_step() {
-    const std::string name = concat("tag", world_.pick(3));
-    const auto step = static_cast<int64_t>(world_.published.size() - world_.pick(4));
-    world_.survive([&] {
-      const auto store = view_of(world_, UnreliableStore::kPlain);
-      EXPECT_EQ(tag(store, name, {.step = step, .stream = World::options()}).step, step);
-      EXPECT_EQ(tagged_.try_emplace(name, step).first->second, step);
-    });
-  }
-
-  void check_tags_and_reports() {
+  void check_reports() {
     for (const WorkerStatus& worker : status(world_.store, World::options()).workers)
       ASSERT_THAT(world_.reportable, testing::Contains(worker.sequence));
-    for (const auto& [name, step] : tagged_) {
-      try {
-        Worker worker(world_.store, world_.weights, {{}, World::options()});
-        worker.subscriber.fetch_tag(name).commit();
-        ASSERT_EQ(worker.model, world_.published.at(step));
-      } catch (const NotFound& error) {
-        ASSERT_TRUE(loses_objects_) << error.what();
-      }
-    }
   }
 
   void land_one() {
@@ -158,7 +187,10 @@ class Simulation {
     const StreamContext context(world_.store, World::options());
     RouteFinder routes(context, read_head(context));
     const History history = routes.read_all();
-    ASSERT_NO_THROW(routes.throw_any_fault());
+    // A commit that was under way at a rollback lands on top of versions that are gone.
+    if (world_.highest_lost == 0) {
+      ASSERT_NO_THROW(routes.throw_any_fault());
+    }
     Model rebuilt = world_.weights;
     for (const auto& [sequence, record] : history.records) {
       if (!record || sequence < history.catalog.oldest()) continue;
@@ -166,21 +198,26 @@ class Simulation {
         prepare(routes.fetch(std::nullopt, record->version), rebuilt.target(), {1}).commit();
         ASSERT_EQ(rebuilt, world_.truth(record->version));
       } catch (const NotFound& error) {
-        ASSERT_TRUE(loses_objects_) << error.what();
+        ASSERT_TRUE(has_lost_something()) << error.what();
       }
     }
   }
 
+  // In memory, since a disk would spend most of the time on syncing. It is named before the world
+  // seeds all random names, so that two runs of one seed do not share it.
+  const TemporaryFolder scratch_{"/dev/shm"};
   World world_;
   const bool loses_objects_;
-  // In memory, since a disk would spend most of the time on syncing.
-  const TemporaryFolder scratch_{"/dev/shm"};
+  const bool rolls_back_;
+  bool has_backup_ = false;
   uint64_t highest_copied_ = 0;
-  std::map<std::string, int64_t> tagged_;
+  Taggers taggers_{world_};
+  std::optional<SimulatedRelay> relay_;
   std::optional<SimulatedTrainer> trainer_;
   std::vector<std::unique_ptr<SimulatedWorker>> workers_;
-  /// The workers, three that merge, prune or tag, and the trainer.
-  std::array<std::optional<Task>, kWorkers + 4> turns_;
+  NamingWorker* naming_ = nullptr;
+  /// The workers, four that merge, prune or tag, and the trainer.
+  std::array<std::optional<Task>, kWorkers + 5> turns_;
 };
 
 /// Only one thread runs at a time, and passing the turn costs far less within one core.
@@ -209,6 +246,19 @@ TEST(Simulated, StreamsStayExactAndRecover) {
   for (uint64_t seed = first; seed <= last && !HasFailure(); ++seed) {
     SCOPED_TRACE(concat("seed ", seed));
     EXPECT_NO_THROW(Simulation(seed).run());
+  }
+}
+
+TEST(Simulated, ASeedReplaysItsRun) {
+  const OnOneCore pinned;
+  const auto run = [](uint64_t seed) {
+    Simulation simulation(seed);
+    simulation.run();
+    return simulation.fingerprint();
+  };
+  for (uint64_t seed = 1; seed <= 20; ++seed) {
+    const uint64_t first = run(seed);
+    ASSERT_EQ(run(seed), first) << "seed " << seed;
   }
 }
 

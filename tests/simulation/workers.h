@@ -3,7 +3,8 @@
 #include <numeric>
 
 #include "base/task.h"
-#include "simulation/world.h"
+#include "simulation/relay.h"
+#include "simulation/taggers.h"
 #include "support/engine.h"
 #include "support/placed.h"
 
@@ -18,12 +19,85 @@ class SimulatedWorker {
   virtual void follow() = 0;
   /// Goes to the newest version with no faults, and returns what it then holds.
   virtual Digest settle() = 0;
+  /// Before its first turn.
+  void stand_behind(SimulatedRelay& relay) { relay_ = &relay; }
 
  protected:
-  std::shared_ptr<Store> view() { return view_of(world_, UnreliableStore::kThroughCaches); }
+  std::shared_ptr<Store> view() {
+    if (relay_ != nullptr) return relay_->view();
+    return view_of(world_, UnreliableStore::kThroughCaches);
+  }
   static SubscriberOptions options() { return {{}, World::options()}; }
 
   World& world_;
+  SimulatedRelay* relay_ = nullptr;
+};
+
+/// A new worker at each turn, which names a version by its number, its step or a tag. It must get
+/// what the store itself means by that name, whatever a relay has kept.
+class NamingWorker final : public SimulatedWorker {
+ public:
+  using SimulatedWorker::SimulatedWorker;
+
+  void follow() override { fetch_earlier(world_.pick(6)); }
+
+  /// Asks for the version that is this far behind the head.
+  void fetch_earlier(uint64_t behind) {
+    const std::shared_ptr<Store> store = own_view();
+    // A relay that is cut off can only go by the last head that it saw.
+    const std::optional<Record> head = world_.record_at(key_names::kHead);
+    if (!head || (relay_ != nullptr && store->get("head", {}) != world_.store->get("head", {})))
+      return;
+    const uint64_t back = std::min(behind, head->version.sequence - 1);
+    const std::optional<Record> wanted =
+        world_.record_at(key_names::numbered("versions", head->version.sequence - back));
+    if (!wanted) return;
+    const std::optional<Version> got = fetch(store, [&](Subscriber& subscriber) {
+      return world_.pick(3) == 0 ? subscriber.fetch_current(Seconds(0), wanted->version.step)
+                                 : subscriber.fetch_version(wanted->version.sequence);
+    });
+    EXPECT_EQ(got.value_or(wanted->version).step, wanted->version.step);
+  }
+
+  void follow_tags() {
+    for (const char* name : Taggers::kNames) {
+      if (!world_.tags.writers[Taggers::key_of(name)].empty()) fetch_tag(own_view(), name);
+    }
+  }
+
+  Digest settle() override {
+    for (uint64_t behind = 1; relay_ != nullptr && behind < 4; ++behind) fetch_earlier(behind);
+    Worker worker(own_view(), world_.weights, options());
+    worker.subscriber.sync();
+    return digest(worker.model.view(), {1});
+  }
+
+ private:
+  std::shared_ptr<Store> own_view() {
+    return relay_ != nullptr ? relay_->view() : view_of(world_, UnreliableStore::kPlain);
+  }
+
+  std::optional<Version> fetch(const std::shared_ptr<Store>& store,
+                               const std::function<StreamUpdate(Subscriber&)>& ask) {
+    std::optional<Version> got;
+    world_.survive([&] {
+      Worker worker(store, world_.weights, options());
+      ask(worker.subscriber).commit();
+      got = worker.subscriber.version();
+      EXPECT_EQ(worker.model, world_.truth(got.value_or(Version())));
+    });
+    return got;
+  }
+
+  void fetch_tag(const std::shared_ptr<Store>& store, const std::string& name) {
+    const std::string key = Taggers::key_of(name);
+    const std::optional<Record> named = world_.record_at(key, "tag");
+    const size_t writes = world_.tags.writers[key].size();
+    const std::optional<Version> got =
+        fetch(store, [&](Subscriber& subscriber) { return subscriber.fetch_tag(name); });
+    if (!got || writes != world_.tags.writers[key].size()) return;
+    EXPECT_EQ(got, named ? std::optional(named->version) : std::nullopt);
+  }
 };
 
 /// It may put a commit off until its next fetch is under way.

@@ -3,6 +3,9 @@
 #include <deque>
 
 #include "simulation/scheduler.h"
+#include "stream/format/envelope.h"
+#include "stream/format/key_names.h"
+#include "stream/format/record.h"
 #include "support/watched_store.h"
 
 namespace weightpulse::test {
@@ -11,6 +14,13 @@ namespace weightpulse::test {
 struct Crash : std::exception {};
 /// Stands for Ctrl-C or a lack of memory: the program goes on.
 struct Interruption : std::exception {};
+
+/// Who has written or removed each tag. A program is known by the number of its view of the store.
+struct TagLedger {
+  std::map<std::string, std::vector<uint64_t>> writers;  ///< By key, in the order of landing.
+  /// The step that each call has promised by succeeding. It is empty for a deletion.
+  std::map<uint64_t, std::optional<int64_t>> promises;
+};
 
 /// What the simulated programs share: a store and a clock that misbehave, and the truth.
 class World {
@@ -43,9 +53,34 @@ class World {
   }
 
   /// Whoever reports `version` must hold these weights, and all must agree on what it is.
+  /// A rollback frees numbers for other steps.
   const Model& truth(const Version& version) {
-    EXPECT_EQ(steps_.try_emplace(version.sequence, version.step).first->second, version.step);
+    if (version.step >= first_step_since_rollback_) {
+      EXPECT_EQ(steps_.try_emplace(version.sequence, version.step).first->second, version.step);
+    }
     return published.at(version.step);
+  }
+
+  /// What the store holds under a key now, if that is a record of this kind.
+  std::optional<Record> record_at(const std::string& key, std::string_view kind = "version") const {
+    const std::optional<Bytes> sealed = store->get(key, {});
+    if (!sealed) return std::nullopt;
+    return parse_record(unseal(*sealed, Keyring({}), key).body, key, kind);
+  }
+
+  void back_up() { backup_ = {copy_of(*store), tags}; }
+  /// Restores the last backup, under every program that is running.
+  void roll_back() {
+    if (!backup_.store) return;
+    for (const std::string& key : store->list("versions"))
+      highest_lost = std::max(highest_lost, key_names::number_of(key).value_or(0));
+    for (const std::string& key : keys_of(*store)) store->remove(key);
+    for (const std::string& key : keys_of(*backup_.store))
+      store->put(key, BlobView(read_key(*backup_.store, key)));
+    tags = backup_.tags;
+    late.clear();
+    steps_.clear();
+    first_step_since_rollback_ = static_cast<int64_t>(published.size());
   }
 
   Scheduler scheduler;
@@ -59,16 +94,29 @@ class World {
   std::set<uint64_t> reportable = {0};      ///< The versions that the worker with a name has held.
   std::vector<std::function<void()>> late;  ///< Writes that failed, and will still land.
   std::map<std::string, std::vector<Bytes>> old_copies;  ///< What a cache may still serve.
+  uint64_t views = 0;
+  TagLedger tags;
+  uint64_t highest_lost = 0;  ///< The highest version that was there before a rollback.
 
  private:
+  struct Backup {
+    std::shared_ptr<Store> store;
+    TagLedger tags;
+  };
+
+  Backup backup_;
+  int64_t first_step_since_rollback_ = 0;
   std::map<uint64_t, int64_t> steps_;
 };
 
 /// One program's view of the store. Others may run during any call.
 class UnreliableStore final : public Store {
  public:
-  enum Path : uint8_t { kPlain, kThroughCaches, kSlow };
-  UnreliableStore(World& world, Path path) : world_(world), path_(path) {}
+  /// A slow program gives way to the others before each write, and a jerky one before many calls.
+  enum Path : uint8_t { kPlain, kThroughCaches, kSlow, kJerky };
+  UnreliableStore(World& world, Path path) : world_(world), path_(path), id_(++world.views) {}
+
+  uint64_t id() const { return id_; }
 
   std::optional<Bytes> get(const std::string& key, const ReadOptions& options) override {
     std::optional<Bytes> bytes = attempt([&] { return world_.store->get(key, options); });
@@ -81,20 +129,27 @@ class UnreliableStore final : public Store {
   }
   void put(const std::string& key, const Blob& bytes) override {
     attempt(
-        [&world = world_, key, copy = bytes.read_all()] {
+        [&world = world_, id = id_, key, copy = bytes.read_all()] {
           if (key.find('/') == std::string::npos) world.old_copies[key].push_back(copy);
           world.store->put(key, BlobView(copy));
-          return true;
+          return note_write(world, id, key);
         },
         true);
   }
   bool create(const std::string& key, const Blob& bytes) override {
-    return attempt([store = world_.store, key,
-                    copy = bytes.read_all()] { return store->create(key, BlobView(copy)); },
-                   true);
+    return attempt(
+        [&world = world_, id = id_, key, copy = bytes.read_all()] {
+          return world.store->create(key, BlobView(copy)) && note_write(world, id, key);
+        },
+        true);
   }
   void remove(const std::string& key) override {
-    attempt([store = world_.store, key] { return store->remove(key), true; }, true);
+    attempt(
+        [&world = world_, id = id_, key] {
+          world.store->remove(key);
+          return note_write(world, id, key);
+        },
+        true);
   }
   std::vector<std::string> list(const std::string& folder) override {
     return attempt([&] { return world_.store->list(folder); });
@@ -103,10 +158,15 @@ class UnreliableStore final : public Store {
   bool is_local() const override { return true; }
 
  private:
+  static bool note_write(World& world, uint64_t id, const std::string& key) {
+    if (key_names::is_tag(key)) world.tags.writers[key].push_back(id);
+    return true;
+  }
+
   template <typename Call>
   std::invoke_result_t<Call> attempt(const Call& call, bool is_write = false) {
-    if (!has_crashed_ && (world_.goes_wrong() || (path_ == kSlow && is_write)))
-      world_.scheduler.stall();
+    const bool gives_way = (path_ == kSlow && is_write) || (path_ == kJerky && world_.pick(4) == 0);
+    if (!has_crashed_ && (gives_way || world_.goes_wrong())) world_.scheduler.stall();
     const uint64_t fault = world_.goes_wrong() ? world_.pick(8) : 8;
     if (has_crashed_ || fault == 0) {
       has_crashed_ = true;
@@ -121,10 +181,11 @@ class UnreliableStore final : public Store {
 
   World& world_;
   Path path_;
+  uint64_t id_;
   bool has_crashed_ = false;
 };
 
-inline std::shared_ptr<Store> view_of(World& world, UnreliableStore::Path path) {
+inline std::shared_ptr<UnreliableStore> view_of(World& world, UnreliableStore::Path path) {
   return std::make_shared<UnreliableStore>(world, path);
 }
 
