@@ -86,10 +86,11 @@ void SubscriberArguments::attach_subscriber(Command& command) {
 }
 
 SubscriberOptions SubscriberArguments::subscriber(Console& console) const {
-  if (!(max_age >= 0)) throw InvalidArgument("--max-age cannot be negative");
+  if (max_age && !(*max_age > 0))
+    throw InvalidArgument("--max-age must be above 0; leave it out to set no limit");
   StreamOptions stream = options(console);
   if (!probe_address.empty()) stream.execution = Probe(probe_address).watching(stream.execution);
-  return {max_age > 0 ? std::optional(Seconds(max_age)) : std::nullopt, stream};
+  return {max_age ? std::optional(Seconds(*max_age)) : std::nullopt, stream};
 }
 
 Retention RetentionArguments::retention(const Command& command) const {

@@ -44,7 +44,7 @@ struct StreamArguments : StoreArguments {
 };
 
 struct SubscriberArguments : StreamArguments {
-  double max_age = 0;
+  std::optional<double> max_age;
   std::string probe_address;
 
   void attach_subscriber(Command& command);

@@ -92,7 +92,8 @@ CLI::Option* add(CLI::App& app, const std::string& name, T& value, const std::st
       return std::to_string(number);
     });
   }
-  if (std::is_floating_point_v<T>) option->check(refuse_empty);
+  if (std::is_same_v<T, double> || std::is_same_v<T, std::optional<double>>)
+    option->check(refuse_empty);
   return option;
 }
 
@@ -162,6 +163,7 @@ template void Command::optional(const std::string&, uint16_t&, const std::string
 template void Command::optional(const std::string&, unsigned&, const std::string&);
 template void Command::optional(const std::string&, uint64_t&, const std::string&);
 template void Command::optional(const std::string&, double&, const std::string&);
+template void Command::optional(const std::string&, std::optional<double>&, const std::string&);
 template void Command::required(const std::string&, std::string&, const std::string&);
 template void Command::required(const std::string&, std::vector<std::string>&, const std::string&);
 template void Command::required(const std::string&, int64_t&, const std::string&);

@@ -40,7 +40,6 @@ CHECKS = [
     ("stream/format/download.cc", "to_hex(sha256(as_stored(chunk))) != hash", "KeptDownload*"),
     ("stream/format/attachments.cc", "!allowed", "Trust*"),
     ("stream/log/commit_log.cc", "record.version.sequence != sequence", "Trust*"),
-    ("stream/read/route_finder.cc", "successor->previous != record->hash", "Guards*"),
     ("stream/read/head_tracker.cc", "offered_ < highest_", "Simul*"),
     ("stream/read/head_tracker.cc", "record->stream != stream_", "*Sync*"),
     ("stream/read/head_tracker.cc", "std::abs(age) > max_age_->count()", "Trust*"),
@@ -88,6 +87,15 @@ CHECKS = [
     ("stream/read/head_tracker.cc", "record && has_diverged(*record)", "Reports*"),
     ("stream/read/reader.cc", "kept.front().version.digest != held.digest", "Reports*"),
     ("stream/read/reader.cc", "use_ != Use::kNone || waiting_commits_ != 0", "Forks*"),
+    ("stream/fleet/lineage.cc", "known->second != report.digest", "Simul*"),
+    ("stream/read/route_finder.cc", "successor->previous != record->hash", "Guards*"),
+    ("stream/log/catalog.cc", "check_not_rolled_back(context, head)", "RolledBack*"),
+    (
+        "stream/maintain/tag_objects.cc",
+        "list_marks(context.store()).contains(number_of_objects(tag))",
+        "Tags*",
+    ),
+    ("serve/chunk_cache.cc", "!follows_from(*head, *before)", "Simul*"),
     ("base/fork.cc", "delaying_threads != own_share()", "Forks*"),
 ]
 

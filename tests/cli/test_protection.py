@@ -72,6 +72,14 @@ def test_an_empty_keyword_does_not_turn_tls_off(keyword, tmp_path):
         wp.Server(tmp_path, **{keyword: ""})
 
 
+@pytest.mark.parametrize("limit", ["0", "-1", "nan"])
+def test_no_value_of_max_age_turns_the_limit_off(limit, tmp_path):
+    Run(tmp_path / "run").publish()
+    refused = cli("sync", tmp_path / "run", tmp_path / "out", f"--max-age={limit}", code=2)
+    assert "--max-age must be above 0" in refused.stderr
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_time_far_ahead_does_not_satisfy_max_age(tmp_path):
     run = Run(tmp_path).publish()
 

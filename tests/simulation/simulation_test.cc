@@ -50,6 +50,7 @@ class Simulation {
     // Workers wait until the numbers have passed any that they saw before a rollback.
     for (int tries = 0; tries < 2 * kTurns && newest_sequence() < world_.highest_lost; ++tries) {
       if (!publish(false) || trainer_->flush() != World::kDone) trainer_.reset();
+      wait_for_worker();
     }
     // A restarted trainer would find out at once what one that lost track learns by failing.
     // Once objects are lost, only an anchor is sure to give everybody a way forward.
@@ -57,12 +58,15 @@ class Simulation {
          tries < 3 && !(publish(has_lost_something()) && trainer_->flush() == World::kDone);
          ++tries)
       trainer_.reset();
+    workers_.front()->follow();
+    wait_for_worker();
     trainer_.reset();
     ASSERT_EQ(read_head(StreamContext(world_.store, {})).version.step,
               static_cast<int64_t>(world_.published.size()) - 1)
         << world_.last_error;
     const Digest newest = digest(world_.weights.view(), {1});
     ASSERT_EQ(read_head(StreamContext(world_.store, {})).version.digest, newest);
+    check_reports();
     world_.scheduler.now += 1000;  // A relay shares the catalog for a moment.
     for (size_t i = 0; i < workers_.size(); ++i)
       ASSERT_EQ(workers_[i]->settle(), newest) << "worker " << i;
@@ -123,6 +127,7 @@ class Simulation {
     } else if (actor + 1 == turns_.size()) {
       publish(world_.pick(15) == 0);
       if (trainer_ && world_.pick(8) == 0) restart_unless_fit(trainer_->flush());
+      if (world_.pick(4) == 0) wait_for_worker();
       if (world_.pick(20) == 0) trainer_.reset();
     } else if (world_.pick(2) == 0) {
       taggers_.act();
@@ -136,9 +141,21 @@ class Simulation {
     }
   }
 
+  /// The others get some turns first, so that the worker may have caught up.
+  void wait_for_worker() {
+    for (uint64_t turns = world_.pick(8); turns != 0; --turns) world_.scheduler.stall();
+    if (trainer_) restart_unless_fit(trainer_->wait_for_worker());
+  }
+
   void check_reports() {
-    for (const WorkerStatus& worker : status(world_.store, World::options()).workers)
-      ASSERT_THAT(world_.reportable, testing::Contains(worker.sequence));
+    for (const WorkerStatus& worker : status(world_.store, World::options()).workers) {
+      if (worker.sequence == 0) continue;
+      ASSERT_THAT(world_.reportable,
+                  testing::Contains(testing::Field(&Version::sequence, worker.sequence)));
+      if (const auto record = world_.record_at(key_names::numbered("versions", worker.sequence))) {
+        ASSERT_TRUE(world_.was_held(record->version)) << "version " << worker.sequence;
+      }
+    }
   }
 
   void land_one() {

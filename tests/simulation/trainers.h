@@ -71,6 +71,18 @@ class SimulatedTrainer {
     });
   }
 
+  /// `wait_for` may be true of the newest version only if the worker has held it.
+  World::Outcome wait_for_worker() {
+    return on_each([&](unsigned rank) {
+      const auto wait = [&](auto& publisher) {
+        const std::optional<Version> newest = publisher.flush();
+        if (!newest || !last_step_ || !publisher.wait_for(newest->sequence, {}, Seconds(0))) return;
+        EXPECT_TRUE(world_.was_held(*newest)) << "version " << newest->sequence;
+      };
+      alone_ ? wait(*alone_) : wait(*publishers_[rank]);
+    });
+  }
+
  private:
   std::vector<Shard> shards(const Model& model, unsigned rank) const {
     std::vector<Shard> own;

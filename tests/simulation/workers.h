@@ -157,7 +157,7 @@ class MemoryWorker final : public SimulatedWorker {
     }
     const Version version = update.info().version;
     EXPECT_EQ(worker_->subscriber.version(), version);
-    if (!options_.name.empty()) world_.reportable.insert(version.sequence);
+    if (!options_.name.empty()) world_.reportable.push_back(version);
     EXPECT_GE(version.sequence, held);
     EXPECT_EQ(worker_->model, expected_ = world_.truth(version));
   }

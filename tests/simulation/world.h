@@ -61,6 +61,13 @@ class World {
     return published.at(version.step);
   }
 
+  /// Whether the worker with a name has held these very weights under this number.
+  bool was_held(const Version& version) const {
+    return std::ranges::any_of(reportable, [&](const Version& held) {
+      return held.sequence == version.sequence && held.digest == version.digest;
+    });
+  }
+
   /// What the store holds under a key now, if that is a record of this kind.
   std::optional<Record> record_at(const std::string& key, std::string_view kind = "version") const {
     const std::optional<Bytes> sealed = store->get(key, {});
@@ -91,7 +98,7 @@ class World {
   Model weights;                ///< The trainer's.
   std::deque<Model> published;  ///< A step is the place of its weights here.
   std::string last_error;
-  std::set<uint64_t> reportable = {0};      ///< The versions that the worker with a name has held.
+  std::vector<Version> reportable;          ///< The versions that the worker with a name has held.
   std::vector<std::function<void()>> late;  ///< Writes that failed, and will still land.
   std::map<std::string, std::vector<Bytes>> old_copies;  ///< What a cache may still serve.
   uint64_t views = 0;
