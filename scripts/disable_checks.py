@@ -45,7 +45,7 @@ CHECKS = [
     ("stream/read/head_tracker.cc", "std::abs(age) > max_age_->count()", "Trust*"),
     ("stream/read/reader.cc", "ticket.epoch != epoch_", "*Sync*"),
     ("stream/read/reader.cc", "note->highest > head->version.sequence", "HostCopy*"),
-    ("stream/read/reader.cc", "++reader_.repairs_in_a_row_ > kMaxRepairs", "*Sync*"),
+    ("stream/read/repairs.cc", "++count_ > kMaxRepairs", "*Sync*"),
     ("placed/weights.cc", "found[t] != crcs[t]", "Placed*"),
     ("placed/weights.cc", "!tiling.is_covered[t]", "Placed*"),
     ("placed/weights.cc", "!is_proved_[t] && is_shuffled", "Traced*"),

@@ -64,6 +64,7 @@ def main(address, folder, url):
     assert (engine.published.step, engine.published.is_anchor) == (10, False)
     engine.shutdown()
 
+    torch.manual_seed(0)  # The ranks' replicas must be equal.
     engine = start(address, torch.nn.Linear(2, 2), f"{url}-unfit")
     with pytest.raises((wp.Error, OSError), match="500"):
         engine.send_weights()

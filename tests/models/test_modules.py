@@ -218,8 +218,8 @@ def test_gathered_tensors_stay_as_wide_as_their_model_keeps_them(is_shown, tmp_p
                 pairs = ((f"wrapped.{name}", tensor) for name, tensor in state.items())
                 publisher.publish(Gathered(pairs, model if is_shown else None), step)
         wide = {each.name for each in wp.inspect(tmp_path / folder).tensors if each.dtype == "F32"}
-        assert wide == {f"wrapped.{n}" for n in state if "correction_bias" in n or not is_shown}
-        assert wide or folder == "few"
+        assert wide == {f"wrapped.{n}" for n in state if ".mlp.gate." in n or not is_shown}
+        assert wide
 
 
 @pytest.mark.parametrize(

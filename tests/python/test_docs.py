@@ -13,7 +13,9 @@ from support import ggufs
 from support.programs import ROOT, isolated
 from support.weights import Trainer, bits
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+# Other pages use the files that the quick start makes.
+MANUAL = sorted(ROOT.glob("docs/*.md"), key=lambda page: (page.stem != "quickstart", page))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 
 
 def snippets(page, language):
@@ -79,7 +81,8 @@ def test_the_snippet_for_fleets(tmp_path):
 
 
 def test_the_page_of_errors_quotes_real_messages():
-    source = "".join(path.read_text() for path in ROOT.glob("src/**/*.*"))
+    files = [*ROOT.glob("src/**/*.*"), *ROOT.glob("python/weightpulse/**/*.py")]
+    source = "".join(path.read_text() for path in files)
     source = re.sub(r'"\s+"', "", source)
     cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
     quoted = re.findall(r"`(.*?)`", "".join(cells))

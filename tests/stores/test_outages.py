@@ -117,15 +117,18 @@ def test_a_follower_logs_trouble_once_and_then_recovery(trouble, tmp_path):
     assert "again" in second or "now holds" in second
 
 
-def test_uploads_that_pile_up_are_logged_once_and_so_is_catching_up(tmp_path, caplog):
+@pytest.mark.parametrize(("keep_every_step", "steps"), [(True, (2, 0)), (False, (5, 5))])
+def test_uploads_that_pile_up_are_logged_once_and_so_is_catching_up(
+    keep_every_step, steps, tmp_path, caplog
+):
     far, is_up = Remote(tmp_path), threading.Event()
-    run = Run(far).publish()
+    run = Run(far, keep_every_step=keep_every_step).publish()
     run.publisher.flush()
     far.before = lambda call, _: call == "put" and is_up.wait(60)
     try:
-        run.publish(5)
+        run.publish(steps[0])
         wait_for(lambda: caplog.text, 15)
-        run.publish(5)
+        run.publish(steps[1])
     finally:
         is_up.set()
     run.publisher.close()

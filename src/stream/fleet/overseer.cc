@@ -7,7 +7,8 @@
 namespace weightpulse {
 
 void Overseer::note_commit(const Record& record) {
-  constexpr size_t kMaxDigests = 16384;
+  // The digests of older versions are read from the store.
+  constexpr size_t kMaxDigests = 1024;
   const std::scoped_lock lock(mutex_);
   last_ = record;
   digests_[record.version.sequence] = record.version.digest;

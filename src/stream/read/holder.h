@@ -30,6 +30,8 @@ class Holder {
 
   /// The real digest; empty if there are no usable weights. Skipped while the version is trusted.
   virtual std::optional<Digest> measure() = 0;
+  /// After `measure` or `prepare`: the tensors that differ from the host copy that stood for them.
+  virtual std::vector<std::string> altered() const { return {}; }
   /// Decodes and proves the patches, changing nothing. Throws BaseMismatch. Skipped if there are
   /// none.
   virtual void prepare(const std::vector<Patch>& patches) = 0;

@@ -143,25 +143,38 @@ class Reader::Attempt {
     if (!believed) return go_from(measure(believed), wanted, false);
     routes_->expect_start(believed->sequence);
     std::string cause;
+    std::optional<Synced> patched;
     if (believed->digest != wanted.digest) {
       try {
-        const Synced synced = go_from(believed->digest, wanted, false);
-        reader_.repairs_.clear();
-        return synced;
+        patched = go_from(believed->digest, wanted, false);
       } catch (const BaseMismatch& error) {
         cause = error.what();
         cause = cause.substr(0, cause.rfind(';'));
       }
     }
+    if (patched && holder_.altered().empty()) reader_.repairs_.clear();
+    if (patched) return count_altered(*patched, *believed);
     const std::optional<Digest> held = measure(believed);
-    if (held == believed->digest) return go_from(held, wanted, false);
+    if (held == believed->digest) return count_altered(go_from(held, wanted, false), *believed);
     if (cause.empty())
       cause =
           held ? concat("their digest is ", short_hex(*held)) : "they are missing or unreadable";
-    reader_.repairs_.note(reader_.context_,
-                          concat("the weights are no longer version ", believed->sequence,
-                                 " (step ", believed->step, "): ", cause));
+    note_repair(*believed, cause);
     return go_from(held, wanted, true);
+  }
+
+  /// Writing a tensor again from its host copy is a repair too, though it downloads nothing.
+  Synced count_altered(Synced synced, const Version& believed) {
+    const std::vector<std::string> names = holder_.altered();
+    synced.repaired = !names.empty();
+    if (synced.repaired) note_repair(believed, concat("tensor ", quote(names[0]), " was altered"));
+    return synced;
+  }
+
+  void note_repair(const Version& believed, const std::string& cause) {
+    reader_.repairs_.note(reader_.context_,
+                          concat("the weights are no longer version ", believed.sequence, " (step ",
+                                 believed.step, "): ", cause));
   }
 
   Reader& reader_;

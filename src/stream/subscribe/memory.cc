@@ -72,6 +72,8 @@ struct MemoryHolder final : Holder {
     return scan(*subscriber->target, subscriber->reader.context().execution());
   }
 
+  std::vector<std::string> altered() const override { return *differing; }
+
   void prepare(const std::vector<Patch>& patches) override {
     read_back();
     update =
