@@ -96,6 +96,7 @@ CHECKS = [
         "Tags*",
     ),
     ("serve/chunk_cache.cc", "!follows_from(*head, *before)", "Simul*"),
+    ("stream/publish/writer.cc", "meet_ranks()", "Fleet.RanksThatComeEarly*"),
     ("base/fork.cc", "delaying_threads != own_share()", "Forks*"),
 ]
 

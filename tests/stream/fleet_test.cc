@@ -372,6 +372,31 @@ TEST(Fleet, EveryRankGetsTheSameAnswers) {
               kAllFine);
 }
 
+TEST(Fleet, RanksThatComeEarlyDoNotHoldUpTheUploadThatALateRankAwaits) {
+  for (const bool flushes : {true, false}) {
+    const auto store = memory_store();
+    Trainer trainer;
+    std::atomic<bool> is_open = false;
+    Cluster cluster(2, store, {.background = true});
+    cluster.stores[0]->before = [&](std::string_view call, const std::string& /*key*/) {
+      while (call == "create" && !is_open) pause_for(Seconds(0.005));
+    };
+    ASSERT_THAT(cluster.publish(trainer.step(), 0), kAllFine);
+    ASSERT_THAT(cluster.publish(trainer.step(), 1), kAllFine);
+    Worker worker(store, trainer.model());
+    EXPECT_THAT(cluster.on_each([&](unsigned rank) {
+      if (rank == 1) {
+        pause_for(Seconds(0.5));
+        is_open = true;
+        EXPECT_NO_THROW(worker.subscriber.fetch_version(2, Seconds(10)).commit());
+      }
+      if (!flushes) std::ignore = cluster.publisher(rank).wait_for(2, 1, Seconds(0));
+      cluster.publisher(rank).flush();
+    }),
+                kAllFine);
+  }
+}
+
 TEST(Fleet, WaitingThrowsAFailedUploadAndTheBacklogCountsSteps) {
   const auto store = std::make_shared<WatchedStore>(memory_store());
   Trainer trainer;

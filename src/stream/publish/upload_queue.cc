@@ -52,7 +52,7 @@ void UploadQueue::push(std::shared_ptr<Job> job, Hold hold) {
   try {
     uploader_.emplace([this] { drain(); });
   } catch (...) {
-    halt();
+    halt(std::current_exception());
   }
 }
 
@@ -63,20 +63,22 @@ void UploadQueue::enter(State state) {
   changed_.notify_all();
 }
 
-/// From a handler.
-void UploadQueue::halt() {
+void UploadQueue::halt(std::exception_ptr failure) {
   const std::scoped_lock lock(mutex_);
-  if (status_.state != State::kCancelling) failure_ = std::current_exception();
+  if (status_.state != State::kCancelling) failure_ = std::move(failure);
   status_.state = State::kHalted;
   changed_.notify_all();
 }
 
 void UploadQueue::drain() {
+  std::exception_ptr failure;
   try {
     while (const std::shared_ptr<Job> job = start_next()) actions_.upload(*job);
   } catch (...) {
-    halt();
+    failure = std::current_exception();
   }
+  // After the handler, so that this thread is done with the exception before another can have it.
+  if (failure) halt(std::exchange(failure, nullptr));
 }
 
 std::shared_ptr<Job> UploadQueue::start_next() {

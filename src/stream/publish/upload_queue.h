@@ -67,7 +67,7 @@ class UploadQueue {
   void drain();
   std::shared_ptr<Job> start_next();
   void enter(State state);
-  void halt();
+  void halt(std::exception_ptr failure);
 
   const Actions actions_;
   const bool background_;

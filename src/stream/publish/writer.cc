@@ -188,6 +188,7 @@ Published Writer::publish_in_turn(const std::function<void(StepIntake&)>& fill, 
 
 std::optional<Version> Writer::flush() {
   call([&] {
+    meet_ranks();
     await(Goal::kNoWork);
     note_caught_up();
   });
@@ -334,7 +335,11 @@ UploadQueue::Hold Writer::await(Goal goal) {
   }
 }
 
+/// A rank must not hold its uploads until all ranks have come, since one may be waiting for them.
+void Writer::meet_ranks() { group_->exchange(); }
+
 void Writer::throw_failed_upload() {
+  meet_ranks();
   UploadQueue::Hold hold = queue_->hold([](const auto& /*status*/) { return true; }, Seconds(0));
   const std::vector<RankStatus> all = exchange_status();
   hold.reset();

@@ -75,6 +75,7 @@ class Writer {
   void watch_backlog();
   void note_caught_up();
   UploadQueue::Hold await(Goal goal);
+  void meet_ranks();
   /// Only under a Hold, or a rank that is about to start a step would seem to have ended it.
   std::vector<RankStatus> exchange_status();
   void throw_failed_upload();
