@@ -97,6 +97,7 @@ CHECKS = [
     ),
     ("serve/chunk_cache.cc", "!follows_from(*head, *before)", "Simul*"),
     ("stream/publish/writer.cc", "meet_ranks()", "Fleet.RanksThatComeEarly*"),
+    ("stream/fleet/reporter.cc", "courier_->await_sent(kLongestWait)", "Fleet.ACallThatFails*"),
     ("base/fork.cc", "delaying_threads != own_share()", "Forks*"),
 ]
 

@@ -372,12 +372,29 @@ TEST(Fleet, EveryRankGetsTheSameAnswers) {
               kAllFine);
 }
 
+TEST(Fleet, ACallThatFailsGivesItsReportTimeToArrive) {
+  const auto store = std::make_shared<WatchedStore>(memory_store());
+  Trainer trainer;
+  Publisher publisher(store);
+  train(publisher, trainer, 1);
+  store->before = [](std::string_view call, const std::string& /*key*/) {
+    if (call == "put") pause_for(Seconds(0.02));
+  };
+  Worker worker(store, trainer.model(), {.name = "w"});
+  const auto started = Clock::now();
+  EXPECT_ERROR(std::ignore = worker.subscriber.fetch_tag("absent"), "NotFound");
+  // On a busy machine, the call may have run out of that time.
+  if (Clock::now() - started < Seconds(0.25)) {
+    EXPECT_THAT(status(store).workers, ElementsAre(is_worker(0, "NotFound")));
+  }
+}
+
 TEST(Fleet, RanksThatComeEarlyDoNotHoldUpTheUploadThatALateRankAwaits) {
   for (const bool flushes : {true, false}) {
     const auto store = memory_store();
     Trainer trainer;
     std::atomic<bool> is_open = false;
-    Cluster cluster(2, store, {.background = true});
+    Cluster cluster(2, store, {.background = true, .keep_every_step = false});
     cluster.stores[0]->before = [&](std::string_view call, const std::string& /*key*/) {
       while (call == "create" && !is_open) pause_for(Seconds(0.005));
     };

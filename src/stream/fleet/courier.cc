@@ -18,7 +18,7 @@ void Courier::forget_parent() {
   process_ = ::getpid();
   task_.reset();
   board_ = {};
-  has_news_ = false;
+  has_news_ = is_sending_ = false;
 }
 
 void Courier::edit(const Edit& change) {
@@ -39,6 +39,12 @@ void Courier::start() {
     may_run_ = true;
     return false;
   });
+}
+
+void Courier::await_sent(Seconds timeout) {
+  const InterruptScope uninterrupted({});
+  std::unique_lock lock(mutex_);
+  wait_until(changed_, lock, [&] { return !has_news_ && !is_sending_; }, deadline_after(timeout));
 }
 
 void Courier::stop() {
@@ -64,6 +70,7 @@ void Courier::run() {
     board_.expire();
     if (board_.is_empty()) continue;
     const Board board = board_;
+    is_sending_ = true;
     lock.unlock();
     bool is_sent = false;
     try {
@@ -78,8 +85,10 @@ void Courier::run() {
                               ", which does not affect syncing: ", error.what()));
     }
     lock.lock();
+    is_sending_ = false;
     if (!is_sent && !may_run_) return;
     has_news_ |= !is_sent;
+    changed_.notify_all();
     wait_until(
         changed_, lock, [&] { return !may_run_; },
         deadline_after(is_sent ? pace_.gap : backoff.next()));

@@ -31,6 +31,8 @@ class Courier {
   Board board() const;
   /// Lets the thread run, once there is something to send.
   void start();
+  /// Waits up to `timeout` until the store has what is worth sending.
+  void await_sent(Seconds timeout);
   /// Ends the thread, after a short try at what is unsent.
   void stop();
 
@@ -49,6 +51,7 @@ class Courier {
   int process_ = ::getpid();
   Board board_;
   bool has_news_ = false;
+  bool is_sending_ = false;
   bool may_run_ = true;
   std::unique_ptr<Task> task_;
 };

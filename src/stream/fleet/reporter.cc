@@ -96,6 +96,7 @@ void Reporter::watch(const std::function<void()>& work) {
   try {
     work();
   } catch (const Error& error) {
+    bool is_news = false;
     amend([&] {
       const ErrorKind kind = error.kind();
       if (kind == ErrorKind::kCancelled || (report_.made == 0 && kind != ErrorKind::kTrustError))
@@ -104,8 +105,12 @@ void Reporter::watch(const std::function<void()>& work) {
       const std::string text = is_secret_
                                    ? concat(to_string(kind))
                                    : as_worker_error(concat(to_string(kind), ": ", error.what()));
-      return std::exchange(report_.worker.error, text) != text;
+      is_news = std::exchange(report_.worker.error, text) != text;
+      return is_news;
     });
+    // The error may end the process, and it is what an operator most needs to see.
+    constexpr Seconds kLongestWait{0.25};
+    if (is_news && error.kind() != ErrorKind::kStoreError) courier_->await_sent(kLongestWait);
     throw;
   }
 }
