@@ -75,17 +75,17 @@ __attribute__((no_sanitize("thread"))) void scribble(volatile uint8_t* bytes, si
 }
 
 TEST_F(Guards, WeightsThatChangeWhileTheyAreReadAreNamedAsTheCause) {
-  Bytes weights(64 << 10);
+  Bytes weights(1 << 20);
   const Weights view = {{{"w", DType::kBF16, {weights.size() / 2}}, weights}};
   publisher.publish(view, 1, true);
   std::atomic<bool> stop = false;
   std::thread optimizer([&] { scribble(weights.data(), weights.size(), stop); });
   std::string error = "no error";
-  for (int step = 0; step < 500 && error == "no error"; ++step)
+  for (int step = 0; step < 20000 && error == "no error"; ++step)
     error = error_of([&] { publisher.publish(view, step); });
   stop = true;
   optimizer.join();
-  EXPECT_THAT(error, testing::AnyOf("no error", testing::HasSubstr("changed while")));
+  EXPECT_THAT(error, testing::HasSubstr("changed while"));
   EXPECT_ERROR(verify(inner), "no error");
 }
 
