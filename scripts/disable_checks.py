@@ -95,7 +95,6 @@ CHECKS = [
         "list_marks(context.store()).contains(number_of_objects(tag))",
         "Tags*",
     ),
-    ("serve/chunk_cache.cc", "!follows_from(*head, *before)", "Simul*"),
     ("stream/publish/writer.cc", "meet_ranks()", "Fleet.RanksThatComeEarly*"),
     ("stream/fleet/reporter.cc", "courier_->await_sent(kLongestWait)", "Fleet.ACallThatFails*"),
     ("base/fork.cc", "delaying_threads != own_share()", "Forks*"),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ import weightpulse as wp
 from engines.run import Run, save_model, save_quantized
 from support.engines import Sglang, Vllm
 from support.programs import CLI, ROOT, cli, cli_json, running, wait_for
-from support.recipes import fp8, int4
+from support.recipes import compressed, fp8, int4
 from weightpulse.vllm import Client
 
 ENGINES = {"vllm": Vllm, "sglang": Sglang}
@@ -128,6 +129,19 @@ def recovers(server, run, client, fresh, rank=0):
     assert server.logprobs() == fresh
 
 
+def leaves_a_released_sglang_paused(server, run, client, fresh):
+    server.call("release_memory_occupation", {"tags": ["kv_cache"]})
+    server.call("pause_generation", {"mode": "retract"})
+    client.update(run.step())
+    client.update(run.go_back())
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(server.logprobs)
+        was_paused = not wait([request], timeout=2).done
+        server.call("resume_memory_occupation", {"tags": ["kv_cache"]})
+        server.call("continue_generation", {"torch_empty_cache": False})
+    assert (was_paused, request.result()) == (True, fresh)
+
+
 def takes_another_run(server, run, client, fresh):
     """At the same URL, and with no version that the server holds."""
     client.update(run.step())
@@ -196,6 +210,7 @@ def everything(folder, engine):
             assert server.logprobs() == fresh
             with pytest.raises(wp.IoError, match="API key"):
                 Client(server.address, run.url).update(1)
+            leaves_a_released_sglang_paused(server, run, client, fresh)
         takes_another_run(server, run, client, fresh)
         obeys_the_command(server, run, folder, fresh)
         sequence = int(server.version())
@@ -381,6 +396,20 @@ def quantized(folder, recipe, family, how, *options):
     wp.sync(run.url, folder / "synced")
     with Vllm(folder / "synced", *options, **variables) as server:
         assert answers(server) == last
+
+
+def packed_by_sglang(folder):
+    """FP8 by channel, whose parameters SGLang replaces with ones that have no loader."""
+    by_token = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+    recipe = compressed("float-quantized", by_token, num_bits=8, type="float", strategy="channel")
+    model = save_model("dense", folder / "model")
+    rollout = save_quantized(model, recipe, folder / "rollout")
+    with Sglang(rollout, SHIM_QUANTIZED=1) as server:
+        before = server.version()
+        run = Run(model, folder / "run", quantize=rollout)
+        with pytest.raises(wp.UnsupportedFormat, match="once it has packed it"):
+            Client(server.address, run.url, api_key=server.key).update(run.step())
+        assert server.version() == before
 
 
 def quantized_trl(folder):

@@ -33,6 +33,7 @@ LONG = [
     "quantized fp8 dense packed",
     "quantized int4 dense reloaded",
     "quantized int4_asymmetric tied reloaded",
+    "packed_by_sglang",
     "quantized_trl",
     "restart",
     "no_adapter",
