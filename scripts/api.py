@@ -1,6 +1,5 @@
 """Reads the public API from the source, without importing it or its frameworks."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,6 @@ class Declaration:
     header: str
     scope: str
     text: str
-    comment: str
     position: int | None = None  # Of a field or an enumerator, whose order is part of the API.
 
 
@@ -43,12 +41,6 @@ def python_objects(root: Path = ROOT) -> Iterator[tuple[str, Any]]:
             yield from walk(f"{module.path}.{name}", module[name])
 
 
-def _comment(item: Any) -> str:
-    return " ".join(
-        re.sub(r"^///<?", "", line).strip() for line in (item.doxygen or "").split("\n")
-    )
-
-
 def _function(function: Any) -> str:
     result = function.return_type.format() + " " if function.return_type else ""
     parameters = ", ".join(each.format() for each in function.parameters)
@@ -63,14 +55,14 @@ def _class(header: str, found: ClassScope) -> Iterator[Declaration]:
     declared = found.class_decl
     name = declared.typename.segments[-1].format()
     bases = "".join(f" : {base.typename.format()}" for base in declared.bases)
-    yield Declaration(header, "", declared.typename.format() + bases, _comment(declared))
+    yield Declaration(header, "", declared.typename.format() + bases)
     for position, field in enumerate(each for each in found.fields if each.access == "public"):
         default = f" = {field.value.format()}" if field.value else ""
         text = f"{field.type.format()} {field.name}{default}"
-        yield Declaration(header, name, text, _comment(field), position)
+        yield Declaration(header, name, text, position)
     for method in found.methods:
         if method.access == "public":
-            yield Declaration(header, name, _function(method), _comment(method))
+            yield Declaration(header, name, _function(method))
 
 
 def cpp_declarations(root: Path = ROOT) -> Iterator[Declaration]:
@@ -81,14 +73,14 @@ def cpp_declarations(root: Path = ROOT) -> Iterator[Declaration]:
             continue
         for alias in space.using_alias:
             text = f"using {alias.alias} = {alias.type.format()}"
-            yield Declaration(header, "", text, _comment(alias))
+            yield Declaration(header, "", text)
         for enum in space.enums:
-            yield Declaration(header, "", enum.typename.format(), _comment(enum))
+            yield Declaration(header, "", enum.typename.format())
             for position, value in enumerate(enum.values):
                 text = value.name + (f" = {value.value.format()}" if value.value else "")
                 name = enum.typename.segments[-1].format()
-                yield Declaration(header, name, text, _comment(value), position)
+                yield Declaration(header, name, text, position)
         for found in space.classes:
             yield from _class(header, found)
         for function in space.functions:
-            yield Declaration(header, "", _function(function), _comment(function))
+            yield Declaration(header, "", _function(function))

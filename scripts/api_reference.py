@@ -1,14 +1,18 @@
-"""Writes the API reference from the docstrings and the headers."""
+"""Writes the Python API reference from the docstrings."""
 
-import itertools
-import textwrap
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import api
 
-NOTE = "`make format` generates this page from {}. The [guide](guide.md) shows the calls in use.\n"
+PATH = api.ROOT / "docs/api-python.md"
+HEAD = """# Python API
+
+`make format` generates this page from the docstrings. The [guide](guide.md) shows the calls in use.
+`**options` are `sign_key`, `trust`, `secret`, `stream_id` and `threads`, unless a
+docstring says otherwise. See [security](security.md).
+
+"""
 
 
 def signature(name: str, function: Any) -> str:
@@ -74,38 +78,9 @@ def python_entries() -> Iterator[str]:
             yield f"```py\n{line}\n```\n\n{prose(found)}"
 
 
-def cpp_entries() -> Iterator[str]:
-    for header, declarations in itertools.groupby(api.cpp_declarations(), lambda each: each.header):
-        lines = []
-        for each in declarations:
-            if each.comment.startswith("For the library's own use"):
-                continue
-            indent = "  " if each.scope else ""
-            lines += [] if each.scope else [""]
-            lines += textwrap.wrap(
-                each.comment, 100, initial_indent=f"{indent}// ", subsequent_indent=f"{indent}// "
-            )
-            lines += textwrap.wrap(
-                each.text, 100, initial_indent=indent, subsequent_indent=indent + "    "
-            )
-        body = "\n".join(lines).strip()
-        yield f"## [{header}](../include/weightpulse/{header})\n\n```c++\n{body}\n```\n\n"
-
-
-def pages() -> dict[Path, str]:
-    python = f"# Python API\n\n{NOTE.format('the docstrings')}"
-    python += "`**options` are `sign_key`, `trust`, `secret`, `stream_id` and `threads`, unless a\n"
-    python += "docstring says otherwise. See [security](security.md).\n\n"
-    cpp = f"# C++ API\n\n{NOTE.format('the headers')}"
-    cpp += (
-        "Include `<weightpulse/weightpulse.h>`. Everything is in the namespace `weightpulse`.\n\n"
-    )
-    return {
-        api.ROOT / "docs/api-python.md": (python + "".join(python_entries())).rstrip() + "\n",
-        api.ROOT / "docs/api-cpp.md": (cpp + "".join(cpp_entries())).rstrip() + "\n",
-    }
+def page() -> str:
+    return (HEAD + "".join(python_entries())).rstrip() + "\n"
 
 
 if __name__ == "__main__":
-    for page, content in pages().items():
-        page.write_text(content)
+    PATH.write_text(page())

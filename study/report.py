@@ -1,4 +1,4 @@
-"""Turns the results into the tables and the chart of docs/study.md."""
+"""Turns the results into the tables and the chart of study/README.md."""
 
 import json
 from pathlib import Path

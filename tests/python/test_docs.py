@@ -5,7 +5,6 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import safetensors.torch
 import torch
 
 import weightpulse
@@ -15,7 +14,11 @@ from support.weights import Trainer, bits
 
 # Other pages use the files that the quick start makes.
 MANUAL = sorted(ROOT.glob("docs/*.md"), key=lambda page: (page.stem != "quickstart", page))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+PAGES = [
+    ROOT / "README.md",
+    *(ROOT / name for name in ("CONTRIBUTING.md", "CHANGELOG.md", "study/README.md")),
+    *MANUAL,
+]
 
 
 def snippets(page, language):
@@ -84,24 +87,26 @@ def test_the_page_of_errors_quotes_real_messages():
     files = [*ROOT.glob("src/**/*.*"), *ROOT.glob("python/weightpulse/**/*.py")]
     source = "".join(path.read_text() for path in files)
     source = re.sub(r'"\s+"', "", source)
-    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/reference.md").read_text()
+    remedies = page[page.index("## From a message to its remedy") : page.index("## Limits")]
+    cells = re.findall(r"^\| (`.*?) \|", remedies, re.MULTILINE)
     quoted = re.findall(r"`(.*?)`", "".join(cells))
     assert len(quoted) > 30
     assert [words for words in quoted if words not in source] == []
 
 
-def test_commands(tmp_path):
-    trainer = Trainer()
+def test_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made = {}
+    exec(*snippets(ROOT / "docs/quickstart.md", "python"), made)
+    assert weightpulse.digest(tmp_path / "step-70") != weightpulse.digest(tmp_path / "step-71")
     for step in (70, 71):
-        (tmp_path / f"step-{step}").mkdir()
-        safetensors.torch.save_file(trainer.step(), tmp_path / f"step-{step}/model.safetensors")
         ggufs.write(tmp_path / f"step-{step}.gguf", step)
     script = "".join(snippet for page in PAGES for snippet in snippets(page, "sh"))
     # tests/engines runs `update`, which needs real servers.
     (tmp_path / "commands").write_text(
         re.sub(r"^(make|weightpulse update) .*\n", "", script, flags=re.MULTILINE)
     )
-    (tmp_path / "token").write_text("word\n")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     weightpulse.publish(tmp_path / "step-71", tmp_path / "run", 71)
     posts = isolated(sys.executable, ROOT / "tests/python/paste_commands.py", tmp_path)
@@ -113,7 +118,7 @@ def test_commands(tmp_path):
     assert weightpulse.digest(tmp_path / "best-model") == weightpulse.digest(tmp_path / "step-70")
     names = ("step-71", "rebuilt-71", "worker", "model")
     assert {weightpulse.digest(tmp_path / name) for name in names} == {
-        weightpulse.digest(trainer.weights())
+        weightpulse.digest(made["weights"])
     }
 
 
@@ -124,12 +129,14 @@ def test_no_command_escapes_those_tests(page):
         assert re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
 
 
+def test_the_manual_stays_short():
+    assert len([page for page in MANUAL if page.name != "api-python.md"]) <= 15
+
+
 def test_other_snippets_are_lines_of_the_examples():
     examples = [*ROOT.glob("examples/*.py"), *ROOT.glob("examples/cpp/*.cc")]
     known = {line.strip() for path in examples for line in path.read_text().splitlines()}
-    quoted = snippets(ROOT / "docs/frameworks.md", "python") + snippets(
-        ROOT / "docs/guide.md", "cpp"
-    )
+    quoted = snippets(ROOT / "docs/trainers.md", "python") + snippets(ROOT / "docs/guide.md", "cpp")
     assert len(quoted) > 5
     assert {line.strip() for snippet in quoted for line in snippet.splitlines()} <= known
 

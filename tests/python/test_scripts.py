@@ -19,5 +19,4 @@ def test_each_check_to_disable_exists_and_has_tests(file, condition, tests):
 
 
 def test_the_api_reference_is_current():
-    for path, text in api_reference.pages().items():
-        assert path.read_text() == text, "run make format"
+    assert api_reference.PATH.read_text() == api_reference.page(), "run make format"

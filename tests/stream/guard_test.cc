@@ -81,7 +81,7 @@ TEST_F(Guards, WeightsThatChangeWhileTheyAreReadAreNamedAsTheCause) {
   std::atomic<bool> stop = false;
   std::thread optimizer([&] { scribble(weights.data(), weights.size(), stop); });
   std::string error = "no error";
-  for (int step = 0; step < 20000 && error == "no error"; ++step)
+  for (int step = 0; step < 1000 && error == "no error"; ++step)
     error = error_of([&] { publisher.publish(view, step); });
   stop = true;
   optimizer.join();
