@@ -33,7 +33,8 @@ FileStamp stamp_from(const struct stat& status) {
   return {{status.st_dev, status.st_ino},
           static_cast<uint64_t>(status.st_size),
           {status.st_mtim.tv_sec, status.st_mtim.tv_nsec},
-          {status.st_ctim.tv_sec, status.st_ctim.tv_nsec}};
+          {status.st_ctim.tv_sec, status.st_ctim.tv_nsec},
+          status.st_nlink};
 }
 
 /// What comes before "://", if `path` starts like a URL. Otherwise empty.

@@ -21,6 +21,7 @@ struct FileStamp {
   uint64_t size;
   std::pair<int64_t, int64_t> written;  ///< Seconds and nanoseconds.
   std::pair<int64_t, int64_t> touched;  ///< Any change counts, also one that restores `written`.
+  uint64_t links;
   bool operator==(const FileStamp&) const = default;
 };
 

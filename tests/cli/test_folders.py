@@ -101,6 +101,62 @@ def test_a_config_without_weights_is_kept_if_it_is_overwritten(steps, tmp_path):
     assert (folder / "replaced-model/config.json").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.parametrize("is_a_version", [False, True])
+def test_a_first_sync_keeps_each_side_file_that_it_overwrites(is_a_version, tmp_path):
+    pipeline = {"_class_name": "P", "unet": ["diffusers", "U"], "tokenizer": ["transformers", "T"]}
+    for owner, value in [("stream's", 1), ("mine", 1 if is_a_version else 2)]:
+        for name in ("unet/config.json", "tokenizer/vocab.json"):
+            (tmp_path / owner / name).parent.mkdir(parents=True)
+            (tmp_path / owner / name).write_text(json.dumps({"owner": owner}))
+        (tmp_path / owner / "model_index.json").write_text(json.dumps(pipeline))
+        weights = tmp_path / owner / "unet/diffusion_pytorch_model.safetensors"
+        safetensors.numpy.save_file({"w": np.full(99, value)}, weights)
+    wp.publish(tmp_path / "stream's", tmp_path / "run", 0)
+    wp.sync(tmp_path / "run", tmp_path / "mine")
+    for name in ("unet/config.json", "tokenizer/vocab.json"):
+        assert "mine" in (tmp_path / "mine/replaced-model" / name).read_text()
+        assert "stream's" in (tmp_path / "mine" / name).read_text()
+
+
+def test_an_adapter_stays_one_under_a_stream_that_names_no_files(tmp_path):
+    run, folder = Run(tmp_path / "stream").publish(), tmp_path / "adapter"
+    folder.mkdir()
+    safetensors.numpy.save_file(run.weights, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text("{}")
+    for _ in range(2):
+        run.publish()
+        wp.sync(tmp_path / "stream", folder)
+        assert wp.digest(folder / "adapter_model.safetensors") == run.digests[-1]
+        assert {path.name for path in folder.glob("[!.]*")} == {
+            "adapter_config.json",
+            "adapter_model.safetensors",
+        }
+
+
+def test_weights_that_a_hook_keeps_making_do_not_fill_the_disk(tmp_path):
+    run, folder = Run(tmp_path / "stream"), tmp_path / "model"
+    hook = '--exec=echo made > "$WEIGHTPULSE_DIR/pytorch_model.bin"'
+    for code in (0, 0, 10):
+        run.publish()
+        said = cli("sync", tmp_path / "stream", folder, hook, code=code).stderr
+    assert "has come back" in said
+    assert wp.digest(folder) == run.digests[1]
+    assert not (folder / "replaced-model-2").exists()
+
+
+def test_a_folder_that_drops_its_hard_link_does_not_disturb_another(tmp_path):
+    run, folder = Run(tmp_path / "stream").publish(), tmp_path / "model"
+    wp.sync(tmp_path / "stream", folder)
+    os.link(folder / "model.safetensors", tmp_path / "sibling")
+    run.publish()
+    # The new file is ready before the hook runs, so it is older unless it is written again.
+    hook = f"--exec-before=rm {tmp_path}/sibling; sleep 0.05; touch {tmp_path}/hooked"
+    cli("sync", tmp_path / "stream", folder, hook)
+    assert wp.digest(folder) == run.digests[1]
+    written, hooked = folder / "model.safetensors", tmp_path / "hooked"
+    assert written.stat().st_mtime_ns < hooked.stat().st_mtime_ns
+
+
 @pytest.mark.parametrize("anchor", [False, True])
 def test_a_version_or_what_a_sync_wrote_is_replaced(anchor, tmp_path):
     run, folder = Run(tmp_path / "stream").publish(), tmp_path / "model"

@@ -29,6 +29,10 @@ def test_by_default_each_model_becomes_one_file(kind, saved, tmp_path):
     for folder in (tmp_path / "fresh", shutil.copytree(saved[0], tmp_path / "started")):
         assert wp.sync(tmp_path / "stream", folder).from_anchor == (folder.name == "fresh")
         assert wp.digest(folder) == wp.digest(saved[1])
+        if folder.name == "started":
+            overwritten = contents(folder / "replaced-model")
+            assert set(overwritten.values()) == {b'{"step": 0}'}
+            shutil.rmtree(folder / "replaced-model")
         found = contents(folder)
         for model in MODELS[kind]:
             with safetensors.safe_open(folder / f"{model}.safetensors", "np") as file:
@@ -91,11 +95,14 @@ def test_stale_files_are_moved_aside_and_linked_subfolders_refused(saved, tmp_pa
         "2_Dense/x.safetensors",
     ]
     harmless = ["optimizer.pt", "training_args.bin", "model.gguf"]
-    for aside in ("replaced-model", "replaced-model-2"):
+    aside = folder / "replaced-model"
+    for overwritten in (["config.json", "2_Dense/config.json"], []):
         for name in stale + harmless:
             (folder / name).write_text(name)
-        assert aside in cli("sync", tmp_path / "stream", folder).stderr
-        assert contents(folder / aside) == {name: name.encode() for name in stale}
+        assert aside.name in cli("sync", tmp_path / "stream", folder).stderr
+        kept = {name: name.encode() for name in stale}
+        assert contents(aside) == kept | dict.fromkeys(overwritten, b'{"step": 0}')
+        shutil.rmtree(aside)
         assert [name for name in stale + harmless if (folder / name).exists()] == harmless
         assert wp.digest(folder) == wp.digest(saved[1])
 

@@ -105,6 +105,30 @@ def test_a_shared_name_and_an_unreadable_report_show_through_relays(tmp_path):
         assert str(tmp_path) not in shown
 
 
+def test_a_folder_is_one_worker_however_it_is_spelled(tmp_path):
+    publisher, trainer = wp.Publisher(tmp_path / "run"), Trainer()
+    sync = ["sync", tmp_path / "run", "--name=w"]
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    for spelling in ("model", "./model/", tmp_path / "a/model"):
+        published = publisher.publish(trainer.step(), 0)
+        cli(*sync, spelling, cwd=tmp_path / "a")
+        assert publisher.wait_for(published.sequence, workers=1, timeout=0)
+    published = publisher.publish(trainer.step(), 0)
+    cli(*sync, "model", cwd=tmp_path / "b")
+    assert not publisher.wait_for(published.sequence, timeout=0)
+
+
+def test_one_path_in_two_containers_is_two_workers(tmp_path):
+    publisher, trainer = wp.Publisher(tmp_path / "run"), Trainer()
+    sync = [CLI, "sync", tmp_path / "run", tmp_path / "model", "--name=w"]
+    publisher.publish(trainer.step(), 0)
+    cli(*sync[1:])
+    published = publisher.publish(trainer.step(), 1)
+    isolated(*sync)
+    assert not publisher.wait_for(published.sequence, timeout=0)
+
+
 def test_a_name_creates_no_mistyped_folder_and_must_be_text(tmp_path):
     cli("sync", tmp_path / "typo", tmp_path / "model", "--name=w", code=3)
     assert not (tmp_path / "typo").exists()

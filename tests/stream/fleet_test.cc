@@ -58,7 +58,7 @@ TEST(Board, CorrectsTheClockOfWhoeverHasJustSentIt) {
   clock.now += 10;
   const Bytes sent = board.encode();
   clock.now -= 3600;
-  EXPECT_TRUE(Board::decode(sent, false).is_empty());
+  EXPECT_THAT(workers_on(Board::decode(sent, false)), ElementsAre(is_worker(1, "clock is wrong")));
   EXPECT_THAT(workers_on(Board::decode(sent, true)),
               ElementsAre(Field(&WorkerStatus::silence, Seconds(10))));
 }
@@ -189,6 +189,41 @@ class Reports : public testing::Test {
       {.stream = {.warn = [this](const std::string& message) { warnings += message + "\n"; }}}};
   const Seconds at_once{0};
 };
+
+TEST_F(Reports, AWorkerWhoseClockIsWrongStillHoldsTheTrainerBack) {
+  train(publisher, trainer, 1, 2);
+  const double now = wall_time();
+  put_reports(*store, "workers/current", {current_report("current")});
+  for (const double skew : {-3600.0, 3600.0}) {
+    Report behind = current_report("skewed");
+    behind.worker.sequence = 0;
+    {
+      SimulatedClock clock;
+      behind.heard = clock.now = now + skew;
+      Board board;
+      board.add(behind);
+      store->put("workers/skewed", BlobView(board.encode(Seconds(std::max(0.0, -skew)))));
+    }
+    EXPECT_FALSE(publisher.wait_for(3, {}, at_once));
+    EXPECT_EQ(publisher.workers().size(), 2);
+  }
+}
+
+TEST(Fleet, AWorkerDatesItsReportsByATrainerWhoseClockIsAhead) {
+  const auto store = memory_store();
+  Trainer trainer;
+  const double later = wall_time() + 3600;
+  {
+    SimulatedClock clock;
+    clock.now = later;
+    Publisher publisher(store);
+    train(publisher, trainer, 1);
+  }
+  Worker(store, trainer.model(), {.name = "w"}).subscriber.sync();
+  SimulatedClock clock;
+  clock.now = later + 1;
+  EXPECT_THAT(status(store).workers, ElementsAre(is_worker(1)));
+}
 
 TEST_F(Reports, AVersionThatARollbackUndidCountsForNothing) {
   train(publisher, trainer, 1, 2);
@@ -351,6 +386,11 @@ TEST_F(Reports, AWorkerNeverKeepsAnUndoneVersionInSilence) {
   EXPECT_ERROR(worker.subscriber.sync(), "TrustError.*published after a rollback");
   store->put("head", BlobView(head));
   publish_elsewhere(2);
+  const std::string key = "versions/000000000004";
+  const Bytes record = read_key(*store, key);
+  store->remove(key);
+  EXPECT_ERROR(std::ignore = passed.fetch(at_once, {4}), "NotFound");
+  store->put(key, BlobView(record));
   EXPECT_EQ(passed.fetch(at_once, {4}).value().info().version.digest, fourth);
 }
 

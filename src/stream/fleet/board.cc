@@ -182,9 +182,12 @@ std::vector<Report> Board::reports() const {
   return current;
 }
 
-Bytes Board::encode() const {
-  std::string text = json({{"kind", "reports"}, {"time", wall_time()}}).dump();
-  for (const Report& report : reports()) text += "\n" + write_report(report);
+Bytes Board::encode(Seconds lead) const {
+  std::string text = json({{"kind", "reports"}, {"time", wall_time() + lead.count()}}).dump();
+  for (Report& report : reports()) {
+    report.heard += lead.count();
+    text += "\n" + write_report(report);
+  }
   return {text.begin(), text.end()};
 }
 
@@ -202,6 +205,12 @@ Board Board::decode(ByteView bytes, bool was_just_sent) {
     for (const std::string_view line : std::span(lines).subspan(1)) {
       Report report = read_report(parse_line(line));
       report.heard += shift;
+      if (report.heard > now + kReportExpiry.count() && !report.is_placeholder()) {
+        std::string& error = report.worker.error;
+        error = as_worker_error(concat("its report is dated ahead, so a clock is wrong",
+                                       error.empty() ? "" : "; ", error));
+      }
+      report.heard = std::min(report.heard, now);
       board.add(report);
     }
     return board;

@@ -49,8 +49,10 @@ class Board {
   /// The reports that have not expired.
   std::vector<Report> reports() const;
 
-  Bytes encode() const;
-  /// If it `was_just_sent`, the sender's clock may be wrong without harm. Throws CorruptData.
+  /// All times are written as by a clock that is `lead` ahead of this machine's.
+  Bytes encode(Seconds lead = {}) const;
+  /// If it `was_just_sent`, the sender's clock may be wrong without harm. Otherwise a report that
+  /// is dated ahead counts as heard just now. Throws CorruptData.
   static Board decode(ByteView bytes, bool was_just_sent);
 
  private:

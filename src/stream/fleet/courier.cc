@@ -3,6 +3,7 @@
 #include <weightpulse/error.h>
 
 #include "base/backoff.h"
+#include "base/clock.h"
 #include "base/text.h"
 
 namespace weightpulse {
@@ -41,6 +42,11 @@ void Courier::start() {
   });
 }
 
+void Courier::note_readers_time(double time) {
+  const std::scoped_lock lock(mutex_);
+  lead_ = std::max(lead_, Seconds(time - wall_time()));
+}
+
 void Courier::await_sent(Seconds timeout) {
   const InterruptScope uninterrupted({});
   std::unique_lock lock(mutex_);
@@ -70,12 +76,13 @@ void Courier::run() {
     board_.expire();
     if (board_.is_empty()) continue;
     const Board board = board_;
+    const Seconds lead = lead_;
     is_sending_ = true;
     lock.unlock();
     bool is_sent = false;
     try {
       check_interrupt();
-      store_->put(key, BlobView(board.encode()));
+      store_->put(key, BlobView(board.encode(lead)));
       is_sent = true;
       backoff.reset();
       failures_.clear(concat("reports reach ", store_->name(), " again"));

@@ -31,6 +31,9 @@ class Courier {
   Board board() const;
   /// Lets the thread run, once there is something to send.
   void start();
+  /// The clock of whoever reads the board has shown `time`. If this machine's is behind that, the
+  /// reports are dated later, since they would otherwise seem to have expired.
+  void note_readers_time(double time);
   /// Waits up to `timeout` until the store has what is worth sending.
   void await_sent(Seconds timeout);
   /// Ends the thread, after a short try at what is unsent.
@@ -50,6 +53,7 @@ class Courier {
   BriefCondition changed_;
   int process_ = ::getpid();
   Board board_;
+  Seconds lead_{0};
   bool has_news_ = false;
   bool is_sending_ = false;
   bool may_run_ = true;

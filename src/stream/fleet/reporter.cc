@@ -20,13 +20,16 @@ std::string new_worker_id() {
   return to_hex(id);
 }
 
-/// Machines that were cloned share their host name, and containers on one machine share its boot.
+/// Machines that were cloned share their host name. Containers on one machine share its boot, and
+/// may share its name, but each has its own mounts.
 std::string describe_machine() {
   std::array<char, 256> host = {};
   ::gethostname(host.data(), host.size() - 1);
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return concat(host.data(), " ", boot);
+  std::error_code unknown;
+  const std::filesystem::path mounts = std::filesystem::read_symlink("/proc/self/ns/mnt", unknown);
+  return concat(host.data(), " ", boot, " ", mounts.native());
 }
 
 }  // namespace
@@ -48,7 +51,9 @@ Reporter::Reporter(const std::shared_ptr<Store>& store, const SubscriberOptions&
 void Reporter::stand_for(const std::filesystem::path& path) {
   if (!courier_) return;
   std::error_code failure;
-  const std::filesystem::path real = std::filesystem::weakly_canonical(path, failure);
+  // A relative path would otherwise stay relative until the folder exists.
+  const std::filesystem::path real =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(path, failure), failure);
   // Without the last slash, a folder would be spelled in two ways.
   const Sha256 hash = sha256(as_bytes(concat(describe_machine(), (failure ? path : real) / "")));
   report_.id = to_hex(ByteView(hash).first(kWorkerIdBytes));
@@ -72,7 +77,8 @@ void Reporter::amend(const std::function<bool()>& change) {
     });
 }
 
-void Reporter::note_stream_seen() {
+void Reporter::note_stream_seen(double head_time) {
+  if (courier_) courier_->note_readers_time(head_time);
   amend([&] { return report_.made == 0; });
 }
 

@@ -17,7 +17,8 @@ class Reporter {
   /// this machine is one worker, and none of them ends it.
   void stand_for(const std::filesystem::path& path);
   /// Until a stream has been seen, nothing is sent: it would create a mistyped folder.
-  void note_stream_seen();
+  /// `head_time` is that of the newest version, by the trainer's clock.
+  void note_stream_seen(double head_time);
   /// `digest` is as `reported_digest` gives it.
   void note_version(const std::string& stream, uint64_t sequence, const std::string& digest,
                     Seconds pause);

@@ -249,7 +249,8 @@ bool Reader::is_replaced(const Version& held, const Record& head) {
   if (head.version.sequence == held.sequence) return head.version.digest != held.digest;
   const std::vector<Record> kept = context_.background().run(
       [=, this] { return read_kept_records(context_, head.stream, {held.sequence}); });
-  return !kept.empty() && kept.front().version.digest != held.digest;
+  // Without its record, nothing shows that a rollback has not undone the version.
+  return kept.empty() || kept.front().version.digest != held.digest;
 }
 
 std::optional<Reader::Ticket> Reader::fetch(Holder& holder, const Request& request) {
@@ -316,7 +317,7 @@ std::optional<Reader::Ticket> Reader::fetch_locked(Holder& holder, const Request
 void Reader::reach(Record head, const Request& request,
                    const std::function<void(const Routes&, const Record&)>& attempt) {
   constexpr int kMaxTries = 7;
-  reporter_.note_stream_seen();
+  reporter_.note_stream_seen(head.version.time);
   const auto started = Clock::now();
   Backoff backoff(Seconds(context_.store().is_local() ? 0.01 : 0.1), Seconds(2));
   for (int tries = 1;; ++tries) {

@@ -15,7 +15,15 @@ FileHolder::Stamps FileHolder::stamp_weights() {
 }
 
 void FileHolder::check_unchanged() {
-  const Stamps now = stamp_weights();
+  Stamps now = stamp_weights();
+  // A folder that shared a file by a hard link touches it as it replaces its own link.
+  for (auto& [path, stamp] : now) {
+    const auto before = stamps_.find(path);
+    if (!stamp || before == stamps_.end() || !before->second) continue;
+    if (stamp->links >= before->second->links) continue;
+    stamp->links = before->second->links;
+    stamp->touched = before->second->touched;
+  }
   if (now == stamps_) return;
   const auto [before, after] = std::ranges::mismatch(stamps_, now);
   throw FilesChanged(before != stamps_.end() ? before->first : after->first);

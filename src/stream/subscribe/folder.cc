@@ -156,8 +156,12 @@ void FolderHolder::write(const Source& source, const Prove& prove,
     check_lists_all(*published, schema, crcs);
     plan_ = *published;
   } else {
-    plan_ = plan_single_files(schema, files.weights_names,
-                              choose_omitted(schema, crcs, tied, from_old), published);
+    // A stream with no files of its own does not say that it holds an adapter, but the folder does.
+    const bool stays_adapter = !wanted_.files && old_ && old_->schema() == schema &&
+                               old_->plan().weights_names.front() == kAdapterWeightsName;
+    plan_ =
+        plan_single_files(schema, stays_adapter ? old_->plan().weights_names : files.weights_names,
+                          choose_omitted(schema, crcs, tied, from_old), published);
   }
   weights_ = write_files(source, prove, plan_, [&](const std::string& name) {
     create_folders((folder_.path() / name).parent_path());
@@ -234,7 +238,7 @@ SetAside FolderHolder::choose_set_aside(const Synced& synced) {
     if (replaced.contains(name) ? would_be_lost : is_model && !stays_in_use(name))
       aside.moved.push_back(name);
   }
-  if (is_unknown) add_own_side_files(aside);
+  if (is_first) add_own_side_files(aside, is_unknown && !aside.moved.empty());
 
   // With an adapter's config in the folder, a loader looks for an adapter first.
   const bool is_from_stream = folder_.files(wanted_).side_files.contains(kAdapterConfigName) ||
@@ -245,27 +249,28 @@ SetAside FolderHolder::choose_set_aside(const Synced& synced) {
     std::erase(aside.moved, kAdapterConfigName);
     aside.moved.emplace_back(kAdapterConfigName);
   }
+  if (!is_first) refuse_returning_files(folder, aside.moved);
   return aside;
 }
 
-void FolderHolder::add_own_side_files(SetAside& aside) {
+void FolderHolder::add_own_side_files(SetAside& aside, bool keeps_model) {
   const fs::path& folder = folder_.path();
   const SideFiles& coming = folder_.files(wanted_).side_files;
-  if (aside.moved.empty()) {
+  if (!keeps_model) {
     for (const auto& [name, bytes] : coming) {
       if (is_present(folder / name) && !has_content(folder / name, bytes))
         aside.copied.push_back(name);
     }
     return;
   }
-  std::vector<std::string> subfolders;
-  for (const std::string& name : plan_.weights_names) {
-    if (!subfolder_of(name).empty()) subfolders.push_back(subfolder_of(name));
-  }
+  std::set<std::string> subfolders;
+  for (const std::string& name : plan_.weights_names) subfolders.insert(subfolder_of(name));
+  for (const auto& [name, bytes] : coming) subfolders.insert(subfolder_of(name));
+  subfolders.erase("");
   // Another fine-tune's tokenizer also serves the stream's model, so it stays in both places.
   const bool is_unrelated =
       holds_unrelated_model(folder, plan_.weights_names, tensors_listed(plan_));
-  for (const std::string& name : list_side_files(folder, subfolders)) {
+  for (const std::string& name : list_side_files(folder, {subfolders.begin(), subfolders.end()})) {
     if (is_unrelated && !coming.contains(name)) {
       aside.moved.insert(aside.moved.begin(), name);
     } else {

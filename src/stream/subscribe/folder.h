@@ -40,8 +40,9 @@ class FolderHolder : public FileHolder {
   /// The files that `plan_` would destroy and the stream cannot give back, and those that a loader
   /// might prefer to the new ones.
   SetAside choose_set_aside(const Synced& synced);
-  /// Adds the side files of a model that no sync wrote to `aside`, which has its weights.
-  void add_own_side_files(SetAside& aside);
+  /// Adds the side files that a first sync would overwrite to `aside`. If that `keeps_model`, as
+  /// the weights of an unknown model, it gets all of the model's side files.
+  void add_own_side_files(SetAside& aside, bool keeps_model);
 
   bool is_new_ = false;
   std::vector<PendingFile> weights_;

@@ -42,6 +42,11 @@ void move_file(const fs::path& from, const fs::path& to) {
   sync_names(to.parent_path());
 }
 
+/// They are numbered from 1.
+fs::path aside_folder(const fs::path& folder, int number) {
+  return folder / (number == 1 ? "replaced-model" : concat("replaced-model-", number));
+}
+
 /// Without such a file, a folder does not load.
 bool is_gate(const fs::path& path) {
   const fs::path name = path.filename();
@@ -104,11 +109,23 @@ bool holds_unrelated_model(const fs::path& folder, const std::vector<std::string
   });
 }
 
+void refuse_returning_files(const fs::path& folder, const std::vector<std::string>& names) {
+  for (int number = 1; is_present(aside_folder(folder, number)); ++number) {
+    for (const std::string& name : names) {
+      if (!is_present(aside_folder(folder, number) / name)) continue;
+      throw Conflict(concat(folder / name, " has come back since it was moved to ",
+                            aside_folder(folder, number),
+                            ", and a loader might prefer it to the stream's weights; keep it in "
+                            "another folder"));
+    }
+  }
+}
+
 void set_aside(const StreamContext& context, const fs::path& folder, const SetAside& files) {
   if (files.empty()) return;
-  fs::path aside = folder / "replaced-model";
-  for (int number = 2; is_present(aside); ++number)
-    aside = folder / concat("replaced-model-", number);
+  int number = 1;
+  while (is_present(aside_folder(folder, number))) ++number;
+  const fs::path aside = aside_folder(folder, number);
   // Only the copies need room, so a full disk changes nothing.
   PendingFolder pending(aside);
   for (const std::string& name : files.copied) {

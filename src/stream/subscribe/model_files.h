@@ -30,6 +30,10 @@ struct SetAside {
   bool empty() const { return copied.empty() && moved.empty(); }
 };
 
+/// Throws Conflict if a file with one of these names was set aside before. Something that keeps
+/// making it, such as a hook, would otherwise fill the disk with a copy for each version.
+void refuse_returning_files(const fs::path& folder, const std::vector<std::string>& names);
+
 /// Keeps any such files in a new subfolder, and warns.
 void set_aside(const StreamContext& context, const fs::path& folder, const SetAside& files);
 
