@@ -59,6 +59,12 @@ def each_fault(kind, folder, *arguments):
     assert failures or kind == "short"
 
 
+def model_of(folder):
+    """Without the copies of the side files that a first sync overwrites."""
+    copies = ("replaced-model", ".weightpulse.aside")
+    return {name: data for name, data in contents(folder).items() if not name.startswith(copies)}
+
+
 def head_of(stream, scratch):
     shutil.rmtree(scratch, ignore_errors=True)
     wp.sync(stream, scratch)
@@ -94,7 +100,10 @@ def test_a_sync_leaves_the_old_weights_or_the_new_also_if_its_recovery_fails(kin
         assert wp.digest(folder) in digests[:2]
         wp.sync(stream, folder)
         assert wp.digest(folder) == digests[1]
-        assert sorted(os.listdir(folder)) == [
+        assert json.loads((folder / "replaced-model/config.json").read_text())["step"] == 0
+        assert sorted(
+            name for name in os.listdir(folder) if not name.startswith("replaced-model")
+        ) == [
             ".weightpulse.json",
             "config.json",
             "model.safetensors",
@@ -180,14 +189,14 @@ def test_an_update_of_several_files_leaves_no_mixture_that_loads(kind, model, op
     gate = "model_index.json" if model == "pipeline" else "config.json"
     folder = shutil.copytree(saved[0], tmp_path / "worker")
     for _ in each_fault(kind, folder, "sync", stream, folder, *options):
-        if contents(folder) not in wholes:
+        if model_of(folder) not in wholes:
             assert not (folder / gate).exists()
             with pytest.raises(wp.Error):
                 wp.publish(folder, tmp_path / "onward", 0)
             with contextlib.suppress(wp.Error):
                 assert wp.digest(folder) in map(wp.digest, saved)
         wp.sync(stream, folder, as_published=bool(options))
-        assert contents(folder) == wholes[1]
+        assert model_of(folder) == wholes[1]
 
 
 @pytest.mark.parametrize("kind", ["kill", "EIO", "full"])

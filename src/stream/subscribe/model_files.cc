@@ -42,6 +42,32 @@ void move_file(const fs::path& from, const fs::path& to) {
   sync_names(to.parent_path());
 }
 
+/// Makes the folder `target`, whole or not at all. The caller has locked `folder`, so the copies
+/// can wait under a fixed name, which the next try clears if this process is killed.
+void copy_files(const fs::path& folder, const std::vector<std::string>& names,
+                const fs::path& target) {
+  const fs::path staging = folder / ".weightpulse.aside";
+  std::error_code ignored;
+  fs::remove_all(staging, ignored);
+  try {
+    create_folders(staging);
+    for (const std::string& name : names) {
+      const std::optional<File> original = File::open_if_exists(folder / name);
+      if (!original) continue;
+      create_folders((staging / name).parent_path());
+      // The copy of a private file must stay private.
+      PendingFile copy(staging / name,
+                       static_cast<unsigned>(fs::status(original->path()).permissions()));
+      copy.write(*original);
+      copy.replace();
+    }
+    rename_file(staging, target);
+  } catch (...) {
+    fs::remove_all(staging, ignored);
+    throw;
+  }
+}
+
 /// They are numbered from 1.
 fs::path aside_folder(const fs::path& folder, int number) {
   return folder / (number == 1 ? "replaced-model" : concat("replaced-model-", number));
@@ -127,18 +153,7 @@ void set_aside(const StreamContext& context, const fs::path& folder, const SetAs
   while (is_present(aside_folder(folder, number))) ++number;
   const fs::path aside = aside_folder(folder, number);
   // Only the copies need room, so a full disk changes nothing.
-  PendingFolder pending(aside);
-  for (const std::string& name : files.copied) {
-    const std::optional<File> original = File::open_if_exists(folder / name);
-    if (!original) continue;
-    create_folders((pending.staging() / name).parent_path());
-    // The copy of a private file must stay private.
-    PendingFile copy(pending.staging() / name,
-                     static_cast<unsigned>(fs::status(original->path()).permissions()));
-    copy.write(*original);
-    copy.replace();
-  }
-  pending.commit();
+  copy_files(folder, files.copied, aside);
   for (const std::string& name : files.moved) move_file(folder / name, aside / name);
   const size_t count = files.copied.size() + files.moved.size();
   context.warn(concat(folder / (files.moved.empty() ? files.copied : files.moved).back(),
