@@ -28,6 +28,10 @@ except ImportError as error:
 __all__ = ["Manager"]
 
 _TRIES = 3
+_TRAVELS_WIDE = (
+    "verl hands over float32 tensors without their model, so none is rounded and patches are far "
+    "larger; set dtype to bfloat16, and name any that must stay float32 in keep"
+)
 _UNMERGED = "verl exports the frozen base without its LoRA adapter; set lora.merge=True"
 
 
@@ -54,7 +58,7 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
             self._subscriber = EngineSubscriber(**reading)
         else:
             self._publisher = ShardedPublisher(url, **{"dtype": "bfloat16", **options})
-        self._has_dtype = "dtype" in options
+        self._has_dtype, self._has_warned = "dtype" in options, False
         self._is_bfloat16 = cast_of(options.get("dtype", "bfloat16"), ()).dtype == "bfloat16"
         self._is_master, self._timeout = is_master, timeout
         self._sends_shards: bool | None = None
@@ -93,8 +97,10 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
         model = getattr(weights, "module", None)
         model = model if isinstance(model, torch.nn.Module) else None
         pairs = self._pairs_of(weights)
-        if model is not None or not self._has_dtype:
+        if model is not None:
             pairs = Gathered(pairs, model)
+        elif not self._has_dtype:
+            pairs = Gathered(map(self._warn_if_wide, pairs), None)
         published = self._publisher.publish(pairs, global_steps or 0)
         encoded = time.perf_counter()
         self._publisher.flush()
@@ -106,6 +112,13 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
             "weightpulse/publish_s": encoded - started,
             "weightpulse/upload_s": time.perf_counter() - encoded,
         }
+
+    def _warn_if_wide(self, pair: tuple[str, Any]) -> tuple[str, Any]:
+        tensor = pair[1]
+        if tensor.dtype == torch.float32 and tensor.dim() > 1 and not self._has_warned:
+            self._has_warned = True
+            logger.warning(_TRAVELS_WIDE)
+        return pair
 
     def _pairs_of(self, weights: Any) -> Iterator[tuple[str, Any]]:
         if not isinstance(weights, Iterable):

@@ -64,12 +64,12 @@ class Actor(Worker):
         )
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def step(self):
+    def step(self, dtype="bfloat16"):
         """A synthetic one, which changes about 1% at BF16. Return the gathered model's digest."""
         for parameter in self.actor.engine.module.parameters():
             local = parameter.detach().to_local()
             local += 2.4e-7 * torch.randn_like(local)
-        return wp.digest(dict(self.actor.engine.get_per_tensor_param()[0]), dtype="bfloat16")
+        return wp.digest(dict(self.actor.engine.get_per_tensor_param()[0]), dtype=dtype)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def encode_as_verl(self):
@@ -144,12 +144,14 @@ def start(kind, size, *arguments):
     return RayWorkerGroup(pool, RayClassWithInitArgs(ray.remote(kind), *arguments))
 
 
-def config_for(stream, host):
+def config_for(stream, host, **options):
     worker = {"host_copy": str(stream.with_name(host))}
     return CheckpointEngineConfig(
         backend="weightpulse",
         custom_backend_module="weightpulse.verl",
-        engine_kwargs={"weightpulse": {"url": str(stream), "worker": worker, "threads": 1}},
+        engine_kwargs={
+            "weightpulse": {"url": str(stream), "worker": worker, "threads": 1, **options}
+        },
     )
 
 
@@ -186,12 +188,20 @@ def main(folder):
         print(f"measured: {name}: {size:,} bytes in {1000 * seconds:.0f} ms")
 
     # Most of verl's trainers have only its own manager, which hands over gathered tensors.
+    config = config_for(folder / "stream", "first", dtype="bfloat16")
     actor.start(config)
     stock = CheckpointEngineManager(config, actor, manager.replicas)
     for step in range(10, 13):
         expected = actor.step()[0]
         assert stock.update_weights(step)["weightpulse/changed"] < 0.02
         assert [replica.group.digest() for replica in stock.replicas] == [[expected]] * 2
+
+    # Without the model or a dtype, nothing says which of them may be rounded.
+    config = config_for(folder / "wide", "wide-copy")
+    actor.start(config)
+    replica, expected = Replica(config), actor.step(None)[0]
+    CheckpointEngineManager(config, actor, [replica]).update_weights(0)
+    assert replica.group.digest() == [expected]
     print("passed")
 
 
