@@ -121,6 +121,8 @@ gpu::Memory Gpu::allocate(size_t size) const {
 }
 
 void Gpu::suspend(bool is_suspended) {
+  // A GpuAccess that finds the lock taken fails, so only a real change may take it.
+  if (const std::shared_lock reading(in_use_); is_suspended_ == is_suspended) return;
   const std::scoped_lock lock(in_use_);
   is_suspended_ = is_suspended;
 }

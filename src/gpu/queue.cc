@@ -8,8 +8,9 @@ namespace weightpulse {
 
 void GpuAccess::add(Gpu& gpu) {
   if (entries_.contains(&gpu)) return;
-  std::shared_lock awake(gpu.in_use_);
-  if (gpu.is_suspended_) throw Conflict("the model's memory has been given back");
+  // Callers add several GPUs in any order, so they must not wait for one while they hold another.
+  std::shared_lock awake(gpu.in_use_, std::try_to_lock);
+  if (!awake || gpu.is_suspended_) throw Conflict("the model's memory has been given back");
   const bool has_stream = gpu.kind_ == Gpu::Kind::kCallers;
   entries_[&gpu] = {std::move(awake),
                     has_stream ? gpu.context().backend().record(gpu.stream_) : nullptr};
