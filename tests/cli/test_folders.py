@@ -282,3 +282,14 @@ def test_weights_that_one_header_cannot_list_become_shards(tmp_path):
     for shard in shards:
         loaded.update(safetensors.numpy.load_file(folder / shard))
     assert wp.digest(loaded) == wp.digest(weights)
+
+
+@pytest.mark.parametrize("field", ["sequence", "highest", "step"])
+@pytest.mark.parametrize("number", [1.5, 3e127])
+def test_a_note_whose_count_is_no_whole_number_is_damaged(field, number, tmp_path):
+    run, folder = Run(tmp_path / "stream").publish(), tmp_path / "model"
+    wp.sync(tmp_path / "stream", folder)
+    note = folder / ".weightpulse.json"
+    note.write_text(json.dumps(json.loads(note.read_text()) | {field: number}))
+    assert "is damaged" in cli("sync", tmp_path / "stream", folder).stderr
+    assert wp.digest(folder) == run.digests[0]

@@ -136,6 +136,8 @@ std::multimap<std::string, Bytes> fuzz_seeds() {
 {"name": "w", "stream": "ab", "sequence": 3, "time": 1, "pause": 0.5, "made": 4, "heard": 4, "error": "e"}
 {"name": "w", "id": "01", "stream": "ab", "sequence": 3, "time": 1, "pause": 0, "made": 5, "heard": 5, "ended": true, "digest": "0000000000000000000000000000000000000000000000000000000000000000"}
 {"name": "(other workers)", "id": "00", "sequence": 0, "time": 0, "pause": 0, "made": 5, "heard": 5})lines");
+  add_text("reports", R"lines({"kind": "reports", "time": 5}
+{"name": "w", "sequence": 3e127, "time": 1, "pause": 0, "made": 4, "heard": 4})lines");
   seeds.emplace("splice", Bytes{1, 100, 2, 50, 1, 20});
   const Bytes half(4);
   seeds.emplace("shards",

@@ -203,7 +203,7 @@ def test_reports_need_the_token_are_bounded_and_can_be_turned_off(tmp_path, capl
         assert put({}, **{"Content-Length": str(7 << 20)})[0] == 413
         for bad in ({"name": "\x1b"}, {"sequence": -1}, {"error": "x" * 301}, {"made": None}):
             assert put(bad)[0] == 400
-        for bad in ({"id": "a" * 18}, {"digest": "xy"}, {"ended": 1}):
+        for bad in ({"id": "a" * 18}, {"digest": "xy"}, {"ended": 1}, {"sequence": 3e127}):
             assert put(bad)[0] == 400
         assert put(*[{}] * 5001)[0] == 400
         assert request(f"{server.url}/workers/all")[0] == request(f"{server.url}/")[0] == 401

@@ -32,6 +32,8 @@ bool is_hex(const std::string& text, size_t max_bytes) {
 }
 
 Report read_report(const json& in) {
+  // Converting a float that is out of range would be undefined.
+  if (!in.at("sequence").is_number_unsigned()) throw CorruptData("a report is malformed");
   const Report report = {{.name = in.at("name"),
                           .sequence = in.at("sequence"),
                           .time = in.at("time"),
@@ -44,10 +46,9 @@ Report read_report(const json& in) {
                          in.value("digest", ""),
                          in.value("ended", false)};
   const WorkerStatus& worker = report.worker;
-  if (!is_worker_name(worker.name) || !in.at("sequence").is_number_unsigned() ||
-      worker.error.size() > kMaxWorkerErrorBytes || printable(worker.error) != worker.error ||
-      !is_hex(report.stream, 32) || !is_hex(report.id, kWorkerIdBytes) ||
-      !is_hex(report.digest, 32))
+  if (!is_worker_name(worker.name) || worker.error.size() > kMaxWorkerErrorBytes ||
+      printable(worker.error) != worker.error || !is_hex(report.stream, 32) ||
+      !is_hex(report.id, kWorkerIdBytes) || !is_hex(report.digest, 32))
     throw CorruptData("a report is malformed");
   return report;
 }

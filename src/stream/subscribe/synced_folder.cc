@@ -14,6 +14,9 @@ std::optional<SyncedFolder::Note> parse_note(ByteView bytes) {
   if (is_nested_too_deeply(as_text(bytes))) return std::nullopt;
   try {
     const json in = json::parse(bytes);
+    if (!in.at("sequence").is_number_unsigned() || !in.at("highest").is_number_unsigned() ||
+        !in.at("step").is_number_integer())
+      return std::nullopt;
     Version version = {in.at("sequence"), {}, in.at("step"), in.at("time")};
     const Bytes digest = from_hex(in.at("digest").get<std::string>()).value_or(Bytes());
     if (digest.size() != version.digest.bytes.size()) return std::nullopt;
