@@ -7,8 +7,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Only the modules that are imported get compiled, and each once.
 unexport PYTHONDONTWRITEBYTECODE
 
-BUILD_PACKAGES := g++ python3-dev python3-venv libcivetweb-dev libcli11-dev libcurl4-openssl-dev \
-	libhwy-dev libpugixml-dev libssl-dev libzstd-dev nlohmann-json3-dev
+BUILD_PACKAGES := g++ python3-dev python3-venv libcli11-dev libcurl4-openssl-dev libhwy-dev \
+	libmicrohttpd-dev libpugixml-dev libssl-dev libzstd-dev nlohmann-json3-dev
 GTEST_PACKAGES := libgmock-dev libgtest-dev
 TEST_PACKAGES := iproute2 nftables openssl vde-switch vde-wirefilter chromium curl xfsprogs
 BENCH_PACKAGES := time xdelta3 zstd
@@ -33,7 +33,7 @@ SECONDS_EACH ?= 600
 
 # Threads that spin for each other waste the cores that the other tests need.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
-RELEASE := fa347c8
+RELEASE := 5151d33
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
 	dist gpu-kit study bench bench-edge bench-engines bench-fleet bench-gpu bench-modules bench-quantize bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-edge test-engines test-long test-neon \
@@ -205,6 +205,7 @@ test-simulation: test-setup
 		build/release/tests/weightpulse_tests --gtest_brief=1 --gtest_filter="Simulated.*"'
 
 build/$(RELEASE)/bin/weightpulse: | .venv/has-build
+	@scripts/install-packages $(BUILD_PACKAGES) libcivetweb-dev
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/install-release $(RELEASE) build/$(RELEASE)
 
 test-release: test-setup build/$(RELEASE)/bin/weightpulse

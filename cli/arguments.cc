@@ -93,6 +93,18 @@ SubscriberOptions SubscriberArguments::subscriber(Console& console) const {
   return {max_age ? std::optional(Seconds(*max_age)) : std::nullopt, stream};
 }
 
+void VersionArguments::attach(Command& command, const std::string& verb) {
+  command.optional("--step", step,
+                   verb + " the newest version with this step, not the newest of all");
+  command.optional("--sequence", sequence, verb + " the version with this number");
+  command.protection("--tag", tag, verb + " the version with this tag");
+}
+
+VersionSelector VersionArguments::selector(const Command& command) const {
+  return {tag.empty() ? std::nullopt : std::optional(tag), step,
+          command.has("--sequence") ? std::optional(sequence) : std::nullopt};
+}
+
 Retention RetentionArguments::retention(const Command& command) const {
   Retention given;
   if (command.has("--keep-versions")) given.versions = versions;
@@ -113,10 +125,11 @@ void RetentionArguments::attach(Command& command) {
                    "published; at first 600)");
 }
 
-VersionName parse_version_name(const std::string& text) {
+VersionSelector parse_version_name(const std::string& text) {
   int64_t step = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), step);
-  return error == std::errc() && end == text.data() + text.size() ? VersionName(step) : text;
+  if (error == std::errc() && end == text.data() + text.size()) return {.step = step};
+  return {.tag = text};
 }
 
 bool is_stream(const std::string& target) {

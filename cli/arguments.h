@@ -52,6 +52,16 @@ struct SubscriberArguments : StreamArguments {
   SubscriberOptions subscriber(Console& console) const;
 };
 
+struct VersionArguments {
+  std::optional<int64_t> step;
+  uint64_t sequence = 0;
+  std::string tag;
+
+  /// `verb` starts the help of each option, such as "Go to".
+  void attach(Command& command, const std::string& verb);
+  VersionSelector selector(const Command& command) const;
+};
+
 struct RetentionArguments {
   uint64_t versions = 0;
   uint64_t anchors = 0;
@@ -66,7 +76,7 @@ struct RetentionArguments {
 std::string read_token(const std::string& path);
 
 /// A step if it is a number, and otherwise a tag.
-VersionName parse_version_name(const std::string& text);
+VersionSelector parse_version_name(const std::string& text);
 
 /// Whether `target` names a stream, rather than a patch or a checkpoint.
 bool is_stream(const std::string& target);

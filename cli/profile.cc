@@ -31,7 +31,7 @@ void define_profile(Command& command) {
     options.cast = given.cast.cast();
     options.step_time = Seconds(given.step_time);
     options.execution = console.execution();
-    std::vector<VersionName> versions;
+    std::vector<VersionSelector> versions;
     if (!given.stream.url.empty())
       std::ranges::transform(given.inputs, std::back_inserter(versions), parse_version_name);
     if (versions.empty()) given.stream.url = given.inputs.front();

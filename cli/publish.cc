@@ -46,7 +46,7 @@ void define_publish(Command& command) {
     const auto base =
         given.base.empty() ? std::nullopt : std::optional(Checkpoint::open(given.base));
     const Published done = publish(checkpoint, given.stream.open(), given.step, options,
-                                   given.anchor, base, given.metadata);
+                                   {given.anchor, given.metadata}, base);
     console.result({{"sequence", done.sequence},
                     {"step", done.step},
                     {"digest", done.digest.hex()},

@@ -6,9 +6,7 @@ namespace {
 
 struct Arguments {
   std::string folder;
-  std::optional<int64_t> step;
-  uint64_t sequence = 0;
-  std::string tag;
+  VersionArguments version;
   std::string name;
   bool follow = false;
   bool as_published = false;
@@ -18,9 +16,7 @@ struct Arguments {
   SubscriberArguments stream;
 };
 
-void run(const Arguments& given, bool has_sequence, Console& console) {
-  if (given.follow && (given.step || has_sequence))
-    throw InvalidArgument("--step or --sequence names one version, so it cannot go with --follow");
+void run(const Arguments& given, const VersionSelector& version, Console& console) {
   if (!given.hooks.post_body.empty() && given.hooks.post_url.empty())
     throw InvalidArgument("--post-body needs --post");
   if (!given.post_key_file.empty() && given.hooks.post_url.empty())
@@ -30,18 +26,16 @@ void run(const Arguments& given, bool has_sequence, Console& console) {
   SubscriberOptions subscriber = given.stream.subscriber(console);
   subscriber.name = given.name;
   const FolderOptions options = {
-      .step = given.step,
-      .sequence = has_sequence ? std::optional(given.sequence) : std::nullopt,
+      .version = version,
       .synced = [&](const Synced& result) { console.result(json_of(result), text_of(result)); },
       .hooks = hooks,
       .subscriber = subscriber,
       .as_published = given.as_published,
-      .in_place = given.in_place,
-      .tag = given.tag.empty() ? std::nullopt : std::optional(given.tag)};
+      .in_place = given.in_place};
   if (given.follow) {
-    run_until_signal([&] { follow_folder(given.stream.open(), given.folder, options); });
+    run_until_signal([&] { follow(given.stream.open(), given.folder, options); });
   } else {
-    sync_folder(given.stream.open(), given.folder, options);
+    sync(given.stream.open(), given.folder, options);
   }
 }
 
@@ -52,10 +46,7 @@ void define_sync(Command& command) {
   command.required("URL", given.stream.url, "The stream");
   command.required("DIR", given.folder,
                    "The Hugging Face folder, or the .gguf file, to create or update");
-  command.optional("--step", given.step,
-                   "Go to the newest version with this step, not to the newest of all");
-  command.optional("--sequence", given.sequence, "Go to the version with this number");
-  command.protection("--tag", given.tag, "Go to the version with this tag");
+  given.version.attach(command, "Go to");
   command.protection("--name", given.name, "Report the folder's version under this name");
   command.flag("--follow", given.follow, "Keep the folder current until a signal");
   command.flag("--as-published", given.as_published,
@@ -73,7 +64,9 @@ void define_sync(Command& command) {
   command.protection("--post-key-file", given.post_key_file,
                      "A file with the key that the POST carries as a bearer token");
   given.stream.attach_subscriber(command);
-  command.run = [&given, &command] { run(given, command.has("--sequence"), command.console()); };
+  command.run = [&given, &command] {
+    run(given, given.version.selector(command), command.console());
+  };
 }
 
 }  // namespace weightpulse::cli

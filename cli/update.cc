@@ -6,7 +6,7 @@ namespace {
 
 struct UpdateArguments {
   std::vector<std::string> servers;
-  uint64_t sequence = 0;
+  VersionArguments version;
   bool follow = false;
   bool complete = false;
   std::string api_key_file;
@@ -49,11 +49,11 @@ void report_update(const std::string& address, const ServerUpdate& done, Console
                            (done.was_complete ? " for a complete load; " : "; ") + tensors);
 }
 
-void run_update(const UpdateArguments& given, bool has_sequence, Console& console) {
+void run_update(const UpdateArguments& given, const VersionSelector& version, Console& console) {
   const SubscriberOptions subscriber = given.stream.subscriber(console);
   const std::shared_ptr<Store> store = given.stream.open();
   const ServersOptions options = {
-      .sequence = has_sequence ? std::optional(given.sequence) : std::nullopt,
+      .version = version,
       .follow = given.follow,
       .complete = given.complete,
       .updated = [&](const std::string& address,
@@ -76,7 +76,7 @@ void define_update(Command& command) {
   auto& given = command.state<UpdateArguments>();
   command.required("URL", given.stream.url, "The stream");
   command.required("SERVER", given.servers, "Each server's address, such as http://127.0.0.1:8000");
-  command.optional("--sequence", given.sequence, "Go to the version with this number");
+  given.version.attach(command, "Go to");
   command.flag("--follow", given.follow, "Keep them current, also after restarts, until a signal");
   command.flag("--complete", given.complete, "Have them load every tensor, not only the changes");
   command.protection("--api-key-file", given.api_key_file, "A file with the servers' API key");
@@ -86,7 +86,7 @@ void define_update(Command& command) {
                      "A folder on each server's host for a copy of the weights, if one is needed");
   given.stream.attach_subscriber(command);
   command.run = [&given, &command] {
-    run_update(given, command.has("--sequence"), command.console());
+    run_update(given, given.version.selector(command), command.console());
   };
 }
 

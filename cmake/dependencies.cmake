@@ -21,7 +21,7 @@ endmacro()
 
 find_package(Threads REQUIRED)
 
-find_package(OpenSSL 3 QUIET COMPONENTS Crypto SSL)
+find_package(OpenSSL 3 QUIET COMPONENTS Crypto)
 if(NOT OpenSSL_FOUND)
   weightpulse_missing("OpenSSL 3" libssl-dev)
 endif()
@@ -31,24 +31,18 @@ if(NOT CURL_FOUND)
   weightpulse_missing("libcurl 7.85 or newer" libcurl4-openssl-dev)
 endif()
 
+find_library(WEIGHTPULSE_MICROHTTPD microhttpd)
+find_path(WEIGHTPULSE_MICROHTTPD_HEADER microhttpd.h)
+if(NOT WEIGHTPULSE_MICROHTTPD OR NOT WEIGHTPULSE_MICROHTTPD_HEADER)
+  weightpulse_missing(libmicrohttpd libmicrohttpd-dev)
+endif()
+add_library(microhttpd UNKNOWN IMPORTED)
+set_target_properties(microhttpd PROPERTIES IMPORTED_LOCATION ${WEIGHTPULSE_MICROHTTPD}
+  INTERFACE_INCLUDE_DIRECTORIES ${WEIGHTPULSE_MICROHTTPD_HEADER})
+
 find_package(pugixml 1.12 QUIET)
 if(NOT pugixml_FOUND)
   weightpulse_download(pugixml libpugixml-dev zeux/pugixml v1.14 .)
-endif()
-
-# Debian's CMake package for CivetWeb also demands its server program, so the library is found alone.
-find_library(WEIGHTPULSE_CIVETWEB civetweb)
-find_path(WEIGHTPULSE_CIVETWEB_HEADER civetweb.h)
-if(WEIGHTPULSE_CIVETWEB AND WEIGHTPULSE_CIVETWEB_HEADER)
-  add_library(civetweb-c-library UNKNOWN IMPORTED)
-  set_target_properties(civetweb-c-library PROPERTIES IMPORTED_LOCATION ${WEIGHTPULSE_CIVETWEB}
-    INTERFACE_INCLUDE_DIRECTORIES ${WEIGHTPULSE_CIVETWEB_HEADER})
-else()
-  foreach(part BUILD_TESTING ENABLE_SERVER_EXECUTABLE ENABLE_SSL ENABLE_ASAN)
-    set(CIVETWEB_${part} OFF CACHE BOOL "")
-  endforeach()
-  set(CMAKE_POLICY_VERSION_MINIMUM 3.5)
-  weightpulse_download(CivetWeb libcivetweb-dev civetweb/civetweb v1.16 .)
 endif()
 
 find_package(hwy 1.0 QUIET)

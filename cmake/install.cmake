@@ -17,7 +17,7 @@ set(package ${CMAKE_INSTALL_LIBDIR}/cmake/weightpulse)
 write_basic_package_version_file(weightpulse-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS weightpulse_shared EXPORT weightpulse
   LIBRARY COMPONENT library INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(DIRECTORY include/ TYPE INCLUDE COMPONENT library)
+install(DIRECTORY include/ TYPE INCLUDE COMPONENT library PATTERN internal EXCLUDE)
 install(EXPORT weightpulse NAMESPACE weightpulse:: FILE weightpulse-config.cmake
   DESTINATION ${package} COMPONENT library)
 install(FILES ${PROJECT_BINARY_DIR}/weightpulse-config-version.cmake

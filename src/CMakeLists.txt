@@ -41,14 +41,14 @@ weightpulse_layer(stream/format HEADERS_FROM store USES checkpoint store
   LINKS OpenSSL::Crypto nlohmann_json::nlohmann_json)
 weightpulse_layer(stream/log HEADERS_FROM store USES format)
 weightpulse_layer(stream/fleet HEADERS_FROM store USES log LINKS nlohmann_json::nlohmann_json)
-weightpulse_layer(stream/read HEADERS_FROM store USES fleet)
+weightpulse_layer(stream/read HEADERS_FROM store USES fleet group)
 weightpulse_layer(stream/maintain HEADERS_FROM store USES read)
-weightpulse_layer(stream/publish HEADERS_FROM store USES maintain group)
+weightpulse_layer(stream/publish HEADERS_FROM store USES maintain)
 weightpulse_layer(stream/subscribe HEADERS_FROM store USES read placed
   LINKS nlohmann_json::nlohmann_json)
 weightpulse_layer(control HEADERS_FROM store USES read LINKS nlohmann_json::nlohmann_json)
 weightpulse_layer(page HEADERS_FROM store USES base)
-weightpulse_layer(serve HEADERS_FROM store USES fleet page LINKS civetweb-c-library OpenSSL::SSL)
+weightpulse_layer(serve HEADERS_FROM store USES fleet page LINKS microhttpd)
 weightpulse_layer(profile HEADERS_FROM base USES read page LINKS nlohmann_json::nlohmann_json)
 
 add_library(weightpulse_layers INTERFACE)

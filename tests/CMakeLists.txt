@@ -19,6 +19,10 @@ target_link_libraries(weightpulse_tests PRIVATE weightpulse_stand_in)
 target_compile_definitions(weightpulse_support PUBLIC
   WEIGHTPULSE_GOLDEN="${CMAKE_CURRENT_SOURCE_DIR}/golden/format1")
 
+# The C++ program of the last release's manual.
+add_executable(weightpulse_released_follow compatibility/released/follow.cc)
+target_link_libraries(weightpulse_released_follow PRIVATE weightpulse weightpulse_flags)
+
 foreach(source cli/inject.cc stores/bucket_mount.cc)
   cmake_path(GET source STEM name)
   add_library(weightpulse_${name} MODULE ${source})

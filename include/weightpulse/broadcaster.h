@@ -1,7 +1,7 @@
 #pragma once
 
 #include <weightpulse/group.h>
-#include <weightpulse/mirror.h>
+#include <weightpulse/patch.h>
 
 namespace weightpulse {
 
@@ -30,13 +30,12 @@ class Broadcaster {
   ~Broadcaster();
 
   /// For each step, the source calls `send` and every other rank `receive`.
-  /// `views` are as in ModelDescription.
-  Broadcast send(const Weights& weights, const DiffOptions& options = {},
-                 const std::string& views = {});
-  Broadcast receive(Mirror& weights, const Execution& execution = {});
+  Broadcast send(const Weights& weights, const DiffOptions& options = {});
+  Broadcast receive(const MutableWeights& weights, const Execution& execution = {});
 
  private:
   class Impl;
+  friend struct Internal;
   std::unique_ptr<Impl> impl_;
 };
 

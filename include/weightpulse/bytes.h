@@ -8,6 +8,9 @@
 
 namespace weightpulse {
 
+/// The Python bindings' way in to the classes that name it as a friend.
+struct [[gnu::visibility("hidden")]] Internal;
+
 #pragma GCC visibility push(default)
 
 using Bytes = std::vector<uint8_t>;

@@ -29,13 +29,6 @@ struct EngineOptions {
   SubscriberOptions subscriber = {};
 };
 
-struct Wanted {
-  /// By default the newest. Ranks that serve together should name one.
-  std::optional<uint64_t> sequence = {};
-  /// Every tensor whole, even if nothing is new. With no host copy, that downloads an anchor.
-  bool complete = false;
-};
-
 /// A version that is downloaded and checked, for the engine's own loader to write.
 class [[nodiscard]] EngineUpdate {
  public:
@@ -71,18 +64,19 @@ class EngineSubscriber {
  public:
   explicit EngineSubscriber(std::shared_ptr<Store> store, EngineOptions options = {});
 
-  /// Waits up to `timeout` for a version other than the one that is held. Empty if there is none;
-  /// but throws NotFound if a named version does not come. While the store is away, it acts as
-  /// Subscriber::fetch does, or with a `wanted` as Subscriber::fetch_current does.
-  std::optional<EngineUpdate> fetch(Seconds timeout = Seconds(0), const Wanted& wanted = {});
-  /// As Subscriber::stop_download.
-  void stop_download();
+  /// Waits up to `timeout` for a version other than the one that is held, and is empty if there is
+  /// none. Ranks that serve together should name one `version`; NotFound is thrown if that does not
+  /// come. `complete` asks for every tensor whole, even if nothing is new, which takes an anchor or
+  /// a host copy. With either argument, an unavailable store is an error, as in Subscriber::sync.
+  std::optional<EngineUpdate> fetch(Seconds timeout = Seconds(0),
+                                    const VersionSelector& version = {}, bool complete = false);
   /// What was last committed.
   std::optional<Version> version() const;
 
  private:
   class Impl;
   friend EngineUpdate;
+  friend struct Internal;
   std::shared_ptr<Impl> impl_;
 };
 

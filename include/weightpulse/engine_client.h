@@ -7,8 +7,8 @@ namespace weightpulse {
 #pragma GCC visibility push(default)
 
 struct EngineClientOptions {
-  /// A JSON object for the server's workers: the stream's "url" as they reach it, and any of
-  /// "host_copy", "trust", "secret" and the other keywords of Python's PlacedSubscriber.
+  /// The settings of the server's workers, as the JSON that WEIGHTPULSE_WORKER takes: the stream's
+  /// "url" as the workers reach it, and any "host_copy", "trust" or "secret".
   std::string settings = "{}";
   /// Sent with each request as a bearer token.
   std::string api_key = {};
@@ -33,20 +33,22 @@ class EngineClient {
   /// Has the server download and prove the version while it serves, pauses it to clear its caches
   /// and write, and has it prove its memory again. If the download fails, it goes on with its last
   /// version. If writing fails twice, it stays paused until a call succeeds.
-  /// `complete` has it load every tensor. It must find any `digest` at that sequence number.
-  ServerUpdate update(uint64_t sequence, bool complete = false,
+  /// `version` must have a field set. `complete` has the server load every tensor. With a `digest`,
+  /// a version with other weights is a Conflict.
+  ServerUpdate update(const VersionSelector& version, bool complete = false,
                       const std::optional<Digest>& digest = {});
   /// What the server reports. After an update, that is the sequence number.
   std::string weight_version();
 
  private:
   class Impl;
+  friend struct Internal;
+  explicit EngineClient(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
   std::shared_ptr<Impl> impl_;
 };
 
 struct ServersOptions {
-  /// By default the newest.
-  std::optional<uint64_t> sequence = {};
+  VersionSelector version = {};
   /// Goes on until interrupted, through any error of a server and any transient one of the store.
   /// A server that reports another version, as after a restart, is updated again.
   bool follow = false;

@@ -17,7 +17,7 @@ enum class ErrorKind {
   kCorruptData = 6,        ///< The bytes are damaged; fetch them again.
   kUnsupportedFormat = 7,  ///< Another kind of file, or a newer format.
   kIoError = 8,            ///< A local file could not be read or written.
-  kStoreError = 9,         ///< The store refused, or stayed away past the deadline.
+  kStoreError = 9,         ///< The store refused, or stayed unavailable past the deadline.
   kConflict = 10,          ///< Somebody else changed the stream or the target.
   kTrustError = 11,        ///< A signature, secret or freshness check failed.
   kCancelled = 12,         ///< An InterruptScope asked to stop.

@@ -6,14 +6,6 @@ namespace weightpulse {
 
 #pragma GCC visibility push(default)
 
-/// Brings a Hugging Face folder to the newest version, or to the newest one labelled `step`.
-/// The weights become one safetensors file, or one in each subfolder. If it is interrupted, the
-/// folder is the old one, the new one, or fails to load. For a stream of GGUF files, `folder` is
-/// instead the path of the first, which ends in ".gguf"; that goes for every call below.
-/// Weights that are not from the stream are kept, in the subfolder "replaced-model".
-Synced sync(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
-            const SubscriberOptions& options = {}, std::optional<int64_t> step = {});
-
 /// What to do once a folder holds a new version. A hook that fails is tried again.
 struct Hooks {
   /// Run by the shell, with WEIGHTPULSE_DIR, _STEP, _SEQUENCE and _DIGEST set.
@@ -33,9 +25,7 @@ struct Hooks {
 void run_hooks(const Hooks& hooks, const std::filesystem::path& folder, const Version& version);
 
 struct FolderOptions {
-  /// Either names a version other than the newest.
-  std::optional<int64_t> step = {};
-  std::optional<uint64_t> sequence = {};
+  VersionSelector version = {};
   /// Called once the folder holds the version, before the hooks.
   std::function<void(const Synced&)> synced = {};
   Hooks hooks = {};
@@ -45,21 +35,19 @@ struct FolderOptions {
   /// Writes only what changed, into the files that are there. Nothing may be reading them.
   /// Throws Conflict if a GGUF file is there and cannot take the version in place.
   bool in_place = false;
-  std::optional<std::string> tag = {};  ///< In place of `step` or `sequence`.
 };
 
-/// As `sync` and then `run_hooks`, with the folder locked until the hooks have ended.
-Synced sync_folder(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
-                   const FolderOptions& options);
+/// Brings a Hugging Face folder to a version, and runs the hooks while the folder is still locked.
+/// The weights become one safetensors file, or one in each subfolder. If the call is interrupted,
+/// the folder is the old one, the new one, or fails to load. For a stream of GGUF files, `folder`
+/// is instead the path of the first file, which ends in ".gguf".
+/// Weights that are not from the stream are kept, in the subfolder "replaced-model".
+Synced sync(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
+            const FolderOptions& options = {});
 
-/// Keeps a folder current, through any transient error, until interrupted. The folder stays locked
-/// through `synced` and the hooks.
+/// Syncs the folder to each newest version, through any transient error, until interrupted.
 [[noreturn]] void follow(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
-                         const SubscriberOptions& options, const Hooks& hooks = {},
-                         const std::function<void(const Synced&)>& synced = {});
-/// The same with every option but `step`, `sequence` and `tag`.
-[[noreturn]] void follow_folder(const std::shared_ptr<Store>& store,
-                                const std::filesystem::path& folder, const FolderOptions& options);
+                         const FolderOptions& options = {});
 
 #pragma GCC visibility pop
 

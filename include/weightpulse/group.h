@@ -31,9 +31,12 @@ class Group {
   /// Within `together`: gives every rank the bytes of each. Throws if a rank has failed instead.
   std::vector<Bytes> exchange(ByteView own = {});
 
+  /// After `together` has thrown: whether the failure arose on this rank, and not on another.
+  bool failed_here() const { return state_ == State::kFailedHere; }
+
  private:
-  /// Whether an exception that is on its way out is news to the other ranks.
-  enum class State : uint8_t { kWorking, kAllKnow };
+  /// After either kind of failure, the other ranks know of it or cannot be told.
+  enum class State : uint8_t { kWorking, kFailedHere, kFailedElsewhere };
 
   [[gnu::visibility("hidden")]] std::vector<Bytes> gather(ByteView own, uint8_t error_kind);
 

@@ -8,9 +8,7 @@ namespace weightpulse {
 #pragma GCC visibility push(default)
 
 struct TagOptions {
-  /// Either names a version other than the newest.
-  std::optional<int64_t> step = {};
-  std::optional<uint64_t> sequence = {};
+  VersionSelector version = {};
   /// Moves a tag that names another version, which is otherwise a Conflict.
   bool force = false;
   StreamOptions stream = {};
@@ -28,8 +26,8 @@ void untag(const std::shared_ptr<Store>& store, const std::string& name,
            const StreamOptions& options = {});
 
 /// Writes the patch between two versions of a stream to `out`, whole or not at all.
-Patch diff_versions(const std::shared_ptr<Store>& store, const VersionName& before,
-                    const VersionName& after, const std::filesystem::path& out,
+Patch diff_versions(const std::shared_ptr<Store>& store, const VersionSelector& before,
+                    const VersionSelector& after, const std::filesystem::path& out,
                     Codec codec = Codec::kRelative, const StreamOptions& options = {});
 
 #pragma GCC visibility pop

@@ -7,17 +7,6 @@ namespace weightpulse {
 
 #pragma GCC visibility push(default)
 
-/// This box of a stream's tensor lies at that address, with these strides. Where elements are
-/// narrower than a byte, the last axis counts bytes.
-struct Placement {
-  std::string tensor;
-  std::vector<uint64_t> offset;
-  std::vector<uint64_t> shape;
-  uint8_t* data = nullptr;
-  std::vector<uint64_t> strides = {};   ///< In elements; row-major if empty.
-  std::shared_ptr<Device> device = {};  ///< Null for host memory.
-};
-
 /// What one rank makes of a stream's tensors. Together, the ranks must account for all of each.
 struct Placements {
   std::vector<Placement> boxes;
@@ -98,19 +87,19 @@ class PlacedSubscriber {
                    PlacedOptions options = {},
                    std::shared_ptr<Group> group = std::make_shared<Group>());
 
-  /// As EngineSubscriber::fetch, but a named version always gives an update. It reads all of the
-  /// model, which may stay in use, and the update repairs any damage.
-  std::optional<PlacedUpdate> fetch(Seconds timeout = Seconds(0), const Wanted& wanted = {});
-  /// Reads all of the model. Throws BaseMismatch unless it holds `version()`.
+  /// As EngineSubscriber::fetch, but a named version always gives an update. The call reads all of
+  /// the model, which may stay in use, and the update repairs any damage.
+  std::optional<PlacedUpdate> fetch(Seconds timeout = Seconds(0),
+                                    const VersionSelector& version = {}, bool complete = false);
+  /// Reads all of the model. Throws BaseMismatch unless the model holds `version()`.
   Proof prove();
-  /// As Subscriber::stop_download.
-  void stop_download();
   /// What was last committed. Empty at first, and once the model is found altered.
   std::optional<Version> version() const;
 
  private:
   class Impl;
   friend PlacedUpdate;
+  friend struct Internal;
   std::shared_ptr<Impl> impl_;
 };
 

@@ -67,7 +67,7 @@ Profile profile(const std::shared_ptr<Store>& store, const ProfileOptions& optio
                 const StreamOptions& stream = {});
 /// Takes two or more `versions` of it, in that order.
 Profile profile_versions(const std::shared_ptr<Store>& store,
-                         const std::vector<VersionName>& versions,
+                         const std::vector<VersionSelector>& versions,
                          const ProfileOptions& options = {}, const StreamOptions& stream = {});
 
 /// Profiles a live run. It holds one snapshot, and keeps the changes of the last `max_gap` steps,

@@ -2,8 +2,7 @@
 
 #include <weightpulse/checkpoint.h>
 #include <weightpulse/fleet.h>
-
-#include <map>
+#include <weightpulse/group.h>
 
 namespace weightpulse {
 
@@ -28,17 +27,23 @@ struct PublisherOptions {
   /// Keeps the snapshot of a CudaDevice's tensors on that GPU, so that only changes leave it.
   /// Otherwise it lies in the host's pinned memory, and crosses the bus at every step.
   bool diff_on_device = false;
+  /// With several ranks, compares replicas at every step, and not only at the first and at anchors.
+  bool check_replicas = false;
 };
 
-/// What a model in memory says of itself, beside its tensors.
-struct ModelDescription {
-  /// Config files by name. They go over `PublisherOptions::files`, or over the stream's own.
-  std::map<std::string, Bytes> files = {};
-  /// Takes the place of `Cast::keep`.
-  std::optional<std::vector<std::string>> keep = {};
-  /// Where the tensors lie within the model's own, as JSON that docs/format.md describes. It is
-  /// passed to each subscriber's Mirror.
-  std::string views = {};
+struct PublishOptions {
+  /// Sends all the weights, which is also how a stream changes its set of tensors.
+  bool anchor = false;
+  /// Up to 4,096 bytes of JSON to keep as Version::metadata. Of several ranks, rank 0's is kept.
+  std::string metadata = {};
+};
+
+/// One rank's share of a tensor: contiguous bytes of the tensor, which may be none or all.
+struct Shard {
+  TensorInfo info;  ///< Of the whole tensor.
+  uint64_t offset = 0;
+  ByteView data;
+  std::shared_ptr<Device> device = {};  ///< Where `data` lies. Null for the host.
 };
 
 /// The size of a patch or anchor. It converts to a number, and that waits for any coding that is
@@ -74,26 +79,14 @@ struct Published {
   Seconds wait{0};
   Seconds encode{0};
   Seconds upload{0};
-
-  static constexpr auto released_fields() {
-    using P = Published;
-    return std::tuple(&P::sequence, &P::step, &P::digest, &P::is_anchor, &P::bytes, &P::dense_bytes,
-                      &P::changed, &P::elements);
-  }
 };
 
 /// Takes one step's tensors a few at a time, in any order. Each must come exactly once.
 class Intake {
  public:
-  /// Returns once it is done with their memory. Only tensors that come together can be tied.
+  /// Both return once they are done with the memory. Only tensors that come together can be tied.
   virtual void add(const Weights& tensors) = 0;
-
-  /// The digest of the last step that was published, if `add_changes` may build on it.
-  virtual std::optional<Digest> base() const = 0;
-  /// Gives a tensor as its changes since `base`, at the wire dtype and laid out as in
-  /// TensorChanges. The digest then covers what they lead to, not the caller's real bytes.
-  virtual void add_changes(const std::string& name, std::span<const int64_t> positions,
-                           ByteView values) = 0;
+  void add(const std::vector<Shard>& shards);
 
  protected:
   ~Intake() = default;
@@ -104,29 +97,20 @@ class Intake {
 /// Threads may share it, but a forked child may not use it.
 class Publisher {
  public:
-  explicit Publisher(std::shared_ptr<Store> store, PublisherOptions options = {});
+  explicit Publisher(std::shared_ptr<Store> store, const PublisherOptions& options = {});
   Publisher(Publisher&&) noexcept;
   Publisher& operator=(Publisher&&) noexcept;
   /// Abandons what is still uploading, and logs the step that is lost; call `flush` first.
   ~Publisher();
 
-  /// Returns once it is done with the caller's memory. With `anchor` it sends all the weights,
-  /// which is also how a stream changes its set of tensors.
-  /// A failed background upload is thrown by the next `publish` or `flush`. After any failure, the
-  /// next call builds on what was really committed. Conflict means that another publisher won.
-  Published publish(const Weights& weights, int64_t step, bool anchor = false);
-  /// The same for weights that are never all at hand: `fill` passes them in. If it throws, nothing
-  /// is published. A first step, an anchor and a step after a failure go through a temporary file.
-  Published publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor = false);
-  /// Both, with up to 4,096 bytes of JSON to keep as Version::metadata.
-  Published publish(const Weights& weights, int64_t step, bool anchor, std::string_view metadata);
-  Published publish(const std::function<void(Intake&)>& fill, int64_t step, bool anchor,
-                    std::string_view metadata);
-
-  /// Holds for the steps that follow.
-  void describe(ModelDescription model);
-  /// The stream's tensors when this publisher started; none if it was empty.
-  const std::vector<TensorInfo>& found_tensors() const;
+  /// Returns once it is done with the caller's memory. A failed background upload is thrown by the
+  /// next `publish` or `flush`. After any failure, the next call builds on what was really
+  /// committed. Conflict means that another publisher won.
+  Published publish(const Weights& weights, int64_t step, const PublishOptions& options = {});
+  /// The same for weights that are never all at hand: `fill` passes them in. If `fill` throws,
+  /// nothing is published. A first step, an anchor and a step after a failure use a temporary file.
+  Published publish(const std::function<void(Intake&)>& fill, int64_t step,
+                    const PublishOptions& options = {});
 
   /// Waits for every upload, and returns the newest version.
   std::optional<Version> flush();
@@ -142,7 +126,12 @@ class Publisher {
   uint64_t backlog() const;
 
  private:
+  Publisher(std::shared_ptr<Store> store, std::shared_ptr<Group> group,
+            const PublisherOptions& options);
+
   class Impl;
+  friend class ShardedPublisher;
+  friend struct Internal;
   struct Delete {
     void operator()(Impl* impl) const;
   };
@@ -152,12 +141,8 @@ class Publisher {
 /// Publishes one checkpoint with no snapshot in memory. The previous version is rebuilt from the
 /// store, starting from `base` if that is an earlier version, which saves downloading an anchor.
 Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
-                  const PublisherOptions& options = {}, bool anchor = false,
+                  const PublisherOptions& options = {}, const PublishOptions& step_options = {},
                   const std::optional<Checkpoint>& base = {});
-/// The same with metadata.
-Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
-                  const PublisherOptions& options, bool anchor,
-                  const std::optional<Checkpoint>& base, std::string_view metadata);
 
 #pragma GCC visibility pop
 

@@ -35,7 +35,7 @@ class Server {
  public:
   /// Throws InvalidArgument for a host beyond loopback with neither a token nor `is_public`, and
   /// IoError if it cannot listen.
-  explicit Server(std::shared_ptr<Store> store, const ServerOptions& options = {});
+  explicit Server(const std::shared_ptr<Store>& store, const ServerOptions& options = {});
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();

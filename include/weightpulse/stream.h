@@ -1,11 +1,9 @@
 #pragma once
 
 #include <weightpulse/digest.h>
-#include <weightpulse/released.h>
 #include <weightpulse/store.h>
 
 #include <map>
-#include <variant>
 
 namespace weightpulse {
 
@@ -19,15 +17,21 @@ struct Version {
   double time = 0;            ///< Of the commit, in seconds since 1970 by the publisher's clock.
   std::string metadata = {};  ///< The JSON that it was published with, if any.
 
-  static constexpr auto released_fields() {
-    return std::tuple(&Version::sequence, &Version::digest, &Version::step, &Version::time);
-  }
-  /// Leaves the metadata out.
+  /// The comparison leaves the metadata out.
   bool operator==(const Version&) const;
 };
 
-/// The newest retained version with a step, or the one with a tag.
-using VersionName = std::variant<int64_t, std::string>;
+/// Names one version of a stream by at most one field, as in `{.tag = "best"}`. With no field, it
+/// names the newest version.
+struct VersionSelector {
+  std::optional<std::string> tag = {};
+  std::optional<int64_t> step = {};  ///< The newest retained version with this label.
+  std::optional<uint64_t> sequence = {};
+
+  bool is_newest() const { return !tag && !step && !sequence; }
+  /// Throws InvalidArgument if several fields are set, or the sequence number is 0.
+  void check() const;
+};
 
 /// What every user of a stream may set.
 struct StreamOptions {
@@ -65,12 +69,6 @@ struct StreamInfo {
   bool is_signed = false;   ///< With a valid signature, by a trusted key if any were given.
   bool is_encrypted = false;
   std::map<std::string, Version> tags = {};
-
-  static constexpr auto released_fields() {
-    using S = StreamInfo;
-    return std::tuple(&S::id, &S::tensors, &S::versions, &S::links, &S::dense_bytes, &S::join_bytes,
-                      &S::is_signed, &S::is_encrypted);
-  }
 };
 
 /// Throws NotFound if nothing has been published.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <weightpulse/mirror.h>
+#include <weightpulse/patch.h>
 #include <weightpulse/stream.h>
 
 namespace weightpulse {
@@ -17,11 +17,6 @@ struct Synced {
   Seconds download{0};
   Seconds prepare{0};  ///< Decoding and proving, and any download beside that.
   Seconds pause{0};    ///< Of the commit, once it is made.
-
-  static constexpr auto released_fields() {
-    return std::tuple(&Synced::version, &Synced::bytes, &Synced::patches, &Synced::from_anchor,
-                      &Synced::repaired);
-  }
 };
 
 struct SubscriberOptions {
@@ -63,32 +58,19 @@ class Subscriber {
   /// `weights` must outlive it, and be laid out as in the checkpoint.
   /// Throws SchemaMismatch at once if the stream has other tensors.
   Subscriber(std::shared_ptr<Store> store, MutableWeights weights, SubscriberOptions options = {});
-  /// For weights that it cannot address. `fetch` goes by their host copy, and `fetch_current` reads
-  /// them back first. Any `weights` that are known to be among them are checked at once.
-  static Subscriber mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mirror> mirror,
-                             SubscriberOptions options = {}, MutableWeights weights = {});
 
   /// Waits up to `timeout` for a newer version and prepares it, while the weights stay in use.
   /// Empty if there is none. It waits for a download that is making progress, but not for a store
-  /// that is away: then it is empty too, and the download goes on for the next call.
+  /// that is unavailable: then it is empty too, and the download goes on for the next call.
   std::optional<StreamUpdate> fetch(Seconds timeout = Seconds(0));
 
-  /// Prepares the newest version, or the newest one labelled `step`. It checks the real bytes even
-  /// if nothing is new. Throws NotFound if the stream is still empty after `timeout`, and
-  /// StoreError if the store is away for that long; a `timeout` of 0 leaves that to the store's
-  /// own.
-  StreamUpdate fetch_current(Seconds timeout = Seconds(0), std::optional<int64_t> step = {});
-
-  /// The same for one version by its number.
-  StreamUpdate fetch_version(uint64_t sequence, Seconds timeout = Seconds(0));
-  /// The same for a tagged version.
-  StreamUpdate fetch_tag(const std::string& tag, Seconds timeout = Seconds(0));
-  /// Ends any download that `fetch` has left running, as the destructor does. Reports end too,
-  /// until the next fetch.
-  void stop_download();
+  /// Prepares `version`, and checks the real bytes even if they should hold it already. Throws
+  /// NotFound if the stream is still empty after `timeout`, and StoreError if the store is
+  /// unavailable for that long. With a `timeout` of 0, the store's own timeout applies.
+  StreamUpdate fetch_current(Seconds timeout = Seconds(0), const VersionSelector& version = {});
 
   /// `fetch_current`, then `commit`.
-  Synced sync(Seconds timeout = Seconds(0), std::optional<int64_t> step = {});
+  Synced sync(Seconds timeout = Seconds(0), const VersionSelector& version = {});
 
   /// What the weights were last proved to be. Empty at first, and once they are found altered.
   std::optional<Version> version() const;
@@ -96,6 +78,7 @@ class Subscriber {
  private:
   class Impl;
   friend StreamUpdate;
+  friend struct Internal;
   explicit Subscriber(std::shared_ptr<Impl> impl);
   std::shared_ptr<Impl> impl_;
 };

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <vector>
 
 namespace weightpulse {
@@ -58,17 +57,21 @@ struct TensorInfo {
   bool operator==(const TensorInfo&) const = default;
 };
 
-/// Some elements of a tensor, which lie in strided memory. Every number counts elements, or bytes
-/// where elements are narrower than that.
-struct StridedBox {
+/// A box of a tensor, and the strided memory that holds the box's elements. Where elements are
+/// narrower than a byte, the last axis counts bytes.
+struct Placement {
+  std::string tensor;
+  std::vector<uint64_t> offset;
   std::vector<uint64_t> shape;
   uint8_t* data = nullptr;
-  std::vector<uint64_t> strides;
-  /// Where the same elements lie in the row-major tensor.
-  uint64_t first = 0;
-  std::vector<uint64_t> tensor_strides;
+  std::vector<uint64_t> strides = {};   ///< In elements; row-major if empty.
+  std::shared_ptr<Device> device = {};  ///< Null for host memory.
+  /// If set, the box is cut from the tensor reshaped to this shape. Every second row of an 8 by 4
+  /// tensor is then one box of the shape {4, 2, 4}, and any run of its elements is one box of {32}.
+  /// All placements of one tensor must agree on this shape.
+  std::vector<uint64_t> tensor_shape = {};
 
-  bool operator==(const StridedBox&) const = default;
+  bool operator==(const Placement&) const = default;
 };
 
 /// Borrowed little-endian, row-major bytes at any alignment.
@@ -78,23 +81,9 @@ struct BasicTensor {
   TensorInfo info;
   std::span<Byte> data;
   std::shared_ptr<Device> device = {};  ///< Where `data` lies. Null for the host.
-  /// Take the place of `data` for a tensor that is not row-major memory, such as one that is kept
-  /// transposed. Between them they must hold each element once.
-  std::shared_ptr<const std::vector<StridedBox>> boxes{};  // With `= {}`, GCC 12 crashes.
-
-  /// Structured bindings give `info` and `data`.
-  template <size_t I>
-  auto& get() & {
-    return std::get<I>(std::tie(info, data));
-  }
-  template <size_t I>
-  const auto& get() const& {
-    return std::get<I>(std::tie(info, data));
-  }
-  template <size_t I>
-  auto&& get() && {
-    return std::move(get<I>());
-  }
+  /// Placements on `device` take the place of `data` for a tensor that is not row-major memory,
+  /// such as a transposed one. Between them they must hold each element once.
+  std::shared_ptr<const std::vector<Placement>> placements{};  // With `= {}`, GCC 12 crashes.
 };
 
 using Tensor = BasicTensor<const uint8_t>;
@@ -123,11 +112,3 @@ struct Cast {
 #pragma GCC visibility pop
 
 }  // namespace weightpulse
-
-// NOLINTBEGIN(bugprone-std-namespace-modification): the standard asks for these.
-template <typename Byte>
-struct std::tuple_size<weightpulse::BasicTensor<Byte>> : std::integral_constant<size_t, 2> {};
-template <size_t I, typename Byte>
-struct std::tuple_element<I, weightpulse::BasicTensor<Byte>>
-    : std::tuple_element<I, std::tuple<weightpulse::TensorInfo, std::span<Byte>>> {};
-// NOLINTEND(bugprone-std-namespace-modification)

@@ -11,6 +11,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
+#include <weightpulse/internal/access.h>
 #include <weightpulse/weightpulse.h>
 
 /// The private module weightpulse._core. It takes the library's option structs, and gives results
@@ -31,21 +32,25 @@ inline uint8_t* pointer_to(uintptr_t address) {
 }
 
 using Numbers = std::vector<uint64_t>;
-/// The fields of a StridedBox.
-using BoxTuple = std::tuple<Numbers, uintptr_t, Numbers, uint64_t, Numbers>;
-/// Name, dtype, shape, address or boxes, size and device. The Python side keeps that memory alive.
-using TensorTuple = std::tuple<std::string, std::string, Numbers,
-                               std::variant<uintptr_t, std::vector<BoxTuple>>, size_t, MaybeDevice>;
+/// Python's PlacementSpec, which has the fields of a Placement.
+using PlacementTuple =
+    std::tuple<std::string, Numbers, Numbers, uintptr_t, Numbers, MaybeDevice, Numbers>;
+Placement placement_of(const PlacementTuple& fields);
+/// Python's TensorSpec: name, dtype, shape, address or placements, size and device. The Python side
+/// keeps that memory alive.
+using TensorTuple =
+    std::tuple<std::string, std::string, Numbers,
+               std::variant<uintptr_t, std::vector<PlacementTuple>>, size_t, MaybeDevice>;
 using Tensors = std::vector<TensorTuple>;
 MutableWeights weights_of(const Tensors& tensors);
 
 /// Runs `body` without the GIL. Ctrl-C ends it, as does any `stop` that returns true.
-void run_released(const std::function<void()>& body, const std::function<bool()>& stop = {});
+void run_without_gil(const std::function<void()>& body, const std::function<bool()>& stop = {});
 
 template <typename Body>
-auto released(Body body) {
+auto without_gil(Body body) {
   std::optional<decltype(body())> result;
-  run_released([&] { result.emplace(body()); });
+  run_without_gil([&] { result.emplace(body()); });
   return std::move(result).value();  // NOLINT(bugprone-unchecked-optional-access)
 }
 
@@ -108,7 +113,7 @@ struct StoreHandle {
 /// `object` has the methods of a Mirror.
 std::shared_ptr<Mirror> mirror_of(nb::object object);
 
-/// Builds a dict from names and values in turn.
+/// Builds a dict from alternating names and values.
 inline nb::dict dict_of() { return {}; }
 template <typename Value, typename... Rest>
 nb::dict dict_of(const char* name, const Value& value, const Rest&... rest) {

@@ -52,11 +52,11 @@ CudaDevice& cuda_of(const DeviceHandle& handle) {
 
 void bind_device(nb::module_& module) {
   nb::class_<DeviceHandle>(module, "Device")
-      .def_static(
-          "cuda",
-          [](int index) {
-            return DeviceHandle{released([&] { return cuda_device(index, nullptr, make_room); })};
-          })
+      .def_static("cuda",
+                  [](int index) {
+                    return DeviceHandle{
+                        without_gil([&] { return cuda_device(index, nullptr, make_room); })};
+                  })
       .def_static("portable",
                   [](nb::object object) {
                     return DeviceHandle{std::make_shared<PythonDevice>(std::move(object))};
@@ -71,7 +71,7 @@ void bind_device(nb::module_& module) {
   // Why the backend cannot be used on a GPU, if it cannot. A full GPU is no such reason.
   module.def("cuda_fault", [](int index) -> std::optional<std::string> {
     try {
-      run_released([&] { cuda_device(index, nullptr, make_room); });
+      run_without_gil([&] { cuda_device(index, nullptr, make_room); });
       return std::nullopt;
     } catch (const OutOfMemory&) {
       throw;

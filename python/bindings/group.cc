@@ -39,6 +39,13 @@ Broadcaster::Transfer transfer_of(Transfer transfer) {
   };
 }
 
+nb::list transfer_list(const std::vector<Resharding::Transfer>& transfers) {
+  nb::list listed;
+  for (const auto& [rank, box, offset, shape] : transfers)
+    listed.append(nb::make_tuple(rank, box, offset, shape));
+  return listed;
+}
+
 nb::dict broadcast_dict(const Broadcast& done) {
   return dict_of("digest", done.digest.hex(), "bytes", done.bytes, "repaired", done.repaired);
 }
@@ -55,15 +62,34 @@ void bind_group(nb::module_& module) {
       .def("together",
            [](Group& self, const nb::callable& work) {
              nb::object result;
-             run_released([&] { self.together([&] { run_python([&] { result = work(); }); }); });
+             run_without_gil([&] { self.together([&] { run_python([&] { result = work(); }); }); });
              return result;
            })
-      .def("exchange", [](Group& self, const nb::bytes& own) {
-        std::vector<nb::bytes> all;
-        for (const Bytes& each : released([&, view = view_of(own)] { return self.exchange(view); }))
-          all.emplace_back(each.data(), each.size());
-        return all;
-      });
+      .def("exchange",
+           [](Group& self, const nb::bytes& own) {
+             std::vector<nb::bytes> all;
+             for (const Bytes& each :
+                  without_gil([&, view = view_of(own)] { return self.exchange(view); }))
+               all.emplace_back(each.data(), each.size());
+             return all;
+           })
+      .def(
+          "plan_resharding",
+          [](Group& self, const Tensors& tensors, const std::optional<Cast>& compare_as,
+             const Execution& execution) {
+            std::vector<nb::dict> plans;
+            for (const Resharding& plan : without_gil([&] {
+                   return Internal::plan_resharding(self, read_only(weights_of(tensors)),
+                                                    compare_as, execution);
+                 })) {
+              plans.push_back(dict_of("tensor", to_dict(plan.tensor), "needs_all_to_all",
+                                      plan.needs_all_to_all, "first_row", plan.first_row, "rows",
+                                      plan.rows, "sends", transfer_list(plan.sends), "receives",
+                                      transfer_list(plan.receives)));
+            }
+            return plans;
+          },
+          nb::arg("tensors"), nb::arg("compare_as").none(), nb::arg("execution"));
 
   nb::class_<Broadcaster>(module, "Broadcaster")
       .def("__init__",
@@ -75,12 +101,14 @@ void bind_group(nb::module_& module) {
       .def("send",
            [](Broadcaster& self, const Tensors& weights, const DiffOptions& options,
               const std::string& views) {
-             return broadcast_dict(released(
-                 [&] { return self.send(read_only(weights_of(weights)), options, views); }));
+             return broadcast_dict(without_gil([&] {
+               return Internal::send(self, read_only(weights_of(weights)), options, views);
+             }));
            })
       .def("receive", [](Broadcaster& self, nb::object object, const Execution& execution) {
         const std::shared_ptr<Mirror> mirror = mirror_of(std::move(object));
-        return broadcast_dict(released([&] { return self.receive(*mirror, execution); }));
+        return broadcast_dict(
+            without_gil([&] { return Internal::receive(self, *mirror, execution); }));
       });
 }
 

@@ -84,7 +84,7 @@ void run_python(const std::function<void()>& body) {
   }
 }
 
-void run_released(const std::function<void()>& body, const std::function<bool()>& stop) {
+void run_without_gil(const std::function<void()>& body, const std::function<bool()>& stop) {
   const bool interruptible = stop || on_main_thread();
   const nb::gil_scoped_release release;
   auto checked = std::chrono::steady_clock::now();

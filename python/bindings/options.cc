@@ -146,14 +146,17 @@ void bind_options(nb::module_& module) {
        Field("retention", &PublisherOptions::retention),
        Field("single_writer", &PublisherOptions::single_writer),
        Field("stream", &PublisherOptions::stream),
-       Field("diff_on_device", &PublisherOptions::diff_on_device));
+       Field("diff_on_device", &PublisherOptions::diff_on_device),
+       Field("check_replicas", &PublisherOptions::check_replicas));
   bind(module, "SubscriberOptions", Field("max_age", &SubscriberOptions::max_age),
        Field("stream", &SubscriberOptions::stream),
        Field("downloads", &SubscriberOptions::downloads), Field("name", &SubscriberOptions::name));
   bind(module, "EngineOptions", Field("host_copy", &EngineOptions::host_copy),
        Field("wants", &EngineOptions::wants), Field("subscriber", &EngineOptions::subscriber));
-  bind(module, "Wanted", Field("sequence", &Wanted::sequence),
-       Field("complete", &Wanted::complete));
+  bind(module, "PublishOptions", Field("anchor", &PublishOptions::anchor),
+       Field("metadata", &PublishOptions::metadata));
+  bind(module, "VersionSelector", Field("tag", &VersionSelector::tag),
+       Field("step", &VersionSelector::step), Field("sequence", &VersionSelector::sequence));
   bind(module, "Hooks", Field("command", &Hooks::command), Field("post_url", &Hooks::post_url),
        Field("post_body", &Hooks::post_body), Field("post_key", &Hooks::post_key),
        Field("before_command", &Hooks::before_command));
@@ -163,14 +166,12 @@ void bind_options(nb::module_& module) {
   bind(module, "EngineClientOptions", Field("settings", &EngineClientOptions::settings),
        Field("api_key", &EngineClientOptions::api_key),
        Field("timeout", &EngineClientOptions::timeout), Field("warn", &EngineClientOptions::warn));
-  bind(module, "FolderOptions", Field("step", &FolderOptions::step),
-       Field("sequence", &FolderOptions::sequence), Field("hooks", &FolderOptions::hooks),
-       Field("subscriber", &FolderOptions::subscriber),
+  bind(module, "FolderOptions", Field("version", &FolderOptions::version),
+       Field("hooks", &FolderOptions::hooks), Field("subscriber", &FolderOptions::subscriber),
        Field("as_published", &FolderOptions::as_published),
-       Field("in_place", &FolderOptions::in_place), Field("tag", &FolderOptions::tag));
-  bind(module, "TagOptions", Field("step", &TagOptions::step),
-       Field("sequence", &TagOptions::sequence), Field("force", &TagOptions::force),
-       Field("stream", &TagOptions::stream));
+       Field("in_place", &FolderOptions::in_place));
+  bind(module, "TagOptions", Field("version", &TagOptions::version),
+       Field("force", &TagOptions::force), Field("stream", &TagOptions::stream));
   bind(module, "MergeOptions", Field("spans", &MergeOptions::spans),
        Field("anchor", &MergeOptions::anchor), Field("stream", &MergeOptions::stream));
   bind(module, "ServerOptions", Field("host", &ServerOptions::host),

@@ -5,14 +5,15 @@ namespace {
 
 void bind_patch_class(nb::module_& module) {
   nb::class_<Patch>(module, "Patch")
-      .def_static("from_bytes",
-                  [](const nb::bytes& data) {
-                    const ByteView view = view_of(data);
-                    return released([&] { return Patch::from_bytes({view.begin(), view.end()}); });
-                  })
+      .def_static(
+          "from_bytes",
+          [](const nb::bytes& data) {
+            const ByteView view = view_of(data);
+            return without_gil([&] { return Patch::from_bytes({view.begin(), view.end()}); });
+          })
       .def_static("open",
                   [](const std::filesystem::path& path) {
-                    return released([&] { return Patch::open(path); });
+                    return without_gil([&] { return Patch::open(path); });
                   })
       .def("to_bytes",
            [](const Patch& patch) {
@@ -20,7 +21,7 @@ void bind_patch_class(nb::module_& module) {
              nb::bytes out(nullptr, size);
              // A new bytes object may be filled before anybody sees it.
              auto* data = static_cast<uint8_t*>(const_cast<void*>(out.data()));
-             run_released([&] { patch.blob().read(0, {data, size}); });
+             run_without_gil([&] { patch.blob().read(0, {data, size}); });
              return out;
            })
       .def("summary", [](const Patch& patch) {
@@ -35,6 +36,13 @@ void bind_patch_class(nb::module_& module) {
 
 }  // namespace
 
+Placement placement_of(const PlacementTuple& fields) {
+  const auto& [name, offset, shape, address, strides, device, tensor_shape] = fields;
+  return {
+      name,        offset, shape, pointer_to(address), strides, device ? device->device : nullptr,
+      tensor_shape};
+}
+
 MutableWeights weights_of(const Tensors& tensors) {
   MutableWeights weights;
   weights.reserve(tensors.size());
@@ -46,10 +54,9 @@ MutableWeights weights_of(const Tensors& tensors) {
         tensor.data = {pointer_to(*address), size};
         continue;
       }
-      std::vector<StridedBox> boxes;
-      for (const auto& [extents, address, strides, first, tensor_strides] : std::get<1>(memory))
-        boxes.push_back({extents, pointer_to(address), strides, first, tensor_strides});
-      tensor.boxes = std::make_shared<std::vector<StridedBox>>(std::move(boxes));
+      const auto boxes = std::make_shared<std::vector<Placement>>();
+      for (const PlacementTuple& box : std::get<1>(memory)) boxes->push_back(placement_of(box));
+      tensor.placements = boxes;
     } catch (const InvalidArgument& error) {
       throw InvalidArgument("tensor \"" + name + "\": " + error.what());
     }
@@ -78,34 +85,39 @@ void bind_patch(nb::module_& module) {
       .def("target", [](const Update& update) { return update.target().hex(); })
       .def("changed_tensors", &Update::changed_tensors)
       .def("changes", [](const Update& self, const std::string& name) {
-        return to_dict(released([&] { return self.changes(name); }));
+        return to_dict(without_gil([&] { return self.changes(name); }));
       });
   module.def("framework_dtype",
              [](std::string_view name) { return framework_name(parse_dtype(name)); });
 
-  module.def("scales_by_context", [](const Cast& cast, const Tensors& tensors) {
-    std::vector<TensorInfo> infos;
-    for (MutableTensor& tensor : weights_of(tensors)) infos.push_back(std::move(tensor.info));
-    return cast.scales_by_context(infos);
-  });
+  module.def("scales_by_context",
+             [](const Cast& cast,
+                const std::vector<std::tuple<std::string, std::string, Numbers>>& tensors) {
+               std::vector<TensorInfo> infos;
+               infos.reserve(tensors.size());
+               for (const auto& [name, dtype, shape] : tensors)
+                 infos.push_back({name, parse_dtype(dtype), shape});
+               return cast.scales_by_context(infos);
+             });
 
   module.def("diff", [](const Tensors& before, const Tensors& after, const DiffOptions& options) {
-    return released(
+    return without_gil(
         [&] { return diff(read_only(weights_of(before)), read_only(weights_of(after)), options); });
   });
   module.def("anchor", [](const Tensors& weights, const DiffOptions& options) {
-    return released([&] { return anchor(read_only(weights_of(weights)), options); });
+    return without_gil([&] { return anchor(read_only(weights_of(weights)), options); });
   });
   module.def("prepare", [](const std::vector<Patch>& patches, const Tensors& weights,
                            const Execution& execution) {
-    return released([&] { return prepare(patches, weights_of(weights), execution); });
+    return without_gil([&] { return prepare(patches, weights_of(weights), execution); });
   });
   module.def("digest", [](const Tensors& weights, const Execution& execution, const Cast& cast) {
-    return released([&] { return digest(read_only(weights_of(weights)), execution, cast).hex(); });
+    return without_gil(
+        [&] { return digest(read_only(weights_of(weights)), execution, cast).hex(); });
   });
   module.def("digest_checkpoint", [](const std::filesystem::path& path, const Execution& execution,
                                      const Cast& cast) {
-    return released([&] { return digest(Checkpoint::open(path), execution, cast).hex(); });
+    return without_gil([&] { return digest(Checkpoint::open(path), execution, cast).hex(); });
   });
 }
 

@@ -9,7 +9,6 @@ class PythonModel final : public PlacedModel {
 
   Placements place(const std::vector<TensorInfo>& tensors,
                    const std::vector<TensorInfo>& started_from) override {
-    using Box = std::tuple<std::string, Numbers, Numbers, Numbers, uintptr_t, MaybeDevice>;
     Placements found;
     run_python([&] {
       const nb::object given = object_->attr("place")(listed(tensors), listed(started_from));
@@ -21,11 +20,8 @@ class PythonModel final : public PlacedModel {
                nb::cast<bool>(given.attr("needs_proof")),
                names("transformed"),
                names("rearranged")};
-      for (const nb::handle each : given.attr("boxes")) {
-        const auto [name, offset, shape, strides, address, device] = nb::cast<Box>(each);
-        found.boxes.push_back(
-            {name, offset, shape, pointer_to(address), strides, device ? device->device : nullptr});
-      }
+      for (const nb::handle each : given.attr("boxes"))
+        found.boxes.push_back(placement_of(nb::cast<PlacementTuple>(each)));
     });
     return found;
   }
@@ -57,6 +53,15 @@ class PythonModel final : public PlacedModel {
   std::shared_ptr<nb::object> object_;
 };
 
+/// Empty bytes give no digest.
+std::optional<Digest> digest_from(const nb::bytes& bytes) {
+  Digest digest;
+  if (bytes.size() == 0) return std::nullopt;
+  if (bytes.size() != digest.bytes.size()) throw InvalidArgument("a digest has 32 bytes");
+  std::ranges::copy(view_of(bytes), digest.bytes.begin());
+  return digest;
+}
+
 nb::dict proof_dict(const Proof& proof) {
   return dict_of("proved", proof.proved, "reloaded", proof.reloaded, "unused", proof.unused);
 }
@@ -67,7 +72,7 @@ void bind_placement(nb::module_& module) {
   using Read = Lent<const PlacedModel::Read>;
   nb::class_<Read>(module, "WholeTensors")
       .def("read", [](const Read& self, const std::string& name) {
-        return to_dict(released([&] { return self.get()(name); }));
+        return to_dict(without_gil([&] { return self.get()(name); }));
       });
 
   nb::class_<PlacedUpdate>(module, "PlacedUpdate")
@@ -86,24 +91,46 @@ void bind_placement(nb::module_& module) {
            })
       .def(
           "fetch",
-          [](PlacedSubscriber& self, double timeout, const Wanted& wanted,
+          [](PlacedSubscriber& self, double timeout, const VersionSelector& version, bool complete,
              const std::function<bool()>& stop) {
             std::optional<PlacedUpdate> update;
-            run_released([&] { update = self.fetch(Seconds(timeout), wanted); }, stop);
+            run_without_gil([&] { update = self.fetch(Seconds(timeout), version, complete); },
+                            stop);
             return update;
           },
-          nb::arg("timeout"), nb::arg("wanted"), nb::arg("stop").none())
+          nb::arg("timeout"), nb::arg("version"), nb::arg("complete"), nb::arg("stop").none())
+      .def("prove",
+           [](PlacedSubscriber& self) {
+             return proof_dict(without_gil([&] { return self.prove(); }));
+           })
       .def(
-          "prove",
-          [](PlacedSubscriber& self) { return proof_dict(released([&] { return self.prove(); })); })
-      .def("stop_download", &PlacedSubscriber::stop_download,
-           nb::call_guard<nb::gil_scoped_release>())
+          "stop_download", [](PlacedSubscriber& self) { Internal::stop_download(self); },
+          nb::call_guard<nb::gil_scoped_release>())
       .def("version", [](const PlacedSubscriber& self) { return to_dict(self.version()); });
 
   nb::class_<EngineClient>(module, "EngineClient")
       .def(nb::init<const std::string&, EngineClientOptions>())
-      .def("update", [](EngineClient& self, uint64_t sequence, bool complete) {
-        const ServerUpdate done = released([&] { return self.update(sequence, complete); });
+      .def_static("in_worker",
+                  [](Internal::AskWorker ask, const EngineClientOptions& options) {
+                    const auto ask_python = [ask = std::move(ask)](const std::string& method,
+                                                                   const std::string& request) {
+                      std::string reply;
+                      run_python([&] { reply = ask(method, request); });
+                      return reply;
+                    };
+                    return Internal::client_in_worker(ask_python, options);
+                  })
+      .def("prefetch",
+           [](EngineClient& self, const VersionSelector& version, bool complete,
+              const nb::bytes& bytes) {
+             const std::optional<Digest> digest = digest_from(bytes);
+             run_without_gil([&] { Internal::prefetch(self, version, complete, digest); });
+           })
+      .def("update", [](EngineClient& self, const VersionSelector& version, bool complete,
+                        const nb::bytes& bytes) {
+        const std::optional<Digest> digest = digest_from(bytes);
+        const ServerUpdate done =
+            without_gil([&] { return self.update(version, complete, digest); });
         return dict_of("info", to_dict(done.synced), "pause", done.pause.count(), "was_complete",
                        done.was_complete, "proof", proof_dict(done.proof));
       });

@@ -14,24 +14,24 @@ void bind_profile(nb::module_& module) {
           "add",
           [](Profiler& self, const Tensors& weights, const std::string& label,
              std::optional<double> density) {
-            run_released([&] { self.add(read_only(weights_of(weights)), label, density); });
+            run_without_gil([&] { self.add(read_only(weights_of(weights)), label, density); });
           },
           nb::arg("weights"), nb::arg("label"), nb::arg("density").none())
       .def("profile",
-           [](const Profiler& self) { return released([&] { return self.profile(); }); });
+           [](const Profiler& self) { return without_gil([&] { return self.profile(); }); });
 
   module.def("profile",
              [](const std::vector<std::filesystem::path>& paths, const ProfileOptions& options) {
-               return released([&] { return profile(paths, options); });
+               return without_gil([&] { return profile(paths, options); });
              });
-  module.def(
-      "profile_versions", [](const StoreHandle& handle, const std::vector<VersionName>& versions,
-                             const ProfileOptions& options, const StreamOptions& stream) {
-        return released([&] { return profile_versions(handle.store, versions, options, stream); });
-      });
+  module.def("profile_versions", [](const StoreHandle& handle,
+                                    const std::vector<VersionSelector>& versions,
+                                    const ProfileOptions& options, const StreamOptions& stream) {
+    return without_gil([&] { return profile_versions(handle.store, versions, options, stream); });
+  });
   module.def("profile_stream", [](const StoreHandle& handle, const ProfileOptions& options,
                                   const StreamOptions& stream) {
-    return released([&] { return profile(handle.store, options, stream); });
+    return without_gil([&] { return profile(handle.store, options, stream); });
   });
 }
 

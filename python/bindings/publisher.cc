@@ -3,116 +3,48 @@
 namespace weightpulse::python {
 namespace {
 
-constexpr const char* kStepEnded = "this step has ended";
-
 /// Tensors that Python keeps from step to step.
 struct Converted {
   explicit Converted(const Tensors& tensors) : weights(read_only(weights_of(tensors))) {}
   Weights weights;
 };
 
-void bind_intake(nb::module_& module) {
-  nb::class_<Lent<Intake>>(module, "Intake")
-      .def("add", [](const Lent<Intake>& self, const Tensors& tensors) {
-        run_released([&] { self.get().add(read_only(weights_of(tensors))); });
-      });
+using Handle = Closable<Publisher>;
+
+/// With a `group`, the publisher is one of its ranks.
+void construct(Handle* self, const StoreHandle& handle, const std::shared_ptr<Group>& group,
+               const PublisherOptions& options) {
+  new (self) Handle(without_gil([&] {
+    return std::make_unique<Publisher>(group ? ShardedPublisher(handle.store, group, options)
+                                             : Publisher(handle.store, options));
+  }));
 }
 
-/// Here a tensor has the shape of the whole, and the address and size of the shard.
-std::vector<Shard> shards_of(const Tensors& tensors, const std::vector<uint64_t>& offsets) {
-  std::vector<Shard> shards;
-  for (MutableTensor& tensor : weights_of(tensors))
-    shards.push_back(
-        {std::move(tensor.info), offsets.at(shards.size()), tensor.data, tensor.device});
-  return shards;
+/// If `fill` fails, `rest` is read to its end before other ranks hear of the failure, since they
+/// may be waiting in the collectives that make the remaining tensors.
+nb::dict publish_streaming(const Handle& self, const nb::callable& fill, const nb::iterable& rest,
+                           int64_t step, const PublishOptions& options) {
+  const auto publisher = self.get();
+  const auto fill_or_drain = [&](Intake& intake) {
+    try {
+      run_python([&] { lend(intake, "this step has ended", fill); });
+    } catch (...) {
+      run_python([&] { nb::module_::import_("collections").attr("deque")(rest, 0); });
+      throw;
+    }
+  };
+  return to_dict(without_gil([&] { return publisher->publish(fill_or_drain, step, options); }));
 }
 
-template <typename T>
-nb::class_<Closable<T>> bind_writer(nb::module_& module, const char* name) {
-  return nb::class_<Closable<T>>(module, name)
-      .def("flush",
-           [](const Closable<T>& self) {
-             const auto publisher = self.get();
-             return to_dict(released([&] { return publisher->flush(); }));
-           })
-      .def("workers",
-           [](const Closable<T>& self) {
-             const auto publisher = self.get();
-             return to_dicts(released([&] { return publisher->workers(); }));
-           })
-      .def(
-          "wait_for",
-          [](const Closable<T>& self, uint64_t sequence, std::optional<uint64_t> workers,
-             double timeout) {
-            const auto publisher = self.get();
-            return released(
-                [&] { return publisher->wait_for(sequence, workers, Seconds(timeout)); });
-          },
-          nb::arg("sequence"), nb::arg("workers").none(), nb::arg("timeout"))
-      .def("backlog", [](const Closable<T>& self) { return self.get()->backlog(); })
-      .def(
-          "describe",
-          [](const Closable<T>& self, const nb::dict& files,
-             const std::optional<std::vector<std::string>>& keep, const std::string& views) {
-            const auto publisher = self.get();
-            ModelDescription model = {{}, keep, views};
-            for (const auto& [path, content] : files) {
-              const ByteView bytes = view_of(nb::cast<nb::bytes>(content));
-              model.files[nb::cast<std::string>(path)].assign(bytes.begin(), bytes.end());
-            }
-            run_released([&] { publisher->describe(std::move(model)); });
-          },
-          nb::arg("files"), nb::arg("keep").none(), nb::arg("views"))
-      .def("found_tensors",
-           [](const Closable<T>& self) {
-             std::vector<nb::dict> listed;
-             for (const TensorInfo& tensor : self.get()->found_tensors())
-               listed.push_back(to_dict(tensor));
-             return listed;
-           })
-      .def("close", &Closable<T>::close);
-}
-
-void bind_sharded(nb::module_& module) {
-  nb::class_<Lent<ShardIntake>>(module, "ShardIntake")
-      .def("add", [](const Lent<ShardIntake>& self, const Tensors& tensors,
-                     const std::vector<uint64_t>& offsets) {
-        run_released([&] { self.get().add(shards_of(tensors, offsets)); });
-      });
-  using Handle = Closable<ShardedPublisher>;
-  bind_writer<ShardedPublisher>(module, "ShardedPublisher")
-      .def("__init__",
-           [](Handle* self, const StoreHandle& handle, const std::shared_ptr<Group>& group,
-              const PublisherOptions& options) {
-             new (self) Handle(released(
-                 [&] { return std::make_unique<ShardedPublisher>(handle.store, group, options); }));
-           })
-      .def("publish",
-           [](const Handle& self, const Tensors& tensors, const std::vector<uint64_t>& offsets,
-              int64_t step, bool anchor, const std::string& metadata) {
-             const auto publisher = self.get();
-             return to_dict(released([&] {
-               return publisher->publish(shards_of(tensors, offsets), step, anchor, metadata);
-             }));
-           })
-      // If `fill` fails, `rest` is read to its end before the other ranks hear of it, since they
-      // may be waiting in the collectives that make the remaining tensors.
-      .def("publish_in_turn",
-           [](const Handle& self, const nb::callable& fill, const nb::iterable& rest, int64_t step,
-              bool anchor, const std::string& metadata) {
-             const auto publisher = self.get();
-             const auto fill_or_drain = [&](ShardIntake& intake) {
-               try {
-                 run_python([&] { lend(intake, kStepEnded, fill); });
-               } catch (...) {
-                 run_python([&] { nb::module_::import_("collections").attr("deque")(rest, 0); });
-                 throw;
-               }
-             };
-             return to_dict(released([&] {
-               return publisher->publish_in_turn(fill_or_drain, step, anchor, metadata);
-             }));
-           });
+void describe(const Handle& self, const nb::dict& files, const std::vector<std::string>& keep,
+              const std::string& views, const std::vector<std::string>& buffers) {
+  const auto publisher = self.get();
+  ModelDescription model = {{}, keep, views, buffers};
+  for (const auto& [path, content] : files) {
+    const ByteView bytes = view_of(nb::cast<nb::bytes>(content));
+    model.files[nb::cast<std::string>(path)].assign(bytes.begin(), bytes.end());
+  }
+  run_without_gil([&] { Internal::describe(*publisher, std::move(model)); });
 }
 
 }  // namespace
@@ -130,46 +62,65 @@ nb::dict to_dict(const Published& done) {
 void bind_publisher(nb::module_& module) {
   nb::class_<ByteCount>(module, "ByteCount")
       .def("is_known", &ByteCount::is_known)
-      .def("wait", [](const ByteCount& self) { return released([&] { return uint64_t{self}; }); });
-  bind_intake(module);
-  bind_sharded(module);
-  nb::class_<Converted>(module, "Weights").def(nb::init<const Tensors&>());
-  using Handle = Closable<Publisher>;
-  bind_writer<Publisher>(module, "Publisher")
-      .def("__init__",
-           [](Handle* self, const StoreHandle& handle, const PublisherOptions& options) {
-             new (self) Handle(
-                 released([&] { return std::make_unique<Publisher>(handle.store, options); }));
-           })
-      .def("publish",
-           [](const Handle& self, const Converted& given, int64_t step, bool anchor,
-              const std::string& metadata) {
-             const auto publisher = self.get();
-             return to_dict(released(
-                 [&] { return publisher->publish(given.weights, step, anchor, metadata); }));
-           })
-      .def("publish_in_turn", [](const Handle& self, const nb::callable& fill, int64_t step,
-                                 bool anchor, const std::string& metadata) {
-        const auto publisher = self.get();
-        const auto fill_in = [&](Intake& intake) {
-          run_python([&] { lend(intake, kStepEnded, fill); });
-        };
-        return to_dict(
-            released([&] { return publisher->publish(fill_in, step, anchor, metadata); }));
+      .def("wait",
+           [](const ByteCount& self) { return without_gil([&] { return uint64_t{self}; }); });
+  nb::class_<Lent<Intake>>(module, "Intake")
+      .def("add", [](const Lent<Intake>& self, const Tensors& tensors) {
+        run_without_gil([&] { self.get().add(read_only(weights_of(tensors))); });
       });
+  nb::class_<Converted>(module, "Weights").def(nb::init<const Tensors&>());
+  nb::class_<Handle>(module, "Publisher")
+      .def("__init__", &construct, nb::arg("store"), nb::arg("group").none(), nb::arg("options"))
+      .def("publish",
+           [](const Handle& self, const Converted& given, int64_t step,
+              const PublishOptions& options) {
+             const auto publisher = self.get();
+             return to_dict(
+                 without_gil([&] { return publisher->publish(given.weights, step, options); }));
+           })
+      .def("publish_streaming", &publish_streaming)
+      .def("describe", &describe)
+      .def("flush",
+           [](const Handle& self) {
+             const auto publisher = self.get();
+             return to_dict(without_gil([&] { return publisher->flush(); }));
+           })
+      .def("workers",
+           [](const Handle& self) {
+             const auto publisher = self.get();
+             return to_dicts(without_gil([&] { return publisher->workers(); }));
+           })
+      .def(
+          "wait_for",
+          [](const Handle& self, uint64_t sequence, std::optional<uint64_t> workers,
+             double timeout) {
+            const auto publisher = self.get();
+            return without_gil(
+                [&] { return publisher->wait_for(sequence, workers, Seconds(timeout)); });
+          },
+          nb::arg("sequence"), nb::arg("workers").none(), nb::arg("timeout"))
+      .def("backlog", [](const Handle& self) { return self.get()->backlog(); })
+      .def("found_tensors",
+           [](const Handle& self) {
+             std::vector<nb::dict> listed;
+             for (const TensorInfo& tensor : Internal::found_tensors(*self.get()))
+               listed.push_back(to_dict(tensor));
+             return listed;
+           })
+      .def("close", &Handle::close);
 
   module.def(
       "publish",
       [](const Path& checkpoint, const StoreHandle& handle, int64_t step,
-         const PublisherOptions& options, bool anchor, const std::optional<Path>& base,
-         const std::string& metadata) {
-        return to_dict(released([&] {
-          return publish(Checkpoint::open(checkpoint), handle.store, step, options, anchor,
-                         base ? std::optional(Checkpoint::open(*base)) : std::nullopt, metadata);
+         const PublisherOptions& options, const PublishOptions& step_options,
+         const std::optional<Path>& base) {
+        return to_dict(without_gil([&] {
+          return publish(Checkpoint::open(checkpoint), handle.store, step, options, step_options,
+                         base ? std::optional(Checkpoint::open(*base)) : std::nullopt);
         }));
       },
       nb::arg("checkpoint"), nb::arg("store"), nb::arg("step"), nb::arg("options"),
-      nb::arg("anchor"), nb::arg("base").none(), nb::arg("metadata"));
+      nb::arg("step_options"), nb::arg("base").none());
 }
 
 }  // namespace weightpulse::python

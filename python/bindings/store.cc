@@ -74,24 +74,26 @@ void bind_handle(nb::module_& module) {
           "get",
           [](const StoreHandle& self, const std::string& key, uint64_t offset,
              std::optional<uint64_t> length) {
-            const auto bytes = released(
+            const auto bytes = without_gil(
                 [&] { return self.store->get(key, {offset, length.value_or(UINT64_MAX)}); });
             return bytes ? std::optional(nb::bytes(bytes->data(), bytes->size())) : std::nullopt;
           },
           nb::arg("key"), nb::arg("offset"), nb::arg("length").none())
       .def("put",
            [](const StoreHandle& self, const std::string& key, const nb::bytes& data) {
-             run_released([&, blob = BlobView(view_of(data))] { self.store->put(key, blob); });
+             run_without_gil([&, blob = BlobView(view_of(data))] { self.store->put(key, blob); });
            })
       .def("create",
            [](const StoreHandle& self, const std::string& key, const nb::bytes& data) {
-             return released(
+             return without_gil(
                  [&, blob = BlobView(view_of(data))] { return self.store->create(key, blob); });
            })
-      .def("remove", [](const StoreHandle& self,
-                        const std::string& key) { run_released([&] { self.store->remove(key); }); })
+      .def("remove",
+           [](const StoreHandle& self, const std::string& key) {
+             run_without_gil([&] { self.store->remove(key); });
+           })
       .def("list", [](const StoreHandle& self, const std::string& folder) {
-        return released([&] { return self.store->list(folder); });
+        return without_gil([&] { return self.store->list(folder); });
       });
 }
 
@@ -117,7 +119,7 @@ void bind_store(nb::module_& module) {
   });
   module.def("doctor", [](const StoreHandle& handle, bool read_only) {
     std::vector<nb::dict> checks;
-    for (const Check& check : released([&] { return doctor(*handle.store, read_only); })) {
+    for (const Check& check : without_gil([&] { return doctor(*handle.store, read_only); })) {
       checks.push_back(dict_of("name", check.name, "passed", check.passed, "detail", check.detail));
     }
     return checks;

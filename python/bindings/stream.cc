@@ -43,7 +43,7 @@ std::optional<nb::dict> to_dict(const std::optional<Version>& version) {
 void bind_stream(nb::module_& module) {
   module.def("keygen", &keygen);
   module.def("inspect", [](const StoreHandle& handle, const StreamOptions& options, bool thorough) {
-    const StreamInfo info = released(
+    const StreamInfo info = without_gil(
         [&] { return thorough ? verify(handle.store, options) : inspect(handle.store, options); });
     nb::list versions;
     for (const Version& version : info.versions) versions.append(to_dict(version));
@@ -57,23 +57,23 @@ void bind_stream(nb::module_& module) {
   });
   module.def("tag",
              [](const StoreHandle& handle, const std::string& name, const TagOptions& options) {
-               return to_dict(released([&] { return tag(handle.store, name, options); }));
+               return to_dict(without_gil([&] { return tag(handle.store, name, options); }));
              });
   module.def("untag",
              [](const StoreHandle& handle, const std::string& name, const StreamOptions& options) {
-               run_released([&] { untag(handle.store, name, options); });
+               run_without_gil([&] { untag(handle.store, name, options); });
              });
   module.def("merge", [](const StoreHandle& handle, const MergeOptions& options) {
-    return link_dicts(released([&] { return merge(handle.store, options); }));
+    return link_dicts(without_gil([&] { return merge(handle.store, options); }));
   });
   module.def("merge_forever", [](const StoreHandle& handle, const MergeOptions& options,
                                  const std::function<bool()>& stop) {
-    run_released([&] { merge_forever(handle.store, options, {}); }, stop);
+    run_without_gil([&] { merge_forever(handle.store, options, {}); }, stop);
   });
   module.def("prune", [](const StoreHandle& handle, const Retention& retention,
                          const StreamOptions& options, bool dry_run) {
     const Pruned pruned =
-        released([&] { return prune(handle.store, retention, options, dry_run); });
+        without_gil([&] { return prune(handle.store, retention, options, dry_run); });
     return dict_of("oldest", pruned.oldest, "removed", pruned.removed);
   });
 }

@@ -45,11 +45,11 @@ class PythonMirror final : public Mirror {
   }
 
   std::function<void()> stage(const std::vector<std::string>& names,
-                              const std::optional<Update>& update, bool from_anchor) override {
+                              const std::optional<Update>& update) override {
     std::function<void()> write;
     run_python([&] {
       const nb::object copy = nb::cast(update, nb::rv_policy::copy);
-      const nb::object staged = object_.attr("stage")(names, copy, from_anchor);
+      const nb::object staged = object_.attr("stage")(names, copy);
       if (!staged.is_none()) write = nb::cast<std::function<void()>>(staged);
     });
     if (!write) return {};
@@ -63,7 +63,7 @@ class PythonMirror final : public Mirror {
 void bind_folders(nb::module_& module) {
   module.def("sync",
              [](const StoreHandle& handle, const Path& folder, const FolderOptions& options) {
-               return to_dict(released([&] { return sync_folder(handle.store, folder, options); }));
+               return to_dict(without_gil([&] { return sync(handle.store, folder, options); }));
              });
   module.def("follow", [](const StoreHandle& handle, const Path& folder, FolderOptions options,
                           const std::function<void(nb::dict)>& synced,
@@ -74,7 +74,7 @@ void bind_folders(nb::module_& module) {
       const nb::gil_scoped_acquire acquire;
       synced(to_dict(result));
     };
-    run_released([&] { follow_folder(handle.store, folder, options); }, stop);
+    run_without_gil([&] { follow(handle.store, folder, options); }, stop);
   });
 }
 
@@ -96,30 +96,21 @@ void bind_subscriber(nb::module_& module) {
                   [](const StoreHandle& handle, nb::object object, const SubscriberOptions& options,
                      const Tensors& weights) {
                     const std::shared_ptr<Mirror> mirror = mirror_of(std::move(object));
-                    return released([&] {
-                      return Subscriber::mirrored(handle.store, mirror, options,
-                                                  weights_of(weights));
+                    return without_gil([&] {
+                      return Internal::mirrored(handle.store, mirror, options, weights_of(weights));
                     });
                   })
       .def("fetch",
            [](Subscriber& self, double timeout) {
-             return released([&] { return self.fetch(Seconds(timeout)); });
+             return without_gil([&] { return self.fetch(Seconds(timeout)); });
+           })
+      .def("fetch_current",
+           [](Subscriber& self, double timeout, const VersionSelector& version) {
+             return without_gil([&] { return self.fetch_current(Seconds(timeout), version); });
            })
       .def(
-          "fetch_current",
-          [](Subscriber& self, double timeout, std::optional<int64_t> step) {
-            return released([&] { return self.fetch_current(Seconds(timeout), step); });
-          },
-          nb::arg("timeout"), nb::arg("step").none())
-      .def("fetch_version",
-           [](Subscriber& self, uint64_t sequence, double timeout) {
-             return released([&] { return self.fetch_version(sequence, Seconds(timeout)); });
-           })
-      .def("fetch_tag",
-           [](Subscriber& self, const std::string& tag, double timeout) {
-             return released([&] { return self.fetch_tag(tag, Seconds(timeout)); });
-           })
-      .def("stop_download", &Subscriber::stop_download, nb::call_guard<nb::gil_scoped_release>())
+          "stop_download", [](Subscriber& self) { Internal::stop_download(self); },
+          nb::call_guard<nb::gil_scoped_release>())
       .def("version", [](const Subscriber& self) { return to_dict(self.version()); });
 }
 

@@ -4,7 +4,6 @@ Weights are mappings of name to torch or NumPy tensor. This package imports neit
 """
 
 import importlib
-import sys
 from types import ModuleType
 
 from weightpulse import _core
@@ -107,10 +106,6 @@ __all__ = [
     "untag",
     "verify",
 ]
-
-# Pickles name a class by its module, and older ones name these.
-for _module in ("engine", "patch", "publisher", "store", "stream", "subscriber"):
-    sys.modules[f"weightpulse._{_module}"] = sys.modules[f"weightpulse._api.{_module}"]
 
 
 def __getattr__(name: str) -> ModuleType:

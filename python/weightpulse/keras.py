@@ -4,9 +4,6 @@ Variables are a model, a list, or a mapping from names. In the first two they ar
 since the names that Keras makes up depend on what else the program has built.
 """
 
-import sys
-import traceback
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,12 +11,13 @@ import keras
 import numpy as np
 
 from weightpulse import _core
+from weightpulse._api import subscriber
 from weightpulse._api.publisher import Published, Publisher
-from weightpulse._api.store import Location, native_store
-from weightpulse._api.stream import Version, version_of
-from weightpulse._api.subscriber import Synced, subscriber_options, synced_of
+from weightpulse._api.store import Location
+from weightpulse._api.subscriber import StreamUpdate as Update
 from weightpulse._errors import InvalidArgument, SchemaMismatch
-from weightpulse._tensors.borrowed import Borrowed, Description
+from weightpulse._subscribe.mirror import WeightsMirror
+from weightpulse._tensors.borrowed import Borrowed, TensorSpec
 from weightpulse._tensors.decoded import numpy_dtype, positions_and_values
 
 __all__ = ["PublishCallback", "Subscriber", "Update", "weights_of"]
@@ -77,19 +75,6 @@ class PublishCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._publish()
 
     def on_train_end(self, logs: object = None) -> None:
-        # Early stopping and weight averaging change the weights now, perhaps later in the list.
-        # Keras shows a callback that list only as its caller.
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        callers = (frame.f_locals.get("self") for frame in frames)
-        running = next((c for c in callers if isinstance(c, keras.callbacks.CallbackList)), None)
-        if running is None:
-            self._end()
-        elif not any(
-            getattr(each, "on_train_end", None) == self._end for each in running.callbacks
-        ):
-            running.callbacks.append(keras.callbacks.LambdaCallback(on_train_end=self._end))
-
-    def _end(self, logs: object = None) -> None:
         self._publish()
         self._publisher.flush()
 
@@ -101,28 +86,23 @@ class PublishCallback(keras.callbacks.Callback):  # type: ignore[misc]
         )
 
 
-class Update:
-    """A version that is downloaded, verified and converted, but not yet assigned."""
-
-    def __init__(self, native: _core.StreamUpdate, subscriber: _core.Subscriber) -> None:
-        self._native, self._subscriber = native, subscriber
-        self.info = synced_of(native.info())
-        self.version = self.info.version
-
-    def commit(self) -> None:
-        """Assign the variables that change. A second call does nothing."""
-        if version_of(self._subscriber.version()) != self.version:
-            self._native.commit()
-            self.info = synced_of(self._native.info())
+def _end_with_publishing(callbacks: Any, logs: object = None) -> None:
+    """Early stopping and weight averaging change the weights at the end, so ours must go last."""
+    callbacks.callbacks.sort(key=lambda each: isinstance(each, PublishCallback))
+    _STOCK_ON_TRAIN_END(callbacks, logs)
 
 
-class Subscriber:
+_STOCK_ON_TRAIN_END = keras.callbacks.CallbackList.on_train_end
+keras.callbacks.CallbackList.on_train_end = _end_with_publishing
+
+
+class Subscriber(subscriber.Subscriber):
     """Keeps variables in step with a stream. It patches a copy on the host, and assigns from that.
 
     Args:
         convert: Given a name and the stream's array, returns the variable's: transposed, say, or
             widened. Nothing is cast unless this does it.
-        options: The keys, `stream_id`, `threads`, `max_age` and `name` of weightpulse.Subscriber.
+        options: As for weightpulse.Subscriber, whose methods this class has.
 
     Each fetch reads the variables, and its update repairs any that were altered.
     """
@@ -135,38 +115,20 @@ class Subscriber:
         convert: Callable[[str, Any], Any] | None = None,
         **options: Any,
     ) -> None:
-        mirror = _Mirror(_named(variables), convert or (lambda _, array: array))
-        max_age, name = options.pop("max_age", None), options.pop("name", None)
-        settings = subscriber_options(max_age, options, name=name)  # type: ignore[arg-type]
-        self._native = _core.Subscriber.mirrored(native_store(url), mirror, settings, [])
-        weakref.finalize(self, self._native.stop_download)
-
-    @property
-    def version(self) -> Version | None:
-        """What was last assigned in full."""
-        return version_of(self._native.version())
-
-    def fetch(self, timeout: float = 0) -> Update | None:
-        """Wait up to `timeout` for a newer version and prepare it. The variables stay in use."""
-        native = self._native.fetch(timeout)
-        return Update(native, self._native) if native else None
-
-    def sync(self, timeout: float = 0, *, step: int | None = None) -> Synced:
-        """Bring the variables to the newest version, or to `step`."""
-        native = self._native.fetch_current(timeout, step)
-        native.commit()
-        return synced_of(native.info())
+        mirror = _VariableMirror(_named(variables), convert or (lambda _, array: array))
+        super().__init__(url, mirror, **options)
 
 
-class _Mirror:
+class _VariableMirror(WeightsMirror):
     """The core's Mirror, for variables."""
 
     def __init__(self, variables: dict[str, Any], convert: Callable[[str, Any], Any]) -> None:
+        super().__init__({})
         self._variables = variables
         self._convert = convert
         self._copy: dict[str, Any] = {}
 
-    def attach(self, tensors: list[dict[str, Any]], _views: bytes) -> list[Description]:
+    def attach(self, tensors: list[dict[str, Any]], _views: bytes) -> list[TensorSpec]:
         copy = {
             each["name"]: np.zeros(each["shape"], numpy_dtype(each["dtype"])) for each in tensors
         }
@@ -183,9 +145,6 @@ class _Mirror:
         self._copy = copy
         return described
 
-    def has_moved(self) -> bool:
-        return False
-
     def read_back(self) -> list[str]:
         return [
             name
@@ -193,9 +152,7 @@ class _Mirror:
             if _read(variable).tobytes() != self._converted(name, self._copy[name]).tobytes()
         ]
 
-    def stage(
-        self, names: list[str], update: _core.Update | None, _from_anchor: bool
-    ) -> Callable[[], None]:
+    def stage(self, names: list[str], update: _core.Update | None) -> Callable[[], None]:
         arrays = {name: self._converted(name, self._updated(name, update)) for name in names}
 
         # The update writes to this copy, so it must last as long.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightpulse._errors import InvalidArgument, UnsupportedFormat
+from weightpulse._hooks import megatron as _checked  # noqa: F401
 from weightpulse.torch import Shard
 
 try:

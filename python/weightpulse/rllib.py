@@ -21,6 +21,7 @@ from weightpulse._api.store import open_store
 from weightpulse._api.stream import Retention, inspect
 from weightpulse._api.subscriber import Subscriber
 from weightpulse._errors import InvalidArgument, NotFound
+from weightpulse._hooks import rllib as _checked  # noqa: F401
 
 __all__ = ["use"]
 

@@ -1,7 +1,6 @@
 """A callback for the Trainer of transformers, and for those of TRL that build on it."""
 
 import collections
-import inspect
 import statistics
 import tempfile
 import time
@@ -15,32 +14,25 @@ from weightpulse import _core
 from weightpulse._api.publisher import Published, Publisher, knows_bytes
 from weightpulse._api.store import Location
 from weightpulse._errors import InvalidArgument, logger
+from weightpulse._hooks import transformers as _checked  # noqa: F401
 from weightpulse._modules import adapters, pretrained
 from weightpulse._modules.live import Live, unwrapped
-from weightpulse._modules.trace import Untraceable
 from weightpulse._tensors.borrowed import dtype_name
+from weightpulse._tracing.saving import Untraceable
 from weightpulse.torch import ShardedPublisher
 from weightpulse.torch._group import Group
 
 __all__ = ["PublishCallback"]
 
 
-class _Figures(TrainerCallback):  # type: ignore[misc]
+class _Figures:
     """Adds the means since the last log to the next one."""
 
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
         self.unsized: collections.deque[Published] = collections.deque()
 
-    def go_first(self) -> None:
-        """The Trainer puts W&B's callback before the user's, and shows none of them its list."""
-        frame = inspect.currentframe()
-        while frame and not isinstance(frame.f_locals.get("self"), CallbackHandler):
-            frame = frame.f_back
-        if frame and self not in (handler := frame.f_locals["self"]).callbacks:
-            handler.callbacks = [self, *handler.callbacks]
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+    def add_to(self, state: Any, logs: Any) -> None:
         if self.steps and "loss" in (logs or {}):
             means = {
                 f"weightpulse/{name}": statistics.fmean(step[name] for step in self.steps)
@@ -77,7 +69,6 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         self.published: Published | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self._figures.go_first()
         model = parts["model"]
         is_wrapped = adapters.has_adapter(unwrapped(model)) and not self._options.get("peft")
         if is_wrapped:
@@ -150,3 +141,17 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         if self._publisher:
             weights = self._live.look(model)[0] if self._live else model
             self.published = self._publisher.publish(weights, step)
+
+
+def _log_with_figures(
+    handler: Any, args: Any, state: Any, control: Any, logs: Any, **more: Any
+) -> Any:
+    """The Trainer calls W&B's callback before the user's, so `on_log` would come too late."""
+    for callback in handler.callbacks:
+        if isinstance(callback, PublishCallback):
+            callback._figures.add_to(state, logs)
+    return _STOCK_ON_LOG(handler, args, state, control, logs, **more)
+
+
+_STOCK_ON_LOG = CallbackHandler.on_log
+CallbackHandler.on_log = _log_with_figures

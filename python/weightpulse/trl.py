@@ -3,14 +3,15 @@
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
-from unittest import mock
 
 from trl.generation.vllm_client import VLLMClient
 
 from weightpulse._api.publisher import Published, Publisher
 from weightpulse._api.store import Location
 from weightpulse._errors import InvalidArgument
-from weightpulse._tensors.outlet import Gathered
+from weightpulse._hooks import trl as _checked  # noqa: F401
+from weightpulse._hooks.check import replaced
+from weightpulse._publish.plan import Gathered
 from weightpulse.torch._group import Group
 from weightpulse.vllm import Client
 
@@ -43,7 +44,7 @@ def use(
 
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             # TRL would otherwise open an NCCL group with the server, for the sync that we replace.
-            with mock.patch.object(VLLMClient, "init_communicator"):
+            with replaced(VLLMClient, "init_communicator", lambda *_, **__: None):
                 super().__init__(*arguments, **keywords)
             self._link = Group(None).together(self._connect)
 

@@ -14,8 +14,9 @@ import torch
 from weightpulse._api.engine import EngineSubscriber, EngineUpdate
 from weightpulse._api.patch import cast_of
 from weightpulse._errors import Conflict, InvalidArgument, logger
-from weightpulse._modules.pretrained import wide_patterns
-from weightpulse._tensors.outlet import Gathered
+from weightpulse._hooks import verl as _checked  # noqa: F401
+from weightpulse._modules.casts import wide_patterns
+from weightpulse._publish.plan import Gathered
 from weightpulse.torch import Shard, ShardedPublisher
 
 try:

@@ -3,6 +3,7 @@
 #include <openssl/crypto.h>
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
+#include <openssl/pem.h>
 #include <openssl/rand.h>
 #include <weightpulse/error.h>
 
@@ -84,6 +85,20 @@ Bytes random_bytes(size_t count) {
   if (simulated != nullptr && simulated->draw(bytes)) return bytes;
   check_openssl(RAND_bytes(bytes.data(), static_cast<int>(count)) == 1, "draw random bytes");
   return bytes;
+}
+
+bool is_key_pair(std::string_view chain, std::string_view key) {
+  const auto reader = [](std::string_view pem) {
+    return std::shared_ptr<BIO>(BIO_new_mem_buf(pem.data(), static_cast<int>(pem.size())),
+                                BIO_free);
+  };
+  // Without this, OpenSSL would ask for a key's passphrase at the terminal.
+  const auto no_passphrase = [](char*, int, int, void*) { return 0; };
+  const std::shared_ptr<X509> certificate(
+      PEM_read_bio_X509(reader(chain).get(), nullptr, no_passphrase, nullptr), X509_free);
+  const std::shared_ptr<EVP_PKEY> secret(
+      PEM_read_bio_PrivateKey(reader(key).get(), nullptr, no_passphrase, nullptr), EVP_PKEY_free);
+  return certificate && secret && X509_check_private_key(certificate.get(), secret.get()) == 1;
 }
 
 bool same_secret(std::string_view a, std::string_view b) {

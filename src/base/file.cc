@@ -84,7 +84,7 @@ void refuse_url(const fs::path& path) {
   }
 }
 
-fs::path expand_home(const fs::path& path) {
+fs::path local_path(const fs::path& path) {
   if (!scheme_of(path).empty() || !is_present(path)) refuse_url(path);
   if (path.empty() || *path.begin() != "~" || is_present(path)) return path;
   const std::optional<std::string> home = environment("HOME");

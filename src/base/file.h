@@ -118,7 +118,7 @@ class PendingFolder {
 void refuse_url(const fs::path& path);
 /// The local path that a user means by `path`: a leading ~ is the home folder, as in a shell,
 /// unless the path exists as it is. Throws InvalidArgument for a URL.
-fs::path expand_home(const fs::path& path);
+fs::path local_path(const fs::path& path);
 /// TMPDIR, or /var/tmp.
 fs::path temporary_folder();
 /// Clears away what killed writers left. Nobody may be writing to the folder.

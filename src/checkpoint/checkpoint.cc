@@ -84,7 +84,7 @@ Digest apply_to_gguf(const CheckpointFiles* base, std::span<const Patch> patches
 
 Checkpoint Checkpoint::open(const fs::path& path) {
   Checkpoint checkpoint;
-  checkpoint.files_ = std::make_shared<CheckpointFiles>(expand_home(path));
+  checkpoint.files_ = std::make_shared<CheckpointFiles>(local_path(path));
   return checkpoint;
 }
 
@@ -105,16 +105,16 @@ Digest digest(const Checkpoint& checkpoint, const Execution& execution, const Ca
 
 Patch diff(const Checkpoint& before, const Checkpoint& after, const fs::path& out,
            const DiffOptions& options) {
-  return encode_checkpoint(&before.files(), after.files(), expand_home(out), options);
+  return encode_checkpoint(&before.files(), after.files(), local_path(out), options);
 }
 
 Patch anchor(const Checkpoint& checkpoint, const fs::path& out, const DiffOptions& options) {
-  return encode_checkpoint(nullptr, checkpoint.files(), expand_home(out), options);
+  return encode_checkpoint(nullptr, checkpoint.files(), local_path(out), options);
 }
 
 Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::path& out,
              const Execution& execution) {
-  const fs::path path = expand_home(out);
+  const fs::path path = local_path(out);
   refuse_overwriting(path, base.files());
   refuse_overwriting(path, patches);
   const auto top = narrowed(base.files(), patches);
@@ -144,7 +144,7 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
 }
 
 Digest apply(std::span<const Patch> patches, const fs::path& out, const Execution& execution) {
-  const fs::path path = expand_home(out);
+  const fs::path path = local_path(out);
   refuse_overwriting(path, patches);
   const PatchedSource result(nullptr, patches);
   if (count_gguf_files(result.schema()) != 0)

@@ -1,5 +1,3 @@
-#include <weightpulse/engine_client.h>
-
 #include "base/backoff.h"
 #include "base/clock.h"
 #include "base/error.h"
@@ -50,13 +48,15 @@ bool any_says(const json& replies, const char* field) {
 
 class EngineClient::Impl {
  public:
-  Impl(const std::string& address, EngineClientOptions options)
+  /// With `ask_worker`, the client runs inside a worker, and has no `address`.
+  Impl(const std::string& address, Internal::AskWorker ask_worker, EngineClientOptions options)
       : options_(std::move(options)),
-        server_(address, options_),
+        ask_worker_(std::move(ask_worker)),
         settings_(is_nested_too_deeply(options_.settings)
                       ? json()
                       : json::parse(options_.settings, nullptr, false)) {
     if (!settings_.is_object()) throw InvalidArgument("the workers' settings are no JSON object");
+    if (!ask_worker_) name_ = server_.emplace(address, options_).name();
   }
 
   /// Runs `work` with the routes of whichever engine answers now.
@@ -64,37 +64,49 @@ class EngineClient::Impl {
   auto with_routes(const Work& work) {
     const auto lock = busy_.acquire();
     try {
-      routes_ = EngineRoutes::of(server_);
+      routes_ = server_ ? EngineRoutes::of(*server_) : EngineRoutes::in_worker(ask_worker_);
       return work(*routes_);
     } catch (const json::exception& error) {
-      throw IoError(concat(server_.name(), " gave an unexpected reply: ", error.what()));
+      throw IoError(concat(name_, " gave an unexpected reply: ", error.what()));
     }
   }
 
-  ServerUpdate update(uint64_t sequence, bool complete, const std::optional<Digest>& digest) {
-    // How long a relay or a cache may take to show a version.
-    constexpr Seconds kVersionWait{60};
-    json order = {{"settings", settings_},
-                  {"sequence", sequence},
-                  {"complete", complete},
-                  {"wait", std::min(kVersionWait, options_.timeout / 2).count()}};
-    if (digest) order["digest"] = digest->hex();
+  json request_for(const VersionSelector& version, bool complete,
+                   const std::optional<Digest>& digest) const {
+    // A relay or a cache may show a version late. A worker that asks for itself stands still
+    // meanwhile, so it waits less.
+    const Seconds version_wait(server_ ? 60 : 2);
+    version.check();
+    if (version.is_newest()) throw InvalidArgument("name a sequence number, a step or a tag");
+    json worker_request = {{"settings", settings_},
+                           {"complete", complete},
+                           {"wait", std::min(version_wait, options_.timeout / 2).count()}};
+    if (version.tag) worker_request["tag"] = *version.tag;
+    if (version.step) worker_request["step"] = *version.step;
+    if (version.sequence) worker_request["sequence"] = *version.sequence;
+    if (digest) worker_request["digest"] = digest->hex();
+    return worker_request;
+  }
+
+  void prefetch(const json& worker_request) { await(worker_request); }
+
+  ServerUpdate update(json worker_request) {
     const std::string reported = routes_->weight_version();
     if (reported != kUnproved && !parse_number(reported)) routes_->check_adapter();
     ServerUpdate done;
     try {
-      const std::optional<Error> failure = attempt(order, done);
+      const std::optional<Error> failure = attempt(worker_request, done);
       if (!failure) return done;
       if (failure->kind() != ErrorKind::kUnsupportedFormat) {
         if (options_.warn) options_.warn(concat(failure->what(), "; loading every tensor"));
-        order["complete"] = true;
-        const std::optional<Error> again = attempt(order, done);
+        worker_request["complete"] = true;
+        const std::optional<Error> again = attempt(worker_request, done);
         if (!again) return done;
         give_up(*again);
       }
       give_up(*failure);
     } catch (const Error& error) {
-      if (!is_paused_) throw;
+      if (!is_paused_ || !server_) throw;
       throw_error(error.kind(),
                   concat(error.what(), "; the server stays paused until an update succeeds"));
     }
@@ -102,9 +114,10 @@ class EngineClient::Impl {
 
  private:
   /// Returns what went wrong once the weights had been touched, and throws anything else.
-  std::optional<Error> attempt(json order, ServerUpdate& done) {
-    order["id"] = to_hex(random_bytes(8));
-    const json fetched = await(order);
+  std::optional<Error> attempt(json worker_request, ServerUpdate& done) {
+    // Clients inside the workers cannot agree on an id, and must find what `prefetch` fetched.
+    if (server_) worker_request["id"] = to_hex(random_bytes(8));
+    const json fetched = await(worker_request);
     routes_->check(fetched);
     done.synced = synced_of(fetched);
     done.was_complete = any_says(fetched, "is_complete");
@@ -112,7 +125,7 @@ class EngineClient::Impl {
     std::optional<Error> failure;
     const auto commit = [&] {
       try {
-        ask("commit", order);
+        ask("commit", worker_request);
       } catch (const Error& error) {
         failure = error;
       }
@@ -133,9 +146,9 @@ class EngineClient::Impl {
     }
     is_paused_ = false;
 
-    order["prove"] = true;
+    worker_request["prove"] = true;
     try {
-      const json proof = await(order).front().at("proof");
+      const json proof = await(worker_request).front().at("proof");
       done.proof = {proof.at("proved"), proof.at("reloaded"), proof.at("unused")};
       return std::nullopt;
     } catch (const BaseMismatch& error) {
@@ -148,24 +161,24 @@ class EngineClient::Impl {
     throw_error(failure.kind(), failure.what());
   }
 
-  json ask(const std::string& method, const json& order) {
-    json replies = routes_->ask_workers(method, order);
-    if (replies.empty()) throw IoError(concat("no worker of ", server_.name(), " answered"));
+  json ask(const std::string& method, const json& worker_request) {
+    json replies = routes_->ask_workers(method, worker_request);
+    if (replies.empty()) throw IoError(concat("no worker of ", name_, " answered"));
     for (const json& reply : replies) {
       if (reply.contains("error"))
         throw_error(kind_named(reply.at("kind")),
-                    concat(server_.name(), ": ", printable(reply["error"].get<std::string>())));
+                    concat(name_, ": ", printable(reply["error"].get<std::string>())));
     }
     return replies;
   }
 
   /// The workers work in the background, and are asked until all have ended.
-  json await(const json& order) {
+  json await(const json& worker_request) {
     const auto deadline = deadline_after(options_.timeout);
     for (Backoff backoff(Seconds(0.01), Seconds(0.1));; pause_for(backoff.next())) {
       json replies;
       try {
-        replies = ask("fetch", order);
+        replies = ask("fetch", worker_request);
       } catch (const BaseMismatch&) {
         routes_->set_weight_version(kUnproved);
         throw;
@@ -173,15 +186,16 @@ class EngineClient::Impl {
       if (std::ranges::all_of(replies, [](const json& reply) { return reply.at("ready") == true; }))
         return replies;
       if (Clock::now() > deadline)
-        throw IoError(concat(server_.name(), " did not have version ", order.at("sequence"),
-                             " ready in time"));
+        throw IoError(concat(name_, " did not have the version ready in time"));
     }
   }
 
   static constexpr const char* kUnproved = "unproved";
 
   const EngineClientOptions options_;
-  JsonServer server_;
+  const Internal::AskWorker ask_worker_;
+  std::optional<JsonServer> server_;
+  std::string name_ = "the worker";
   const json settings_;
   Mutex busy_;  ///< Guards the rest.
   std::unique_ptr<EngineRoutes> routes_;
@@ -189,12 +203,24 @@ class EngineClient::Impl {
 };
 
 EngineClient::EngineClient(const std::string& address, EngineClientOptions options)
-    : impl_(std::make_shared<Impl>(address, std::move(options))) {}
+    : impl_(std::make_shared<Impl>(address, nullptr, std::move(options))) {}
 
-ServerUpdate EngineClient::update(uint64_t sequence, bool complete,
+EngineClient Internal::client_in_worker(AskWorker ask, EngineClientOptions options) {
+  return EngineClient(std::make_shared<EngineClient::Impl>("", std::move(ask), std::move(options)));
+}
+
+ServerUpdate EngineClient::update(const VersionSelector& version, bool complete,
                                   const std::optional<Digest>& digest) {
+  const json worker_request = impl_->request_for(version, complete, digest);
   return impl_->with_routes(
-      [&](EngineRoutes& /*routes*/) { return impl_->update(sequence, complete, digest); });
+      [&](EngineRoutes& /*routes*/) { return impl_->update(worker_request); });
+}
+
+void Internal::prefetch(EngineClient& client, const VersionSelector& version, bool complete,
+                        const std::optional<Digest>& digest) {
+  const json worker_request = client.impl_->request_for(version, complete, digest);
+  client.impl_->with_routes(
+      [&](EngineRoutes& /*routes*/) { client.impl_->prefetch(worker_request); });
 }
 
 std::string EngineClient::weight_version() {

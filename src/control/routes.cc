@@ -20,10 +20,10 @@ class VllmRoutes final : public EngineRoutes {
     server_.call("update_weight_version", {{"new_version", version}});
   }
 
-  json ask_workers(const std::string& method, const json& order) override {
+  json ask_workers(const std::string& method, const json& worker_request) override {
     return server_
         .call("collective_rpc",
-              {{"method", "weightpulse_" + method}, {"args", json::array({order.dump()})}})
+              {{"method", "weightpulse_" + method}, {"args", json::array({worker_request.dump()})}})
         .at("results");
   }
 
@@ -76,11 +76,12 @@ class SglangRoutes final : public EngineRoutes {
 
   /// Only this route reaches every scheduler without waiting for its requests to end. It answers
   /// in numbers, which the adapter makes the bytes of its reply.
-  json ask_workers(const std::string& method, const json& order) override {
+  json ask_workers(const std::string& method, const json& worker_request) override {
     json answers;
     try {
-      answers = server_.call("get_weights_by_name",
-                             {{"name", concat("weightpulse_", method, ":", order.dump())}});
+      answers =
+          server_.call("get_weights_by_name",
+                       {{"name", concat("weightpulse_", method, ":", worker_request.dump())}});
     } catch (const IoError& error) {
       if (std::string_view(error.what()).find("by name failed") == std::string_view::npos) throw;
       throw InvalidArgument(concat(server_.name(), " has no weightpulse adapter; start it with ",
@@ -115,7 +116,27 @@ class SglangRoutes final : public EngineRoutes {
   bool stays_paused_ = false;  ///< Its owner has paused it, and released its KV cache.
 };
 
+class WorkerRoutes final : public EngineRoutes {
+ public:
+  explicit WorkerRoutes(Internal::AskWorker ask) : ask_(std::move(ask)) {}
+
+  std::string weight_version() override { return ""; }
+  void set_weight_version(const std::string& /*version*/) override {}
+  json ask_workers(const std::string& method, const json& worker_request) override {
+    return json::array({json::parse(ask_(method, worker_request.dump()))});
+  }
+  void pause(const std::function<void()>& work) override { work(); }
+  void resume() override {}
+
+ private:
+  Internal::AskWorker ask_;
+};
+
 }  // namespace
+
+std::unique_ptr<EngineRoutes> EngineRoutes::in_worker(const Internal::AskWorker& ask) {
+  return std::make_unique<WorkerRoutes>(ask);
+}
 
 JsonServer::JsonServer(const std::string& address, const EngineClientOptions& options)
     : address_(address.substr(0, address.find_last_not_of('/') + 1)),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <weightpulse/engine_client.h>
+#include <weightpulse/internal/access.h>
 
 #include <nlohmann/json.hpp>
 
@@ -32,6 +32,8 @@ class EngineRoutes {
  public:
   /// Asks the server which engine it is. It must outlive the result.
   static std::unique_ptr<EngineRoutes> of(JsonServer& server);
+  /// The routes of a client inside a worker, whose engine pauses and resumes by itself.
+  static std::unique_ptr<EngineRoutes> in_worker(const Internal::AskWorker& ask);
   virtual ~EngineRoutes() = default;
 
   virtual std::string weight_version() = 0;
@@ -39,7 +41,8 @@ class EngineRoutes {
   /// Throws if `ask_workers` would harm a server that has no adapter. It may be slow.
   virtual void check_adapter() {}
   /// Calls "fetch" or "commit" on every worker. The replies speak for all of them.
-  virtual nlohmann::json ask_workers(const std::string& method, const nlohmann::json& order) = 0;
+  virtual nlohmann::json ask_workers(const std::string& method,
+                                     const nlohmann::json& worker_request) = 0;
   /// Looks at the `replies` of a fetch that is ready, and throws if the update must not go on.
   virtual void check(const nlohmann::json& /*replies*/) {}
   /// Stops generation, clears the caches, and runs `work`. Requests that were under way compute

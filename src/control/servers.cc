@@ -38,14 +38,17 @@ class Newest {
 
 void update_one(EngineClient& client, const std::string& address, const Version& version,
                 const ServersOptions& options) {
-  const ServerUpdate done = client.update(version.sequence, options.complete, version.digest);
+  // A tagged version may have been pruned, and then only its tag leads to it.
+  const VersionSelector selector =
+      options.version.tag ? options.version : VersionSelector{.sequence = version.sequence};
+  const ServerUpdate done = client.update(selector, options.complete, version.digest);
   if (options.updated) options.updated(public_part(address), done);
 }
 
 [[noreturn]] void keep_current(EngineClient& client, const std::string& address, Newest& newest,
                                const ServersOptions& options) {
   constexpr Seconds kRestartCheck{1};
-  TroubleLog log(options.client.warn);
+  OutageLog log(options.client.warn);
   Backoff backoff(Seconds(0.5), Seconds(10));
   for (Version held;;) {
     const Version wanted = newest.get(held, kRestartCheck);
@@ -71,9 +74,10 @@ void update_one(EngineClient& client, const std::string& address, const Version&
 
 void update_servers(const std::shared_ptr<Store>& store, const std::vector<std::string>& addresses,
                     const ServersOptions& options) {
-  if (options.follow && options.sequence)
-    throw InvalidArgument("a sequence number names one version, so it cannot be followed");
-  if (options.sequence == 0U) throw InvalidArgument("sequence numbers start at 1");
+  options.version.check();
+  if (options.follow && !options.version.is_newest())
+    throw InvalidArgument(
+        "a tag, step or sequence number names one version, so it cannot be followed");
   std::map<std::string, EngineClient> clients;
   for (const std::string& address : addresses)
     clients.try_emplace(address, address, options.client);
@@ -96,15 +100,17 @@ void update_servers(const std::shared_ptr<Store>& store, const std::vector<std::
     });
   }
   const Record head = tracker.current(Seconds(0));
-  wanted = options.sequence ? RouteFinder(context, head).record(*options.sequence).version
-                            : head.version;
+  wanted = options.version.is_newest() ? head.version
+                                       : RouteFinder(context, head).find(options.version).version;
   for (auto& each : clients)
     tasks.emplace_back([&] { update_one(each.second, each.first, wanted, options); });
   std::exception_ptr first;
   for (Task& task : tasks) {
     task.wait(Seconds::max());
     const std::exception_ptr failure = task.failure();
-    if (!failure || !std::exchange(first, first ? first : failure)) continue;
+    if (!first) first = failure;
+    // Only the first failure can be thrown, so the others are logged.
+    if (!failure || failure == first) continue;
     try {
       std::rethrow_exception(failure);
     } catch (const Error& error) {

@@ -1,4 +1,4 @@
-#include <weightpulse/broadcaster.h>
+#include <weightpulse/internal/access.h>
 
 #include "base/crypto.h"
 #include "group/collectives.h"
@@ -73,7 +73,7 @@ class Broadcaster::Impl {
         Bytes anchor = deliver({}, done.repaired);
         if (is_lost) update = prepare(Patch::from_bytes(std::move(anchor)), weights, execution);
       }
-      const auto write = mirror.stage(names_to_write(update, differing), update, is_lost);
+      const auto write = mirror.stage(names_to_write(update, differing), update);
       group_->exchange();
       if (update) update->commit();
       if (write) write();
@@ -138,13 +138,28 @@ Broadcaster::Broadcaster(Broadcaster&&) noexcept = default;
 Broadcaster& Broadcaster::operator=(Broadcaster&&) noexcept = default;
 Broadcaster::~Broadcaster() = default;
 
-Broadcast Broadcaster::send(const Weights& weights, const DiffOptions& options,
-                            const std::string& views) {
-  return impl_->send(weights, options, views);
+Broadcast Broadcaster::send(const Weights& weights, const DiffOptions& options) {
+  return impl_->send(weights, options, "");
 }
 
-Broadcast Broadcaster::receive(Mirror& weights, const Execution& execution) {
-  return impl_->receive(weights, execution);
+Broadcast Broadcaster::receive(const MutableWeights& weights, const Execution& execution) {
+  struct PlainMemory final : Mirror {
+    MutableWeights attach(const Schema& /*tensors*/, const std::string& /*views*/) override {
+      return weights;
+    }
+    MutableWeights weights;
+  } mirror;
+  mirror.weights = weights;
+  return impl_->receive(mirror, execution);
+}
+
+Broadcast Internal::send(Broadcaster& broadcaster, const Weights& weights,
+                         const DiffOptions& options, const std::string& views) {
+  return broadcaster.impl_->send(weights, options, views);
+}
+
+Broadcast Internal::receive(Broadcaster& broadcaster, Mirror& weights, const Execution& execution) {
+  return broadcaster.impl_->receive(weights, execution);
 }
 
 }  // namespace weightpulse

@@ -25,7 +25,7 @@ size_t agree(Group& group, std::string_view what, const std::function<void(WireW
   return all.size();
 }
 
-void run_patiently(Group& group, size_t size, const std::function<void()>& work) {
+void run_with_keepalive(Group& group, size_t size, const std::function<void()>& work) {
   if (size == 1) {
     work();
     return;
@@ -41,20 +41,24 @@ void run_patiently(Group& group, size_t size, const std::function<void()>& work)
   });
 }
 
-std::optional<std::string> tolerate(Group& group, bool (*is_tolerable)(const Error&),
-                                    const std::function<void()>& work) {
-  std::exception_ptr failure;
+bool try_together(Group& group, const std::function<void()>& work,
+                  const std::function<void(bool failed_here)>& recover) {
   try {
     group.together(work);
-    return std::nullopt;
+    return true;
   } catch (...) {
-    failure = std::current_exception();
+    // Ranks may have failed in different ways, and must all go the same way from here.
+    group.together([&, failed_here = group.failed_here()] { recover(failed_here); });
+    return false;
   }
-  // Ranks may have failed in different ways, and must all go the same way from here.
-  std::string message;
-  group.together([&] {
+}
+
+std::optional<std::string> tolerate(Group& group, bool (*is_tolerable)(const Error&),
+                                    const std::function<void()>& work) {
+  std::optional<std::string> message;
+  try_together(group, work, [&](bool /*failed_here*/) {
     try {
-      std::rethrow_exception(failure);
+      throw;
     } catch (const Error& error) {
       if (!is_tolerable(error)) throw;
       message = error.what();

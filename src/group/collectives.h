@@ -34,7 +34,12 @@ bool on_any_rank(Group& group, bool own);
 size_t agree(Group& group, std::string_view what, const std::function<void(WireWriter&)>& write);
 
 /// Runs work that may wait for a store. With several ranks, it runs beside short exchanges.
-void run_patiently(Group& group, size_t size, const std::function<void()>& work);
+void run_with_keepalive(Group& group, size_t size, const std::function<void()>& work);
+
+/// Runs `work` together, and returns whether it succeeded. If it fails, every rank calls `recover`
+/// from a handler of the exception, and whatever `recover` throws fails all ranks.
+bool try_together(Group& group, const std::function<void()>& work,
+                  const std::function<void(bool failed_here)>& recover);
 
 /// Runs `work` together. If it fails only with errors that `is_tolerable` accepts, every rank gets
 /// a message in place of the exception.

@@ -21,8 +21,8 @@ Group::Group(Ranks ranks) : ranks_(std::move(ranks)) {
 std::vector<Bytes> Group::gather(ByteView own, uint8_t error_kind) {
   Bytes message(own.begin(), own.end());
   message.push_back(error_kind);
-  // Until it returns: if the gather itself throws, there is no way left to tell the others.
-  state_ = State::kAllKnow;
+  // If the gather itself throws, there is no way left to tell the other ranks.
+  state_ = State::kFailedHere;
   std::vector<Bytes> messages = ranks_.all_gather(message);
   if (ranks_.rank >= messages.size() || std::ranges::any_of(messages, &Bytes::empty))
     throw InvalidArgument("all_gather must return the bytes of every rank");
@@ -34,9 +34,9 @@ std::vector<Bytes> Group::exchange(ByteView own) {
   for (size_t rank = 0; rank < messages.size(); ++rank) {
     const uint8_t kind = messages[rank].back();
     messages[rank].pop_back();
-    if (kind != 0)
-      throw_error(static_cast<ErrorKind>(kind),
-                  concat("rank ", rank, ": ", as_text(messages[rank])));
+    if (kind == 0) continue;
+    state_ = State::kFailedElsewhere;
+    throw_error(static_cast<ErrorKind>(kind), concat("rank ", rank, ": ", as_text(messages[rank])));
   }
   state_ = State::kWorking;
   return messages;

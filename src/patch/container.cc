@@ -95,7 +95,7 @@ void Container::check_segments() const {
 
 void Container::corrupt(size_t tensor, std::string_view why) const {
   throw CorruptData(
-      concat(label_, ", tensor ", quote(index_.outline().schema[tensor].name), ": ", why));
+      concat(label_, ", tensor ", quote(index_.with_schema().schema[tensor].name), ": ", why));
 }
 
 uint64_t encoded_size(const Index& index) {
@@ -110,9 +110,9 @@ Patch open_patch(std::shared_ptr<const Blob> blob, std::string label) {
   return Patch(std::make_shared<Container>(std::move(blob), std::move(label)));
 }
 
-Patch share_outline(const Patch& patch, const Patch& other) {
+Patch share_schema(const Patch& patch, const Patch& other) {
   const Index& own = patch.container().index();
-  const Index& outline = other.container().index().outline();
+  const Index& outline = other.container().index().with_schema();
   if (own.schema != outline.schema || own.ties != outline.ties) return patch;
   std::shared_ptr<const Index> like = other.container().index().like;
   if (!like) like = {std::make_shared<Patch>(other), &outline};

@@ -41,7 +41,7 @@ uint64_t encoded_size(const Index& index);
 Patch open_patch(std::shared_ptr<const Blob> blob, std::string label);
 
 /// `patch` for the middle of a chain, sharing the list of tensors of `other` if that is the same.
-Patch share_outline(const Patch& patch, const Patch& other);
+Patch share_schema(const Patch& patch, const Patch& other);
 
 /// A patch is `write_header`, its segments, then `write_tail`.
 void write_header(const Sink& sink);

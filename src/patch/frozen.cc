@@ -12,10 +12,10 @@ FrozenSnapshot::FrozenSnapshot(const Snapshot& snapshot) : snapshot_(snapshot) {
 std::unique_ptr<Source::Reader> FrozenSnapshot::reader() const {
   return std::make_unique<CopyingReader>([this](const Cell& cell, MutableByteView out) {
     const std::shared_lock lock(mutex_);
-    if (const Panel panel = snapshot_.source().panel(cell); panel.device != nullptr) {
-      panel.device->read(panel.memory, out);
+    if (const StridedSlice slice = snapshot_.source().slice(cell); slice.device != nullptr) {
+      slice.device->read(slice.memory, out);
     } else {
-      std::copy_n(panel.memory.data, cell.size, out.begin());
+      std::copy_n(slice.memory.data, cell.size, out.begin());
     }
     const auto found = overwritten_.find({cell.tensor, cell.offset});
     if (found == overwritten_.end()) return;

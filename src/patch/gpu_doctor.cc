@@ -131,10 +131,10 @@ class Examination {
   bool cast(DType dtype) {
     const MemorySource given(host_.before);
     const Snapshot near(CastSource(given, Cast{dtype}), given.ties(), {});
-    const Snapshot far(CastSource(before_->source(), Cast{dtype}), given.ties(), {},
-                       gpus_of(before_->source()), true);
-    return holds(far, host_.before, {dtype}) &&
-           is_same_patch(read_only(near.weights()), far, {.cast = {dtype}});
+    const Snapshot gpu_snapshot(CastSource(before_->source(), Cast{dtype}), given.ties(), {},
+                                gpus_of(before_->source()), true);
+    return holds(gpu_snapshot, host_.before, {dtype}) &&
+           is_same_patch(read_only(near.weights()), gpu_snapshot, {.cast = {dtype}});
   }
 
   bool locate(Codec codec, const Snapshot& held, std::optional<Update>& update) {
@@ -184,31 +184,32 @@ class Examination {
     const Placement box = {"a",          {0, 3},        shape,
                            memory.get(), {1, shape[0]}, gpu_.shared_from_this()};
     const std::vector<Cell> cells = cells_of({old.info}, {0});
-    std::vector<std::vector<HeldPanel>> panels(cells.size());
+    std::vector<std::vector<HeldSlice>> slices(cells.size());
     Buffer<uint8_t> scratch;
-    const auto take = [&](const Panel& panel, size_t i, const Tensor& from) {
-      return panel.take_from(cells[i], from.data.subspan(cells[i].offset), scratch);
+    const auto take = [&](const StridedSlice& slice, size_t i, const Tensor& from) {
+      return slice.take_from(cells[i], from.data.subspan(cells[i].offset), scratch);
     };
-    cut_into_cells(panels_of(box, old.info).front(), [&](uint64_t i, const Panel& panel) {
-      panels[i].push_back({panel});
-      panel.write(take(panel, i, old));
-    });
+    cut_into_cells(slices_of(box, old.info, box.device.get()).front(),
+                   [&](uint64_t i, const StridedSlice& slice) {
+                     slices[i].push_back({slice});
+                     slice.write(take(slice, i, old));
+                   });
     const Patch patch = diff(host_.before, host_.after, {Codec::kAbsolute});
     const Chain chain({&patch, 1});
     GpuReplay replay;
     const Schema& schema = chain.last().schema;
     timed([&] {
-      replay = GpuReplay({&chain}, {schema, cells, [&](size_t i) { return panels[i]; }}, {});
+      replay = GpuReplay({&chain}, {schema, cells, [&](size_t i) { return slices[i]; }}, {});
     });
     speed_ /= 2;
     replay.write();
     Buffer<uint8_t> read;
     for (size_t i = 0; i < cells.size(); ++i) {
-      for (size_t p = 0; p < panels[i].size(); ++p) {
-        const Panel& panel = panels[i][p].panel;
-        const ByteView wanted = take(panel, i, host_.after.front());
-        if (replay.find(i) == nullptr || !std::ranges::equal(panel.read(read), wanted) ||
-            replay.find(i)->remainders[p].after != panel.remainder(wanted))
+      for (size_t p = 0; p < slices[i].size(); ++p) {
+        const StridedSlice& slice = slices[i][p].slice;
+        const ByteView wanted = take(slice, i, host_.after.front());
+        if (replay.find(i) == nullptr || !std::ranges::equal(slice.read(read), wanted) ||
+            replay.find(i)->remainders[p].after != slice.remainder(wanted))
           return false;
       }
     }

@@ -11,11 +11,11 @@ namespace {
 /// All threads together replay in this much of a GPU's memory.
 constexpr size_t kScratchBytes = 128 << 20;
 
-/// Null unless one GPU holds all of the panels.
-GpuContext* context_of(const std::vector<HeldPanel>& panels) {
+/// Null unless one GPU holds all of the slices.
+GpuContext* context_of(const std::vector<HeldSlice>& slices) {
   GpuContext* context = nullptr;
-  for (const HeldPanel& held : panels) {
-    const Gpu* gpu = Gpu::of(held.panel.device);
+  for (const HeldSlice& held : slices) {
+    const Gpu* gpu = Gpu::of(held.slice.device);
     if (gpu == nullptr || (context != nullptr && context != &gpu->context())) return nullptr;
     context = &gpu->context();
   }
@@ -27,9 +27,9 @@ GpuContext* context_of(const std::vector<HeldPanel>& panels) {
 /// Gives the new bytes of cells that need no old ones. It belongs to one thread.
 class GpuReplay::Replacements {
  public:
-  explicit Replacements(const Renewal& renewal)
-      : reader_(renewal.source != nullptr ? renewal.source->reader() : nullptr) {
-    if (renewal.chain != nullptr) replayer_.emplace(*renewal.chain);
+  explicit Replacements(const UpdateSource& update_source)
+      : reader_(update_source.source != nullptr ? update_source.source->reader() : nullptr) {
+    if (update_source.chain != nullptr) replayer_.emplace(*update_source.chain);
   }
 
   ByteView read(const Cell& cell) {
@@ -52,20 +52,21 @@ struct PlannedCell {
 
   size_t number;
   Fate fate;
-  Cell renewed;  ///< As the renewal numbers its tensors.
-  std::vector<HeldPanel> panels;
+  Cell renewed;  ///< As the update source numbers its tensors.
+  std::vector<HeldSlice> slices;
   uint8_t* scratch = nullptr;
 };
 
-PlannedCell plan_cell(const Renewal& renewal, const GpuReplay::Layout& layout, size_t number) {
+PlannedCell plan_cell(const UpdateSource& update_source, const GpuReplay::Layout& layout,
+                      size_t number) {
   using Fate = PlannedCell::Fate;
   const Cell& cell = layout.cells[number];
-  PlannedCell plan = {number, Fate::kStays, cell, layout.panels_of(number)};
-  if (const std::optional<size_t> t = renewal.find_in_source(layout.schema[cell.tensor])) {
+  PlannedCell plan = {number, Fate::kStays, cell, layout.slices_of(number)};
+  if (const std::optional<size_t> t = update_source.find_in_source(layout.schema[cell.tensor])) {
     plan.fate = Fate::kReplaced;
     plan.renewed.tensor = *t;
-  } else if (renewal.chain != nullptr && renewal.chain->touches(cell)) {
-    plan.fate = renewal.chain->replaces(cell) ? Fate::kReplaced : Fate::kPatched;
+  } else if (update_source.chain != nullptr && update_source.chain->touches(cell)) {
+    plan.fate = update_source.chain->replaces(cell) ? Fate::kReplaced : Fate::kPatched;
   }
   return plan;
 }
@@ -79,7 +80,7 @@ struct CellBatch {
 
 }  // namespace
 
-std::optional<size_t> Renewal::find_in_source(const TensorInfo& tensor) const {
+std::optional<size_t> UpdateSource::find_in_source(const TensorInfo& tensor) const {
   if (source == nullptr) return std::nullopt;
   const std::optional<size_t> t = find_tensor(source->schema(), tensor.name);
   return t && source->schema()[*t] == tensor ? t : std::nullopt;
@@ -150,15 +151,15 @@ class GpuReplay::Worker {
         layout_(layout),
         budget_(budget),
         purpose_(purpose),
-        replacements_(replay.renewal_),
-        scratch_(replay.renewal_.chain, scratch_bytes),
+        replacements_(replay.update_source_),
+        scratch_(replay.update_source_.chain, scratch_bytes),
         queues_(access) {}
 
   void run(CellBatch& batch) {
     GpuQueue& queue = queues_[*batch.context];
     scratch_.begin(queue);
     for (PlannedCell& plan : batch.cells) {
-      if (plan.fate == Fate::kPatched) plan.scratch = scratch_.add(plan.renewed, plan.panels);
+      if (plan.fate == Fate::kPatched) plan.scratch = scratch_.add(plan.renewed, plan.slices);
     }
     scratch_.replay();
     keep(queue, measure(queue, batch));
@@ -177,26 +178,26 @@ class GpuReplay::Worker {
 
  private:
   using Fate = PlannedCell::Fate;
-  /// A panel that the patches change, and the task that found so.
+  /// A slice that the patches change, and the task that found so.
   struct Changed {
     GpuEdits::Entry entry;
     gpu::CompareTask task;
   };
 
-  gpu::CompareTask task_of(const PlannedCell& plan, const Panel& panel) const {
-    const Chain* chain = replay_.renewal_.chain;
+  gpu::CompareTask task_of(const PlannedCell& plan, const StridedSlice& slice) const {
+    const Chain* chain = replay_.update_source_.chain;
     const uint8_t* fresh =
-        plan.scratch != nullptr ? plan.scratch + panel.offset_in(plan.renewed) : nullptr;
-    return compare_task(panel.region(), fresh,
+        plan.scratch != nullptr ? plan.scratch + slice.offset_in(plan.renewed) : nullptr;
+    return compare_task(slice.region(), fresh,
                         layout_.schema[layout_.cells[plan.number].tensor].dtype,
                         chain != nullptr ? chain->last().codec : Codec::kAbsolute);
   }
 
-  static GpuEdits::Entry entry_of(const PlannedCell& plan, const Panel& panel,
+  static GpuEdits::Entry entry_of(const PlannedCell& plan, const StridedSlice& slice,
                                   const gpu::CompareTask& task) {
     return {.number = plan.number,
-            .offset = static_cast<uint32_t>(panel.offset_in(plan.renewed)),
-            .holder = Gpu::of(panel.device)->shared_from_this(),
+            .offset = static_cast<uint32_t>(slice.offset_in(plan.renewed)),
+            .holder = Gpu::of(slice.device)->shared_from_this(),
             .to = task.held,
             .list = task.list,
             .count = task.count};
@@ -207,16 +208,16 @@ class GpuReplay::Worker {
     return count * (sizeof(uint16_t) + task.list.width) <= held_bytes(task.held) ? count : 0;
   }
 
-  /// One patch tells how many changes a cell of one panel has. Its list can then be made by the
+  /// One patch tells how many changes a cell of one slice has. Its list can then be made by the
   /// same comparison that measures it. Returns the memory of those lists.
   gpu::Memory foresee(GpuQueue& queue, const CellBatch& batch, std::span<gpu::CompareTask> tasks) {
     size_t size = 0;
     gpu::CompareTask* task = tasks.data();
     for (const PlannedCell& plan : batch.cells) {
-      if (plan.scratch != nullptr && plan.panels.size() == 1 && plan.panels.front().is_written)
+      if (plan.scratch != nullptr && plan.slices.size() == 1 && plan.slices.front().is_written)
         task->list.room = room_for(scratch_.changes_of_one_patch(plan.scratch), *task);
       size += GpuQueue::room_for<uint8_t>(task->list.bytes());
-      task += plan.panels.size();
+      task += plan.slices.size();
     }
     gpu::Memory memory = size != 0 ? budget_.on_gpu(queue, size) : nullptr;
     uint8_t* next = memory.get();
@@ -227,11 +228,11 @@ class GpuReplay::Worker {
     return memory;
   }
 
-  /// Hashes every panel and counts its changes. Returns those that are not in a list yet.
+  /// Hashes every slice and counts its changes. Returns those that are not in a list yet.
   std::vector<Changed> measure(GpuQueue& queue, const CellBatch& batch) {
     std::vector<gpu::CompareTask> tasks;
     for (const PlannedCell& plan : batch.cells) {
-      for (const HeldPanel& held : plan.panels) tasks.push_back(task_of(plan, held.panel));
+      for (const HeldSlice& held : plan.slices) tasks.push_back(task_of(plan, held.slice));
     }
     const gpu::Memory lists = foresee(queue, batch, tasks);
     const Mirrored<gpu::CompareTask> results = queue.start(tasks);
@@ -241,12 +242,12 @@ class GpuReplay::Worker {
     const gpu::CompareTask* next = results.on_host.data();
     for (const PlannedCell& plan : batch.cells) {
       Done& done = replay_.done_[plan.number];
-      for (const HeldPanel& held : plan.panels) {
+      for (const HeldSlice& held : plan.slices) {
         const gpu::CompareTask& task = *next++;
         done.remainders.push_back({task.before, task.after});
         if (!held.is_written || task.count == 0) continue;
         done.is_written = true;
-        GpuEdits::Entry entry = entry_of(plan, held.panel, task);
+        GpuEdits::Entry entry = entry_of(plan, held.slice, task);
         if (task.count <= task.list.room) {
           entry.memory = lists;
           entries_.push_back(std::move(entry));
@@ -328,32 +329,32 @@ class GpuReplay::Worker {
     }
   }
 
-  /// The host decodes the cell and hashes it. Only panels whose hash differs are written.
+  /// The host decodes the cell and hashes it. Only slices whose hash differs are written.
   void replace(GpuQueue& queue, const PlannedCell& plan) {
-    const Renewal& renewal = replay_.renewal_;
-    const bool is_anchor = renewal.chain == nullptr || !renewal.chain->first().base;
+    const UpdateSource& update_source = replay_.update_source_;
+    const bool is_anchor = update_source.chain == nullptr || !update_source.chain->first().base;
     const ByteView cell = replacements_.read(plan.renewed);
     Done& done = replay_.done_[plan.number];
     done.is_replaced = true;
     Postponed later = {plan.renewed, {}};
-    for (size_t p = 0; p < plan.panels.size(); ++p) {
-      const Panel& panel = plan.panels[p].panel;
-      const ByteView bytes = panel.take_from(plan.renewed, cell, bytes_);
+    for (size_t p = 0; p < plan.slices.size(); ++p) {
+      const StridedSlice& slice = plan.slices[p].slice;
+      const ByteView bytes = slice.take_from(plan.renewed, cell, bytes_);
       Remainders& remainders = done.remainders[p];
-      remainders.after = panel.remainder(bytes);
-      if (remainders.after == remainders.before || !plan.panels[p].is_written) continue;
+      remainders.after = slice.remainder(bytes);
+      if (remainders.after == remainders.before || !plan.slices[p].is_written) continue;
       if (purpose_ == Purpose::kSurvey) {
         done = {};
         return;
       }
       done.is_written = true;
-      GpuEdits::Entry entry = entry_of(plan, panel, task_of(plan, panel));
+      GpuEdits::Entry entry = entry_of(plan, slice, task_of(plan, slice));
       entry.memory = budget_.on_gpu(queue, bytes.size());
       if (entry.memory) {
         entry.list.data = entry.memory.get();
         queue.write(flat_region(entry.list.data, bytes.size()), bytes);
       } else if (is_anchor) {
-        later.panels.push_back(panel);
+        later.slices.push_back(slice);
         continue;
       } else {
         budget_.pin(entry);
@@ -361,15 +362,15 @@ class GpuReplay::Worker {
       }
       entries_.push_back(std::move(entry));
     }
-    if (!later.panels.empty()) postponed_.push_back(std::move(later));
+    if (!later.slices.empty()) postponed_.push_back(std::move(later));
   }
 
   void add_up(const PlannedCell& plan) const {
     Done& done = replay_.done_[plan.number];
     for (size_t p = 0; p < done.remainders.size(); ++p) {
-      const Panel& panel = plan.panels[p].panel;
+      const StridedSlice& slice = plan.slices[p].slice;
       const uint64_t rest =
-          plan.renewed.offset + plan.renewed.size - panel.end() * panel.memory.width;
+          plan.renewed.offset + plan.renewed.size - slice.end() * slice.memory.width;
       done.of_cell.before ^= crc::join(done.remainders[p].before, 0, rest);
       done.of_cell.after ^= crc::join(done.remainders[p].after, 0, rest);
     }
@@ -387,20 +388,20 @@ class GpuReplay::Worker {
   GpuQueues queues_;  ///< They end first, since their work uses the memory above.
 };
 
-GpuReplay::GpuReplay(const Renewal& renewal, const Layout& layout, const Execution& execution,
-                     Purpose purpose)
-    : renewal_(renewal) {
+GpuReplay::GpuReplay(const UpdateSource& update_source, const Layout& layout,
+                     const Execution& execution, Purpose purpose)
+    : update_source_(update_source) {
   GpuAccess access;
   Budget budget;
   std::vector<std::pair<GpuContext*, PlannedCell>> plans;
   uint64_t total = 0;
   for (size_t number = 0; number < layout.cells.size(); ++number) {
-    GpuContext* context = context_of(layout.panels_of(number));
+    GpuContext* context = context_of(layout.slices_of(number));
     if (context == nullptr) continue;
-    for (const HeldPanel& held :
-         plans.emplace_back(context, plan_cell(renewal, layout, number)).second.panels) {
-      access.add(*Gpu::of(held.panel.device));
-      budget.count(*context, held.panel.bytes());
+    for (const HeldSlice& held :
+         plans.emplace_back(context, plan_cell(update_source, layout, number)).second.slices) {
+      access.add(*Gpu::of(held.slice.device));
+      budget.count(*context, held.slice.bytes());
     }
     total += layout.cells[number].size;
   }
@@ -452,12 +453,12 @@ void GpuReplay::write() const {
   if (postponed_.empty()) return;
   GpuAccess access;
   for (const Postponed& later : postponed_) {
-    for (const Panel& panel : later.panels) access.add(*Gpu::of(panel.device));
+    for (const StridedSlice& slice : later.slices) access.add(*Gpu::of(slice.device));
   }
   std::vector<Replacements> replacements;
   std::vector<Buffer<uint8_t>> scratch(spare_queues_.size());
   for (auto& queues : spare_queues_) {
-    replacements.emplace_back(renewal_);
+    replacements.emplace_back(update_source_);
     for (auto& [context, queue] : queues) queue.follow(access);
   }
   // The first queue of each GPU waits for all of them.
@@ -471,12 +472,12 @@ void GpuReplay::write() const {
   };
   try {
     parallel_for(postponed_.size(), spare_queues_.size(), [&](size_t i, unsigned thread) {
-      const auto& [cell, panels] = postponed_[i];
+      const auto& [cell, slices] = postponed_[i];
       const ByteView bytes = replacements[thread].read(cell);
-      for (const Panel& panel : panels) {
+      for (const StridedSlice& slice : slices) {
         spare_queues_[thread]
-            .at(&Gpu::of(panel.device)->context())
-            .write(region_of(panel.memory), panel.take_from(cell, bytes, scratch[thread]));
+            .at(&Gpu::of(slice.device)->context())
+            .write(region_of(slice.memory), slice.take_from(cell, bytes, scratch[thread]));
       }
     });
   } catch (...) {

@@ -3,14 +3,14 @@
 #include <deque>
 
 #include "patch/gpu_edits.h"
-#include "tensor/panel.h"
+#include "tensor/strided_slice.h"
 
 namespace weightpulse {
 
 class Chain;
 
 /// Where new bytes come from. With neither, they are the old ones.
-struct Renewal {
+struct UpdateSource {
   const Chain* chain = nullptr;
   const Source* source = nullptr;  ///< Tensors that it lacks stay as they are.
 
@@ -19,12 +19,12 @@ struct Renewal {
 };
 
 /// Memory that holds some or all of a cell.
-struct HeldPanel {
-  Panel panel;
+struct HeldSlice {
+  StridedSlice slice;
   bool is_written = true;
 };
 
-/// What a renewal makes of the cells that lie on GPUs. The weights never come to the host.
+/// What an update source makes of the cells that lie on GPUs. The weights never come to the host.
 ///
 /// A GPU copies a batch of cells to scratch memory, applies each patch there in turn, and compares
 /// the result with the live cells. That gives one list of changes however many patches there are.
@@ -34,7 +34,7 @@ class GpuReplay {
   struct Layout {
     const Schema& schema;
     const std::vector<Cell>& cells;
-    std::function<std::vector<HeldPanel>(size_t number)> panels_of;
+    std::function<std::vector<HeldSlice>(size_t number)> slices_of;
   };
   enum class Purpose : uint8_t {
     kWrite,
@@ -42,20 +42,20 @@ class GpuReplay {
               ///< host.
   };
   struct Done {
-    /// Of each panel, as Panel::remainder gives them.
+    /// Of each slice, as StridedSlice::remainder gives them.
     std::vector<Remainders> remainders;
-    Remainders of_cell = {};  ///< With zeros where no panel lies.
+    Remainders of_cell = {};  ///< With zeros where no slice lies.
     bool is_written = false;
     bool is_replaced = false;  ///< Its new bytes do not depend on the old ones.
   };
 
   GpuReplay() = default;
-  /// Reads all of the cells and writes nothing. What `renewal` points to must outlive it.
+  /// Reads all of the cells and writes nothing. What `update_source` points to must outlive it.
   /// Throws CorruptData.
-  GpuReplay(const Renewal& renewal, const Layout& layout, const Execution& execution,
+  GpuReplay(const UpdateSource& update_source, const Layout& layout, const Execution& execution,
             Purpose purpose = Purpose::kWrite);
 
-  /// Null if the cell is left to the host, since no one GPU holds all of its panels.
+  /// Null if the cell is left to the host, since no one GPU holds all of its slices.
   const Done* find(size_t number) const {
     return done_.empty() || done_[number].remainders.empty() ? nullptr : &done_[number];
   }
@@ -70,14 +70,14 @@ class GpuReplay {
   /// A cell of an anchor for which the GPU had no room. Keeping all of those on the host would take
   /// a second copy of the model, so `write` decodes it again.
   struct Postponed {
-    Cell cell;  ///< As the renewal numbers its tensors.
-    std::vector<Panel> panels;
+    Cell cell;  ///< As the update source numbers its tensors.
+    std::vector<StridedSlice> slices;
   };
   class Budget;
   class Replacements;
   class Worker;
 
-  Renewal renewal_;
+  UpdateSource update_source_;
   std::vector<Done> done_;
   GpuEdits edits_;
   std::vector<Postponed> postponed_;

@@ -12,10 +12,10 @@ void GpuScratch::begin(GpuQueue& queue) {
   used_ = 0;
 }
 
-uint8_t* GpuScratch::add(const Cell& cell, const std::vector<HeldPanel>& panels) {
+uint8_t* GpuScratch::add(const Cell& cell, const std::vector<HeldSlice>& slices) {
   gpu::Memory& memory = memory_[&queue_->context()];
   if (!memory) memory = queue_->allocate(room_);
-  copies_.push_back({cell, &panels, memory.get() + std::exchange(used_, used_ + room_for(cell))});
+  copies_.push_back({cell, &slices, memory.get() + std::exchange(used_, used_ + room_for(cell))});
   return copies_.back().bytes;
 }
 
@@ -23,9 +23,9 @@ void GpuScratch::replay() {
   if (copies_.empty()) return;
   std::vector<gpu::CopyTask> gathers;
   for (const Copy& copy : copies_) {
-    for (const HeldPanel& held : *copy.panels) {
-      const gpu::Region live = held.panel.region();
-      const uint8_t* place = copy.bytes + held.panel.offset_in(copy.cell);
+    for (const HeldSlice& held : *copy.slices) {
+      const gpu::Region live = held.slice.region();
+      const uint8_t* place = copy.bytes + held.slice.offset_in(copy.cell);
       gathers.push_back({without_gaps(live), without_gaps(laid_out_at(place, live))});
     }
   }
@@ -54,7 +54,7 @@ uint32_t GpuScratch::changes_of_one_patch(const uint8_t* bytes) const {
 
 void GpuScratch::decode(const Container& patch, const Segment& segment, Copy& copy) {
   const Cell& range = segment.range;
-  const DType dtype = patch.index().outline().schema[range.tensor].dtype;
+  const DType dtype = patch.index().with_schema().schema[range.tensor].dtype;
   const ByteView stored = patch.read(segment, stored_);
   // Values start where the widest lane may.
   values_.room(sizeof(uint32_t));
@@ -88,7 +88,7 @@ void GpuScratch::decode(const Container& patch, const Segment& segment, Copy& co
 void GpuScratch::add_held_changes(const Listed& listed, const Segment& segment, const Copy& copy,
                                   unsigned width) {
   uint64_t held_bytes = 0;
-  for (const HeldPanel& held : *copy.panels) held_bytes += held.panel.bytes();
+  for (const HeldSlice& held : *copy.slices) held_bytes += held.slice.bytes();
   if (segment.coding == Coding::kSteps || held_bytes >= copy.cell.size) {
     keys_.append(listed.keys);
     values_.append(listed.values);
@@ -96,8 +96,8 @@ void GpuScratch::add_held_changes(const Listed& listed, const Segment& segment, 
   }
   for (size_t i = 0; i < listed.keys.size(); ++i) {
     const uint64_t at = segment.range.offset + uint64_t{listed.keys[i]} * width;
-    const auto has_it = [&](const HeldPanel& held) { return held.panel.holds(at); };
-    if (std::ranges::none_of(*copy.panels, has_it)) continue;
+    const auto has_it = [&](const HeldSlice& held) { return held.slice.holds(at); };
+    if (std::ranges::none_of(*copy.slices, has_it)) continue;
     keys_.append(listed.keys.subspan(i, 1));
     values_.append(listed.values.subspan(i * width, width));
   }

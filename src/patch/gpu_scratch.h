@@ -16,9 +16,9 @@ class GpuScratch {
   static size_t room_for(const Cell& cell) { return GpuQueue::room_for<uint8_t>(cell.size); }
   /// Starts a batch. The last one's work must have ended.
   void begin(GpuQueue& queue);
-  /// Returns where the cell will lie. Only the bytes of its `panels`, which must outlive the batch,
+  /// Returns where the cell will lie. Only the bytes of its `slices`, which must outlive the batch,
   /// will mean anything.
-  uint8_t* add(const Cell& cell, const std::vector<HeldPanel>& panels);
+  uint8_t* add(const Cell& cell, const std::vector<HeldSlice>& slices);
   /// Returns once the copies hold the chain's result. Throws CorruptData.
   void replay();
   /// After that: how many changes were listed for the copy at `bytes`, or 0 if several patches
@@ -28,7 +28,7 @@ class GpuScratch {
  private:
   struct Copy {
     Cell cell;
-    const std::vector<HeldPanel>* panels;
+    const std::vector<HeldSlice>* slices;
     uint8_t* bytes;
     uint32_t listed = 0;  ///< Changes, over all the patches.
     uint32_t patches = 0;

@@ -98,7 +98,7 @@ void read_tie(uint64_t distance, Index& index) {
 }  // namespace
 
 std::span<const Segment> Index::segments_of(size_t tensor) const {
-  const auto found = std::ranges::equal_range(segments, outline().ties[tensor], {},
+  const auto found = std::ranges::equal_range(segments, with_schema().ties[tensor], {},
                                               [](const Segment& s) { return s.range.tensor; });
   return {found.begin(), found.end()};
 }

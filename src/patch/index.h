@@ -33,7 +33,7 @@ struct Index {
   std::shared_ptr<const Index> like;
 
   /// The index that holds the schema and the ties.
-  const Index& outline() const { return like ? *like : *this; }
+  const Index& with_schema() const { return like ? *like : *this; }
   /// The segments that apply to `tensor`, or to one cell of it.
   std::span<const Segment> segments_of(size_t tensor) const;
   std::span<const Segment> segments_in(const Cell& cell) const;

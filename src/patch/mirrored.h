@@ -1,6 +1,6 @@
 #pragma once
 
-#include <weightpulse/mirror.h>
+#include <weightpulse/patch.h>
 
 #include <set>
 

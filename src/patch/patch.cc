@@ -45,11 +45,11 @@ Patch Patch::from_bytes(Bytes bytes) {
 }
 
 Patch Patch::open(const std::filesystem::path& path) {
-  return open_patch(std::make_shared<File>(File::open(expand_home(path))), concat(path));
+  return open_patch(std::make_shared<File>(File::open(local_path(path))), concat(path));
 }
 
 bool Patch::is_patch_file(const std::filesystem::path& path) {
-  const fs::path local = expand_home(path);
+  const fs::path local = local_path(path);
   return !is_folder(local) && Container::has_signature(File::open(local));
 }
 

@@ -8,10 +8,9 @@ namespace {
 [[noreturn]] void throw_wrong_base(const Chain& chain, const Digest& held,
                                    std::string_view detail) {
   const std::string_view note = held == chain.last().target ? " (already its result)" : detail;
-  throw BaseMismatch(
-      concat(chain.label(), " needs weights ", short_hex(chain.first().base.value_or(Digest())),
-             ", but these are ", short_hex(held), note,
-             "; start from the right checkpoint, or sync from a stream to repair them"));
+  throw WrongBase(concat(chain.label(), " needs weights ",
+                         short_hex(chain.first().base.value_or(Digest())), ", but these are ",
+                         short_hex(held), note));
 }
 
 bool are_all_of(std::span<const Segment> segments, const Cell& cell) {
@@ -37,7 +36,7 @@ Chain::Chain(std::span<const Patch> patches) {
                                   previous, " gives ", short_hex(last().target),
                                   "; check the order of the patches"));
       }
-      check_same_schema(last().outline().schema, previous, next.index().outline().schema,
+      check_same_schema(last().with_schema().schema, previous, next.index().with_schema().schema,
                         next.label());
     }
     patches_.push_back(patch);
@@ -58,7 +57,7 @@ Ties Chain::ties(const Source* base) const {
     ties = common_ties(ties, base->ties());
   }
   for (const Patch& patch : patches_)
-    ties = common_ties(ties, patch.container().index().outline().ties);
+    ties = common_ties(ties, patch.container().index().with_schema().ties);
   return ties;
 }
 
@@ -90,7 +89,7 @@ bool CellReplayer::collect_steps(const Cell& cell) {
 
 Remainders CellReplayer::decode(const Step& step, ByteView before, MutableByteView dense_out) {
   const Segment& segment = *step.segment;
-  const DType dtype = step.patch->index().outline().schema[segment.range.tensor].dtype;
+  const DType dtype = step.patch->index().with_schema().schema[segment.range.tensor].dtype;
   const ByteView stored = step.patch->read(segment, stored_);
   try {
     if (segment.coding != Coding::kDense)
@@ -164,11 +163,11 @@ void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
   std::vector<uint64_t> before(cells.size());
   std::vector<uint64_t> after(cells.size());
   try {
-    const GpuReplay* far = on_gpus ? &on_gpus() : nullptr;
+    const GpuReplay* gpu_replay = on_gpus ? &on_gpus() : nullptr;
     for_each_cell(cells, execution, stage, [&] {
       return [&, reader = needed ? base->reader() : nullptr,
               replayer = CellReplayer(chain)](size_t i) mutable {
-        if (const GpuReplay::Done* done = far != nullptr ? far->find(i) : nullptr) {
+        if (const GpuReplay::Done* done = gpu_replay != nullptr ? gpu_replay->find(i) : nullptr) {
           before[i] = done->of_cell.before;
           after[i] = done->of_cell.after;
           return;

@@ -5,6 +5,15 @@
 
 namespace weightpulse {
 
+/// Weights that are not a patch's base. `finding` is the message without its advice.
+struct WrongBase : BaseMismatch {
+  explicit WrongBase(const std::string& text)
+      : BaseMismatch(text +
+                     "; start from the right checkpoint, or sync from a stream to repair them"),
+        finding(text) {}
+  std::string finding;
+};
+
 /// Consecutive patches with one schema. Only the first may be an anchor.
 class Chain {
  public:

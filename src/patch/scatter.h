@@ -1,19 +1,19 @@
 #pragma once
 
 #include "codec/changes.h"
-#include "tensor/panel.h"
+#include "tensor/strided_slice.h"
 
 namespace weightpulse {
 
-/// Writes edits through panels. It belongs to one thread, and gathers a device's changes into
+/// Writes edits through slices. It belongs to one thread, and gathers a device's changes into
 /// batches of bounded size.
 class Scatter {
  public:
-  /// `start` is that of the box that `panel` was cut from.
-  void add(const Panel& panel, uint8_t* start, const Edit& edit);
-  /// Both write a cell that lies in several `panels`. For changes, those must be on the host.
-  void add(const Cell& cell, std::span<const Panel> panels, const Changes& changes);
-  void add(const Cell& cell, std::span<const Panel> panels, ByteView bytes);
+  /// `start` is that of the box that `slice` was cut from.
+  void add(const StridedSlice& slice, uint8_t* start, const Edit& edit);
+  /// Both write a cell that lies in several `slices`. For changes, those must be on the host.
+  void add(const Cell& cell, std::span<const StridedSlice> slices, const Changes& changes);
+  void add(const Cell& cell, std::span<const StridedSlice> slices, ByteView bytes);
   /// Sends the last batch.
   void flush();
 

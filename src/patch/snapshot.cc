@@ -46,7 +46,7 @@ Snapshot::Snapshot(const Source& source, const Ties& ties, const Execution& exec
   fill.run();
   for_each_cell(by_host, execution, "copying", [&] {
     return [&, reader = source.reader()](size_t i) {
-      target_.panel(by_host[i]).write(reader->read(by_host[i]));
+      target_.slice(by_host[i]).write(reader->read(by_host[i]));
     };
   });
 }
@@ -62,10 +62,10 @@ void Snapshot::swap_with(Edits& edits, const Execution& execution) const {
   }
   for_each_cell(cells, {execution.threads}, "", [&] {
     return [&, scratch = Buffer<uint8_t>()](size_t i) mutable {
-      const Panel panel = target_.panel(cells[i]);
-      if (panel.device != nullptr) panel.read(scratch);
-      on_host[i]->swap_with(panel.device != nullptr ? scratch.data() : panel.memory.data);
-      if (panel.device != nullptr) panel.write(scratch);
+      const StridedSlice slice = target_.slice(cells[i]);
+      if (slice.device != nullptr) slice.read(scratch);
+      on_host[i]->swap_with(slice.device != nullptr ? scratch.data() : slice.memory.data);
+      if (slice.device != nullptr) slice.write(scratch);
     };
   });
   edits.on_gpus.swap();

@@ -39,7 +39,7 @@ struct Update::State {
   void visit_gpu_changes(const Write& write, GpuQueues& queues,
                          const std::function<void(size_t, const Changes&)>& visit) const {
     Changes changes;
-    for (const GpuEdits::Entry& entry : far.edits().of(write.number)) {
+    for (const GpuEdits::Entry& entry : gpu_replay.edits().of(write.number)) {
       entry.read(queues[entry.holder->context()], changes);
       visit(entry.offset, changes);
     }
@@ -49,7 +49,7 @@ struct Update::State {
   uint64_t count_of(const Write& write, unsigned unit) const {
     if (write.is_dense()) return write.cell.size / unit;
     uint64_t count = write.edit.changes().count();
-    for (const GpuEdits::Entry& entry : far.edits().of(write.number))
+    for (const GpuEdits::Entry& entry : gpu_replay.edits().of(write.number))
       count += entry.is_whole() ? entry.bytes() / unit : entry.count;
     return count;
   }
@@ -58,16 +58,16 @@ struct Update::State {
   std::shared_ptr<const MemoryTarget> target;
   unsigned threads;
   std::vector<Write> writes = {};
-  mutable GpuReplay far = {};
-  mutable bool is_freed = false;  ///< Of what `far` had to write.
+  mutable GpuReplay gpu_replay = {};
+  mutable bool is_freed = false;  ///< Of what `gpu_replay` had to write.
   mutable std::shared_mutex freeing = {};
 };
 
 void free_gpu_memory(const Update::State& committed) {
   // A forked child, which can use no GPU, would wait here for the threads of its parent.
-  if (!committed.far.has_cells()) return;
+  if (!committed.gpu_replay.has_cells()) return;
   const std::scoped_lock lock(committed.freeing);
-  committed.is_freed |= committed.far.free();
+  committed.is_freed |= committed.gpu_replay.free();
 }
 
 namespace {
@@ -84,12 +84,12 @@ void check_ties_agree(const MemoryTarget& target, const Chain& chain) {
 }
 
 /// Spares the pause a second decoding, for a worker that joins with a related model.
-void find_shortcut(Update::State::Write& write, const Panel& panel, DType dtype,
+void find_shortcut(Update::State::Write& write, const StridedSlice& slice, DType dtype,
                    const CellReplayer::Result& result, CellReplayer& replayer) {
   constexpr size_t kSampleBytes = 4096;
   constexpr size_t kMaxShare = 8;
-  if (panel.device != nullptr) return;
-  const ByteView held(panel.memory.data, write.cell.size);
+  if (slice.device != nullptr) return;
+  const ByteView held(slice.memory.data, write.cell.size);
   const size_t sample = std::min(held.size(), kSampleBytes);
   size_t differing = 0;
   for (size_t i = 0; i < sample; ++i) differing += held[i] != result.bytes[i] ? 1 : 0;
@@ -117,16 +117,16 @@ Update prepare(std::span<const Patch> patches, std::shared_ptr<const MemoryTarge
   const std::vector<Cell> cells = cells_of(target.schema(), ties);
   writes.reserve(cells.size());
   for (const Cell& cell : cells) writes.push_back({cell, writes.size()});
-  const auto panels_of = [&](size_t i) {
+  const auto slices_of = [&](size_t i) {
     const size_t t = cells[i].tensor;
-    std::vector<HeldPanel> held;
+    std::vector<HeldSlice> held;
     if (!target.is_on_gpu(t)) return held;
-    for (const Panel& panel : target.panels(cells[i]))
-      held.push_back({panel, target.ties()[t] == t});
+    for (const StridedSlice& slice : target.slices(cells[i]))
+      held.push_back({slice, target.ties()[t] == t});
     return held;
   };
   const auto on_gpus = [&]() -> const GpuReplay& {
-    return state->far = GpuReplay({&chain}, {target.schema(), cells, panels_of}, execution);
+    return state->gpu_replay = GpuReplay({&chain}, {target.schema(), cells, slices_of}, execution);
   };
   replay_and_prove(
       chain, &target, ties, execution, "verifying",
@@ -137,18 +137,18 @@ Update prepare(std::span<const Patch> patches, std::shared_ptr<const MemoryTarge
         const DType dtype = target.schema()[t].dtype;
         if (result.from_patch) {
           if (target.is_flat(t))
-            find_shortcut(writes[i], target.panel(cells[i]), dtype, result, replayer);
+            find_shortcut(writes[i], target.slice(cells[i]), dtype, result, replayer);
         } else {
           writes[i].edit = replayer.edit_of(result, old, dtype);
         }
       },
       on_gpus);
   for (Update::State::Write& write : writes) {
-    const GpuReplay::Done* done = state->far.find(write.number);
+    const GpuReplay::Done* done = state->gpu_replay.find(write.number);
     if (done != nullptr) write.from_patch = done->is_written && done->is_replaced;
   }
   std::erase_if(writes, [&](const auto& write) {
-    const GpuReplay::Done* done = state->far.find(write.number);
+    const GpuReplay::Done* done = state->gpu_replay.find(write.number);
     return done != nullptr ? !done->is_written : !write.from_patch && write.edit.empty();
   });
   return Update(std::move(state));
@@ -173,7 +173,7 @@ void Update::commit() const {
   std::vector<Cell> cells;
   std::vector<const State::Write*> by_host;
   for (const State::Write& write : state_->writes) {
-    if (state_->far.find(write.number) != nullptr) continue;
+    if (state_->gpu_replay.find(write.number) != nullptr) continue;
     cells.push_back(write.cell);
     by_host.push_back(&write);
   }
@@ -182,28 +182,28 @@ void Update::commit() const {
             reader = state_->target->reader(), bytes = Buffer<uint8_t>()](size_t i) mutable {
       const State::Write& write = *by_host[i];
       if (!state_->target->is_flat(write.cell.tensor)) {
-        const std::vector<Panel> panels = state_->target->panels(write.cell);
-        if (!write.is_dense() && panels.front().device == nullptr)
-          return scatter.add(write.cell, panels, write.edit.changes());
+        const std::vector<StridedSlice> slices = state_->target->slices(write.cell);
+        if (!write.is_dense() && slices.front().device == nullptr)
+          return scatter.add(write.cell, slices, write.edit.changes());
         bytes.reset(write.cell.size);
         if (!write.is_dense()) std::ranges::copy(reader->read(write.cell), bytes.begin());
         write.run(replayer, bytes.data());
-        return scatter.add(write.cell, panels, bytes);
+        return scatter.add(write.cell, slices, bytes);
       }
-      const Panel panel = state_->target->panel(write.cell);
-      if (panel.device == nullptr) {
-        if (!write.take_shortcut(panel.memory.data)) write.run(replayer, panel.memory.data);
+      const StridedSlice slice = state_->target->slice(write.cell);
+      if (slice.device == nullptr) {
+        if (!write.take_shortcut(slice.memory.data)) write.run(replayer, slice.memory.data);
       } else if (write.from_patch) {
         write.run(replayer, bytes.reset(write.cell.size).data());
-        panel.write(bytes);
+        slice.write(bytes);
       } else {
-        scatter.add(panel, panel.memory.data, write.edit);
+        scatter.add(slice, slice.memory.data, write.edit);
         scatter.flush();
       }
     };
   });
   const std::shared_lock lock(state_->freeing);
-  state_->far.write();
+  state_->gpu_replay.write();
 }
 
 Digest Update::target() const { return state_->chain.last().target; }

@@ -29,17 +29,17 @@ uint64_t imbalance_of(ByteView old, const Changes& changes, Buffer<uint32_t>& la
 
 }  // namespace
 
-/// Finds what a renewal changes in one cell after another. It belongs to one thread.
+/// Finds what an update source changes in one cell after another. It belongs to one thread.
 class PlacedMemory::Stager {
  public:
   /// Gets a piece, its old bytes, its remainders, and any changes to it.
   using Visit = std::function<void(const Piece&, ByteView, Remainders, const Changes*)>;
 
-  Stager(const PlacedMemory& memory, const Renewal& renewal)
+  Stager(const PlacedMemory& memory, const UpdateSource& update_source)
       : memory_(memory),
-        renewal_(renewal),
-        reader_(renewal.source != nullptr ? renewal.source->reader() : nullptr) {
-    if (renewal.chain != nullptr) replayer_.emplace(*renewal.chain);
+        renewal_(update_source),
+        reader_(update_source.source != nullptr ? update_source.source->reader() : nullptr) {
+    if (update_source.chain != nullptr) replayer_.emplace(*update_source.chain);
   }
 
   void run(size_t number, const Visit& visit) {
@@ -47,7 +47,7 @@ class PlacedMemory::Stager {
     const std::vector<Piece>& pieces = memory_.pieces_[number];
     scratch_.resize(std::max(scratch_.size(), pieces.size()));
     olds_.clear();
-    for (const Piece& piece : pieces) olds_.push_back(piece.panel.read(scratch_[olds_.size()]));
+    for (const Piece& piece : pieces) olds_.push_back(piece.slice.read(scratch_[olds_.size()]));
 
     ByteView fresh;
     if (reader_) {
@@ -75,28 +75,28 @@ class PlacedMemory::Stager {
   /// The cell, with zeros where other ranks hold it.
   ByteView assemble(const Cell& cell, const std::vector<Piece>& pieces) {
     std::ranges::fill(cell_.reset(cell.size), 0);
-    for (size_t i = 0; i < pieces.size(); ++i) pieces[i].panel.put_into(cell, cell_, olds_[i]);
+    for (size_t i = 0; i < pieces.size(); ++i) pieces[i].slice.put_into(cell, cell_, olds_[i]);
     return cell_;
   }
 
   void compare(const Cell& cell, const Piece& piece, ByteView old, ByteView fresh_cell,
                const Visit& visit) {
-    const Panel& panel = piece.panel;
+    const StridedSlice& slice = piece.slice;
     if (fresh_cell.empty()) {
-      const uint64_t remainder = panel.remainder(old);
+      const uint64_t remainder = slice.remainder(old);
       visit(piece, old, {remainder, remainder}, nullptr);
       return;
     }
-    const ByteView fresh = panel.take_from(cell, fresh_cell, fresh_);
+    const ByteView fresh = slice.take_from(cell, fresh_cell, fresh_);
     Remainders remainders =
         comparer_.run(old, {fresh.data(), fresh.size()},
                       traits(memory_.schema_[cell.tensor].dtype).lane_bytes, changes_);
-    if (!panel.is_dense_in_tensor()) remainders = {panel.remainder(old), panel.remainder(fresh)};
+    if (!slice.is_dense_in_tensor()) remainders = {slice.remainder(old), slice.remainder(fresh)};
     visit(piece, old, remainders, &changes_);
   }
 
   const PlacedMemory& memory_;
-  Renewal renewal_;
+  UpdateSource renewal_;
   std::unique_ptr<Source::Reader> reader_;
   std::optional<CellReplayer> replayer_;
   std::vector<Buffer<uint8_t>> scratch_;
@@ -112,8 +112,9 @@ PlacedMemory::PlacedMemory(Schema schema, std::vector<HeldBox> parts)
   std::map<std::pair<size_t, uint64_t>, std::vector<Piece>> by_cell;
   for (size_t p = 0; p < parts_.size(); ++p) {
     const size_t t = parts_[p].tensor;
-    for (const Panel& panel : panels_of(parts_[p].box, schema_[t])) {
-      cut_into_cells(panel, [&](uint64_t cell, const Panel& piece) {
+    for (const StridedSlice& slice :
+         slices_of(parts_[p].box, schema_[t], parts_[p].box.device.get())) {
+      cut_into_cells(slice, [&](uint64_t cell, const StridedSlice& piece) {
         by_cell[{t, cell * kCellBytes}].push_back({p, piece});
       });
     }
@@ -132,35 +133,36 @@ std::optional<size_t> PlacedMemory::partly_held() const {
     for (const Piece& piece : pieces_[i]) {
       if (first_of_tile.try_emplace(parts_[piece.part].tile, piece.part).first->second ==
           piece.part)
-        bytes += piece.panel.bytes();
+        bytes += piece.slice.bytes();
     }
     if (bytes != cells_[i].size) return cells_[i].tensor;
   }
   return std::nullopt;
 }
 
-Staged PlacedMemory::stage(const Renewal& renewal, const Execution& execution,
+Staged PlacedMemory::stage(const UpdateSource& update_source, const Execution& execution,
                            Purpose purpose) const {
-  Staged staged = {renewal, Extents(parts_.size()), Extents(parts_.size()), {}};
+  Staged staged = {update_source, Extents(parts_.size()), Extents(parts_.size()), {}};
   std::atomic<uint64_t> imbalance = 0;
   std::mutex mutex;
   const auto add_sums = [&](size_t i, const Piece& piece, Remainders sums) {
     const uint64_t rest =
-        schema_[cells_[i].tensor].bytes() - piece.panel.end() * piece.panel.memory.width;
+        schema_[cells_[i].tensor].bytes() - piece.slice.end() * piece.slice.memory.width;
     sums = {crc::join(sums.before, 0, rest), crc::join(sums.after, 0, rest)};
     const std::scoped_lock lock(mutex);
     staged.before[piece.part] ^= sums.before;
     staged.after[piece.part] ^= sums.after;
   };
-  const auto panels_of = [&](size_t i) {
-    std::vector<HeldPanel> panels;
+  const auto slices_of = [&](size_t i) {
+    std::vector<HeldSlice> slices;
     for (const Piece& piece : pieces_[i])
-      panels.push_back({piece.panel, !parts_[piece.part].is_twin});
-    return panels;
+      slices.push_back({piece.slice, !parts_[piece.part].is_tied});
+    return slices;
   };
-  staged.on_gpus = GpuReplay(renewal, {schema_, cells_, panels_of}, execution, purpose);
+  staged.on_gpus = GpuReplay(update_source, {schema_, cells_, slices_of}, execution, purpose);
   for_each_cell(cells_, execution, "verifying", [&] {
-    return [&, stager = Stager(*this, renewal), lanes = Buffer<uint32_t>()](size_t i) mutable {
+    return [&, stager = Stager(*this, update_source),
+            lanes = Buffer<uint32_t>()](size_t i) mutable {
       if (const GpuReplay::Done* done = staged.on_gpus.find(i)) {
         for (size_t p = 0; p < pieces_[i].size(); ++p)
           add_sums(i, pieces_[i][p], done->remainders[p]);
@@ -170,7 +172,7 @@ Staged PlacedMemory::stage(const Renewal& renewal, const Execution& execution,
       size_t footprint = 0;
       size_t held = 0;
       stager.run(i, [&](const Piece& piece, ByteView old, Remainders sums, const Changes* changes) {
-        const bool writes = changes != nullptr && !parts_[piece.part].is_twin;
+        const bool writes = changes != nullptr && !parts_[piece.part].is_tied;
         const bool keeps = writes && purpose == Purpose::kWrite;
         write.edits.push_back(keeps ? Edit(old, *changes) : Edit());
         footprint += writes ? changes->footprint() : 0;
@@ -196,14 +198,14 @@ void PlacedMemory::write(const Staged& staged, const Execution& execution) const
   parallel_for(staged.writes.size(), threads, [&](size_t index, unsigned thread) {
     const Staged::Write& write = staged.writes[index];
     const auto put = [&](const Piece& piece, const Edit& edit) {
-      scatters[thread].add(piece.panel, parts_[piece.part].box.data, edit);
+      scatters[thread].add(piece.slice, parts_[piece.part].box.data, edit);
     };
     for (size_t i = 0; i < write.edits.size(); ++i) put(pieces_[write.cell][i], write.edits[i]);
     if (!write.edits.empty()) return;
-    if (!stagers[thread]) stagers[thread].emplace(*this, staged.renewal);
+    if (!stagers[thread]) stagers[thread].emplace(*this, staged.update_source);
     stagers[thread]->run(write.cell, [&](const Piece& piece, ByteView old, Remainders /*sums*/,
                                          const Changes* changes) {
-      if (changes != nullptr && !parts_[piece.part].is_twin) put(piece, Edit(old, *changes));
+      if (changes != nullptr && !parts_[piece.part].is_tied) put(piece, Edit(old, *changes));
     });
   });
   for (Scatter& scatter : scatters) scatter.flush();

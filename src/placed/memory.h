@@ -1,7 +1,7 @@
 #pragma once
 
 #include "patch/replay.h"
-#include "tensor/panel.h"
+#include "tensor/strided_slice.h"
 
 namespace weightpulse {
 
@@ -10,10 +10,10 @@ struct HeldBox {
   size_t tensor;
   uint64_t tile;
   Placement box;
-  bool is_twin = false;  ///< Another part has the same memory, and is the one that is written.
+  bool is_tied = false;  ///< Another part has the same memory, and is the one that is written.
 };
 
-/// What a renewal would make of a rank's parts.
+/// What an update source would make of a rank's parts.
 struct Staged {
   /// What to write in one cell.
   struct Write {
@@ -22,7 +22,7 @@ struct Staged {
     std::vector<Edit> edits;
   };
 
-  Renewal renewal;
+  UpdateSource update_source;
   /// Each part's CRC remainder, as if the rest of its tensor were zeros.
   std::vector<uint64_t> before;
   std::vector<uint64_t> after;
@@ -45,16 +45,16 @@ class PlacedMemory {
   /// A tensor of which it holds a part of a cell, which relative patches cannot be decoded against.
   std::optional<size_t> partly_held() const;
 
-  /// Reads everything, and writes nothing. What `renewal` points to must outlive the result, and
-  /// any chain must start with no anchor.
-  Staged stage(const Renewal& renewal, const Execution& execution,
+  /// Reads everything, and writes nothing. What `update_source` points to must outlive the result,
+  /// and any chain must start with no anchor.
+  Staged stage(const UpdateSource& update_source, const Execution& execution,
                Purpose purpose = Purpose::kWrite) const;
   void write(const Staged& staged, const Execution& execution) const;
 
  private:
   struct Piece {
     size_t part;
-    Panel panel;
+    StridedSlice slice;
   };
   class Stager;
 

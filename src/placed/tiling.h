@@ -1,5 +1,7 @@
 #pragma once
 
+#include <weightpulse/placement.h>
+
 #include "placed/memory.h"
 
 namespace weightpulse {
@@ -15,7 +17,7 @@ struct Tiling {
   std::vector<bool> is_covered;  ///< Every element of the tensor lies in some box.
   std::vector<HeldBox> parts;    ///< This rank's.
   /// Tensors that have memory in common on this rank.
-  std::vector<std::pair<size_t, size_t>> twins;
+  std::vector<std::pair<size_t, size_t>> tied;
 };
 
 // Every rank calls these, within Group::together.

@@ -39,7 +39,7 @@ std::optional<size_t> PlacedWeights::find_at_start(const TensorInfo& tensor) con
 void PlacedWeights::settle_uses(const Schema& schema, const Tiling& tiling) {
   uses_ = tiling.uses;
   is_used_here_ = tiling.is_used_here;
-  twins_ = tiling.twins;
+  tied_ = tiling.tied;
   uint64_t copied = 0;
   for (size_t t = 0; t < schema.size(); ++t) {
     const TensorInfo& tensor = schema[t];
@@ -128,6 +128,13 @@ std::vector<size_t> PlacedWeights::differing(const TensorCrcs& found,
   return tensors;
 }
 
+std::string PlacedWeights::describe_differing(const std::vector<size_t>& tensors) const {
+  if (tensors.empty()) return "";
+  return concat(
+      "tensor ", quote(schema()[tensors.front()].name),
+      tensors.size() > 1 ? concat(" and ", tensors.size() - 1, " more differ") : " differs");
+}
+
 std::vector<uint64_t> PlacedWeights::fill_in(const TensorCrcs& measured,
                                              const std::vector<uint64_t>* crcs) const {
   std::vector<uint64_t> all;
@@ -147,8 +154,8 @@ std::vector<uint64_t> PlacedWeights::fill_in(const TensorCrcs& measured,
   return all;
 }
 
-void PlacedWeights::check_twins(const std::vector<uint64_t>& crcs) const {
-  for (const auto& [a, b] : twins_) {
+void PlacedWeights::check_ties(const std::vector<uint64_t>& crcs) const {
+  for (const auto& [a, b] : tied_) {
     if (crcs[a] == crcs[b]) continue;
     throw SchemaMismatch(
         concat("tensors ", quote(schema()[a].name), " and ", quote(schema()[b].name),

@@ -42,12 +42,14 @@ class PlacedWeights {
   TensorCrcs held_before(const Staged& staged) const;
   /// The tensors that have a placement or a copy, and that `found` shows not to match `crcs`.
   std::vector<size_t> differing(const TensorCrcs& found, const std::vector<uint64_t>& crcs) const;
+  /// Names such tensors for a message; empty if there are none.
+  std::string describe_differing(const std::vector<size_t>& tensors) const;
   /// `measured`, with the unused tensors from any `crcs`, or else from the first checkpoint. Empty
   /// if one is still unknown.
   std::vector<uint64_t> fill_in(const TensorCrcs& measured,
                                 const std::vector<uint64_t>* crcs) const;
   /// Throws SchemaMismatch, here, if `crcs` give different contents to the same memory.
-  void check_twins(const std::vector<uint64_t>& crcs) const;
+  void check_ties(const std::vector<uint64_t>& crcs) const;
   /// Sorts the tensors by what a complete load of `crcs` did to them. Throws if it went wrong.
   void judge_load(const TensorCrcs& before, const std::vector<uint64_t>& crcs);
 
@@ -76,7 +78,7 @@ class PlacedWeights {
   std::vector<TensorUse> uses_;
   std::vector<bool> is_used_here_;
   std::vector<bool> is_proved_;
-  std::vector<std::pair<size_t, size_t>> twins_;
+  std::vector<std::pair<size_t, size_t>> tied_;
   std::map<std::string, Bytes> copies_;
   std::unique_ptr<PlacedMemory> memory_;
 };

@@ -18,7 +18,7 @@ Profile profile(std::vector<fs::path> checkpoints, const ProfileOptions& options
   std::deque<CastSource> sources;
   Series series;
   for (const fs::path& path : checkpoints) {
-    sources.emplace_back(files.emplace_back(expand_home(path)), options.cast);
+    sources.emplace_back(files.emplace_back(local_path(path)), options.cast);
     files.back().check_whole();
     refuse_gguf_cast(files.back().schema(), options.cast);
     check_same_schema(sources.front().schema(), concat(checkpoints.front()),

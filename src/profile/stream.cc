@@ -31,7 +31,7 @@ Profile profile_along(RouteFinder& routes, const std::vector<Version>& versions,
     }
     check_same_schema(series.schema, "the first version", index.schema, chains.back()->label());
     for (const Patch& patch : patches)
-      series.ties = common_ties(series.ties, patch.container().index().outline().ties);
+      series.ties = common_ties(series.ties, patch.container().index().with_schema().ties);
   }
   series.reader = [&]() -> Series::Reader {
     auto replayers = std::make_shared<std::array<CellReplayer, 2>>(
@@ -74,15 +74,15 @@ Profile profile(const std::shared_ptr<Store>& store, const ProfileOptions& optio
 }
 
 Profile profile_versions(const std::shared_ptr<Store>& store,
-                         const std::vector<VersionName>& versions, const ProfileOptions& options,
-                         const StreamOptions& stream) {
+                         const std::vector<VersionSelector>& versions,
+                         const ProfileOptions& options, const StreamOptions& stream) {
   check_for_stream(options);
   if (versions.size() < 2) throw InvalidArgument("a profile needs two versions");
   const StreamContext context(store, stream);
   RouteFinder routes(context, read_head(context));
   std::vector<Version> found(versions.size());
   std::ranges::transform(versions, found.begin(),
-                         [&](const VersionName& name) { return routes.find(name).version; });
+                         [&](const VersionSelector& name) { return routes.find(name).version; });
   return profile_along(routes, found, options);
 }
 

@@ -2,6 +2,8 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <functional>
+#include <memory>
 #include <mutex>
 
 namespace weightpulse {
@@ -11,21 +13,15 @@ class Admission {
  public:
   explicit Admission(unsigned limit) : limit_(limit) {}
 
-  /// While places are changing hands, it waits a moment for one. Otherwise it refuses at once.
-  bool admit() {
+  /// Returns a place, which is freed when the result is destroyed, or null if all are taken. While
+  /// places are changing hands, the call waits a moment for one.
+  std::shared_ptr<void> admit() {
     std::unique_lock lock(mutex_);
-    const bool has_place = freed_.wait_for(lock, std::chrono::milliseconds(is_jammed_ ? 0 : 200),
-                                           [&] { return count_ < limit_; });
-    is_jammed_ = !has_place;
-    if (has_place) ++count_;
-    return has_place;
-  }
-
-  void release() {
-    const std::scoped_lock lock(mutex_);
-    --count_;
-    is_jammed_ = false;
-    freed_.notify_one();
+    is_jammed_ = !freed_.wait_for(lock, std::chrono::milliseconds(is_jammed_ ? 0 : 200),
+                                  [&] { return count_ < limit_; });
+    if (is_jammed_) return nullptr;
+    ++count_;
+    return {this, std::mem_fn(&Admission::release)};
   }
 
   /// Whether an idle connection would soon keep another out.
@@ -35,6 +31,13 @@ class Admission {
   }
 
  private:
+  void release() {
+    const std::scoped_lock lock(mutex_);
+    --count_;
+    is_jammed_ = false;
+    freed_.notify_one();
+  }
+
   const unsigned limit_;
   std::mutex mutex_;
   std::condition_variable freed_;

@@ -15,7 +15,8 @@ using key_names::kChunkBytes;
 
 // Bounds the memory of the index, however small the objects are.
 constexpr size_t kMaxSmallEntries = 4096;
-// Bounds the threads that wait for an upstream that is away, and those that nobody waits for.
+// Bounds the threads that wait for an upstream that is unavailable, and those that nobody waits
+// for.
 constexpr size_t kMaxSpareFlights = 64;
 
 bool may_change(const std::string& key) { return !key_names::number_of(key); }
@@ -45,7 +46,7 @@ ChunkCache::ChunkCache(Store& upstream, std::function<bool()> is_away, const Ser
       is_away_(std::move(is_away)),
       capacity_(options.cache_bytes),
       metrics_(metrics),
-      file_(expand_home(options.cache_folder), file_name_for(upstream, options)) {
+      file_(local_path(options.cache_folder), file_name_for(upstream, options)) {
   for (auto& [name, chunk] : file_.recover()) insert({name, std::move(chunk), Moment()});
 }
 
@@ -180,7 +181,7 @@ ChunkCache::Chunk ChunkCache::get(const std::string& key, uint64_t chunk, Moment
     if (is_cut_off) {
       const bool has_copy = entry != nullptr && (entry->chunk || may_change(key));
       if (has_copy && !(needs_new_copy && is_in_doubt(key, entry->fetched))) return entry->chunk;
-      throw Unavailable(upstream_.name() + " is away");
+      throw Unavailable(upstream_.name() + " is unavailable");
     }
     wait_until(
         flight->landed, lock, [&] { return flight->has_landed; },

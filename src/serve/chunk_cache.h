@@ -36,8 +36,9 @@ class ChunkCache {
   Moment now() { return {++moments_, wall_time()}; }
 
   /// Null if there is no such key. With `afresh`, a copy from before the request was `asked` is
-  /// fetched again, past any cache. While the upstream is away, a copy serves all the same, unless
-  /// it is wanted afresh and may be from a lost history. With no copy, this throws Unavailable.
+  /// fetched again, past any cache. While the upstream is unavailable, a copy serves all the same,
+  /// unless it is wanted afresh and may be from a lost history. With no copy, this throws
+  /// Unavailable.
   Chunk get(const std::string& key, uint64_t chunk, Moment asked, bool afresh);
 
   /// The head is watched elsewhere. Call this with each one, before any worker sees it.

@@ -19,8 +19,8 @@ class HeadWatcher {
   HeadWatcher& operator=(const HeadWatcher&) = delete;
   ~HeadWatcher() { stop(); }
 
-  /// The head, once its tag is not `known` or `timeout` has passed. While the store is away, that
-  /// is the last one seen; if it has never answered, this throws StoreError.
+  /// The head, once its tag is not `known` or `timeout` has passed. While the store is unavailable,
+  /// that is the last one seen; if it has never answered, this throws StoreError.
   Head wait(const std::string& known, Seconds timeout);
   /// The last one seen, at once.
   std::optional<Bytes> last();

@@ -1,42 +1,50 @@
 #pragma once
 
-#include "serve/exchange.h"
-#include "serve/tls_front.h"
+#include <set>
 
-struct mg_context;
+#include "base/task.h"
+#include "serve/http_message.h"
+
+struct MHD_Daemon;
 
 namespace weightpulse {
 
-/// Whether only this machine can reach a listener on `host`. Throws InvalidArgument if that is no
+/// Whether only this machine can reach a listener on `host`. Throws InvalidArgument if `host` is no
 /// IP address.
 bool is_loopback(const std::string& host);
 
-/// Answers HTTP for as long as it lives. A connection keeps one thread from start to end, and is
-/// closed if a request takes longer than kRequestTimeout to arrive.
+/// Answers HTTP or HTTPS through libmicrohttpd, with a thread for each connection.
 class Listener {
  public:
   struct Options {
     std::string host;
     uint16_t port = 0;
-    uint64_t threads = 0;
-    std::filesystem::path certificate = {};  ///< With one, it speaks TLS.
-    std::filesystem::path key = {};
-    std::function<void(Exchange)> handle = {};  ///< Must not throw.
-    std::function<void()> closed = {};
+    unsigned connections = 0;   ///< Past this limit, a new connection ends the idlest one.
+    fs::path certificate = {};  ///< With a certificate, the listener speaks TLS.
+    fs::path key = {};          ///< By default, the key is in the certificate's file.
+    std::function<ServerReply(const ServerRequest&)> handle = {};
   };
 
-  /// Throws InvalidArgument, or IoError if it cannot listen.
+  /// Throws InvalidArgument, or IoError if the port cannot be opened.
   explicit Listener(Options options);
-  Listener(const Listener&) = delete;
-  Listener& operator=(const Listener&) = delete;
 
   const std::string& url() const { return url_; }
 
  private:
+  struct Connection;
+
+  /// Ends the connection that has owed a request for longest, which may be the newest one.
+  /// libmicrohttpd's own limit would turn the newest away, so silent clients could keep others out.
+  void make_room();
+  /// libmicrohttpd times out only a silent connection, and a request may trickle in for ever.
+  void close_slow_requests();
+
   const Options options_;
-  std::unique_ptr<mg_context, void (*)(mg_context*)> context_{nullptr, nullptr};
-  std::optional<TlsFront> front_;
   std::string url_;
+  std::mutex mutex_;
+  std::set<Connection*> connections_;
+  std::optional<Task> watchdog_;
+  std::shared_ptr<MHD_Daemon> daemon_;
 };
 
 }  // namespace weightpulse

@@ -5,7 +5,7 @@
 #include <ranges>
 
 #include "base/text.h"
-#include "serve/exchange.h"
+#include "serve/http_message.h"
 #include "stream/format/key_names.h"
 
 namespace weightpulse {

@@ -22,15 +22,16 @@ Probe::Probe(const std::string& address, Seconds patience) : impl_(std::make_sha
     throw InvalidArgument(concat("the probe's address ", quote(address), " is not HOST:PORT"));
   std::string host = address.substr(0, colon);
   std::erase_if(host, [](char c) { return c == '[' || c == ']'; });
-  const auto answer = [own = impl_.get(), patience](Exchange exchange) {
+  const auto answer = [own = impl_.get(), patience](const ServerRequest& /*request*/) {
     const Seconds idle = Clock::now() - own->active.load();
-    exchange.close_after();
-    exchange.reply_text(
+    ServerReply reply = ServerReply::of_text(
         idle < patience ? 200 : 503,
         idle < patience ? "ok\n" : concat("stuck for ", std::lround(idle.count()), " s\n"));
+    reply.closes_connection = true;
+    return reply;
   };
   impl_->listener.emplace(Listener::Options{
-      .host = host, .port = static_cast<uint16_t>(port), .threads = 4, .handle = answer});
+      .host = host, .port = static_cast<uint16_t>(port), .connections = 16, .handle = answer});
 }
 
 Execution Probe::watching(Execution execution) const {

@@ -1,14 +1,13 @@
 #include <weightpulse/error.h>
 #include <weightpulse/server.h>
 
-#include <utility>
-
 #include "base/clock.h"
 #include "base/crypto.h"
+#include "base/scope_exit.h"
 #include "base/text.h"
 #include "serve/admission.h"
 #include "serve/chunk_cache.h"
-#include "serve/fleet_desk.h"
+#include "serve/fleet_handler.h"
 #include "serve/listener.h"
 #include "serve/local_reader.h"
 #include "store/stores.h"
@@ -20,14 +19,20 @@ namespace {
 using key_names::kChunkBytes;
 
 constexpr uint64_t kMaxWaitSeconds = 60;
-// These answer /health, and tell connections past the limit so, which would otherwise wait in
-// silence.
-constexpr unsigned kSpareThreads = 16;
-
-/// A connection keeps one thread from start to end.
-thread_local bool is_admitted = false;
+// Beyond its limit, a server accepts this many connections, to answer /health or to say that it is
+// full. Those clients would otherwise wait in silence.
+constexpr unsigned kSpareConnections = 16;
 
 }  // namespace
+
+/// How far the reading of an object for one request has come.
+struct ObjectCursor {
+  std::string key;
+  ChunkCache::Moment asked;
+  bool afresh;  ///< A subscriber that got bad bytes asks again with no-cache.
+  uint64_t at;
+  uint64_t end;
+};
 
 class Server::Impl {
  public:
@@ -40,12 +45,10 @@ class Server::Impl {
         watcher_(store_, cache_.get(), metrics_),
         fleet_(store, watcher_, options),
         admission_(options.connections),
-        listener_({options.host, options.port, uint64_t{options.connections} + kSpareThreads,
+        listener_({options.host, options.port,
+                   std::max(options.connections, options.connections + kSpareConnections),
                    options.tls_certificate, options.tls_key,
-                   [this](Exchange exchange) { handle(exchange); },
-                   [this] {
-                     if (std::exchange(is_admitted, false)) admission_.release();
-                   }}) {}
+                   [this](const ServerRequest& request) { return handle(request); }}) {}
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
@@ -63,174 +66,162 @@ class Server::Impl {
     return std::make_unique<ChunkCache>(store_, is_away, options_, metrics_);
   }
 
-  void handle(Exchange exchange) noexcept {
+  /// Runs work that reads the store. The server's end interrupts it, and a failure is logged.
+  template <typename Work>
+  auto with_store(const Work& work) {
     try {
       const InterruptScope scope([this] {
         if (stopping_) throw Cancelled("the server is stopping");
       });
-      ++metrics_.requests;
-      route(exchange);
+      return work();
     } catch (const Unavailable&) {
-      if (exchange.has_replied()) {
-        exchange.close_after();
-      } else {
-        exchange.reply_text(404, "not in the cache, and the store is not answering\n",
-                            concat(kAwayHeader, ": 1\r\n"));
-      }
+      throw;
     } catch (const std::exception& error) {
       ++metrics_.upstream_errors;
       if (!stopping_) failures_.report(error.what(), error.what());
-      exchange.close_after();
+      throw;
+    }
+  }
+
+  ServerReply handle(const ServerRequest& request) {
+    ++metrics_.requests;
+    const std::string key(request.path.substr(request.path.empty() ? 0 : 1));
+    const bool is_report = request.method == "PUT" && is_report_key(key);
+    // Being full is not being unhealthy, and a report must not keep a worker out, so these requests
+    // need no place.
+    std::shared_ptr<void>& place = request.connection_state;
+    if (!place && key != "health" && key != "metrics" && !is_report) {
+      place = admission_.admit();
+      if (!place) {
+        ++metrics_.refused;
+        return ServerReply::refusal(
+            503, concat("this server is at its limit of ", options_.connections, " connections\n"),
+            {{"Retry-After", "1"}});
+      }
+    }
+    ServerReply reply;
+    try {
+      reply = with_store([&] { return route(request, key, is_report); });
+    } catch (const Unavailable&) {
+      reply = ServerReply::of_text(404, "not in the cache, and the store is not answering\n",
+                                   {{kAwayHeader, "1"}});
+    } catch (const std::exception&) {
       // The cause may name paths and buckets, which are not the client's business.
-      if (!exchange.has_replied())
-        exchange.reply_text(502, "the store behind this server failed\n");
+      reply = ServerReply::refusal(502, "the store behind this server failed\n");
     }
-  }
-
-  void route(Exchange& exchange) {
-    const std::string_view path = exchange.path();
-    const std::string key(path.substr(path.empty() ? 0 : 1));
-    const bool is_report = exchange.method() == "PUT" && is_report_key(key);
-    // Being full is not being unhealthy, and a report must not keep a worker out, so these need no
-    // place.
-    const bool is_probe = key == "health" || key == "metrics" || is_report;
-    if (!is_admitted && !is_probe) is_admitted = admission_.admit();
     // A worker has one long poll. Its other connections must not sit idle while others wait.
-    if (!is_admitted || (key != key_names::kHead && admission_.is_crowded()))
-      exchange.close_after();
-
-    if (!is_admitted && !is_probe) {
-      ++metrics_.refused;
-      exchange.reply_text(
-          503, concat("this server is at its limit of ", options_.connections, " connections\n"),
-          "Retry-After: 1\r\n");
-    } else if (exchange.method() != "GET" && exchange.method() != "HEAD" && !is_report) {
-      exchange.close_after();
-      exchange.reply_text(405, "this server is read-only\n", "Allow: GET, HEAD\r\n");
-    } else if (key == "health") {
-      const bool is_up = watcher_.is_store_up();
-      exchange.reply_text(is_up ? 200 : 503,
-                          is_up    ? "ok\n"
-                          : cache_ ? "the upstream store is not answering; serving from the cache\n"
-                                   : "the store is not answering\n");
-    } else if (!has_token(exchange, key.empty())) {
-      ++metrics_.refused;
-      // Otherwise a client with no token would keep its place.
-      exchange.close_after();
-      exchange.reply_text(401, "this server needs a bearer token\n",
-                          key.empty() ? "WWW-Authenticate: Basic realm=\"weightpulse\"\r\n"
-                                      : "WWW-Authenticate: Bearer\r\n");
-    } else if (is_report) {
-      fleet_.take_reports(exchange);
-    } else {
-      serve_key(exchange, key);
-    }
+    reply.closes_connection |= !place || (key != key_names::kHead && admission_.is_crowded());
+    return reply;
   }
 
-  bool has_token(const Exchange& exchange, bool is_page) const {
+  ServerReply route(const ServerRequest& request, const std::string& key, bool is_report) {
+    if (request.method != "GET" && request.method != "HEAD" && !is_report)
+      return ServerReply::refusal(405, "this server is read-only\n", {{"Allow", "GET, HEAD"}});
+    if (key == "health") {
+      if (watcher_.is_store_up()) return ServerReply::of_text(200, "ok\n");
+      return ServerReply::of_text(
+          503, cache_ ? "the upstream store is not answering; serving from the cache\n"
+                      : "the store is not answering\n");
+    }
+    if (!has_token(request, key.empty())) {
+      ++metrics_.refused;
+      return ServerReply::refusal(
+          401, "this server needs a bearer token\n",
+          {{"WWW-Authenticate", key.empty() ? "Basic realm=\"weightpulse\"" : "Bearer"}});
+    }
+    if (is_report) return fleet_.take_reports(request);
+    if (key.empty()) return fleet_.serve_page();
+    if (key == "metrics")
+      return ServerReply::of_text(200, metrics_.render(watcher_.is_store_up()) + fleet_.metrics());
+    if (key == kAllReportsKey) return fleet_.serve_reports();
+    if (key == key_names::kHead) return serve_head(request);
+    if (key == key_names::kCatalogHead || key == key_names::kTagList || key_names::is_tag(key) ||
+        key_names::number_of(key))
+      return serve_object(request, key);
+    return ServerReply::of_text(404, "not found\n");
+  }
+
+  bool has_token(const ServerRequest& request, bool is_page) const {
     return options_.token.empty() ||
-           same_secret(exchange.header("Authorization"), "Bearer " + options_.token) ||
-           (is_page && same_secret(exchange.password(), options_.token));
+           same_secret(request.header("Authorization"), "Bearer " + options_.token) ||
+           (is_page && same_secret(request.password, options_.token));
   }
 
-  void serve_key(Exchange& exchange, const std::string& key) {
-    if (key.empty()) {
-      fleet_.serve_page(exchange);
-    } else if (key == "metrics") {
-      exchange.reply_text(200, metrics_.render(watcher_.is_store_up()) + fleet_.metrics());
-    } else if (key == kAllReportsKey) {
-      fleet_.serve_reports(exchange);
-    } else if (key == key_names::kHead) {
-      serve_head(exchange);
-    } else if (key == key_names::kCatalogHead || key == key_names::kTagList ||
-               key_names::is_tag(key) || key_names::number_of(key)) {
-      serve_object(exchange, key);
-    } else {
-      exchange.reply_text(404, "not found\n");
-    }
-  }
-
-  void serve_head(Exchange& exchange) {
-    const std::string_view prefer = exchange.header("Prefer");
+  ServerReply serve_head(const ServerRequest& request) {
+    const std::string_view prefer = request.header("Prefer");
     const uint64_t wait =
         std::min(kMaxWaitSeconds,
                  prefer.starts_with("wait=") ? parse_number(prefer.substr(5)).value_or(0) : 0);
-    const std::string known(exchange.header("If-None-Match"));
-    const auto leave = [](Metrics* metrics) { --metrics->waiting; };
+    const std::string known(request.header("If-None-Match"));
     ++metrics_.waiting;
-    const std::unique_ptr<Metrics, decltype(leave)> waiting(&metrics_, leave);
+    const ScopeExit leave([this] { --metrics_.waiting; });
     const HeadWatcher::Head head = watcher_.wait(known, Seconds(wait));
-    const std::string applied = concat("Preference-Applied: wait=", wait, "\r\n");
-    const std::string headers =
-        concat(applied, "Cache-Control: no-cache\r\nETag: ", head.tag, "\r\n");
-    if (!head.bytes) {
-      exchange.reply_text(404, "nothing has been published\n", applied);
-    } else if (head.tag == known) {
-      exchange.reply(304, {}, headers);
-    } else {
-      metrics_.sent_bytes += head.bytes->size();
-      exchange.reply(200, *head.bytes, headers);
-    }
+    ServerReply::Fields headers = {{"Preference-Applied", concat("wait=", wait)}};
+    if (!head.bytes) return ServerReply::of_text(404, "nothing has been published\n", headers);
+    headers.insert({{"Cache-Control", "no-cache"}, {"ETag", head.tag}});
+    if (head.tag == known) return {304, headers};
+    metrics_.sent_bytes += head.bytes->size();
+    return ServerReply::of_bytes(200, *head.bytes, headers);
   }
 
-  void serve_object(Exchange& exchange, const std::string& key) {
-    // A subscriber that got bad bytes asks again with no-cache.
-    const ChunkCache::Moment asked = cache_ ? cache_->now() : ChunkCache::Moment();
-    const bool afresh = exchange.header("Cache-Control") == "no-cache";
-    const std::optional<ReadOptions> range = parse_range(exchange.header("Range"), 2 * kChunkBytes);
-    const uint64_t start = range ? range->offset : 0;
-    uint64_t at = start;
-    uint64_t end = range ? start + range->length : UINT64_MAX;
-    // Up to the end of a chunk. A part that falls short of that is the last.
-    const auto next_part = [&] {
-      const uint64_t length = std::min(end - at, kChunkBytes - at % kChunkBytes);
-      auto part = cache_ ? slice_of(cache_->get(key, at / kChunkBytes, asked, afresh),
-                                    at % kChunkBytes, length)
-                         : local_.open(key, {at, length});
-      if (!part && at != start)
-        throw NotFound(concat(quote(key), " was deleted while it was being served"));
-      if (!part) return part;
-      at += part->size();
-      if (part->size() < length) end = at;
-      metrics_.sent_bytes += part->size();
-      return part;
-    };
+  /// Reads up to the end of a chunk. A part that falls short of that end is the object's last.
+  /// Null if the object does not exist.
+  ServerReply::Part read_part(ObjectCursor& cursor) {
+    auto& [key, asked, afresh, at, end] = cursor;
+    const uint64_t length = std::min(end - at, kChunkBytes - at % kChunkBytes);
+    ServerReply::Part part = cache_ ? slice_of(cache_->get(key, at / kChunkBytes, asked, afresh),
+                                               at % kChunkBytes, length)
+                                    : local_.open(key, {at, length});
+    if (!part) return part;
+    at += part->size();
+    if (part->size() < length) end = at;
+    metrics_.sent_bytes += part->size();
+    return part;
+  }
 
-    std::vector<std::shared_ptr<const Blob>> parts = {next_part()};
-    const std::string headers =
-        concat("Content-Type: application/octet-stream\r\nAccept-Ranges: bytes\r\n",
-               key_names::number_of(key) ? "" : "Cache-Control: no-cache\r\n");
-    if (!parts.front()) {
-      exchange.reply_text(404, "not found\n");
-    } else if (range && at == start) {
-      exchange.reply(416, {});
-    } else if (range) {
-      while (at != end) parts.push_back(next_part());
-      exchange.reply_parts(206, parts,
-                           concat(headers, "Content-Range: bytes ", start, "-", at - 1, "/*\r\n"));
-    } else if (at == end) {
-      exchange.reply_parts(200, parts, headers);
-    } else {
-      exchange.reply_chunked([&] { return parts.front() ? std::move(parts.front()) : next_part(); },
-                             headers);
+  ServerReply::Part read_later_part(ObjectCursor& cursor) {
+    if (ServerReply::Part part = read_part(cursor)) return part;
+    throw NotFound(concat(quote(cursor.key), " was deleted while it was being served"));
+  }
+
+  ServerReply serve_object(const ServerRequest& request, const std::string& key) {
+    const std::optional<ReadOptions> range = parse_range(request.header("Range"), 2 * kChunkBytes);
+    const uint64_t start = range ? range->offset : 0;
+    ObjectCursor cursor = {key, cache_ ? cache_->now() : ChunkCache::Moment(),
+                           request.header("Cache-Control") == "no-cache", start,
+                           range ? start + range->length : UINT64_MAX};
+    ServerReply reply = {200,
+                         {{"Content-Type", "application/octet-stream"}, {"Accept-Ranges", "bytes"}},
+                         {read_part(cursor)}};
+    if (!reply.body.front()) return ServerReply::of_text(404, "not found\n");
+    if (range && cursor.at == start) return {416};
+    if (!key_names::number_of(key)) reply.headers["Cache-Control"] = "no-cache";
+    if (range) {
+      while (cursor.at != cursor.end) reply.body.push_back(read_later_part(cursor));
+      reply.status = 206;
+      reply.headers["Content-Range"] = concat("bytes ", start, "-", cursor.at - 1, "/*");
+    } else if (cursor.at != cursor.end) {
+      reply.next_part = [this, cursor]() mutable {
+        return with_store([&] { return read_later_part(cursor); });
+      };
     }
+    return reply;
   }
 
   ServerOptions options_;
   MonitoredStore store_;
   Metrics metrics_;
-  TroubleLog failures_;
+  OutageLog failures_;
   LocalReader local_;
   std::unique_ptr<ChunkCache> cache_;
   HeadWatcher watcher_;
-  FleetDesk fleet_;
+  FleetHandler fleet_;
   Admission admission_;
   std::atomic<bool> stopping_ = false;
   Listener listener_;
 };
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): it was released so.
-Server::Server(std::shared_ptr<Store> store, const ServerOptions& options) {
+Server::Server(const std::shared_ptr<Store>& store, const ServerOptions& options) {
   if (options.connections == 0) throw InvalidArgument("a server needs at least one connection");
   if (options.is_public && !options.token.empty())
     throw InvalidArgument("a public server (--public) demands no token; give one or the other");

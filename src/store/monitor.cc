@@ -68,7 +68,7 @@ class MonitoredStore::Call {
       store_.least_duration_ = std::min(store_.least_duration_, whole);
       if (read_) (*read_)->due = deadline_after(std::max<Seconds>(kUsualSilence, 2 * duration));
     }
-    if (store_.outages_.has_trouble()) store_.outages_.clear(store_.name() + " is answering again");
+    if (store_.outages_.has_outage()) store_.outages_.clear(store_.name() + " is answering again");
   }
 
  private:
@@ -144,7 +144,7 @@ std::optional<Bytes> MonitoredStore::watch(const std::string& key, uint64_t limi
   if (refused) {
     refusals_.report(*refused + "; some hosts answer so until a stream begins");
     pause_for(std::min(timeout, Seconds(0.5)));
-  } else if (refusals_.has_trouble()) {
+  } else if (refusals_.has_outage()) {
     refusals_.clear(name() + " can now be read");
   }
   return bytes;
@@ -187,7 +187,7 @@ Seconds MonitoredStore::time_away() {
     since = std::min(since, last);
   }
   lock.unlock();
-  if (now - since >= kBriefOutage && !outages_.has_trouble())
+  if (now - since >= kBriefOutage && !outages_.has_outage())
     outages_.report(describe_outage() + "; trying again");
   return now - since;
 }

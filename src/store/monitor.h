@@ -3,7 +3,7 @@
 #include <list>
 
 #include "base/interrupt.h"
-#include "base/trouble_log.h"
+#include "base/outage_log.h"
 #include "store/stores.h"
 
 namespace weightpulse {
@@ -57,7 +57,7 @@ class MonitoredStore final : public Store {
   void note_failure(const std::string& cause);
   /// Logs any outage now, however brief, and returns whether there is one.
   bool report_outage();
-  /// What is wrong, while it is away.
+  /// What is wrong, while it is unavailable.
   std::string describe_outage() const;
   /// The 403 that `watch` is waiting out, if any.
   std::optional<std::string> refusal() const;
@@ -75,8 +75,8 @@ class MonitoredStore final : public Store {
 
   const std::shared_ptr<Store> inner_;
   unsigned connections_ = kConnections;
-  TroubleLog outages_;
-  TroubleLog refusals_;
+  OutageLog outages_;
+  OutageLog refusals_;
   std::atomic<bool> has_read_head_ = false;
 
   mutable BriefMutex mutex_;  ///< Guards the rest.

@@ -85,7 +85,7 @@ std::shared_ptr<Store> open_store(std::string_view url, const StoreOptions& opti
   const size_t colon = url.find("://");
   if (colon == std::string_view::npos) {
     refuse_mistyped_url(url);
-    return directory_store(expand_home(url));
+    return directory_store(local_path(url));
   }
   const std::string scheme = lower_case(url.substr(0, colon));
   std::string_view rest = url.substr(colon + 3);

@@ -16,38 +16,21 @@ namespace {
 void check_tensor(const Tensor& tensor) {
   const TensorInfo& info = tensor.info;
   check_name(info.name);
-  if (tensor.boxes) return;
+  if (tensor.placements) {
+    if (!tensor.data.empty() || info.bytes() == 0)
+      throw InvalidArgument(
+          concat("tensor ", quote(info.name), " has placements, so it needs elements and no data"));
+    // With a gap or an overlap, a digest could cover bytes that are never written.
+    for (const Placement& box : *tensor.placements) check_placement(box, info);
+    check_cover(info, *tensor.placements, "placements");
+    return;
+  }
   if (tensor.data.size() != info.bytes()) {
     throw InvalidArgument(concat("tensor ", quote(info.name), " is ", describe(info), " and needs ",
                                  info.bytes(), " bytes, but has ", tensor.data.size()));
   }
   if (!tensor.data.empty() && tensor.data.data() == nullptr) {
     throw InvalidArgument(concat("tensor ", quote(info.name), " has no memory behind it"));
-  }
-}
-
-/// The boxes must hold each element once, or a digest could cover bytes that are never written.
-void check_boxes(const Tensor& tensor) {
-  const uint64_t elements = tensor.info.bytes() / element_bytes(tensor.info.dtype);
-  std::vector<Footprint> in_tensor;
-  uint64_t held = 0;
-  bool is_sound = tensor.data.empty() && elements != 0;
-  for (const StridedBox& box : *tensor.boxes) {
-    uint64_t count = 1;
-    for (const uint64_t size : box.shape) is_sound &= !__builtin_mul_overflow(count, size, &count);
-    is_sound &= box.data != nullptr && count != 0 && count <= elements && box.first < elements &&
-                box.strides.size() == box.shape.size() &&
-                box.tensor_strides.size() == box.shape.size();
-    for (size_t i = 0; is_sound && i < box.shape.size(); ++i)
-      is_sound = box.shape[i] == 1 || box.tensor_strides[i] <= elements / (box.shape[i] - 1);
-    if (!is_sound) break;
-    held += count;
-    in_tensor.push_back(Footprint::of(nullptr, box.first, box.shape, box.tensor_strides, 1));
-    is_sound = in_tensor.back().last() < elements;
-  }
-  if (!is_sound || held != elements || find_overlap(in_tensor)) {
-    throw InvalidArgument(concat("the boxes of tensor ", quote(tensor.info.name),
-                                 " must hold each of its elements once, in place of its data"));
   }
 }
 
@@ -61,7 +44,7 @@ Weights read_only(const MutableWeights& weights) {
   Weights views;
   views.reserve(weights.size());
   for (const MutableTensor& tensor : weights)
-    views.push_back({tensor.info, tensor.data, tensor.device, tensor.boxes});
+    views.push_back({tensor.info, tensor.data, tensor.device, tensor.placements});
   return views;
 }
 
@@ -73,14 +56,14 @@ class MemorySource::MemoryReader final : public Reader {
  public:
   explicit MemoryReader(const MemorySource& source) : source_(source) {}
   CellView peek(const Cell& cell) override {
-    if (source_.is_flat(cell.tensor)) return {source_.panel(cell).read(scratch_).data(), cell.size};
+    if (source_.is_flat(cell.tensor)) return {source_.slice(cell).read(scratch_).data(), cell.size};
     // A caller's range may start within a cell, and a cast reads two.
     const Cell around = {cell.tensor, cell.offset - cell.offset % kCellBytes, 0};
     const MutableByteView bytes =
         gathered_.reset(divide_up(cell.offset % kCellBytes + cell.size, kCellBytes) * kCellBytes);
     for (uint64_t offset = 0; offset < bytes.size(); offset += kCellBytes) {
-      for (const Panel& panel : source_.panels({cell.tensor, around.offset + offset, 0}))
-        panel.put_into(around, bytes, panel.read(scratch_));
+      for (const StridedSlice& slice : source_.slices({cell.tensor, around.offset + offset, 0}))
+        slice.put_into(around, bytes, slice.read(scratch_));
     }
     return {&bytes[cell.offset - around.offset], cell.size};
   }
@@ -92,13 +75,13 @@ class MemorySource::MemoryReader final : public Reader {
 };
 
 MemorySource::Boxed MemorySource::cut_boxes(const Tensor& tensor) {
-  check_boxes(tensor);
-  Boxed boxed = {tensor.boxes, {}};
+  Boxed boxed = {tensor.placements, {}};
   boxed.by_cell.resize(divide_up(tensor.info.bytes(), kCellBytes));
-  for (const StridedBox& box : *tensor.boxes) {
-    for (const Panel& panel : panels_of(box, tensor.info.dtype, tensor.device.get())) {
-      cut_into_cells(
-          panel, [&](uint64_t cell, const Panel& piece) { boxed.by_cell[cell].push_back(piece); });
+  for (const Placement& box : *tensor.placements) {
+    for (const StridedSlice& slice : slices_of(box, tensor.info, tensor.device.get())) {
+      cut_into_cells(slice, [&](uint64_t cell, const StridedSlice& piece) {
+        boxed.by_cell[cell].push_back(piece);
+      });
     }
   }
   return boxed;
@@ -120,12 +103,13 @@ MemorySource::MemorySource(const Weights& weights) {
     schema_.push_back(tensor->info);
     data_.push_back(tensor->data.data());
     devices_.push_back(tensor->device);
-    if (tensor->boxes) boxed_[t] = cut_boxes(*tensor);
-    const std::pair place(devices_[t].get(), is_flat(t) ? data_[t] : tensor->boxes->front().data);
+    if (tensor->placements) boxed_[t] = cut_boxes(*tensor);
+    const std::pair place(devices_[t].get(),
+                          is_flat(t) ? data_[t] : tensor->placements->front().data);
     const bool is_empty = tensor->data.empty() && is_flat(t);
     const size_t first = is_empty ? t : first_at.try_emplace(place, t).first->second;
     const bool is_tied = same_layout(schema_[first], schema_[t]) && is_flat(first) == is_flat(t) &&
-                         (is_flat(t) || *sorted[first]->boxes == *tensor->boxes);
+                         (is_flat(t) || *sorted[first]->placements == *tensor->placements);
     ties_.push_back(is_tied ? first : t);
   }
   check_limits(schema_);
@@ -144,21 +128,21 @@ GpuCell MemorySource::on_gpu(const Cell& cell) const {
       (end % kCellBytes != 0 && end != schema_[cell.tensor].bytes()))
     return {};
   for (uint64_t offset = cell.offset; offset < end; offset += kCellBytes) {
-    for (const Panel& panel : panels({cell.tensor, offset, 0}))
-      found.pieces.push_back({panel.region(), static_cast<uint32_t>(panel.offset_in(cell))});
+    for (const StridedSlice& slice : slices({cell.tensor, offset, 0}))
+      found.pieces.push_back({slice.region(), static_cast<uint32_t>(slice.offset_in(cell))});
   }
   return found;
 }
 
-std::vector<Panel> MemorySource::panels(const Cell& cell) const {
-  if (is_flat(cell.tensor)) return {panel(cell)};
+std::vector<StridedSlice> MemorySource::slices(const Cell& cell) const {
+  if (is_flat(cell.tensor)) return {slice(cell)};
   return boxed_.at(cell.tensor).by_cell[cell.offset / kCellBytes];
 }
 
-Panel MemorySource::panel(const Cell& cell) const {
-  const GpuCell far = on_gpu(cell);
-  const bool is_pinned = far.gpu != nullptr && far.gpu->is_pinned();
-  return {cell.offset, cell.size, flat_rows(far.data, cell.size),
+StridedSlice MemorySource::slice(const Cell& cell) const {
+  const GpuCell place = on_gpu(cell);
+  const bool is_pinned = place.gpu != nullptr && place.gpu->is_pinned();
+  return {cell.offset, cell.size, flat_rows(place.data, cell.size),
           is_pinned ? nullptr : devices_[cell.tensor].get()};
 }
 
@@ -171,9 +155,10 @@ MemoryTarget::MemoryTarget(const MutableWeights& weights) : MemorySource(read_on
     if (is_flat(t)) {
       footprints.push_back({device, reinterpret_cast<uintptr_t>(data_[t]), schema_[t].bytes()});
     } else {
-      for (const StridedBox& box : *boxed_[t].boxes)
-        footprints.push_back(Footprint::of(device, reinterpret_cast<uintptr_t>(box.data), box.shape,
-                                           box.strides, element_bytes(schema_[t].dtype)));
+      for (const Placement& box : *boxed_[t].boxes) {
+        if (product_of(box.shape) != 0)
+          footprints.push_back(Footprint::of(device, box, element_bytes(schema_[t].dtype)));
+      }
     }
     owners.resize(footprints.size(), t);
   }

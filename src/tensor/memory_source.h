@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "tensor/panel.h"
 #include "tensor/source.h"
+#include "tensor/strided_slice.h"
 
 namespace weightpulse {
 
@@ -14,18 +14,18 @@ class MemorySource : public Source {
   std::unique_ptr<Reader> reader() const override;
   GpuCell on_gpu(const Cell& cell) const override;
   /// Where the bytes of a whole cell lie.
-  std::vector<Panel> panels(const Cell& cell) const;
+  std::vector<StridedSlice> slices(const Cell& cell) const;
 
   bool is_on_gpu(size_t tensor) const { return Gpu::of(devices_[tensor].get()) != nullptr; }
   /// Whether a tensor is row-major memory, and not boxes.
   bool is_flat(size_t tensor) const { return !boxed_.contains(tensor); }
   /// Where a cell of such a tensor lies. Only those of a MemoryTarget may be written.
-  Panel panel(const Cell& cell) const;
+  StridedSlice slice(const Cell& cell) const;
 
  protected:
   struct Boxed {
-    std::shared_ptr<const std::vector<StridedBox>> boxes;
-    std::vector<std::vector<Panel>> by_cell;
+    std::shared_ptr<const std::vector<Placement>> boxes;
+    std::vector<std::vector<StridedSlice>> by_cell;
   };
 
   std::vector<const uint8_t*> data_;

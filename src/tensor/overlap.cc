@@ -84,11 +84,11 @@ bool meets_itself(Footprint rest) {
 
 }  // namespace
 
-Footprint Footprint::of(const void* space, uint64_t start, std::span<const uint64_t> shape,
-                        std::span<const uint64_t> strides, unsigned width) {
-  Footprint footprint = {space, start, width};
-  for (size_t i = 0; i < shape.size(); ++i)
-    footprint.axes.push_back({shape[i], strides[i] * width});
+Footprint Footprint::of(const void* space, const Placement& box, unsigned width) {
+  Footprint footprint = {space, reinterpret_cast<uintptr_t>(box.data), width};
+  const Extents strides = strides_of(box);
+  for (size_t i = 0; i < box.shape.size(); ++i)
+    footprint.axes.push_back({box.shape[i], strides[i] * width});
   std::ranges::sort(footprint.axes, {}, &Axis::stride);
   return footprint;
 }

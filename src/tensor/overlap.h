@@ -1,9 +1,6 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <span>
-#include <vector>
+#include "tensor/placement.h"
 
 namespace weightpulse {
 
@@ -15,9 +12,8 @@ struct Footprint {
     uint64_t stride;
   };
 
-  /// `strides` count elements of `width` addresses. No size may be 0.
-  static Footprint of(const void* space, uint64_t start, std::span<const uint64_t> shape,
-                      std::span<const uint64_t> strides, unsigned width);
+  /// The memory of a box that is not empty, and whose elements take `width` addresses each.
+  static Footprint of(const void* space, const Placement& box, unsigned width);
 
   const void* space;  ///< Footprints in different spaces, such as devices, never meet.
   uint64_t start;

@@ -3,22 +3,15 @@
 `python pin.py CHECKOUT > released.json`, with that checkout's build installed, records a release.
 """
 
-import base64
 import json
-import pickle
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-
 import api
-import weightpulse as wp
 
 CLI = Path(sys.executable).with_name("weightpulse")
-OLD = {"w": np.arange(64, dtype=np.float32)}
-NEW = {"w": np.where(OLD["w"] == 5, np.float32(-1), OLD["w"])}
 
 
 def python_names(root):
@@ -36,13 +29,6 @@ def python_names(root):
         if found.is_class:
             names |= {f"{path}({base})": [] for base in found.bases}
     return names
-
-
-def cpp_declarations(root):
-    def place(each):
-        return each.scope if each.position is None else f"{each.scope}[{each.position}]"
-
-    return [f"{each.header}: {place(each)}: {each.text}" for each in api.cpp_declarations(root)]
 
 
 def commands():
@@ -66,12 +52,7 @@ def commands():
 
 
 def release(root):
-    return {
-        "python": python_names(root),
-        "c++": cpp_declarations(root),
-        "commands": commands(),
-        "pickled patch": base64.b64encode(pickle.dumps(wp.diff(OLD, NEW))).decode(),
-    }
+    return {"python": python_names(root), "commands": commands()}
 
 
 if __name__ == "__main__":

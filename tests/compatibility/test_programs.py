@@ -1,20 +1,23 @@
-"""A program that was written against a release keeps working. released.json holds fa347c8."""
+"""A program that was written against a release keeps working. released.json holds 5151d33."""
 
-import base64
 import json
-import pickle
 import re
+import subprocess
 import urllib.error
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import weightpulse as wp
 from compatibility import pin
+from support.manual import surroundings
 from support.programs import ROOT
+from support.weights import bits
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
+WEIGHTS = {"w": np.arange(64, dtype=np.float32)}
 
 
 def accepts_the_same_calls(now, released):
@@ -58,21 +61,44 @@ def test_the_keywords_of_every_stream(tmp_path):
     wp.keygen(tmp_path / "run")
     keys = {"trust": [tmp_path / "run.pub"], "secret": tmp_path / "run.secret", "threads": 1}
     with wp.Publisher(tmp_path / "stream", sign_key=tmp_path / "run.key", **keys) as publisher:
-        publisher.publish(pin.OLD, 0)
+        publisher.publish(WEIGHTS, 0)
     stream_id = wp.inspect(tmp_path / "stream", **keys).id
     assert wp.verify(tmp_path / "stream", stream_id=stream_id, **keys).is_signed
 
 
-def test_cpp_declarations():
-    def reached_from(header):
-        text = (ROOT / "include/weightpulse" / header).read_text()
-        return {header}.union(*map(reached_from, re.findall(r"<weightpulse/(.*)>", text)))
+def run_page(page, folder, monkeypatch):
+    """Run one page's snippets, and return their variables."""
+    manual = Path(__file__).with_name("released").joinpath("manual.md").read_text()
+    text = manual.partition(f"## {page}\n")[2].partition("\n## ")[0]
+    monkeypatch.chdir(folder)
+    names = surroundings()
+    if page == "docs/engines.md":
+        wp.Publisher("stream", background=False).publish(names["worker"], 0)
+    for snippet in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        exec(snippet.replace("s3://runs/demo", "stream"), names)
+    return names
 
-    now = set(pin.cpp_declarations(ROOT))
-    for released in RELEASED["c++"]:
-        header, _, declaration = released.partition(":")
-        assert now & {f"{each}:{declaration}" for each in reached_from(header)}, released
-        assert header in reached_from("weightpulse.h")
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/fleet.md"])
+def test_released_programs_that_sync_a_worker(page, tmp_path, monkeypatch):
+    worker = run_page(page, tmp_path, monkeypatch)["worker"]
+    assert wp.digest(worker) == wp.inspect("stream").versions[-1].digest
+
+
+def test_the_released_program_for_placements(tmp_path, monkeypatch):
+    names = run_page("docs/engines.md", tmp_path, monkeypatch)
+    held = {"weight": names["fused"][:, :64], "bias": names["fused"][:, 64]}
+    assert bits(held) == bits(names["worker"].state_dict())
+
+
+def test_the_released_program_that_quantises(tmp_path, monkeypatch):
+    run_page("docs/quantization.md", tmp_path, monkeypatch)
+    assert {each.dtype for each in wp.inspect("stream").tensors} == {"F8_E4M3", "F32", "BF16"}
+
+
+def test_the_released_cpp_program(tmp_path):
+    program = ROOT / "build/release/tests/weightpulse_released_follow"
+    assert subprocess.check_output([program, tmp_path], text=True).count("identical") == 3
 
 
 def test_commands_and_flags():
@@ -87,24 +113,8 @@ def test_commands_and_flags():
         assert set(released["flags"]) - set(now[name]["flags"]) == set()
 
 
-def test_a_pickled_patch():
-    weights = {"w": pin.OLD["w"].copy()}
-    wp.apply(pickle.loads(base64.b64decode(RELEASED["pickled patch"])), weights)
-    assert weights["w"].tobytes() == pin.NEW["w"].tobytes()
-
-
-def test_other_pickled_results_find_their_classes():
-    for module, name in [
-        ("_stream", "Version"),
-        ("_publisher", "Published"),
-        ("_subscriber", "Synced"),
-        ("_errors", "Conflict"),
-    ]:
-        assert pickle.loads(f"cweightpulse.{module}\n{name}\n.".encode()) is getattr(wp, name)
-
-
 def test_routes(tmp_path):
-    wp.Publisher(tmp_path).publish(pin.OLD, 0)
+    wp.Publisher(tmp_path).publish(WEIGHTS, 0)
     wp.merge(tmp_path, anchor=True)
     keys = [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()]
     assert {key.partition("/")[0] for key in keys} >= {

@@ -140,9 +140,8 @@ std::multimap<std::string, Bytes> fuzz_seeds() {
 {"name": "w", "sequence": 3e127, "time": 1, "pause": 0, "made": 4, "heard": 4})lines");
   seeds.emplace("splice", Bytes{1, 100, 2, 50, 1, 20});
   const Bytes half(4);
-  seeds.emplace("shards",
-                join({describe_share(Share(std::vector<Shard>{{schema[0], 0, half}}, {}))},
-                     describe_share(Share(std::vector<Shard>{{schema[0], 4, half}}, {}))));
+  seeds.emplace("shards", join({describe_share(Share(as_tensors({{schema[0], 0, half}}), {}))},
+                               describe_share(Share(as_tensors({{schema[0], 4, half}}), {}))));
   add_text(
       "weight_map",
       R"({"metadata": {"total_size": [1]}, "weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})");

@@ -11,7 +11,7 @@
 #include "checkpoint/gguf_model.h"
 #include "kernels/crc.h"
 #include "patch/collector.h"
-#include "serve/exchange.h"
+#include "serve/http_message.h"
 #include "serve/slot_file.h"
 #include "store/http/url.h"
 #include "store/s3/ini.h"
@@ -160,13 +160,13 @@ void run_record(ByteView input) {
 /// digest.
 void run_reports(ByteView input) {
   const SimulatedClock clock;
-  Board board;
-  error_of([&] { board = Board::decode(input, true); });
-  require(error_of([&] { Board::decode(board.encode(), true); }) == "no error");
+  WorkerRegistry registry;
+  error_of([&] { registry = WorkerRegistry::decode(input, true); });
+  require(error_of([&] { WorkerRegistry::decode(registry.encode(), true); }) == "no error");
   Record head = {.stream = "ab"};
   head.version.sequence = 3;
   const Lineage lineage(Keyring({}), head);
-  const std::vector<Report> reports = board.reports();
+  const std::vector<Report> reports = registry.reports();
   for (const Standing& standing : judge_reports(reports, &lineage)) {
     require(standing.proved == 0 || std::ranges::any_of(reports, [&](const Report& report) {
               return report.worker.name == standing.worker.name && report.stream == head.stream &&

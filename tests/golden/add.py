@@ -6,6 +6,7 @@ kept, so a new signed or encrypted stream needs keys with new names.
 
 import hashlib
 import json
+import math
 import shutil
 import struct
 import tempfile
@@ -18,8 +19,10 @@ from reader import crc64
 
 import weightpulse as wp
 from weightpulse import _core
-from weightpulse._api.publisher import publisher_options
 from weightpulse._api.store import native_store
+from weightpulse._api.stream import stream_options
+from weightpulse._tensors.borrowed import TensorSpec
+from weightpulse._tensors.placements import PlacementSpec
 
 HERE = Path(__file__).parent / "format1"
 BITS = {
@@ -84,7 +87,7 @@ def two_cells(rng):
 
 def described(weights):
     return [
-        (name, dtype, shape, data.ctypes.data, data.nbytes)
+        TensorSpec(name, dtype, shape, data.ctypes.data, data.nbytes)
         for name, (dtype, shape, data) in weights.items()
     ]
 
@@ -109,13 +112,18 @@ def publish_in_parts(url, versions, settings, size=3):
             barrier.wait()
             return gathered
 
-        publisher = _core.ShardedPublisher(
-            native_store(url), _core.Group(rank, gather), settings, False
-        )
+        publisher = _core.Publisher(native_store(url), _core.Group(rank, gather), settings)
         for step, weights in enumerate(versions):
-            share = weights["embed"][2].nbytes // size
-            shards = [(*each[:3], each[3] + rank * share, share) for each in described(weights)]
-            publisher.publish(shards, [rank * share] * len(shards), step, False)
+            shards = []
+            for each in described(weights):
+                data = weights[each.name][2]
+                count = math.prod(each.shape) // size
+                address = each.memory + rank * data.nbytes // size
+                box = PlacementSpec(
+                    each.name, [rank * count], [count], address, tensor_shape=[count * size]
+                )
+                shards.append(each._replace(memory=[box], size=0))
+            publisher.publish(_core.Weights(shards), step, _core.PublishOptions())
 
     threads = [threading.Thread(target=run, args=[rank]) for rank in range(size)]
     for thread in threads:
@@ -181,14 +189,18 @@ def make_streams(folder, cases):
             "sign_key": folder / "test.key" if signs else None,
             "secret": folder / "test.secret" if encrypts else None,
         }
-        settings = publisher_options(codec, _core.Cast(), folder / "side", None, False, keys)
+        settings = _core.PublisherOptions(
+            codec=codec, files=folder / "side", stream=stream_options(keys)
+        )
         steps = range(6 if name == "plain" else 2)
         if name == "sharded":
             publish_in_parts(folder / name, versions[:2], settings)
         else:
-            publisher = _core.Publisher(native_store(folder / name), settings)
+            publisher = _core.Publisher(native_store(folder / name), None, settings)
             for step in steps:
-                publisher.publish(described(versions[step]), step, False)
+                publisher.publish(
+                    _core.Weights(described(versions[step])), step, _core.PublishOptions()
+                )
                 if step == 2:
                     wp.merge(folder / name, spans=[], anchor=True)
         if name == "sharded":

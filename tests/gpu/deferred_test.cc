@@ -50,12 +50,11 @@ class DeferredCoding : public testing::TestWithParam<std::tuple<unsigned, bool>>
         shards[t].data = trained_.target()[t].data.subspan(shards[t].offset, shards[t].data.size());
         shards[t].device = trained_.target()[t].device;
       }
-      const auto in_turn = [&](ShardIntake& intake) {
+      const auto streaming = [&](Intake& intake) {
         for (const Shard& shard : shards) intake.add({shard});
       };
       ShardedPublisher& own = cluster_.publisher(rank);
-      published_[rank] =
-          step % 3 == 2 ? own.publish_in_turn(in_turn, step) : own.publish(shards, step);
+      published_[rank] = step % 3 == 2 ? own.publish(streaming, step) : own.publish(shards, step);
     });
   }
 
@@ -116,7 +115,7 @@ TEST_P(DeferredCoding, StepsGoOnWhileAPeriodicAnchorIsEncoded) {
   const uint64_t anchored = links.at(0).end;
   EXPECT_LE(anchored + 3, versions_.size());
   Worker late(store_, trainer_.model());
-  const StreamUpdate update = late.subscriber.fetch_version(anchored);
+  const StreamUpdate update = late.subscriber.fetch_current(Seconds(0), {.sequence = anchored});
   update.commit();
   EXPECT_EQ(update.info().patches, 0);
   EXPECT_EQ(late.model, versions_[anchored - 1]);

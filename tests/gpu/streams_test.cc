@@ -48,10 +48,10 @@ TEST_P(GpuStreams, ATrainerAndAWorkerStayIdenticalThroughRestartsAndDamage) {
     if (step % 4 == 0) publisher.emplace(store_, options_);
     const Model model = step == 5 ? scrambled(trainer.model(), 2) : trainer.step();
     trained.load(model);
-    const auto in_turn = [&](Intake& intake) {
+    const auto streaming = [&](Intake& intake) {
       for (const Tensor& tensor : trained.view()) intake.add({tensor});
     };
-    const Published published = step % 3 == 1 ? publisher->publish(in_turn, step)
+    const Published published = step % 3 == 1 ? publisher->publish(streaming, step)
                                               : publisher->publish(trained.view(), step);
     EXPECT_EQ(published.digest, digest(model.view()));
     EXPECT_EQ(published.is_anchor, step == 0);
@@ -243,23 +243,6 @@ TEST_P(GpuStreams, AFailedAllocationFailsEveryRankAndPublishesNothing) {
   }
 }
 
-/// Weights that stay where they are.
-class Fixed final : public Mirror {
- public:
-  explicit Fixed(MutableWeights weights) : weights_(std::move(weights)) {}
-  MutableWeights attach(const std::vector<TensorInfo>&, const std::string&) override {
-    return weights_;
-  }
-  std::vector<std::string> read_back() override { return {}; }
-  std::function<void()> stage(const std::vector<std::string>&, const std::optional<Update>&,
-                              bool) override {
-    return {};
-  }
-
- private:
-  MutableWeights weights_;
-};
-
 TEST_P(GpuStreams, ABroadcastReachesAllRanksOrNone) {
   constexpr unsigned kRanks = 3;
   Trainer trainer;
@@ -276,8 +259,7 @@ TEST_P(GpuStreams, ABroadcastReachesAllRanksOrNone) {
   }
   const auto broadcast = [&] {
     return ranks.on_each([&](unsigned rank) {
-      Fixed own(models[rank].target());
-      rank == 0 ? ends[0].send(models[0].view()) : ends[rank].receive(own);
+      rank == 0 ? ends[0].send(models[0].view()) : ends[rank].receive(models[rank].target());
     });
   };
   models[0].load(trainer.model());

@@ -52,14 +52,5 @@ TEST(CudaDevice, NamesAGpuThatIsNotThere) {
   EXPECT_ERROR(stand_in(2), "^NotFound: there is no GPU 2; CUDA finds 2");
 }
 
-TEST(CudaDevice, LeavesReleasedStructuredBindingsAsTheyWere) {
-  const Bytes bytes(4);
-  const auto [info, data] = Tensor{{"w", DType::kF32, {1}}, bytes};
-  const auto [whole, offset, part] = Shard{info, 8, data};
-  EXPECT_EQ(whole.name, "w");
-  EXPECT_EQ(offset, 8);
-  EXPECT_EQ(part.data(), bytes.data());
-}
-
 }  // namespace
 }  // namespace weightpulse::test

@@ -3,7 +3,7 @@
 
 #include "support/gpu.h"
 #include "tensor/dtype.h"
-#include "tensor/panel.h"
+#include "tensor/strided_slice.h"
 
 namespace weightpulse::test {
 namespace {
@@ -12,13 +12,12 @@ namespace {
 class Shuffled {
  public:
   Shuffled(const TensorInfo& info, Random& random) : info_(info) {
-    const Extents tensor_strides = row_major(info.shape);
     const size_t axis = random() % 3;
     const uint64_t cut = 1 + random() % (info.shape[axis] - 1);
     uint64_t used = 0;
     for (const auto& [start, end] : {std::pair(uint64_t{0}, cut), {cut, info.shape[axis]}}) {
-      StridedBox box = {info.shape, nullptr, Extents(3), start * tensor_strides[axis],
-                        tensor_strides};
+      Placement box = {info.name, Extents(3), info.shape, nullptr, Extents(3)};
+      box.offset[axis] = start;
       box.shape[axis] = end - start;
       std::array order = {0, 1, 2};
       std::ranges::shuffle(order, random);
@@ -34,14 +33,17 @@ class Shuffled {
     const Bytes flat = model[info_.name];
     const unsigned unit = element_bytes(info_.dtype);
     for (size_t b = 0; b < boxes_.size(); ++b) {
-      const StridedBox& box = boxes_[b];
+      const Placement& box = boxes_[b];
       for (uint64_t n = 0; n < box.shape[0] * box.shape[1] * box.shape[2]; ++n) {
         const Extents index = {n / box.shape[2] / box.shape[1], n / box.shape[2] % box.shape[1],
                                n % box.shape[2]};
         const auto place = [&](const Extents& strides, uint64_t first) {
           return unit * std::inner_product(index.begin(), index.end(), strides.begin(), first);
         };
-        std::copy_n(&flat[place(box.tensor_strides, box.first)], unit,
+        const Extents in_tensor = row_major(info_.shape);
+        const uint64_t first = std::inner_product(box.offset.begin(), box.offset.end(),
+                                                  in_tensor.begin(), uint64_t{0});
+        std::copy_n(&flat[place(in_tensor, first)], unit,
                     &model[info_.name][place(box.strides, starts_[b])]);
       }
     }
@@ -49,7 +51,7 @@ class Shuffled {
   }
 
   MutableWeights seen_in(const MutableTensor& memory) const {
-    auto boxes = std::make_shared<std::vector<StridedBox>>(boxes_);
+    auto boxes = std::make_shared<std::vector<Placement>>(boxes_);
     for (size_t b = 0; b < boxes_.size(); ++b)
       (*boxes)[b].data = memory.data.data() + starts_[b] * element_bytes(info_.dtype);
     return {{info_, {}, memory.device, boxes}};
@@ -57,7 +59,7 @@ class Shuffled {
 
  private:
   TensorInfo info_;
-  std::vector<StridedBox> boxes_;
+  std::vector<Placement> boxes_;
   std::vector<uint64_t> starts_;
 };
 
@@ -117,18 +119,26 @@ TEST(StridedTensors, BoxesThatMissOrRepeatAnElementOrShareMemoryAreRefused) {
   model.add("w", DType::kU8, {4, 4});
   const Patch patch = anchor(model.view());
   uint8_t* data = model["w"].data();
-  const auto apply_to = [&](std::vector<StridedBox> boxes) {
-    const auto shared = std::make_shared<std::vector<StridedBox>>(std::move(boxes));
+  const auto apply_to = [&](std::vector<Placement> boxes) {
+    const auto shared = std::make_shared<std::vector<Placement>>(std::move(boxes));
     weightpulse::apply(patch, {{model.view().front().info, {}, nullptr, shared}});
   };
-  const StridedBox left = {{4, 2}, data, {2, 1}, 0, {4, 1}};
-  const auto right = [&](uint64_t first, size_t at) -> StridedBox {
-    return {{4, 2}, data + at, {2, 1}, first, {4, 1}};
+  const Placement left = {"w", {0, 0}, {4, 2}, data};
+  const auto right = [&](uint64_t first, size_t at) -> Placement {
+    return {"w", {0, first}, {4, 2}, data + at};
   };
   EXPECT_ERROR(apply_to({left, right(2, 8)}), "^no error");
-  for (const auto& boxes :
-       {std::vector<StridedBox>{}, {left}, {left, right(1, 8)}, {left, right(3, 8)}})
-    EXPECT_ERROR(apply_to(boxes), "^InvalidArgument.*each of its elements once");
+  EXPECT_ERROR(apply_to({}), "^InvalidArgument.*none holds 16 of its elements");
+  EXPECT_ERROR(apply_to({left}), "^InvalidArgument.*none holds 8 of its elements");
+  EXPECT_ERROR(apply_to({left, right(1, 8)}), R"(^InvalidArgument.*overlap at \[0, 1\])");
+  EXPECT_ERROR(apply_to({left, right(3, 8)}), "^SchemaMismatch.*reaches beyond");
+  const auto reshaped = [&](uint64_t half, const Extents& shape) -> Placement {
+    return {"w", {0, half, 0}, {4, 1, 2}, data + 8 * half, {}, nullptr, shape};
+  };
+  EXPECT_ERROR(apply_to({reshaped(0, {4, 2, 2}), reshaped(1, {4, 2, 2})}), "^no error");
+  EXPECT_ERROR(apply_to({left, reshaped(1, {4, 2, 2})}),
+               "^InvalidArgument.*differ in tensor_shape");
+  EXPECT_ERROR(apply_to({reshaped(0, {4, 3, 2})}), "^SchemaMismatch.*reaches beyond");
   EXPECT_ERROR(apply_to({left, right(2, 7)}), "^InvalidArgument.*overlap in memory");
 }
 

@@ -10,9 +10,9 @@ import torch
 import weightpulse as wp
 from support.runs import Run
 from support.weights import bits, clone
-from weightpulse._engines.boxes import boxes_of
 from weightpulse._engines.model import TracedModel
-from weightpulse._engines.settings import VARIABLE, choose_settings, fixed_settings
+from weightpulse._servers.settings import VARIABLE, choose_settings, fixed_settings
+from weightpulse._tracing.solver import boxes_of
 from weightpulse.torch import PlacedSubscriber, Placement
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-import api
 from support.programs import ROOT
 
 TOOLS = Path(sys.executable).parent
@@ -103,14 +102,11 @@ def test_a_clean_environment_gets_the_command_and_the_package(source, tmp_path, 
 
 
 def test_the_library_exports_what_the_headers_declare_and_nothing_else():
-    declared = {"Publisher::Delete::operator", "ShardedPublisher::Delete::operator"}
-    declared.add("ByteCount::operator unsigned long")
-    for each in api.cpp_declarations():
-        if found := re.search(
-            r"^(?:class|struct) (\w+)|(~?\w+|operator\S+?)\((?!\)>)",
-            re.sub(r"std::function<.*?\)>", "", each.text),
-        ):
-            declared.add("::".join(filter(None, [each.scope, found[1] or found[2]])))
+    headers = "".join(path.read_text() for path in ROOT.glob("include/weightpulse/*.h"))
+    classes = set(
+        re.findall(r"^(?:class|struct) (?:\[\[\w+]] )?(\w+) (?:final )?[{:]", headers, re.MULTILINE)
+    )
+    functions = set(re.findall(r"^\S.* (\w+)\(", headers, re.MULTILINE))
     symbols = run(
         "nm", "-DC", "--defined-only", "--just-symbols", ROOT / "build/release/libweightpulse.so"
     )
@@ -119,7 +115,8 @@ def test_the_library_exports_what_the_headers_declare_and_nothing_else():
         for symbol in symbols.splitlines()
     }
     assert {"Publisher::publish", "Group::together", "Error", "diff"} <= exported
-    assert exported - declared == set()
+    assert {name.partition("::")[0] for name in exported} - classes - functions == set()
+    assert [name for name in exported if re.search("::(Impl|State)", name)] == []
 
 
 def test_a_separate_cmake_project_finds_the_installed_library(tmp_path):

@@ -2,15 +2,15 @@
 
 import re
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import weightpulse
 from support import ggufs
+from support.manual import surroundings
 from support.programs import ROOT, isolated
-from support.weights import Trainer, bits
+from support.weights import bits
 
 # Other pages use the files that the quick start makes.
 MANUAL = sorted(ROOT.glob("docs/*.md"), key=lambda page: (page.stem != "quickstart", page))
@@ -24,25 +24,6 @@ PAGES = [
 def snippets(page, language):
     blocks = re.findall(r"^```(\S*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
     return [text for kind, text in blocks if re.fullmatch(language, kind)]
-
-
-def surroundings():
-    """What the pages take for granted."""
-    model, worker = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64).bfloat16()
-    optimizer, trainer, loaded = torch.optim.AdamW(model.parameters(), lr=1e-5), Trainer(), {}
-
-    def train(model):
-        model(torch.randn(64)).sum().backward()
-        optimizer.step()
-
-    return {
-        **{"weightpulse": weightpulse, "url": "stream", "step": 0, "steps": 3, "train": train},
-        **{"model": model, "worker": worker, "optimizer": optimizer},
-        **{"old": trainer.step(), "new": trainer.step(), "loaded": loaded},
-        "engine": SimpleNamespace(
-            load=lambda name, shape, positions, values: loaded.update({name: values})
-        ),
-    }
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])

@@ -50,7 +50,7 @@ class SimulatedRelay {
   };
 
   std::optional<Bytes> ask_upstream(const std::string& key, const ReadOptions& options) {
-    if (is_cut_off) throw StoreError("the upstream is away");
+    if (is_cut_off) throw StoreError("the upstream is unavailable");
     try {
       return view_of(world_, UnreliableStore::kPlain)->get(key, options);
     } catch (const Crash&) {

@@ -195,7 +195,7 @@ class Simulation {
       weightpulse::publish(
           Checkpoint::open(file), view_of(world_, UnreliableStore::kPlain), step,
           {.codec = world_.codec, .retention = world_.retention, .stream = World::options()},
-          anchor);
+          {.anchor = anchor});
     });
   }
 

@@ -67,15 +67,15 @@ class Taggers {
     TagOptions options = {.force = world_.pick(2) == 0, .stream = World::options()};
     const std::optional<Record> before = world_.record_at(key_of(name), "tag");
     if (before && world_.pick(3) == 0) {
-      options.step = before->version.step;
+      options.version.step = before->version.step;
     } else if (world_.pick(2) == 0) {
-      options.step = static_cast<int64_t>(world_.published.size() - 1 - world_.pick(3));
+      options.version.step = static_cast<int64_t>(world_.published.size() - 1 - world_.pick(3));
     }
     const std::vector<uint64_t>& writers = world_.tags.writers[key_of(name)];
     const auto earlier = static_cast<ptrdiff_t>(writers.size());
     int64_t step = 0;
     if (world_.survive([&] { step = tag(store, name, options).step; }) != World::kDone) return;
-    EXPECT_EQ(step, options.step.value_or(step));
+    EXPECT_EQ(step, options.version.step.value_or(step));
     world_.tags.promises[store->id()] = step;
     const auto is_own = [&](uint64_t writer) { return writer == store->id(); };
     if (!std::all_of(writers.begin() + earlier, writers.end(), is_own)) return;
@@ -97,7 +97,7 @@ class Taggers {
     if (!stored) return;
     try {
       Worker worker(world_.store, world_.weights, {{}, World::options()});
-      worker.subscriber.fetch_tag(name).commit();
+      worker.subscriber.fetch_current(Seconds(0), {.tag = name}).commit();
       ASSERT_EQ(worker.model, world_.published.at(stored->version.step));
     } catch (const NotFound& error) {
       ASSERT_TRUE(loses_objects || !is_owed) << error.what();

@@ -4,6 +4,7 @@
 
 #include "base/task.h"
 #include "simulation/world.h"
+#include "support/resharded.h"
 
 namespace weightpulse::test {
 
@@ -22,7 +23,8 @@ class SimulatedTrainer {
                                       .background = world_.pick(2) == 0,
                                       .keep_every_step = world_.pick(3) == 0,
                                       .retention = world_.retention,
-                                      .stream = World::options()};
+                                      .stream = World::options(),
+                                      .check_replicas = world_.pick(2) == 0};
     return on_each([&](unsigned rank) {
       const auto store =
           view_of(world_, world_.pick(2) == 0 ? UnreliableStore::kSlow : UnreliableStore::kPlain);
@@ -30,14 +32,13 @@ class SimulatedTrainer {
         alone_.emplace(store, options);
         return;
       }
-      const Ranks ranks = {rank, [this, rank](ByteView own) { return gather(rank, own); }};
-      publishers_[rank].emplace(store, ranks, options);
+      publishers_[rank].emplace(store, ranks_of(rank), options);
     });
   }
 
   World::Outcome publish(int64_t step, bool anchor) {
     const Model& model = world_.published.at(step);
-    const bool in_turn = world_.pick(3) == 0;
+    const bool streaming = world_.pick(3) == 0;
     return on_each([&](unsigned rank) {
       const auto give = [&](auto& intake, auto tensors) {
         for (; !tensors.empty(); tensors.pop_back()) {
@@ -47,14 +48,20 @@ class SimulatedTrainer {
       };
       Published done;
       if (alone_) {
-        done = in_turn ? alone_->publish([&](Intake& intake) { give(intake, model.view()); }, step,
-                                         anchor)
-                       : alone_->publish(model.view(), step, anchor);
+        done = streaming ? alone_->publish([&](Intake& intake) { give(intake, model.view()); },
+                                           step, {.anchor = anchor})
+                         : alone_->publish(model.view(), step, {.anchor = anchor});
+      } else if (holds_boxes_) {
+        Group group(ranks_of(rank));
+        std::optional<Resharded> own;
+        group.together([&] { own.emplace(group, model, boxes(model, rank)); });
+        if (own) done = publishers_[rank]->publish(own->tensors, step, {.anchor = anchor});
       } else {
-        done = in_turn ? publishers_[rank]->publish_in_turn(
-                             [&](ShardIntake& intake) { give(intake, shards(model, rank)); }, step,
-                             anchor)
-                       : publishers_[rank]->publish(shards(model, rank), step, anchor);
+        done = streaming
+                   ? publishers_[rank]->publish(
+                         [&](Intake& intake) { give(intake, shards(model, rank)); }, step,
+                         {.anchor = anchor})
+                   : publishers_[rank]->publish(shards(model, rank), step, {.anchor = anchor});
       }
       const InterruptScope uninterrupted({});
       EXPECT_EQ(done.digest, digest(model.view(), {1}));
@@ -98,6 +105,28 @@ class SimulatedTrainer {
     return own;
   }
 
+  /// Cuts the last axis of each tensor. Every rank holds the first column too, as a replica.
+  std::vector<Placement> boxes(const Model& model, unsigned rank) const {
+    std::vector<Placement> own;
+    for (const Tensor& tensor : model.view()) {
+      const Extents& shape = tensor.info.shape;
+      const auto cut = [&](size_t i) {
+        return 1 + (shape.back() - 1) * (i == 0 ? 0 : i > cuts_.size() ? 100 : cuts_[i - 1]) / 100;
+      };
+      for (const auto& [start, end] :
+           {std::pair<uint64_t, uint64_t>(0, 1), {cut(rank), cut(rank + 1)}}) {
+        own.push_back({tensor.info.name, Extents(shape.size()), shape});
+        own.back().offset.back() = start;
+        own.back().shape.back() = end - start;
+      }
+    }
+    return own;
+  }
+
+  Ranks ranks_of(unsigned rank) {
+    return {rank, [this, rank](ByteView own) { return gather(rank, own); }};
+  }
+
   std::vector<Bytes> gather(unsigned rank, ByteView own) {
     slots_[rank].assign(own.begin(), own.end());
     const uint64_t round = arrivals_++ / slots_.size();
@@ -127,6 +156,7 @@ class SimulatedTrainer {
   }
 
   World& world_;
+  const bool holds_boxes_ = world_.pick(3) == 0;
   std::vector<uint64_t> cuts_;  ///< Between the ranks, in percent.
   std::vector<Bytes> slots_;
   std::vector<Bytes> gathered_;

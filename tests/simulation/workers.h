@@ -53,8 +53,9 @@ class NamingWorker final : public SimulatedWorker {
         world_.record_at(key_names::numbered("versions", head->version.sequence - back));
     if (!wanted) return;
     const std::optional<Version> got = fetch(store, [&](Subscriber& subscriber) {
-      return world_.pick(3) == 0 ? subscriber.fetch_current(Seconds(0), wanted->version.step)
-                                 : subscriber.fetch_version(wanted->version.sequence);
+      return world_.pick(3) == 0
+                 ? subscriber.fetch_current(Seconds(0), {.step = wanted->version.step})
+                 : subscriber.fetch_current(Seconds(0), {.sequence = wanted->version.sequence});
     });
     EXPECT_EQ(got.value_or(wanted->version).step, wanted->version.step);
   }
@@ -93,8 +94,9 @@ class NamingWorker final : public SimulatedWorker {
     const std::string key = Taggers::key_of(name);
     const std::optional<Record> named = world_.record_at(key, "tag");
     const size_t writes = world_.tags.writers[key].size();
-    const std::optional<Version> got =
-        fetch(store, [&](Subscriber& subscriber) { return subscriber.fetch_tag(name); });
+    const std::optional<Version> got = fetch(store, [&](Subscriber& subscriber) {
+      return subscriber.fetch_current(Seconds(0), {.tag = name});
+    });
     if (!got || writes != world_.tags.writers[key].size()) return;
     EXPECT_EQ(got, named ? std::optional(named->version) : std::nullopt);
   }
@@ -184,8 +186,7 @@ class FolderWorker final : public SimulatedWorker {
     std::optional<Digest> expected = digest_of_folder(folder_);
     world_.survive([&] {
       const Version version =
-          sync_folder(view(), folder_, {.subscriber = options(), .in_place = held_ % 2 == 1})
-              .version;
+          sync(view(), folder_, {.subscriber = options(), .in_place = held_ % 2 == 1}).version;
       EXPECT_GE(version.sequence, std::exchange(held_, version.sequence));
       expected = digest(world_.truth(version).view(), {1});
     });
@@ -193,7 +194,7 @@ class FolderWorker final : public SimulatedWorker {
   }
 
   Digest settle() override {
-    sync(world_.store, folder_, options());
+    sync(world_.store, folder_, {.subscriber = options()});
     return digest_of_folder(folder_).value_or(Digest());
   }
 
@@ -229,7 +230,7 @@ class EngineWorker final : public SimulatedWorker {
     const uint64_t floor =
         options_.host_copy.empty() ? subscriber_->version().value_or(Version()).sequence : highest_;
     const std::optional<EngineUpdate> update =
-        subscriber_->fetch(Seconds(0), {.complete = world_.goes_wrong()});
+        subscriber_->fetch(Seconds(0), {}, world_.goes_wrong());
     if (!update) return;
     const Version version = update->info().version;
     EXPECT_GE(version.sequence, floor);

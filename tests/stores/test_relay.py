@@ -1,4 +1,4 @@
-"""A relay whose upstream is away or has gone back, or that is nearly full."""
+"""A relay whose upstream is unavailable or has gone back, or that is nearly full."""
 
 import contextlib
 import http.client
@@ -61,7 +61,7 @@ def test_a_worker_waits_for_what_the_relay_lacks(tmp_path, caplog):
         subscriber = wp.Subscriber(wp.open_store(relay.url, timeout=1), held := run.blank())
         cut_off(far, relay)
         assert [subscriber.fetch(timeout=0.1) for _ in range(3)] == [None] * 3
-        with pytest.raises(wp.StoreError, match="upstream is away"):
+        with pytest.raises(wp.StoreError, match="upstream is unavailable"):
             subscriber.sync()
         assert caplog.text.count("the relay lacks it") == 1
         far.before = lambda *_: None
@@ -94,7 +94,7 @@ def test_a_relay_that_is_cut_off_answers_for_no_tag(tmp_path):
         wp.untag(stream, "deleted")
         wp.tag(stream, "new")
         for name in ("moved", "deleted", "new"):
-            with pytest.raises(wp.StoreError, match="upstream is away"):
+            with pytest.raises(wp.StoreError, match="upstream is unavailable"):
                 wp.sync(wp.open_store(site.url, timeout=0.2), tmp_path / "after", tag=name)
 
 

@@ -14,8 +14,9 @@ void load(const EngineUpdate& update, Model& model) {
   });
 }
 
-EngineUpdate next(EngineSubscriber& subscriber, const Wanted& wanted = {}) {
-  return subscriber.fetch(Seconds(0), wanted)
+EngineUpdate next(EngineSubscriber& subscriber, const VersionSelector& version = {},
+                  bool complete = false) {
+  return subscriber.fetch(Seconds(0), version, complete)
       .value();  // NOLINT(bugprone-unchecked-optional-access)
 }
 
@@ -61,8 +62,7 @@ TEST_P(Engine, GivesWholeTensorsWhereItCan) {
   } else {
     EXPECT_ERROR(next(subscriber).whole("layer.weight"), "InvalidArgument.*host_copy");
   }
-  EXPECT_TRUE(next(subscriber, {.complete = true}).whole("layer.weight").values ==
-              newest["layer.weight"]);
+  EXPECT_TRUE(next(subscriber, {}, true).whole("layer.weight").values == newest["layer.weight"]);
 }
 
 TEST_P(Engine, HoldsNoVersionAfterAFailedWriteAndThenGetsEverything) {
@@ -83,10 +83,10 @@ TEST_P(Engine, RanksAgreeOnANamedVersion) {
   const std::vector<Model> models = train(publisher, trainer, 4);
   EngineSubscriber subscriber(store, options());
   for (const uint64_t sequence : {2, 3, 1, 4}) {
-    load(next(subscriber, {sequence}), engine);
+    load(next(subscriber, {.sequence = sequence}), engine);
     EXPECT_EQ(engine, models[sequence - 1]);
   }
-  EXPECT_ERROR(subscriber.fetch(Seconds(0), {5}), "NotFound");
+  EXPECT_ERROR(subscriber.fetch(Seconds(0), {.sequence = 5}), "NotFound");
 }
 
 TEST_P(Engine, NoticesAReplacedStreamAtTheSameNumber) {
@@ -95,7 +95,7 @@ TEST_P(Engine, NoticesAReplacedStreamAtTheSameNumber) {
   load(next(subscriber), engine);
   for (const std::string& key : keys_of(*store)) store->remove(key);
   Publisher(store, {.codec = GetParam()}).publish(trainer.step().view(), 0);
-  EXPECT_ERROR(subscriber.fetch(Seconds(0), {1}), "Conflict.*another stream");
+  EXPECT_ERROR(subscriber.fetch(Seconds(0), {.sequence = 1}), "Conflict.*another stream");
 }
 
 TEST_P(Engine, CarriesEveryWidthOfElement) {
@@ -199,7 +199,8 @@ TEST(HostCopy, NeverFollowsAStoreBackwards) {
   store->put("head", BlobView(old_head));
   EXPECT_ERROR(sync(store, folder / "copy"), "TrustError.*rollback");
   EXPECT_ERROR(EngineSubscriber(store, options).fetch(), "TrustError.*rollback");
-  EXPECT_ERROR(EngineSubscriber(store, options).fetch(Seconds(0), {2}), "TrustError.*rollback");
+  EXPECT_ERROR(EngineSubscriber(store, options).fetch(Seconds(0), {.sequence = 2}),
+               "TrustError.*rollback");
   EXPECT_ERROR(lagging.fetch(), "TrustError.*rollback");
   EXPECT_EQ(digest(Checkpoint::open(folder / "copy")), digest(trainer.model().view()));
 

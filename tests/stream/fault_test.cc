@@ -190,7 +190,7 @@ TEST_F(Faults, PatchesPassAnAnchorThatIsStillUploading) {
   EXPECT_EQ(std::ranges::count(verify(store).links, 0, &Link::start), 2);
 }
 
-TEST_F(Faults, NoFailureOfBackgroundUpkeepGoesUnreported) {
+TEST_F(Faults, NoFailureOfBackgroundMaintenanceGoesUnreported) {
   for (const bool can_warn : {true, false}) {
     std::string warnings;
     const auto warn = [&](const std::string& message) {
@@ -204,7 +204,7 @@ TEST_F(Faults, NoFailureOfBackgroundUpkeepGoesUnreported) {
     link->before = [](std::string_view call, const std::string& key) {
       if (call == "list" && key == "objects") throw std::runtime_error("not an Error");
     };
-    publisher.publish(trainer.step().view(), 1, true);
+    publisher.publish(trainer.step().view(), 1, {.anchor = true});
     EXPECT_ERROR(publisher.flush(), can_warn ? "no error" : "the log is full");
     EXPECT_EQ(warnings.ends_with("not an Error"), can_warn);
     EXPECT_EQ(newest(), trainer.model());

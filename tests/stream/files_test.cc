@@ -84,17 +84,16 @@ TEST_F(ProvedFiles, WeightsThatNeedNoWriteAreProvedAgainIfTheHookChangesThem) {
   sync(store, scratch / "newest");
   fs::rename(file, scratch / "first");
   fs::copy_file(scratch / "newest" / kWeightsName, file);
-  sync_folder(store, folder,
-              {.hooks = {.before_command = concat("mv ", scratch / "first", " ", file)}});
+  sync(store, folder, {.hooks = {.before_command = concat("mv ", scratch / "first", " ", file)}});
   EXPECT_EQ(digest(Checkpoint::open(folder)), digest(trainer.model().view()));
 }
 
 TEST_F(ProvedFiles, ADamagedNoteCannotOpenTheWayForARollback) {
   const SubscriberOptions trusting = {.stream = {.trust = {scratch / "run.pub"}}};
-  sync(store, folder, trusting);
+  sync(store, folder, {.subscriber = trusting});
   store->put("head", BlobView(read_key(*store, "versions/000000000001")));
   replace_file(folder / ".weightpulse.json", as_bytes("{"));
-  EXPECT_ERROR(sync(store, folder, trusting), "TrustError.*is damaged");
+  EXPECT_ERROR(sync(store, folder, {.subscriber = trusting}), "TrustError.*is damaged");
   EXPECT_ERROR(EngineSubscriber(store, {.host_copy = folder, .subscriber = trusting}).fetch(),
                "TrustError.*is damaged");
   EXPECT_EQ(digest(Checkpoint::open(folder)), digest(trainer.model().view()));

@@ -1,3 +1,5 @@
+#include <weightpulse/internal/access.h>
+
 #include "base/clock.h"
 #include "base/text.h"
 #include "store/stores.h"
@@ -17,14 +19,14 @@ Report report_of(const std::string& name, uint64_t sequence) {
   return {{name, sequence}, "ab", wall_time(), wall_time()};
 }
 
-std::vector<WorkerStatus> workers_on(const Board& board) {
-  return workers_of(judge_reports(board.reports(), nullptr));
+std::vector<WorkerStatus> workers_on(const WorkerRegistry& registry) {
+  return workers_of(judge_reports(registry.reports(), nullptr));
 }
 
 void put_reports(Store& store, const std::string& key, const std::vector<Report>& reports) {
-  Board board;
-  for (const Report& report : reports) board.add(report);
-  store.put(key, BlobView(board.encode()));
+  WorkerRegistry registry;
+  for (const Report& report : reports) registry.add(report);
+  store.put(key, BlobView(registry.encode()));
 }
 
 auto is_worker(uint64_t sequence, const std::string& error = "") {
@@ -33,38 +35,39 @@ auto is_worker(uint64_t sequence, const std::string& error = "") {
                Field(&WorkerStatus::error, error.empty() ? Text("") : Text(HasSubstr(error))));
 }
 
-TEST(Board, KeepsTheNewestReportUntilItExpires) {
+TEST(WorkerRegistry, KeepsTheNewestReportUntilItExpires) {
   SimulatedClock clock;
-  Board board;
+  WorkerRegistry registry;
   const Report early = report_of("a", 5);
   clock.now += 1;
-  EXPECT_TRUE(board.add(report_of("a", 3)));
-  EXPECT_FALSE(board.add(early));
+  EXPECT_TRUE(registry.add(report_of("a", 3)));
+  EXPECT_FALSE(registry.add(early));
   clock.now += 20;
-  EXPECT_TRUE(board.add(report_of("b", 7)));
-  EXPECT_THAT(workers_on(board),
+  EXPECT_TRUE(registry.add(report_of("b", 7)));
+  EXPECT_THAT(workers_on(registry),
               ElementsAre(Field(&WorkerStatus::lag, 4), Field(&WorkerStatus::lag, 0)));
   clock.now += 11;
-  EXPECT_THAT(workers_on(board), ElementsAre(Field(&WorkerStatus::name, "b")));
-  EXPECT_FALSE(board.add(report_of("b", 7)));
+  EXPECT_THAT(workers_on(registry), ElementsAre(Field(&WorkerStatus::name, "b")));
+  EXPECT_FALSE(registry.add(report_of("b", 7)));
   clock.now += 29;
-  EXPECT_EQ(workers_on(board).size(), 1);
+  EXPECT_EQ(workers_on(registry).size(), 1);
 }
 
-TEST(Board, CorrectsTheClockOfWhoeverHasJustSentIt) {
+TEST(WorkerRegistry, CorrectsTheClockOfWhoeverHasJustSentIt) {
   SimulatedClock clock;
-  Board board;
-  board.add(report_of("a", 1));
+  WorkerRegistry registry;
+  registry.add(report_of("a", 1));
   clock.now += 10;
-  const Bytes sent = board.encode();
+  const Bytes sent = registry.encode();
   clock.now -= 3600;
-  EXPECT_THAT(workers_on(Board::decode(sent, false)), ElementsAre(is_worker(1, "clock is wrong")));
-  EXPECT_THAT(workers_on(Board::decode(sent, true)),
+  EXPECT_THAT(workers_on(WorkerRegistry::decode(sent, false)),
+              ElementsAre(is_worker(1, "clock is wrong")));
+  EXPECT_THAT(workers_on(WorkerRegistry::decode(sent, true)),
               ElementsAre(Field(&WorkerStatus::silence, Seconds(10))));
 }
 
-TEST(Board, IsBoundedAndFitsItsLimitWhenFull) {
-  Board board;
+TEST(WorkerRegistry, IsBoundedAndFitsItsLimitWhenFull) {
+  WorkerRegistry registry;
   for (size_t i = 0; i < kMaxWorkers + 5; ++i) {
     Report report =
         report_of(concat(10'000 + i, std::string(kMaxWorkerNameBytes - 5, '"')), UINT64_MAX);
@@ -76,34 +79,35 @@ TEST(Board, IsBoundedAndFitsItsLimitWhenFull) {
     report.digest.assign(64, 'a');
     report.id.assign(2 * kWorkerIdBytes, 'a');
     report.has_ended = true;
-    board.add(report);
+    registry.add(report);
   }
-  EXPECT_EQ(workers_on(Board::decode(board.encode(), true)).size(), kMaxWorkers);
+  EXPECT_EQ(workers_on(WorkerRegistry::decode(registry.encode(), true)).size(), kMaxWorkers);
 }
 
-TEST(Board, PassesOnThatItWasFullUntilTheExtraWorkersExpire) {
+TEST(WorkerRegistry, PassesOnThatItWasFullUntilTheExtraWorkersExpire) {
   SimulatedClock clock;
-  Board board;
+  WorkerRegistry registry;
   const auto hear_from = [&](size_t count) {
-    for (size_t i = 0; i < count; ++i) board.add(report_of(concat(i), 1));
+    for (size_t i = 0; i < count; ++i) registry.add(report_of(concat(i), 1));
   };
   const auto overflows_at_a_relay = [&] {
-    Board relay;
-    relay.add(Board::decode(board.encode(), true));
-    return std::ranges::any_of(Board::decode(relay.encode(), true).reports(), &Report::is_overflow);
+    WorkerRegistry relay;
+    relay.add(WorkerRegistry::decode(registry.encode(), true));
+    return std::ranges::any_of(WorkerRegistry::decode(relay.encode(), true).reports(),
+                               &Report::is_overflow);
   };
   hear_from(kMaxWorkers);
   EXPECT_FALSE(overflows_at_a_relay());
-  EXPECT_TRUE(board.add(report_of("extra", 1)));
+  EXPECT_TRUE(registry.add(report_of("extra", 1)));
   clock.now += 20;
   hear_from(kMaxWorkers);
   EXPECT_TRUE(overflows_at_a_relay());
   clock.now += 11;
   EXPECT_FALSE(overflows_at_a_relay());
-  EXPECT_EQ(board.reports().size(), kMaxWorkers);
+  EXPECT_EQ(registry.reports().size(), kMaxWorkers);
 }
 
-TEST(Board, ShowsMalformedKeysAndTidiesExpiredOnes) {
+TEST(WorkerRegistry, ShowsMalformedKeysAndTidiesExpiredOnes) {
   SimulatedClock clock;
   const auto store = memory_store();
   for (size_t i = 0; i < 2 * kMaxWorkers + 1; ++i)
@@ -120,27 +124,27 @@ TEST(Board, ShowsMalformedKeysAndTidiesExpiredOnes) {
   const auto unreadable = is_worker(0, "cannot be read (CorruptData)");
   const auto expected =
       ElementsAre(Field(&WorkerStatus::name, "new"), unreadable, unreadable, unreadable);
-  EXPECT_THAT(workers_on(read_board(no_deleting, true)), expected);
-  EXPECT_THAT(workers_on(read_board(*store, true)), expected);
+  EXPECT_THAT(workers_on(read_registry(no_deleting, true)), expected);
+  EXPECT_THAT(workers_on(read_registry(*store, true)), expected);
   EXPECT_EQ(store->list("workers").size(), 4);
 }
 
-TEST(Board, NamesakesCountAsTheOneFurthestBehindUnlessThatHasEnded) {
+TEST(WorkerRegistry, NamesakesCountAsTheOneFurthestBehindUnlessThatHasEnded) {
   struct Life {
     uint64_t sequence;
     bool has_ended;
   };
   const auto judged = [](const std::vector<Life>& lives) {
     SimulatedClock clock;
-    Board board;
+    WorkerRegistry registry;
     for (const auto [sequence, has_ended] : lives) {
       Report report = report_of("w", sequence);
       report.id = concat(sequence, sequence);
       report.has_ended = has_ended;
-      board.add(report);
+      registry.add(report);
       clock.now += 1;
     }
-    return workers_on(Board::decode(board.encode(), true));
+    return workers_on(WorkerRegistry::decode(registry.encode(), true));
   };
   EXPECT_THAT(judged({{1, false}, {2, false}}), ElementsAre(is_worker(1, "2 workers share")));
   EXPECT_THAT(judged({{2, false}, {1, false}}), ElementsAre(is_worker(1, "2 workers share")));
@@ -200,9 +204,9 @@ TEST_F(Reports, AWorkerWhoseClockIsWrongStillHoldsTheTrainerBack) {
     {
       SimulatedClock clock;
       behind.heard = clock.now = now + skew;
-      Board board;
-      board.add(behind);
-      store->put("workers/skewed", BlobView(board.encode(Seconds(std::max(0.0, -skew)))));
+      WorkerRegistry registry;
+      registry.add(behind);
+      store->put("workers/skewed", BlobView(registry.encode(Seconds(std::max(0.0, -skew)))));
     }
     EXPECT_FALSE(publisher.wait_for(3, {}, at_once));
     EXPECT_EQ(publisher.workers().size(), 2);
@@ -326,7 +330,7 @@ TEST_F(Reports, AWorkerThatIsBehindIsNotHiddenByItsNamesake) {
   live.subscriber.sync();
   const auto held = [&] {
     std::multiset<uint64_t> sequences;
-    for (const Report& report : read_board(*store).reports())
+    for (const Report& report : read_registry(*store).reports())
       sequences.insert(report.worker.sequence);
     return sequences;
   };
@@ -342,13 +346,13 @@ TEST_F(Reports, AWorkerThatIsBehindIsNotHiddenByItsNamesake) {
 
 TEST_F(Reports, EverySyncOfAFolderIsOneWorker) {
   const TemporaryFolder folder;
-  sync(store, folder / "a", {.name = "w"});
+  sync(store, folder / "a", {.subscriber = {.name = "w"}});
   train(publisher, trainer, 1, 2);
-  sync(store, folder / "./a/", {.name = "w"});
+  sync(store, folder / "./a/", {.subscriber = {.name = "w"}});
   EXPECT_THAT(publisher.workers(), ElementsAre(is_worker(3)));
   EXPECT_EQ(store->list("workers").size(), 1);
   train(publisher, trainer, 1, 3);
-  sync(store, folder / "b", {.name = "w"});
+  sync(store, folder / "b", {.subscriber = {.name = "w"}});
   EXPECT_THAT(publisher.workers(), ElementsAre(is_worker(3, "2 workers share")));
 }
 
@@ -379,7 +383,7 @@ TEST_F(Reports, AWorkerNeverKeepsAnUndoneVersionInSilence) {
   const Digest fourth = newest_digest();
   worker.subscriber.fetch().value().commit();
   EXPECT_EQ(digest(worker.model.view()), fourth);
-  EXPECT_EQ(level.fetch(at_once, {4}).value().info().version.digest, fourth);
+  EXPECT_EQ(level.fetch(at_once, {.sequence = 4}).value().info().version.digest, fourth);
 
   const Bytes head = read_key(*store, "head");
   store->put("head", BlobView(undone_head));
@@ -389,9 +393,9 @@ TEST_F(Reports, AWorkerNeverKeepsAnUndoneVersionInSilence) {
   const std::string key = "versions/000000000004";
   const Bytes record = read_key(*store, key);
   store->remove(key);
-  EXPECT_ERROR(std::ignore = passed.fetch(at_once, {4}), "NotFound");
+  EXPECT_ERROR(std::ignore = passed.fetch(at_once, {.sequence = 4}), "NotFound");
   store->put(key, BlobView(record));
-  EXPECT_EQ(passed.fetch(at_once, {4}).value().info().version.digest, fourth);
+  EXPECT_EQ(passed.fetch(at_once, {.sequence = 4}).value().info().version.digest, fourth);
 }
 
 TEST(Fleet, EveryRankGetsTheSameAnswers) {
@@ -406,7 +410,8 @@ TEST(Fleet, EveryRankGetsTheSameAnswers) {
     if (rank == 2) worker.subscriber.sync(Seconds(30));
     EXPECT_TRUE(publisher.wait_for(1, 1, Seconds(30)));
     EXPECT_THAT(publisher.workers(), ElementsAre(Field(&WorkerStatus::sequence, 1)));
-    publisher.publish(cluster.shards(trainer.model(), rank), 1, false, concat("[", rank, "]"));
+    publisher.publish(cluster.shards(trainer.model(), rank), 1,
+                      {.metadata = concat("[", rank, "]")});
     EXPECT_EQ(publisher.flush().value_or(Version()).metadata, "[0]");
   }),
               kAllFine);
@@ -422,7 +427,8 @@ TEST(Fleet, ACallThatFailsGivesItsReportTimeToArrive) {
   };
   Worker worker(store, trainer.model(), {.name = "w"});
   const auto started = Clock::now();
-  EXPECT_ERROR(std::ignore = worker.subscriber.fetch_tag("absent"), "NotFound");
+  EXPECT_ERROR(std::ignore = worker.subscriber.fetch_current(Seconds(0), {.tag = "absent"}),
+               "NotFound");
   // On a busy machine, the call may have run out of that time.
   if (Clock::now() - started < Seconds(0.25)) {
     EXPECT_THAT(status(store).workers, ElementsAre(is_worker(0, "NotFound")));
@@ -445,7 +451,7 @@ TEST(Fleet, RanksThatComeEarlyDoNotHoldUpTheUploadThatALateRankAwaits) {
       if (rank == 1) {
         pause_for(Seconds(0.5));
         is_open = true;
-        EXPECT_NO_THROW(worker.subscriber.fetch_version(2, Seconds(10)).commit());
+        EXPECT_NO_THROW(worker.subscriber.fetch_current(Seconds(10), {.sequence = 2}).commit());
       }
       if (!flushes) std::ignore = cluster.publisher(rank).wait_for(2, 1, Seconds(0));
       cluster.publisher(rank).flush();
@@ -486,7 +492,7 @@ TEST(Fleet, AWorkerThatCannotReportStillSyncs) {
     worker.subscriber.sync();
     EXPECT_EQ(worker.model, trainer.model());
   }
-  worker.subscriber.stop_download();
+  Internal::stop_download(worker.subscriber);
   EXPECT_THAT(worker.warnings, testing::MatchesRegex("cannot report[^\n]*forbidden\n"));
 }
 
@@ -497,16 +503,6 @@ TEST(Fleet, AProbeFailsOnceNothingMoves) {
   EXPECT_ERROR(asker->get("health", {}), "503");
   probe.watching({}).progress("following", 1, 1);
   EXPECT_TRUE(asker->get("health", {}));
-}
-
-TEST(Released, StructuredBindingsGiveTheFieldsOfTheRelease) {
-  Synced synced = {{7}};
-  auto& [version, bytes, patches, from_anchor, repaired] = synced;
-  bytes = 3;
-  const auto [sequence, digest, step, time] = version;
-  const auto& [a, b, c, d, e, f, g, elements] = Published{.elements = 5};
-  const auto [id, tensors, versions, links, dense, join, is_signed, is_encrypted] = StreamInfo{"x"};
-  EXPECT_EQ(std::tuple(sequence, synced.bytes, elements, id), std::tuple(7, 3, 5, "x"));
 }
 
 }  // namespace

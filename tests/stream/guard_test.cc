@@ -77,7 +77,7 @@ __attribute__((no_sanitize("thread"))) void scribble(volatile uint8_t* bytes, si
 TEST_F(Guards, WeightsThatChangeWhileTheyAreReadAreNamedAsTheCause) {
   Bytes weights(1 << 20);
   const Weights view = {{{"w", DType::kBF16, {weights.size() / 2}}, weights}};
-  publisher.publish(view, 1, true);
+  publisher.publish(view, 1, {.anchor = true});
   std::atomic<bool> stop = false;
   std::thread optimizer([&] { scribble(weights.data(), weights.size(), stop); });
   std::string error = "no error";
@@ -94,7 +94,8 @@ TEST_F(Guards, ARecordMustBeTheOneThatItsSuccessorNames) {
   Record record = parse_record(unseal(read_key(*inner, kSecond), Keyring({}), "").body, "");
   record.version.step = 77;
   inner->put(kSecond, BlobView(seal(to_json(record), Keyring({}))));
-  EXPECT_ERROR(Worker(inner, models[0]).subscriber.sync(Seconds(0), 77), "TrustError.*successor");
+  EXPECT_ERROR(Worker(inner, models[0]).subscriber.sync(Seconds(0), {.step = 77}),
+               "TrustError.*successor");
 }
 
 TEST_F(Guards, ACopyOfTheCatalogThatWentBackHidesNoAnchor) {

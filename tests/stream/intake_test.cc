@@ -3,7 +3,7 @@
 namespace weightpulse::test {
 namespace {
 
-class InTurn : public testing::Test {
+class Streaming : public testing::Test {
  protected:
   Published publish(Weights tensors) {
     std::ranges::reverse(tensors);
@@ -28,7 +28,7 @@ class InTurn : public testing::Test {
   Trainer trainer{700'000};
 };
 
-TEST_F(InTurn, TensorsGiveTheSamePatchAsAllAtOnce) {
+TEST_F(Streaming, TensorsGiveTheSamePatchAsAllAtOnce) {
   Publisher plain(memory_store());
   for (int step = 0; step < 3; ++step) {
     const Published expected = plain.publish(trainer.step().view(), step);
@@ -39,7 +39,7 @@ TEST_F(InTurn, TensorsGiveTheSamePatchAsAllAtOnce) {
   }
 }
 
-TEST_F(InTurn, AMissingOrRepeatedTensorPublishesNothing) {
+TEST_F(Streaming, AMissingOrRepeatedTensorPublishesNothing) {
   const Model first = trainer.step();
   publish(first.view());
   Weights tensors = trainer.step().view();
@@ -52,7 +52,7 @@ TEST_F(InTurn, AMissingOrRepeatedTensorPublishesNothing) {
   expect_head(trainer.model());
 }
 
-TEST_F(InTurn, TensorsMayBeTiedAndUntiedWithoutAnAnchor) {
+TEST_F(Streaming, TensorsMayBeTiedAndUntiedWithoutAnAnchor) {
   Model model;
   model.add("a", DType::kU8, {100'000});
   model = scrambled(model, 1);
@@ -69,27 +69,6 @@ TEST_F(InTurn, TensorsMayBeTiedAndUntiedWithoutAnAnchor) {
   EXPECT_EQ(Publisher(watched).publish(tied, 2).changed, 1);
   EXPECT_LT(watched->read_bytes, 50'000);
   --model["b"][5];
-  expect_head(model);
-}
-
-TEST_F(InTurn, ChangesBuildOnTheLastStep) {
-  Model model;
-  model.add("w", DType::kU16, {900'000});
-  const Digest first = publish(model.view()).digest;
-  const auto change = [&](const std::vector<int64_t>& positions, const Bytes& values) {
-    return publisher.publish(
-        [&](Intake& intake) {
-          EXPECT_EQ(intake.base(), first);
-          intake.add_changes("w", positions, values);
-        },
-        1);
-  };
-  EXPECT_ERROR(change({5, 5}, {1, 2, 3, 4}), "InvalidArgument.*rising");
-  EXPECT_ERROR(change({900'000}, {1, 2}), "InvalidArgument.*within");
-  EXPECT_ERROR(change({5}, {1}), "InvalidArgument");
-  EXPECT_EQ(change({0, 899'999}, {1, 0, 0, 2}).changed, 2);
-  model["w"].front() = 1;
-  model["w"].back() = 2;
   expect_head(model);
 }
 

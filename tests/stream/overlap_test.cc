@@ -42,7 +42,7 @@ class Overlap : public testing::TestWithParam<bool> {
   }
   void publish(bool anchor = false) {
     Publisher publisher(store_, {.stream = options()});
-    publisher.publish(model_.view(), 0, anchor);
+    publisher.publish(model_.view(), 0, {.anchor = anchor});
     publisher.flush();
   }
   std::vector<ObjectRef> parts() const {
@@ -181,7 +181,7 @@ TEST(PeriodicAnchor, IsEncodedBesideThePatchesBehindIt) {
   const auto step = [&] {
     for (const auto& [name, tensor] : trainer.step().tensors) model[name] = tensor.bytes;
     const uint64_t sequence = publisher.publish(versions.emplace_back(model).view(), 0).sequence;
-    worker.subscriber.fetch_version(sequence, Seconds(30)).commit();
+    worker.subscriber.fetch_current(Seconds(30), {.sequence = sequence}).commit();
   };
   step();
   for (anchors = 1; anchors == 1;) step();
@@ -194,7 +194,7 @@ TEST(PeriodicAnchor, IsEncodedBesideThePatchesBehindIt) {
   const Link anchor = links.at(0);
   EXPECT_LE(anchor.end + 2, versions.size());
   Worker late(store, model);
-  const StreamUpdate update = late.subscriber.fetch_version(anchor.end);
+  const StreamUpdate update = late.subscriber.fetch_current(Seconds(0), {.sequence = anchor.end});
   update.commit();
   EXPECT_EQ(update.info().patches, 0);
   EXPECT_EQ(late.model, versions[anchor.end - 1]);

@@ -1,3 +1,5 @@
+#include <weightpulse/history.h>
+
 #include "support/placed_run.h"
 
 namespace weightpulse::test {
@@ -79,7 +81,8 @@ TEST(Placed, RefusesBoxesThatDoNotFitBeforeItWrites) {
       {[](PlacedRun& run) { ++run.ranks[1]->boxes[0].placement.offset[0]; },
        "SchemaMismatch.*beyond"},
       {[](PlacedRun& run) { run.ranks[1]->boxes[0].placement.tensor = "k"; }, "no tensor \"k"},
-      {[](PlacedRun& run) { run.ranks[1]->boxes[0].placement.strides[0] = 0; }, "lacks memory"},
+      {[](PlacedRun& run) { run.ranks[1]->boxes[0].placement.strides[0] = 0; },
+       "overlap in memory"},
       {[](PlacedRun& run) { run.ranks[1]->boxes[0].placement.offset = {}; }, "for each axis"},
       {[](PlacedRun& run) { run.model.add("more", DType::kU8, {1}); }, "\"more\", which no rank"},
       {[](PlacedRun& run) { run.ranks[0]->lists.transformed = {"q"}; }, "need proof"}};
@@ -227,6 +230,44 @@ TEST(Traced, FailsOnAllRanksAndThenLoadsEverything) {
   EXPECT_FALSE(run.holds_version());
   run.ranks[1]->after_write = [] {};
   EXPECT_THAT(run.follow(), testing::StartsWith("complete"));
+}
+
+TEST(PlacedRanks, TakeATagWhoseVersionWasPrunedOrAStep) {
+  PlacedRun run(2, Codec::kAbsolute);
+  run.add_layer();
+  run.publish();
+  const Model best = run.model;
+  tag(run.store, "best");
+  for (int step = 0; step < 40; ++step) run.step(1);
+  for (int round = 0; round < 2; ++round) prune(run.store, {1, 1, Seconds(0)});
+  ASSERT_GT(inspect(run.store).versions.front().sequence, 1);
+  run.follow();
+
+  const Model newest = std::exchange(run.model, best);
+  run.wanted = {.tag = "best"};
+  EXPECT_THAT(run.follow(), testing::HasSubstr("anchor"));
+  EXPECT_EQ(run.follow(), "empty");
+  run.model = newest;
+  run.wanted = {.step = 0};
+  EXPECT_THAT(run.follow(), testing::StartsWith("in place"));
+  run.wanted = {.tag = "absent"};
+  EXPECT_THAT(run.update(), testing::Each(testing::StartsWith("NotFound")));
+}
+
+TEST(PlacedRanks, AreNotRepairedForEverIfSomethingKeepsAlteringThem) {
+  PlacedRun run(2, Codec::kAbsolute);
+  run.add_layer();
+  run.publish();
+  run.follow();
+  int repairs = 0;
+  std::vector<std::string> errors;
+  for (; repairs < 20; ++repairs) {
+    ++run.ranks[1]->boxes[0].bytes[0];
+    errors = run.update();
+    if (errors[0] != "no error") break;
+  }
+  EXPECT_EQ(repairs, 8);
+  EXPECT_THAT(errors, testing::Each(testing::StartsWith("BaseMismatch")));
 }
 
 }  // namespace

@@ -52,7 +52,8 @@ class RolledBack : public testing::Test {
   /// "right", "wrong", or the error, for a new worker that asks for a version.
   std::string outcome(const std::shared_ptr<Store>& from, uint64_t sequence) {
     Worker worker(from, models[0]);
-    std::string error = error_of([&] { worker.subscriber.fetch_version(sequence).commit(); });
+    std::string error = error_of(
+        [&] { worker.subscriber.fetch_current(Seconds(0), {.sequence = sequence}).commit(); });
     if (error != "no error") return error;
     return worker.model == models[sequence - 1] ? "right" : "wrong";
   }
@@ -69,7 +70,8 @@ TEST_F(RolledBack, EveryVersionIsReachedThroughACacheOfLostRecords) {
     for (uint64_t sequence = 1; sequence <= 10; ++sequence)
       EXPECT_EQ(outcome(cache, sequence), "right") << sequence;
   }
-  EXPECT_ERROR(Worker(cache, models[0]).subscriber.sync(Seconds(0), 51), "no version at step 51");
+  EXPECT_ERROR(Worker(cache, models[0]).subscriber.sync(Seconds(0), {.step = 51}),
+               "no version at step 51");
 }
 
 TEST_F(RolledBack, AGapInTheChainLetsNoLostRecordThrough) {
@@ -85,7 +87,7 @@ TEST_F(RolledBack, ACacheThatNeverAsksAgainGivesErrors) {
     EXPECT_THAT(outcome(cache, sequence), testing::ContainsRegex("TrustError.*successor"));
 }
 
-TEST_F(RolledBack, UpkeepThatBeganBeforeChangesNothing) {
+TEST_F(RolledBack, MaintenanceThatBeganBeforeChangesNothing) {
   merge(lost, {.anchor = true});
   const std::vector<std::string> keys = keys_of(*store);
   const auto restored = std::make_shared<WatchedStore>(lost);

@@ -102,16 +102,16 @@ TEST_P(Sharded, AFaultOnOneRankIsThrownOnAllAndTheNextStepCarriesOn) {
   }
 }
 
-TEST_P(Sharded, ShardsThatComeInTurnGiveTheSamePatches) {
+TEST_P(Sharded, ShardsThatAreStreamedGiveTheSamePatches) {
   Trainer trainer(700'000);
   Cluster at_once(size(), memory_store(), options());
-  Cluster in_turn(size(), store, options());
+  Cluster streaming(size(), store, options());
   for (int step = 0; step < 3; ++step) {
     ASSERT_THAT(at_once.publish(trainer.step(), step), kAllFine);
-    ASSERT_THAT(in_turn.publish_in_turn(trainer.model(), step), kAllFine);
-    EXPECT_EQ(in_turn.last.bytes, at_once.last.bytes);
+    ASSERT_THAT(streaming.publish_streaming(trainer.model(), step), kAllFine);
+    EXPECT_EQ(streaming.last.bytes, at_once.last.bytes);
   }
-  ASSERT_THAT(in_turn.flush(), kAllFine);
+  ASSERT_THAT(streaming.flush(), kAllFine);
   EXPECT_EQ(verify(store).versions.back().digest, digest(trainer.model().view()));
 }
 
@@ -149,9 +149,10 @@ TEST(Ranks, FailTogetherWhateverIsThrownAndWherever) {
   };
   for (const std::function<void()>& fail :
        std::vector<std::function<void()>>{[] { throw std::bad_alloc(); }, [] { throw 7; }}) {
-    expect_failure_and_recovery(cluster.publish_in_turn(trainer.step(), ++step, [&](unsigned rank) {
-      if (rank == 1) fail();
-    }));
+    expect_failure_and_recovery(
+        cluster.publish_streaming(trainer.step(), ++step, [&](unsigned rank) {
+          if (rank == 1) fail();
+        }));
     cluster.stores[1]->before = [&](std::string_view, const std::string&) { fail(); };
     expect_failure_and_recovery(cluster.publish(trainer.step(), ++step));
   }
@@ -185,7 +186,7 @@ TEST(Ranks, CoalesceBehindAnySlowLinkOnlyIfAsked) {
     const uint64_t written = cluster.stores[1]->written_bytes;
     for (int step = 1; step <= 20; ++step)
       EXPECT_THAT(step % 2 == 0 ? cluster.publish(trainer.step(), step)
-                                : cluster.publish_in_turn(trainer.step(), step),
+                                : cluster.publish_streaming(trainer.step(), step),
                   kAllFine);
     released.count_down();
     ASSERT_THAT(cluster.flush(), kAllFine);
@@ -214,20 +215,49 @@ TEST(Ranks, ThatDoNotShareAStoreAreToldSo) {
               testing::Each(testing::HasSubstr("must share one store")));
 }
 
+std::vector<Shard> replica_of(const Model& model) {
+  std::vector<Shard> own;
+  for (const Tensor& tensor : model.view()) own.push_back({tensor.info, 0, tensor.data});
+  return own;
+}
+
 TEST(Shards, OfReplicasTheLowestRankAloneSends) {
-  Trainer trainer;
+  const Model model = Trainer().model();
   const auto store = memory_store();
   Cluster cluster(3, store);
-  const Model other = scrambled(trainer.model(), 1);
-  const auto everything = [&](unsigned rank) {
-    std::vector<Shard> own;
-    for (const Tensor& tensor : (rank == 0 ? trainer.model() : other).view())
-      own.push_back({tensor.info, 0, tensor.data});
-    return own;
-  };
-  ASSERT_THAT(cluster.publish(everything, 0), kAllFine);
-  EXPECT_LT(cluster.last.bytes, anchor(trainer.model().view()).blob().size() + 100);
-  EXPECT_EQ(verify(store).versions.back().digest, digest(trainer.model().view()));
+  ASSERT_THAT(cluster.publish([&](unsigned /*rank*/) { return replica_of(model); }, 0), kAllFine);
+  EXPECT_LT(cluster.last.bytes, anchor(model.view()).blob().size() + 100);
+  EXPECT_EQ(verify(store).versions.back().digest, digest(model.view()));
+}
+
+TEST(Shards, ReplicasThatDifferAreRefusedAtTheFirstStepOrAtEveryStep) {
+  const Model model = Trainer().model();
+  Model other = model;
+  ++other["frozen"].back();
+  const auto refused = testing::Each(
+      testing::ContainsRegex("^BaseMismatch: tensor \"frozen\" differs between ranks 0 and 2; "));
+  for (const bool streams : {false, true}) {
+    for (const bool every_step : {false, true}) {
+      const auto store = memory_store();
+      Cluster cluster(3, store, {.check_replicas = every_step});
+      const auto publish = [&](const Model& of_last_rank) {
+        return cluster.on_each([&](unsigned rank) {
+          const std::vector<Shard> own = replica_of(rank == 2 ? of_last_rank : model);
+          ShardedPublisher& publisher = cluster.publisher(rank);
+          streams ? publisher.publish([&](Intake& intake) { intake.add(own); }, 0)
+                  : publisher.publish(own, 0);
+        });
+      };
+      EXPECT_THAT(publish(other), refused);
+      EXPECT_ERROR(inspect(store), "NotFound");
+      EXPECT_THAT(publish(model), kAllFine);
+      if (every_step) {
+        EXPECT_THAT(publish(other), refused);
+      }
+      EXPECT_THAT(publish(model), kAllFine);
+      EXPECT_EQ(verify(store).versions.size(), 2);
+    }
+  }
 }
 
 TEST(Shards, ThatDoNotFitTogetherAreRefusedOnEveryRank) {
@@ -242,7 +272,7 @@ TEST(Shards, ThatDoNotFitTogetherAreRefusedOnEveryRank) {
     };
     EXPECT_THAT(cluster.publish(shards, 0), testing::Each(testing::ContainsRegex(pattern)));
   };
-  expect_refused([](Shard& shard) { shard.data = {}; }, "no rank holds tensor");
+  expect_refused([](Shard& shard) { shard.data = {}; }, "leave a gap");
   expect_refused([](Shard& shard) { shard.offset -= 8; }, "overlap");
   expect_refused([](Shard& shard) { shard.offset += 8; }, "are no shard of");
   expect_refused([](Shard& shard) { shard.info.shape.push_back(1); }, "SchemaMismatch");

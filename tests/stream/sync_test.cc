@@ -120,10 +120,11 @@ TEST_P(Sync, ReachesAnyRetainedStep) {
   const std::vector<Model> models = train(publisher, trainer, 5, 10);
   Worker worker(store, trainer.model());
   for (const int step : {12, 14, 10, 11}) {
-    worker.subscriber.sync(Seconds(0), step);
+    worker.subscriber.sync(Seconds(0), {.step = step});
     EXPECT_EQ(worker.model, models[step - 10]);
   }
-  EXPECT_ERROR(worker.subscriber.sync(Seconds(0), 9), "NotFound.*from step 10 to step 14");
+  EXPECT_ERROR(worker.subscriber.sync(Seconds(0), {.step = 9}),
+               "NotFound.*from step 10 to step 14");
 }
 
 TEST_P(Sync, WritesNothingBeforeTheCommitAndRefusesAStaleOne) {
@@ -150,7 +151,7 @@ TEST_P(Sync, ChangesItsTensorsOnlyWhenAsked) {
   EXPECT_ERROR(Worker(store, grown), "SchemaMismatch.*extra: \"adapter\"");
   EXPECT_ERROR(publisher.publish(grown.view(), 1), "SchemaMismatch.*publish an anchor");
   EXPECT_FALSE(publisher.publish(trainer.model().view(), 1).is_anchor);
-  EXPECT_TRUE(publisher.publish(grown.view(), 2, true).is_anchor);
+  EXPECT_TRUE(publisher.publish(grown.view(), 2, {.anchor = true}).is_anchor);
   EXPECT_ERROR(worker.subscriber.sync(), "SchemaMismatch.*missing: \"adapter\"");
   Worker larger(store, grown);
   larger.subscriber.sync();

@@ -14,7 +14,7 @@ class Tags : public testing::Test {
   Tags() {
     Publisher publisher(start);
     models = train(publisher, trainer, 3);
-    tag(start, "best", {.step = 0});
+    tag(start, "best", {.version = {.step = 0}});
   }
 
   /// Runs `first` on a copy of the stream once for each call that it makes to the store, and each
@@ -35,7 +35,9 @@ class Tags : public testing::Test {
   }
 
   static Action move_to(int64_t step) {
-    return [step](const auto& store) { tag(store, "best", {.step = step, .force = true}); };
+    return [step](const auto& store) {
+      tag(store, "best", {.version = {.step = step}, .force = true});
+    };
   }
   static void prune_at_once(const std::shared_ptr<Store>& store) { prune(store, kAtOnce); }
 
@@ -47,11 +49,11 @@ class Tags : public testing::Test {
 
   /// The tag must give one of `steps` from its own anchor, and be all that a prune leaves.
   void expect_only(const std::shared_ptr<Store>& store, const std::vector<int64_t>& steps) {
-    Publisher(store).publish(scrambled(models[0], 5).view(), 9, true);
+    Publisher(store).publish(scrambled(models[0], 5).view(), 9, {.anchor = true});
     prune(store, {1, 1, Seconds(0)});
     EXPECT_EQ(verify(store).tags.size(), 1);
     Worker worker(store, models[0]);
-    const StreamUpdate update = worker.subscriber.fetch_tag("best");
+    const StreamUpdate update = worker.subscriber.fetch_current(Seconds(0), {.tag = "best"});
     update.commit();
     ASSERT_THAT(steps, testing::Contains(update.info().version.step));
     EXPECT_EQ(worker.model, models[update.info().version.step]);
@@ -92,7 +94,7 @@ TEST_F(Tags, OfTwoNewTagsOneIsRefused) {
   std::vector<int64_t> winners;
   const auto make = [&](int64_t step) -> Action {
     return [&, step](const auto& store) {
-      const std::string error = error_of([&] { tag(store, "best", {.step = step}); });
+      const std::string error = error_of([&] { tag(store, "best", {.version = {.step = step}}); });
       if (error == "no error") return winners.push_back(step);
       EXPECT_THAT(error, testing::HasSubstr("already names"));
     };
@@ -173,8 +175,8 @@ TEST_F(Tags, TaggingAgainMendsEachLostOrDamagedObject) {
       damaged[damaged.size() / 2] ^= 1;
       copy->put(key, BlobView(damaged));
       if (is_lost) copy->remove(key);
-      EXPECT_ERROR(tag(copy, "best", {.step = 1}), "Conflict.*already names");
-      tag(copy, "best", {.step = 0});
+      EXPECT_ERROR(tag(copy, "best", {.version = {.step = 1}}), "Conflict.*already names");
+      tag(copy, "best", {.version = {.step = 0}});
       expect_only(copy, {0});
     }
   }

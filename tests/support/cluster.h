@@ -49,10 +49,10 @@ class Cluster : public ThreadRanks {
   }
 
   /// Gives the shards one at a time, last first, from memory that is then reused.
-  std::vector<std::string> publish_in_turn(const Model& model, int64_t step,
-                                           const std::function<void(unsigned)>& midway = {}) {
+  std::vector<std::string> publish_streaming(const Model& model, int64_t step,
+                                             const std::function<void(unsigned)>& midway = {}) {
     return on_each([&](unsigned rank) {
-      const auto fill = [&](ShardIntake& intake) {
+      const auto fill = [&](Intake& intake) {
         for (std::vector<Shard> own = shards(model, rank); !own.empty(); own.pop_back()) {
           Bytes passing(own.back().data.begin(), own.back().data.end());
           intake.add({{own.back().info, own.back().offset, passing}});
@@ -60,7 +60,7 @@ class Cluster : public ThreadRanks {
           if (midway) midway(rank);
         }
       };
-      const Published published = publishers_[rank]->publish_in_turn(fill, step);
+      const Published published = publishers_[rank]->publish(fill, step);
       if (rank == 0) last = published;
     });
   }

@@ -4,7 +4,7 @@
 
 #include "support/model.h"
 #include "tensor/dtype.h"
-#include "tensor/panel.h"
+#include "tensor/strided_slice.h"
 
 namespace weightpulse::test {
 

@@ -56,7 +56,8 @@ class PlacedRun : public ThreadRanks {
     return on_each([&](unsigned rank) {
       std::optional<PlacedSubscriber>& own = subscribers_[rank];
       if (!own) own.emplace(store, wrap(rank), options, std::make_shared<Group>(ranks_of(rank)));
-      const std::optional<PlacedUpdate> fetched = own->fetch(Seconds(0), {sequence_, complete});
+      const std::optional<PlacedUpdate> fetched =
+          own->fetch(Seconds(0), wanted.value_or(VersionSelector{.sequence = sequence_}), complete);
       if (rank == 0) last = fetched;
       if (fetched && fetched->info().from_anchor) took_anchor_ = true;
       if (fetched) fetched->commit();
@@ -87,6 +88,7 @@ class PlacedRun : public ThreadRanks {
     return ranks[rank];
   };
   PlacedOptions options;
+  std::optional<VersionSelector> wanted;  ///< By default, the version that was published last.
   std::optional<PlacedUpdate> last;
   Proof proof;
 

@@ -11,6 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CLI = shutil.which("weightpulse", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+# Runs named tests within a test, where they need a namespace or ranks of their own.
+PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 
 
 def cli(*arguments, code=0, **options):
@@ -75,7 +77,7 @@ def isolated(*command, timeout=600, **variables):
         text=True,
         timeout=timeout,
     )
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-6000:]
     return result.stdout
 
 

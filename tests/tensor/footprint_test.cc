@@ -28,7 +28,8 @@ TEST(Footprints, OverlapExactlyWhenAnAddressIsTakenTwice) {
       std::vector<uint64_t> strides(shape.size());
       for (uint64_t& size : shape) size = 1 + random() % 4;
       for (uint64_t& stride : strides) stride = random() % 30;
-      all.push_back(Footprint::of(nullptr, random() % 40, shape, strides, 1 << random() % 3));
+      all.push_back(Footprint::of(nullptr, {{}, {}, shape, nullptr, strides}, 1 << random() % 3));
+      all.back().start = random() % 40;
       for (const uint64_t address : addresses_of(all.back())) taken.insert(address);
     }
     const bool expected = std::ranges::adjacent_find(taken) != taken.end();
@@ -42,7 +43,9 @@ TEST(Footprints, LargeInterleavedOnesAreToldApart) {
   const std::vector<uint64_t> shape = {128, 14'336, 4096};
   const std::vector<uint64_t> strides = {uint64_t{14'336} * 8192, 8192, 2};
   const auto at = [&](uint64_t start, const void* space = nullptr) {
-    return Footprint::of(space, start, shape, strides, 2);
+    Footprint footprint = Footprint::of(space, {{}, {}, shape, nullptr, strides}, 2);
+    footprint.start = start;
+    return footprint;
   };
   EXPECT_FALSE(find_overlap(std::array{at(0), at(2)}));
   EXPECT_TRUE(find_overlap(std::array{at(0), at(3)}));

@@ -151,13 +151,21 @@ class EngineSubscriber:
         return version_of(self._native.version())
 
     def fetch(
-        self, timeout: float = 0, *, sequence: int | None = None, complete: bool = False
+        self,
+        timeout: float = 0,
+        *,
+        sequence: int | None = None,
+        step: int | None = None,
+        tag: str | None = None,
+        complete: bool = False,
     ) -> EngineUpdate | None:
         """Wait up to `timeout` for another version, and download it.
 
-        Ranks that serve together should name one `sequence`; NotFound is raised if it does not
-        come. `complete` asks for every tensor whole, even if nothing is new. With either, a
-        store that is away past `timeout` raises StoreError; otherwise that gives None.
+        Ranks that serve together should name one version, by its `sequence`, `step` or `tag`.
+        NotFound is raised if that version does not come. `complete` asks for every tensor whole,
+        even if nothing is new. With any of these, a store that is unavailable past `timeout`
+        raises StoreError; otherwise the call returns None.
         """
-        native = self._native.fetch(timeout, _core.Wanted(sequence=sequence, complete=complete))
+        version = _core.VersionSelector(tag=tag, step=step, sequence=sequence)
+        native = self._native.fetch(timeout, version, bool(complete))
         return EngineUpdate(native, self._rename, self._framework) if native else None

@@ -1,12 +1,9 @@
 """What a trainer can learn of its workers."""
 
 import json
-import math
-import operator
 from dataclasses import dataclass
 from typing import Any
 
-from weightpulse import _core
 from weightpulse._errors import InvalidArgument
 
 
@@ -29,19 +26,6 @@ class WorkerStatus:
     pause_seconds: float
     error: str | None
     silence_seconds: float
-
-
-def wait_for(
-    native: _core.Publisher | _core.ShardedPublisher,
-    sequence: int,
-    workers: int | None,
-    timeout: float | None,
-) -> bool:
-    if sequence < 1 or (workers or 0) < 0:
-        raise InvalidArgument("sequence must be 1 or more, and workers cannot be negative")
-    return native.wait_for(
-        operator.index(sequence), workers, math.inf if timeout is None else timeout
-    )
 
 
 def metadata_text(metadata: object) -> str:

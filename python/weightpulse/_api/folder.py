@@ -42,9 +42,7 @@ def sync(
     """
     subscriber = subscriber_options(max_age, options, name=name)
     settings = _core.FolderOptions(
-        step=step,
-        sequence=sequence,
-        tag=tag,
+        version=_core.VersionSelector(tag=tag, step=step, sequence=sequence),
         subscriber=subscriber,
         as_published=as_published,
         in_place=in_place,

@@ -8,8 +8,9 @@ from typing import Literal
 
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument
+from weightpulse._publish.batches import whole_step
+from weightpulse._publish.plan import first_plan, plan_step, settings_for
 from weightpulse._tensors.borrowed import Borrowed, Model, Weights, dtype_name, is_module
-from weightpulse._tensors.outlet import Outlet
 from weightpulse._tensors.target import Target
 
 Codec = Literal["relative", "absolute"]
@@ -157,8 +158,11 @@ def digest(
     keep: str | Iterable[str] = (),
 ) -> str:
     """Return the identity of weights, a module or a checkpoint, as they would be published."""
-    execution, outlet = _core.Execution(threads=threads), Outlet(cast_of(dtype, keep))
+    execution, cast = _core.Execution(threads=threads), cast_of(dtype, keep)
     if isinstance(weights, (str, os.PathLike)):
-        return _core.digest_checkpoint(weights, execution, outlet.cast)
-    borrowed = Borrowed(outlet.whole(weights) if is_module(weights) else weights, writable=False)
-    return _core.digest(borrowed.tensors, execution, outlet.cast)
+        return _core.digest_checkpoint(weights, execution, cast)
+    if is_module(weights):
+        plan, tensors = plan_step(weights, first_plan(settings_for(cast)))
+        weights, cast = whole_step(plan, tensors), plan.cast
+    borrowed = Borrowed(weights, writable=False)
+    return _core.digest(borrowed.tensors, execution, cast)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -13,9 +14,10 @@ from weightpulse._api.patch import StrPath, cast_of
 from weightpulse._api.store import Location, native_store
 from weightpulse._api.stream import StreamOptions, execution_of, stream_options
 from weightpulse._errors import InvalidArgument
+from weightpulse._publish.batches import whole_step
+from weightpulse._publish.plan import Recipe, first_plan, plan_step, settings_for
 from weightpulse._tensors.borrowed import Borrowed, Model
 from weightpulse._tensors.order import natural_key
-from weightpulse._tensors.outlet import Outlet, Recipe, quantizer_for
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -62,13 +64,11 @@ class Profiler:
         utilisation: float = 0.9,
         threads: int | None = None,
     ) -> None:
-        cast = cast_of(dtype, keep)
-        self._outlet = Outlet(cast, quantizer=quantizer_for(quantize, cast))
+        self._plan = first_plan(settings_for(cast_of(dtype, keep), quantize))
         self._start: Callable[[_core.Cast], _core.Profiler] = lambda cast: _core.Profiler(
             _options(cast, max_gap, learning_rate, step_time, utilisation, {"threads": threads})
         )
-        self._native = self._start(self._outlet.cast)
-        self._is_empty = True
+        self._native = self._start(self._plan.cast)
 
     def add(self, weights: Model, step: int, *, gradient_density: float | None = None) -> None:
         """Take the weights of the next step: a mapping, or a module as it would be published."""
@@ -79,11 +79,12 @@ class Profiler:
         return Profile(self._native.profile())
 
     def _add(self, weights: Model, label: str, gradient_density: float | None = None) -> None:
-        borrowed = Borrowed(self._outlet.whole(weights), writable=False)
-        if self._is_empty:
-            self._native = self._start(self._outlet.cast)  # A module may keep more in float32.
+        plan, tensors = plan_step(weights, self._plan)
+        borrowed = Borrowed(whole_step(plan, tensors), writable=False)
+        if plan.is_first:
+            self._native = self._start(plan.cast)  # A module may keep more in float32.
         self._native.add(borrowed.tensors, label, gradient_density)
-        self._is_empty = False
+        self._plan = dataclasses.replace(plan, is_first=False)
 
 
 def _options(
@@ -129,7 +130,13 @@ def profile(
         if quantize is not None:
             raise InvalidArgument("a stream is profiled as it was published, so it takes no recipe")
         if versions is not None:
-            return Profile(_core.profile_versions(native_store(source), versions, settings, stream))
+            chosen = [
+                _core.VersionSelector(tag=each)
+                if isinstance(each, str)
+                else _core.VersionSelector(step=each)
+                for each in versions
+            ]
+            return Profile(_core.profile_versions(native_store(source), chosen, settings, stream))
         return Profile(_core.profile_stream(native_store(source), settings, stream))
     if versions is not None:
         raise InvalidArgument("versions are those of a stream, but these are checkpoints")

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
+import dataclasses
+import math
 import operator
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from weightpulse import _core
-from weightpulse._api.fleet import WorkerStatus, metadata_text, wait_for
+from weightpulse._api.fleet import WorkerStatus, metadata_text
 from weightpulse._api.patch import Codec, StrPath, cast_of
 from weightpulse._api.store import Location, native_store
 from weightpulse._api.stream import (
@@ -24,14 +24,15 @@ from weightpulse._api.stream import (
     stream_options,
     version_of,
 )
+from weightpulse._errors import InvalidArgument
+from weightpulse._publish.batches import Ranks
+from weightpulse._publish.plan import Pairs, Recipe, first_plan, settings_for
+from weightpulse._publish.steps import Steps
 from weightpulse._tensors.borrowed import Model, Transform
-from weightpulse._tensors.feeder import Feeder
-from weightpulse._tensors.outlet import Outlet, Pairs, Peft, Recipe, check_peft, quantizer_for
+from weightpulse._tensors.settings import Peft
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
-
-    from weightpulse._quantize.quantizer import Quantizer
 
 
 class _BytesWhenRead:
@@ -82,48 +83,21 @@ class Published:
 Published.bytes = _BytesWhenRead()  # type: ignore[assignment]
 
 
-def publisher_options(
-    codec: Codec,
-    cast: _core.Cast,
-    files: StrPath | None,
-    retention: Retention | None,
-    single_writer: bool,
-    options: StreamOptions,
-    *,
-    background: bool | None = None,
-    keep_every_step: bool = True,
-    diff_on_device: bool = False,
-    quantizer: Quantizer | None = None,
-) -> _core.PublisherOptions:
-    return _core.PublisherOptions(
-        codec=codec,
-        cast=_core.Cast() if quantizer else cast,
-        files=quantizer.files if quantizer else files,
-        background=background,
-        keep_every_step=keep_every_step,
-        retention=native_retention(retention) if retention else None,
-        single_writer=single_writer,
-        stream=stream_options(options),
-        diff_on_device=diff_on_device,
-    )
+def _label(step: int, anchor: bool, metadata: object) -> tuple[int, _core.PublishOptions]:
+    options = _core.PublishOptions(anchor=bool(anchor), metadata=metadata_text(metadata))
+    return operator.index(step), options
 
 
-def _finish(native: _core.Publisher, process: int) -> None:
+def _finalize(native: _core.Publisher, ending: Callable[[], object], process: int) -> None:
+    """Python only prints what a finaliser raises, so the exit status has to tell of a failure."""
     try:
         if os.getpid() == process:
-            native.flush()
-    finally:
-        native.close()
-
-
-@contextlib.contextmanager
-def failing_the_exit() -> Iterator[None]:
-    """Python only prints what a finaliser raises, so the exit status has to tell."""
-    try:
-        yield
+            ending()
     except BaseException:
         _core.fail_at_exit()
         raise
+    finally:
+        native.close()
 
 
 class Publisher:
@@ -151,6 +125,8 @@ class Publisher:
             create-only writes.
     """
 
+    _ranks = Ranks()
+
     def __init__(
         self,
         url: Location,
@@ -169,26 +145,33 @@ class Publisher:
         single_writer: bool = False,
         **options: Unpack[StreamOptions],
     ) -> None:
-        check_peft(peft)
-        cast = cast_of(dtype, keep)
-        quantizer = quantizer_for(quantize, cast, peft, files)
-        settings = publisher_options(
-            codec,
-            cast,
-            files,
-            retention,
-            single_writer,
-            options,
-            background=background,
-            keep_every_step=keep_every_step,
-            diff_on_device=diff_on_device,
-            quantizer=quantizer,
-        )
-        self._native = _core.Publisher(native_store(url), settings)
-        outlet = Outlet(cast, transform, peft, self._native, files, quantizer=quantizer)
-        self._feeder = Feeder(self._native, outlet)
-        self._finish = weakref.finalize(
-            self, failing_the_exit()(_finish), self._native, os.getpid()
+        ranks = self._ranks
+
+        def start() -> None:
+            settings = settings_for(cast_of(dtype, keep), quantize, transform, peft, files)
+            native_options = _core.PublisherOptions(
+                codec=codec,
+                cast=first_plan(settings).cast,
+                files=files or settings.files,
+                background=background,
+                keep_every_step=keep_every_step,
+                retention=native_retention(retention) if retention else None,
+                single_writer=single_writer,
+                stream=stream_options(options),
+                diff_on_device=diff_on_device,
+                check_replicas=ranks.checks_replicas,
+            )
+            self._native = _core.Publisher(native_store(url), ranks.group, native_options)
+            found = {each["name"]: each for each in self._native.found_tensors()}
+            settings = dataclasses.replace(
+                settings, found=found, sends_files=True, in_ranks=ranks.group is not None
+            )
+            self._steps = Steps(self._native, settings, ranks)
+
+        ranks.together(start)
+        self._process = os.getpid()
+        self._finalizer = weakref.finalize(
+            self, _finalize, self._native, self._ending(url, options), self._process
         )
 
     def publish(
@@ -203,16 +186,13 @@ class Publisher:
         `metadata` is any JSON value of up to 4,096 bytes, which the version keeps.
         A background upload that failed is raised here or by `flush`; the next call carries on.
         """
-        try:
-            label = (operator.index(step), anchor, metadata_text(metadata))
-        except Exception:
-            collections.deque(weights if isinstance(weights, Iterator) else (), 0)
-            raise
-        return Published(**self._feeder.publish(weights, label))
+        return Published(
+            **self._steps.publish(weights, anchor, lambda: _label(step, anchor, metadata))
+        )
 
     def flush(self) -> Version | None:
         """Wait for every upload, and return the newest version."""
-        return version_of(self._native.flush())
+        return version_of(self._ranks.together(self._native.flush))
 
     @property
     def backlog(self) -> int:
@@ -221,7 +201,7 @@ class Publisher:
 
     def workers(self) -> list[WorkerStatus]:
         """Return the workers with a name that have reported within the last 30 seconds."""
-        return [WorkerStatus(**fields) for fields in self._native.workers()]
+        return [WorkerStatus(**fields) for fields in self._ranks.together(self._native.workers)]
 
     def wait_for(
         self, sequence: int, *, workers: int | None = None, timeout: float | None = None
@@ -232,7 +212,14 @@ class Publisher:
         publisher's digest counts. It raises a failed upload, and Conflict once the stream is
         another's.
         """
-        return wait_for(self._native, sequence, workers, timeout)
+
+        def wait() -> bool:
+            if sequence < 1 or (workers or 0) < 0:
+                raise InvalidArgument("sequence must be 1 or more, and workers cannot be negative")
+            seconds = math.inf if timeout is None else timeout
+            return self._native.wait_for(operator.index(sequence), workers, seconds)
+
+        return self._ranks.together(wait)
 
     def close(self) -> None:
         """Flush, and free the snapshot.
@@ -240,16 +227,23 @@ class Publisher:
         Also done when the publisher is dropped, or at exit. If it fails then, the process exits
         with status 1.
         """
-        if pending := self._finish.detach():
-            _finish(*pending[2])
+        try:
+            if self._finalizer.detach() and os.getpid() == self._process:
+                self.flush()
+        finally:
+            self._native.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is KeyboardInterrupt and self._finish.detach():
-            self._native.close()
+        if kind is KeyboardInterrupt:
+            self._finalizer.detach()
         self.close()
+
+    def _ending(self, url: Location, options: StreamOptions) -> Callable[[], object]:
+        """Return what runs if the publisher is dropped unclosed. It must not hold `self`."""
+        return self._native.flush
 
 
 def publish(
@@ -273,10 +267,13 @@ def publish(
     The previous version is rebuilt from the store, starting from the checkpoint `base` if that was
     published earlier, which saves downloading an anchor.
     """
-    settings = publisher_options(
-        codec, cast_of(dtype, keep), files, retention, single_writer, options
+    settings = _core.PublisherOptions(
+        codec=codec,
+        cast=cast_of(dtype, keep),
+        files=files,
+        retention=native_retention(retention) if retention else None,
+        single_writer=single_writer,
+        stream=stream_options(options),
     )
-    store, text = native_store(url), metadata_text(metadata)
-    return Published(
-        **_core.publish(checkpoint, store, operator.index(step), settings, anchor, base, text)
-    )
+    store, (number, step_options) = native_store(url), _label(step, anchor, metadata)
+    return Published(**_core.publish(checkpoint, store, number, settings, step_options, base))

@@ -183,9 +183,8 @@ def tag(
     Raises NotFound if no retained version has that very step, and Conflict if the tag names another
     version, unless `force` moves it. Tagging the same version again mends a lost or damaged anchor.
     """
-    settings = _core.TagOptions(
-        step=step, sequence=sequence, force=force, stream=stream_options(options)
-    )
+    version = _core.VersionSelector(step=step, sequence=sequence)
+    settings = _core.TagOptions(version=version, force=force, stream=stream_options(options))
     return Version(**_core.tag(native_store(url), name, settings))
 
 

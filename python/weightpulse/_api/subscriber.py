@@ -12,7 +12,7 @@ from weightpulse._api.patch import StrPath
 from weightpulse._api.store import Location, native_store
 from weightpulse._api.stream import StreamOptions, Version, stream_options, version_of
 from weightpulse._errors import InvalidArgument
-from weightpulse._tensors.attachment import Attachment
+from weightpulse._subscribe.mirror import WeightsMirror
 from weightpulse._tensors.borrowed import Model, Transform
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class StreamUpdate:
     def __init__(
         self,
         native: _core.StreamUpdate,
-        weights: Attachment,
+        weights: WeightsMirror,
         after_commit: Callable[[StreamUpdate], object] | None,
     ) -> None:
         self._native = native
@@ -116,7 +116,10 @@ class Subscriber:
         name: str | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
-        self._given, self._weights = weights, Attachment(weights, transform)
+        self._given = weights  # The mirror holds a module only weakly.
+        self._weights = (
+            weights if isinstance(weights, WeightsMirror) else WeightsMirror(weights, transform)
+        )
         self._hook = after_commit
         self._owes_hook = False
         store, settings = native_store(url), subscriber_options(max_age, options, downloads, name)
@@ -132,8 +135,8 @@ class Subscriber:
     def fetch(self, timeout: float = 0) -> StreamUpdate | None:
         """Wait up to `timeout` for a newer version and prepare it. The weights stay in use.
 
-        It waits for a download that is making progress, but not for a store that is away. Then it
-        warns and returns None, and the download goes on for the next call.
+        The call waits for a download that is making progress. If the store is unavailable, it warns
+        and returns None, and the download goes on for the next call.
         """
         self._weights.before_fetch()
         native = self._native.fetch(timeout)
@@ -150,21 +153,11 @@ class Subscriber:
         """Bring the weights to the newest version, or to one by its `step`, `sequence` or `tag`.
 
         Checks the real bytes even if nothing is new. Raises NotFound if the stream is still empty
-        after `timeout` seconds, and StoreError if the store is away for that long.
+        after `timeout` seconds, and StoreError if the store is unavailable for that long.
         """
         self._weights.before_fetch()
-        if tag is not None and (step, sequence) != (None, None):
-            raise InvalidArgument(
-                "a tag names a version by itself, with no step or sequence number"
-            )
-        if tag is not None:
-            native = self._native.fetch_tag(tag, timeout)
-        elif sequence is None:
-            native = self._native.fetch_current(timeout, step)
-        elif step is None and sequence >= 0:
-            native = self._native.fetch_version(sequence, timeout)
-        else:
-            raise InvalidArgument("name a step, or a sequence number from 1 up, but not both")
+        version = _core.VersionSelector(tag=tag, step=step, sequence=sequence)
+        native = self._native.fetch_current(timeout, version)
         is_news = self._owes_hook or synced_of(native.info()).version != self.version
         update = StreamUpdate(native, self._weights, self._after_commit if is_news else None)
         update.commit()

@@ -1,1 +1,1 @@
-"""What the adapters for serving engines share."""
+"""Models that fuse or shard their weights, as a PlacedSubscriber sees them."""

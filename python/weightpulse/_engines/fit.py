@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from weightpulse._engines.state import storages_of
-from weightpulse._engines.trace import Trace
 from weightpulse._errors import SchemaMismatch, logger
-from weightpulse._modules.trace import storage_of
-from weightpulse._modules.views import Shape
 from weightpulse._tensors.borrowed import dtype_name
+from weightpulse._tensors.placements import Shape
+from weightpulse._tracing.loading import Trace
+from weightpulse._tracing.state import storage_of, storages_of
 
 Shapes = Mapping[str, Shape]
 Dtypes = Mapping[str, torch.dtype]

@@ -1,7 +1,7 @@
 """A rank's model as the core sees it: placements that are given, or traced from its loader."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,29 +10,21 @@ import torch
 from weightpulse import _core
 from weightpulse._devices.handles import Devices
 from weightpulse._engines.fit import Fit, check_quantization
-from weightpulse._engines.state import Addresses, Snapshot, storages_under
-from weightpulse._engines.trace import Trace, trace
 from weightpulse._errors import InvalidArgument, SchemaMismatch
 from weightpulse._tensors.borrowed import check_has_memory, is_on_device
 from weightpulse._tensors.decoded import positions_and_values, torch_dtype_and_shape
 from weightpulse._tensors.order import natural_key
+from weightpulse._tensors.placements import Placement, PlacementSpec
+from weightpulse._tracing.loading import Trace, trace
+from weightpulse._tracing.state import Addresses, AttributeBackup, storages_under
 
 Listed = list[dict[str, Any]]
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
-@dataclass(frozen=True, eq=False)
-class Placement:
-    """`tensor`, a view with any strides, holds the box of the stream's `name` from `offset` on."""
-
-    name: str
-    tensor: torch.Tensor
-    offset: Sequence[int] | None = None
-
-
 @dataclass
 class _Placements:
-    boxes: list[tuple[Any, ...]]
+    boxes: list[PlacementSpec]
     unused: list[str]
     needs_proof: bool = False
     transformed: list[str] = field(default_factory=list)
@@ -66,16 +58,7 @@ class PlacedModel:
         self.devices = Devices()
         self._storages = [each.tensor.untyped_storage() for each in self._placements]
         self._addresses = self._look()
-        boxes = [
-            (
-                each.name,
-                [0] * each.tensor.dim() if each.offset is None else list(each.offset),
-                tuple(each.tensor.shape),
-                each.tensor.stride(),
-                *self._reach(each.tensor),
-            )
-            for each in self._placements
-        ]
+        boxes = list(map(self._describe, self._placements))
         self.devices.join_streams()
         return _Placements(boxes, self._unused)
 
@@ -85,8 +68,13 @@ class PlacedModel:
     def refresh(self) -> None:
         self.devices.join_streams()
 
-    def _reach(self, tensor: torch.Tensor) -> tuple[int, _core.Device | None]:
-        return self.devices.reach(tensor) if is_on_device(tensor) else (tensor.data_ptr(), None)
+    def _describe(self, box: Placement) -> PlacementSpec:
+        view = box.tensor
+        address, device = (
+            self.devices.reach(view) if is_on_device(view) else (view.data_ptr(), None)
+        )
+        offset = [0] * view.dim() if box.offset is None else list(box.offset)
+        return PlacementSpec(box.name, offset, view.shape, address, view.stride(), device)
 
     def _look(self) -> list[int]:
         return [each.tensor.data_ptr() for each in self._placements]
@@ -142,19 +130,19 @@ class TracedModel(PlacedModel):
         """Run the hooks that end every update."""
 
     def place(self, tensors: Listed, started_from: Listed) -> _Placements:
-        blanks, first = _blanks_of(tensors), _blanks_of(started_from)
-        found = trace(self.module, self.load_some, blanks)
-        lacking = {name: blank for name, blank in first.items() if name not in blanks}
+        meta_tensors, first = _meta_tensors_of(tensors), _meta_tensors_of(started_from)
+        found = trace(self.module, self.load_some, meta_tensors)
+        lacking = {name: meta for name, meta in first.items() if name not in meta_tensors}
         check_quantization(
             found,
-            {name: blank.dtype for name, blank in blanks.items()},
-            {name: blank.dtype for name, blank in first.items()},
+            {name: meta.dtype for name, meta in meta_tensors.items()},
+            {name: meta.dtype for name, meta in first.items()},
             needs_codes=self.stored_as in ("fp8", "compressed-tensors"),
         )
         fit = Fit(
             self.module,
-            {name: tuple(blank.shape) for name, blank in blanks.items()},
-            {name: tuple(blank.shape) for name, blank in first.items()},
+            {name: tuple(meta.shape) for name, meta in meta_tensors.items()},
+            {name: tuple(meta.shape) for name, meta in first.items()},
             found,
             trace(self.module, self.load_some, lacking),
             self.is_derived,
@@ -162,7 +150,9 @@ class TracedModel(PlacedModel):
         fit.check(self.whole_layers(), self.is_converted)
         self.check_reload(fit)
         self.omitted = fit.omitted()
-        rearranged = set(blanks) if self.is_offloaded else found.untraced | self._sealed(found)
+        rearranged = (
+            set(meta_tensors) if self.is_offloaded else found.untraced | self._sealed(found)
+        )
         by_loader = rearranged | found.computed
         self._placements = [
             Placement(name, view, offset)
@@ -170,7 +160,7 @@ class TracedModel(PlacedModel):
             if name not in by_loader
             for offset, view in boxes.values()
         ]
-        self._unused = list(blanks.keys() - found.boxes.keys() - by_loader)
+        self._unused = list(meta_tensors.keys() - found.boxes.keys() - by_loader)
         self._tables = [t for m in self.module.modules() for t in (m._parameters, m._buffers) if t]
         # The step of a layer that the stream leaves out would rearrange it a second time.
         self._steps = [
@@ -191,12 +181,12 @@ class TracedModel(PlacedModel):
             if not is_complete:
                 self.load_some(tensors())
             else:
-                snapshot = Snapshot(self.module)
+                backup = AttributeBackup(self.module)
                 try:
                     self.load_all(tensors())
                 except BaseException:
                     # Captured graphs hold the old parameters' addresses.
-                    snapshot.restore()
+                    backup.restore()
                     self.recover()
                     raise
         self.devices.join_streams()
@@ -227,7 +217,7 @@ class TracedModel(PlacedModel):
         return [t.data_ptr() for table in self._tables for t in table.values() if t is not None]
 
 
-def _blanks_of(tensors: Listed) -> dict[str, torch.Tensor]:
+def _meta_tensors_of(tensors: Listed) -> dict[str, torch.Tensor]:
     """Meta tensors, in the order of a checkpoint."""
     kinds = {each["name"]: torch_dtype_and_shape(each) for each in tensors}
     return {

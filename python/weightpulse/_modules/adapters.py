@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from weightpulse._errors import InvalidArgument
-from weightpulse._modules.live import Tensors, local_if_whole, unwrapped, walk
-from weightpulse._modules.trace import Untraceable, trace
-from weightpulse._modules.views import Views
+from weightpulse._modules.live import local_if_whole, unwrapped, walk
 from weightpulse._tensors.borrowed import is_distributed
+from weightpulse._tracing.saving import Untraceable, trace
+from weightpulse._tracing.views import Tensors, Views
 
 
 def adapted_layers(model: Any) -> dict[str, Any]:
@@ -20,6 +20,8 @@ def adapted_layers(model: Any) -> dict[str, Any]:
         return {}
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
+
+    from weightpulse._hooks import peft as _checked  # noqa: F401
 
     layers: dict[str, Any] = {}
     for prefix, module in walk(model):
@@ -82,7 +84,7 @@ class Merger:
         base = base_of(model)
         self._prefix = next(prefix for prefix, module in walk(model) if module is base)
         self._base, self._layers = base, adapted_layers(base)
-        self._blanks: Tensors = {}
+        self._meta_tensors: Tensors = {}
         self._owners: dict[str, str] = {}
         self._last: Tensors = {}
         try:
@@ -90,7 +92,7 @@ class Merger:
                 model.base_model._check_merge_allowed()
             for prefix in self._layers:
                 for name, tensor in self._merge(prefix).items():
-                    self._blanks[name] = torch.empty(
+                    self._meta_tensors[name] = torch.empty(
                         tensor.shape, dtype=tensor.dtype, device="meta"
                     )
                     self._owners[name] = prefix
@@ -99,7 +101,7 @@ class Merger:
                 f'this adapter cannot be merged, so use peft="adapter": {error}'
             ) from error
 
-    def blanks(self, tensors: Tensors) -> Tensors:
+    def merged_tensors(self, tensors: Tensors) -> Tensors:
         """Return the merged model's tensors. Those that `get` must compute have no elements."""
         self._layers = adapted_layers(self._base)  # One may have been replaced since.
         inner = tuple(self._prefix + prefix for prefix in self._layers)
@@ -108,7 +110,7 @@ class Merger:
             for name, t in tensors.items()
             if not name.startswith(inner)
         }
-        return own | self._blanks
+        return own | self._meta_tensors
 
     def computes(self, name: str) -> bool:
         return name in self._owners

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from weightpulse._modules.live import walk
-from weightpulse._modules.views import Shape
+from weightpulse._tensors.placements import Shape
 
 
 class Kind(str, enum.Enum):

@@ -11,8 +11,7 @@ from weightpulse._errors import InvalidArgument
 from weightpulse._modules import zero
 from weightpulse._tensors.borrowed import check_has_memory, is_distributed, tie_key
 from weightpulse._tensors.places import places_of
-
-Tensors = dict[str, torch.Tensor]
+from weightpulse._tracing.views import Tensors
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PARALLEL = {"DataParallel", "DistributedDataParallel", "DeepSpeedEngine"}

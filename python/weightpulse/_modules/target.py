@@ -12,11 +12,9 @@ from weightpulse import _core
 from weightpulse._devices.bits import as_integers
 from weightpulse._devices.portable import wait_for
 from weightpulse._errors import InvalidArgument, SchemaMismatch
-from weightpulse._modules import adapters, pretrained
-from weightpulse._modules.forms import saved_forms
-from weightpulse._modules.live import Live, Tensors, is_flattened, local_if_whole, unwrapped
-from weightpulse._modules.trace import Untraceable
-from weightpulse._modules.views import Box, Views, Wire
+from weightpulse._modules import adapters, casts, pretrained
+from weightpulse._modules.checkpoint_names import saved_forms
+from weightpulse._modules.live import Live, is_flattened, local_if_whole, unwrapped
 from weightpulse._tensors.borrowed import (
     Transform,
     Weights,
@@ -26,6 +24,8 @@ from weightpulse._tensors.borrowed import (
 )
 from weightpulse._tensors.places import Addresses
 from weightpulse._tensors.target import Target, viewed
+from weightpulse._tracing.saving import Untraceable
+from weightpulse._tracing.views import Box, SavedTensor, Tensors, Views
 
 Wanted = Mapping[str, Mapping[str, Any]]
 
@@ -36,18 +36,20 @@ class _Copy:
     It passes the tensor on whole.
     """
 
-    def __init__(self, wire: Wire, dtype: torch.dtype, places: list[tuple[Box, Any]]) -> None:
-        self.host = torch.zeros(wire.shape, dtype=dtype, device="cpu")
+    def __init__(
+        self, saved: SavedTensor, dtype: torch.dtype, places: list[tuple[Box, Any]]
+    ) -> None:
+        self.host = torch.zeros(saved.shape, dtype=dtype, device="cpu")
         self._places = places
 
     def read_back(self) -> bool:
-        """Take the real elements. Return whether some could not be told, as twins that differ."""
+        """Copy the module's elements to the host. Return whether the copy cannot show them all."""
         for box, tensor in self._places:
-            _copy(box.on_wire(self.host), box.in_memory(tensor.detach().contiguous()))
+            _copy(box.in_saved(self.host), box.in_memory(tensor.detach().contiguous()))
         is_one_to_one = len(self._places) == 1 and self._places[0][1].dtype == self.host.dtype
         return not is_one_to_one and not all(
             torch.equal(
-                as_integers(box.on_wire(self.host).to(tensor.dtype)),
+                as_integers(box.in_saved(self.host).to(tensor.dtype)),
                 as_integers(box.in_memory(tensor.detach().contiguous()).cpu()),
             )
             for box, tensor in self._places
@@ -56,7 +58,7 @@ class _Copy:
     def write(self) -> None:
         for box, tensor in self._places:
             dense = tensor.detach().contiguous()
-            _copy(box.in_memory(dense), box.on_wire(self.host))
+            _copy(box.in_memory(dense), box.in_saved(self.host))
             if not tensor.is_contiguous():
                 _copy(tensor.detach(), dense)
             wait_for(tensor.device)
@@ -69,47 +71,47 @@ def _copy(to: torch.Tensor, source: torch.Tensor) -> None:
     to.copy_(source)
 
 
-class Fitted(Target):
+class ViewedTarget(Target):
     """`tensors` seen through `views`. Those in `widened` are wider here than on the wire."""
 
     def __init__(
         self, tensors: Weights, views: Views, widened: Mapping[str, torch.dtype] | None = None
     ) -> None:
-        wires = views.all_wires(tensors)
+        saved_tensors = views.all_saved(tensors)
         self._owners = {
             name: [each for each in owners if each in tensors]
-            for name, owners in views.owners(wires).items()
+            for name, owners in views.owners(saved_tensors).items()
         }
         self._copies: dict[str, _Copy] = {}
         weights: dict[str, Any] = {}
         # A checkpoint may repeat a tensor's elements, and those cannot be written twice in place.
-        saved: collections.Counter[str] = collections.Counter()
-        for box in {box for wire in wires.values() for box in wire.boxes}:
-            saved[box.memory] += math.prod(box.size)
-        for name, wire in wires.items():
+        taken: collections.Counter[str] = collections.Counter()
+        for box in {box for saved in saved_tensors.values() for box in saved.boxes}:
+            taken[box.memory] += math.prod(box.size)
+        for name, saved in saved_tensors.items():
             distinct = {
                 (box, tie_key(tensors[each])): (box, tensors[each])
-                for box in wire.boxes
+                for box in saved.boxes
                 for each in self._owners[name]
-                if views.twins.get(each, each) == box.memory
+                if views.tied.get(each, each) == box.memory
             }
-            first = tensors[wire.boxes[0].memory]
+            first = tensors[saved.boxes[0].memory]
             dtype = (widened or {}).get(name, first.dtype)
             if (
-                wire.is_view
+                saved.is_view
                 and len(distinct) == 1
                 and first.is_contiguous()
                 and dtype == first.dtype
             ):
-                weights[name] = wire.read(tensors.__getitem__)
+                weights[name] = saved.read(tensors.__getitem__)
             elif (
-                (strided := wire.strided(list(distinct.values())))
-                and strided.dtype == dtype
-                and all(saved[box.memory] <= tensors[box.memory].numel() for box in wire.boxes)
+                (placed := saved.placed(list(distinct.values())))
+                and placed.dtype == dtype
+                and all(taken[box.memory] <= tensors[box.memory].numel() for box in saved.boxes)
             ):
-                weights[name] = strided
+                weights[name] = placed
             else:
-                self._copies[name] = _Copy(wire, dtype, list(distinct.values()))
+                self._copies[name] = _Copy(saved, dtype, list(distinct.values()))
                 weights[name] = self._copies[name].host
         super().__init__(weights)
         self.originals = Addresses(
@@ -135,14 +137,14 @@ class Fitted(Target):
 def _covers(views: Views, tensors: Weights, wanted: Wanted) -> bool:
     if not views.fits(tensors):
         return False
-    shapes = views.wire_shapes(tensors)
+    shapes = views.saved_shapes(tensors)
     return all(shapes.get(name) == each["shape"] for name, each in wanted.items())
 
 
 def _refuse_ambiguous(views: Views, remedy: str) -> None:
     raise SchemaMismatch(
-        f'tensor "{min(views.wires)}" is laid out in memory otherwise than in a checkpoint, '
-        f"under the same name and shape, and nothing tells which is meant; {remedy}"
+        f'tensor "{min(views.saved_tensors)}" is laid out in memory otherwise than in a '
+        f"checkpoint, under the same name and shape, and nothing tells which is meant; {remedy}"
     )
 
 
@@ -153,9 +155,9 @@ def fit_mapping(
     views = Views.parse(text)
     if not views.shapes or not _covers(views, tensors, wanted):
         return None
-    if views.wires and not is_state_dict and _covers(Views(), tensors, wanted):
+    if views.saved_tensors and not is_state_dict and _covers(Views(), tensors, wanted):
         _refuse_ambiguous(views, "pass the model, or its state_dict()")
-    return Fitted(tensors, views)
+    return ViewedTarget(tensors, views)
 
 
 class ModuleTarget:
@@ -182,20 +184,22 @@ class ModuleTarget:
             made = viewed(tensors, self._transform)
             return fit_mapping(made, wanted, text, is_state_dict=True) or Target(made)
         views = self._choose(model, tensors, wanted, text)
-        wires = views.all_wires(tensors)
+        saved_tensors = views.all_saved(tensors)
         narrower = {
             name: getattr(torch, _core.framework_dtype(wanted[name]["dtype"]))
-            for name, wire in wires.items()
+            for name, saved in saved_tensors.items()
             if wanted.get(name, {}).get("dtype") in {"BF16", "F16"}
-            and tensors[wire.boxes[0].memory].dtype == torch.float32
+            and tensors[saved.boxes[0].memory].dtype == torch.float32
         }
-        held = {name: wires[name].boxes[0].memory for name in narrower}
+        held = {name: saved_tensors[name].boxes[0].memory for name in narrower}
         declared = {
             name
             for dtype in set(narrower.values())
-            for name in pretrained.kept_wide(model, list(held.values()), dtype)
+            for name in casts.kept_wide(model, list(held.values()), dtype)
         }
-        return Fitted(tensors, views, {n: d for n, d in narrower.items() if held[n] in declared})
+        return ViewedTarget(
+            tensors, views, {n: d for n, d in narrower.items() if held[n] in declared}
+        )
 
     def _look(self) -> tuple[Any, Tensors, object]:
         if (module := self._module()) is None:
@@ -234,13 +238,13 @@ class ModuleTarget:
             )
         # `load_state_dict(assign=True)` unties what the config ties. Both are then written.
         ties = pretrained.declared_ties(model).items()
-        tied = tensors | {n: tensors[twin] for n, twin in ties if {n, twin} <= tensors.keys()}
+        tied = tensors | {n: tensors[other] for n, other in ties if {n, other} <= tensors.keys()}
         first = None
         try:
             for form in saved_forms(model, tied, "adapter" if has_adapter else None):
                 first = first or form.views
                 if _covers(form.views, tensors, wanted):
-                    if may_be_live and form.views.wires and not text:
+                    if may_be_live and form.views.saved_tensors and not text:
                         _refuse_ambiguous(
                             form.views, "publish the model, or pass its state_dict() here"
                         )

@@ -6,10 +6,9 @@ import torch
 import torch.distributed as dist
 
 from weightpulse._errors import InvalidArgument
-from weightpulse._modules.ranks import Span
-from weightpulse._modules.views import Wire
-
-_HOOKS = ("ds_tensor", "ds_shape", "ds_numel", "ds_process_group")
+from weightpulse._hooks import deepspeed
+from weightpulse._tensors.placements import Placed
+from weightpulse._tracing.views import SavedTensor
 
 
 def with_stand_ins(tensors: dict[str, Any]) -> dict[str, Any]:
@@ -18,7 +17,7 @@ def with_stand_ins(tensors: dict[str, Any]) -> dict[str, Any]:
     for name, tensor in tensors.items():
         if not hasattr(tensor, "ds_id") or id(tensor) in made:
             continue
-        if lacking := [hook for hook in _HOOKS if not hasattr(tensor, hook)]:
+        if lacking := [hook for hook in deepspeed.ON_EACH_PARAMETER if not hasattr(tensor, hook)]:
             raise InvalidArgument(f'this DeepSpeed gives ZeRO-3 tensor "{name}" no {lacking[0]}')
         if (
             tensor.ds_tensor.numel() * dist.get_world_size(tensor.ds_process_group)
@@ -37,14 +36,16 @@ def is_stand_in(tensor: object) -> bool:
     return hasattr(tensor, "partitioned")
 
 
-def own_span(stand_in: Any, wire: Wire | None = None) -> Span | None:
-    """This rank's run of a `wire` that is a view, or of all of it. None if it has none."""
+def own_run(stand_in: Any, saved: SavedTensor | None = None) -> Placed | None:
+    """This rank's run of a `saved` that is a view, or of all of it. None if it has none."""
     parameter = stand_in.partitioned
     local = parameter.ds_tensor.detach()
     start = dist.get_rank(parameter.ds_process_group) * len(local)
-    shape, offset = (wire.shape, wire.boxes[0].offset) if wire else (tuple(stand_in.shape), 0)
+    shape, offset = (saved.shape, saved.boxes[0].offset) if saved else (tuple(stand_in.shape), 0)
     first, end = max(start, offset), min(start + len(local), offset + torch.Size(shape).numel())
-    return Span(local[first - start : end - start], shape, first - offset) if first < end else None
+    if first >= end:
+        return None
+    return Placed.run(local[first - start : end - start], shape, first - offset)
 
 
 def gathered(stand_in: Any) -> torch.Tensor:

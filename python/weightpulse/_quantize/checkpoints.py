@@ -9,9 +9,9 @@ import safetensors
 import torch
 
 from weightpulse._errors import CorruptData, InvalidArgument, NotFound
-from weightpulse._modules.live import Tensors
-from weightpulse._modules.views import Shape
 from weightpulse._tensors.decoded import torch_dtype_and_shape
+from weightpulse._tensors.placements import Shape
+from weightpulse._tracing.views import Tensors
 
 Entry = TypeVar("Entry")
 

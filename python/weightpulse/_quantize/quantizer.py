@@ -1,10 +1,11 @@
 """The last stage of a step: it decides each tensor's dtype on the wire, and codes it."""
 
 import collections
+import functools
 import json
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,73 +13,76 @@ import torch
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument, SchemaMismatch, logger
 from weightpulse._modules.layers import Kind, Layer, layer_by_name
-from weightpulse._modules.ranks import Span
 from weightpulse._quantize.checkpoints import read_json
-from weightpulse._quantize.recipe import read_recipe
+from weightpulse._quantize.recipe import Recipe, read_recipe
 from weightpulse._quantize.rows import Rows, local_part
 from weightpulse._quantize.scheme import FLOATS, Scheme
 from weightpulse._tensors.borrowed import Weights, check_has_memory, dtype_name, tie_key
+from weightpulse._tensors.placements import Placed
+from weightpulse._tensors.settings import Settings
 
 Exchange = Callable[[bytes], list[bytes]]
 _USUAL_HEAD = Layer(Kind.HEAD, ("lm_head",))  # Where it is tied, it may not be among the tensors.
 _CODED = re.compile("weight_(packed|scale|scale_inv|shape|zero_point)$")
 
 
+def with_recipe(settings: Settings, given: object) -> Settings:
+    """Read a recipe. Its rollout checkpoint gives the dtype and the files, unless they were set."""
+    recipe, cast = read_recipe(given), settings.cast
+    usual = dtype_name(recipe.usual_dtype() or torch.float32)
+    if recipe.tensors and recipe.usual_dtype() and cast.dtype not in ("float32", usual):
+        raise InvalidArgument(f"dtype is {cast.dtype}, but {recipe.folder} is {usual}")
+    if cast.dtype == "float32":
+        cast = _core.Cast(dtype=usual, keep=cast.keep)
+    return replace(settings, recipe=recipe, cast=cast, files=settings.files or recipe.folder)
+
+
 class Quantizer:
-    """For each step, call `begin`, then `take` on each batch, then `finish`.
+    """Quantises and rounds the steps of one model. It never changes once it is made.
+
+    Args:
+        layers: Those of a module. Other tensors get theirs by name.
+        tied: A module's tied names that its checkpoint leaves out, each with the one that stays.
+            Only those that are `wanted` are sent.
+        files: The model's own config files, or None if no files travel.
+        given: The step's tensors, where they are all at hand.
 
     Attributes:
-        cast: As asked, or else to the rollout model's dtype.
-        files: As asked, or else the rollout checkpoint.
-        names: Those of the rollout checkpoint, if there is one.
+        files: The same files, with the config of the quantised model if a config is known.
     """
 
-    def __init__(self, recipe: object, cast: _core.Cast, files: Any) -> None:
-        self._recipe = read_recipe(recipe)
-        self._method, self._stored = self._recipe.method, self._recipe.tensors
-        self._usual = self._recipe.usual_dtype()
-        usual = dtype_name(self._usual or torch.float32)
-        if self._stored and self._usual and cast.dtype not in ("float32", usual):
-            raise InvalidArgument(f"dtype is {cast.dtype}, but {self._recipe.folder} is {usual}")
-        self.cast = _core.Cast(dtype=usual, keep=cast.keep) if cast.dtype == "float32" else cast
-        self.files = files or self._recipe.folder
-        self.names = set(self._stored)
-        self._layers: Mapping[str, Layer] = {}
-        self._schemes: dict[Layer, Scheme | None] = {}
-        self._listed: set[str] | None = None  # What was added to the config, if one travels.
-        self._is_judged = False
-
-    def begin(
+    def __init__(
         self,
+        settings: Settings,
         cast: _core.Cast,
-        anchor: bool,
         layers: Mapping[str, Layer],
-        twins: Mapping[str, str],
-        wanted: Container[str] = (),
+        tied: Mapping[str, str],
+        wanted: Container[str],
+        files: dict[str, bytes] | None,
+        given: Weights,
     ) -> None:
-        """`layers` are a module's, and `twins` its tied names, which are sent only if `wanted`."""
-        self._cast, self._layers = cast, layers
-        self._twins = {name: first for name, first in twins.items() if name in wanted}
-        for name in twins.keys() & layers.keys() if not self._stored else ():
-            if self._scheme_of(layers[name]):
+        recipe: Recipe = settings.recipe
+        self._recipe = recipe
+        self._method, self._stored = self._recipe.method, self._recipe.tensors
+        self._usual, self._cast, self._layers = self._recipe.usual_dtype(), cast, layers
+        self._tied = {name: first for name, first in tied.items() if name in wanted}
+        self._scheme_of = functools.cache(self._method.scheme_for)
+        for name in tied.keys() & layers.keys():
+            if not self._stored and self._scheme_of(layers[name]):
                 raise InvalidArgument(
-                    f'the recipe quantises "{name}", which is tied to "{twins[name]}"; '
+                    f'the recipe quantises "{name}", which is tied to "{tied[name]}"; '
                     f"add its layer to {self._method.skip_list}"
                 )
-        self._is_judged &= not anchor
-        self._seen: dict[str, Layer | None] = {}
-        self._waiting: list[Rows] = []
+        self._listed: set[str] | None = None  # The layers that the config adds to its skip list.
+        self.files = {} if files is None else self._with_config(files, given, settings)
 
-    def with_config(
-        self, files: dict[str, bytes], given: Weights, found: Iterable[str]
+    def _with_config(
+        self, files: dict[str, bytes], given: Weights, settings: Settings
     ) -> dict[str, bytes]:
-        """Return `files` with the result's config, if a model's config is known.
-
-        `given` are the step's tensors, where they are all at hand, and `found` the stream's names.
-        """
+        found = settings.found
         config = self._recipe.model_config
         if not self._stored or not config:
-            path = self.files and Path(self.files).expanduser() / "config.json"
+            path = settings.files and settings.files / "config.json"
             if "config.json" in files:
                 config = json.loads(files["config.json"])
             elif path and path.exists():
@@ -98,63 +102,70 @@ class Quantizer:
             config = config | {"quantization_config": self._method.config(self._listed)}
         return files | {"config.json": json.dumps(config, indent=2).encode() + b"\n"}
 
-    def take(self, batch: Weights, *, is_lasting: bool = False) -> Iterator[Weights]:
-        """Yield what stands for `batch`, a tensor at a time, with any that are tied to it.
+    def encode(
+        self, batches: Iterable[Weights], exchange: Exchange, *, is_lasting: bool, is_first: bool
+    ) -> Iterator[Weights]:
+        """Yield what stands for the batches, a tensor at a time, with any that are tied to it.
 
-        Rows that share a block with another rank's wait for `finish`. They are copied, unless the
-        batch `is_lasting` until then.
+        Rows that share a block with another rank's wait until the end, where the ranks meet once.
+        They are copied, unless the batches' memory `is_lasting`. A step that `is_first` is also
+        checked as a whole against the recipe.
         """
-        twins = {name: batch[first] for name, first in self._twins.items() if first in batch}
-        groups: dict[object, dict[str, Any]] = collections.defaultdict(dict)
-        for name, tensor in (twins | dict(batch)).items():
-            groups[tie_key(local_part(tensor))][name] = tensor
-        for group in groups.values():
+        seen: dict[str, Layer | None] = {}
+        waiting: list[Rows] = []
+        for group in (group for batch in batches for group in self._tied_groups(batch)):
             made: dict[str, Any] = {}
             casts: dict[torch.dtype, Any] = {}
             for name, given in group.items():
                 tensor = _as_torch(name, given)
-                is_named_array = isinstance(name, str) and hasattr(tensor, "shape")
-                if is_named_array and (scheme := self._scheme_for(name, tensor)):
+                if not (isinstance(name, str) and hasattr(tensor, "shape")):
+                    made[name] = given  # The core's description will say what is wrong with it.
+                    continue
+                seen[name] = self._layers.get(name) or layer_by_name(name, tensor.shape)
+                if scheme := self._scheme_for(name, tensor, seen[name]):
                     rows = Rows(name, tensor, scheme, self._dtype_before(name, tensor))
                     if not rows.straddles:
                         made |= self._encode(rows)
                         continue
                     if not is_lasting:
                         rows.copy()
-                    self._waiting.append(rows)
-                elif not is_named_array or not isinstance(tensor, (torch.Tensor, Span)):
-                    made[name] = given  # If it is no tensor, the core's description will say so.
-                else:
+                    waiting.append(rows)
+                elif isinstance(tensor, (torch.Tensor, Placed)):
                     dtype = self._dtype_left(name, tensor)
                     if dtype not in casts:
                         casts[dtype] = _to(tensor, dtype)
                     made[name] = casts[dtype]
+                else:
+                    made[name] = given
             if made:
                 yield self._checked(made)
 
-    def finish(self, exchange: Exchange) -> Iterator[Weights]:
-        """Meet the other ranks, once, and yield what waited for them."""
-        bounds = {key: b for rows in self._waiting for key, b in rows.shared_bounds().items()}
-        own = [bounds, {} if self._is_judged else self._seen]
-        shared, seen = zip(*map(json.loads, exchange(json.dumps(own).encode())), strict=True)
-        if not self._is_judged:
+        bounds = {key: b for rows in waiting for key, b in rows.shared_bounds().items()}
+        own = json.dumps([bounds, seen if is_first else {}]).encode()
+        shared, all_seen = zip(*map(json.loads, exchange(own)), strict=True)
+        if is_first:
             self._judge(
                 {
                     name: layer and Layer(Kind(layer[0]), tuple(layer[1]))
-                    for each in seen
+                    for each in all_seen
                     for name, layer in each.items()
                 }
             )
-            self._is_judged = True
-        while self._waiting:
-            yield self._checked(self._encode(self._waiting.pop(), shared))
+        while waiting:
+            yield self._checked(self._encode(waiting.pop(), shared))
 
-    def _scheme_for(self, name: str, tensor: Any) -> Scheme | None:
+    def _tied_groups(self, batch: Weights) -> Iterable[Weights]:
+        added = {name: batch[first] for name, first in self._tied.items() if first in batch}
+        groups: dict[object, dict[str, Any]] = collections.defaultdict(dict)
+        for name, tensor in (added | dict(batch)).items():
+            groups[tie_key(local_part(tensor))][name] = tensor
+        return groups.values()
+
+    def _scheme_for(self, name: str, tensor: Any, layer: Layer | None) -> Scheme | None:
         if ".base_layer." in name:
             raise InvalidArgument(
                 f'tensor "{name}" is within a PEFT adapter; pass the model, with peft="merged"'
             )
-        layer = self._seen[name] = self._layers.get(name) or layer_by_name(name, tensor.shape)
         if not layer or 0 in tensor.shape:
             return None
         scheme = self._scheme_of(layer)
@@ -182,11 +193,6 @@ class Quantizer:
                 f'{self._recipe.folder} has "{zeros}", but its recipe is symmetric'
             )
         return scheme
-
-    def _scheme_of(self, layer: Layer) -> Scheme | None:
-        if layer not in self._schemes:
-            self._schemes[layer] = self._method.scheme_for(layer)
-        return self._schemes[layer]
 
     def _unlisted(self, layers: Iterable[Layer]) -> set[str]:
         return self._method.unlisted(layer for layer in layers if not self._scheme_of(layer))
@@ -217,7 +223,9 @@ class Quantizer:
         return rows.encode(scale.dtype if scale else None, shared)
 
     def _checked(self, made: Weights) -> Weights:
-        for name, tensor in made.items() if self._stored else ():
+        if not self._stored:
+            return made
+        for name, tensor in made.items():
             theirs = _spelt(self._stored[name]) if name in self._stored else "no such tensor"
             if hasattr(tensor, "dtype") and _spelt(tensor) != theirs:
                 raise SchemaMismatch(
@@ -270,8 +278,9 @@ def _as_torch(name: str, given: Any) -> Any:
 
 
 def _to(tensor: Any, dtype: torch.dtype) -> Any:
-    if isinstance(tensor, Span):
-        return tensor._replace(local=tensor.local.to(dtype))
+    if isinstance(tensor, Placed):
+        (box,) = tensor.boxes
+        return Placed.run(box.tensor.to(dtype), tensor.shape, box.offset[0])
     return tensor.detach().to(dtype)
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from weightpulse._errors import InvalidArgument
-from weightpulse._modules.ranks import Span, first_row
 from weightpulse._quantize.scheme import Scheme
-from weightpulse._tensors.borrowed import is_distributed
+from weightpulse._tensors.placements import Placed
 
 # The work takes several float32 copies, which on a CPU should stay in its cache.
 _ELEMENTS_AT_ONCE_ON_HOST = 1 << 18
@@ -19,13 +18,11 @@ _ELEMENTS_AT_ONCE_ON_DEVICE = 1 << 24
 
 
 def local_part(tensor: Any) -> Any:
-    if isinstance(tensor, Span):
-        return tensor.local
-    return tensor.to_local() if is_distributed(tensor) else tensor
+    return tensor.boxes[0].tensor if isinstance(tensor, Placed) else tensor
 
 
 class Rows:
-    """`tensor` is a plain one, a Span, or a DTensor that is sharded by rows.
+    """`tensor` is a plain matrix, or one rank's run of its elements.
 
     Of a band that straddles ranks, only the bounds pass between them.
     """
@@ -34,8 +31,8 @@ class Rows:
         self.name, self._scheme, self._dtype = name, scheme, dtype
         self._height, width = self._shape = tuple(tensor.shape)
         local = local_part(tensor).detach()
-        self._is_plain = not (isinstance(tensor, Span) or is_distributed(tensor))
-        start = tensor.start if isinstance(tensor, Span) else 0
+        self._is_plain = not isinstance(tensor, Placed)
+        start = 0 if self._is_plain else tensor.boxes[0].offset[0]
         if start % width or local.numel() % width:
             raise InvalidArgument(f'tensor "{name}" is sharded within a row, so it has no scales')
         if width % (scheme.group_size or 1):
@@ -44,7 +41,7 @@ class Rows:
                 "divide; choose another group_size, or ignore the layer"
             )
         self._local = local.reshape(-1, width)
-        self._first = first_row(tensor) if is_distributed(tensor) else start // width
+        self._first = start // width
         self._end = self._first + len(self._local)
         edges = [(self._first, self._first), (self._end, self._end - 1)]
         self._shared_bands = {
@@ -125,4 +122,4 @@ class Rows:
             math.ceil(row * ratio) for row in (top, self._first, self._end, self._height)
         )
         own, width = coded[first - top : end - top], coded.shape[1]
-        return Span(own, (height, width), first * width) if len(own) else None
+        return Placed.run(own, (height, width), first * width) if len(own) else None

@@ -7,7 +7,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
 
-from weightpulse._modules.live import Tensors
+from weightpulse._tracing.views import Tensors
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 

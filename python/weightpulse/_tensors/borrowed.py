@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weightpulse import _core
 from weightpulse._errors import InvalidArgument
+from weightpulse._tensors.placements import Placed, PlacementSpec, Shape, Shard
 from weightpulse._tensors.places import Addresses
 
 if TYPE_CHECKING:
@@ -15,10 +15,6 @@ if TYPE_CHECKING:
 Weights = Mapping[str, Any]
 Model = Weights | Any  # A torch.nn.Module too.
 Transform = Callable[[str, Any], Mapping[str, Any]]
-Shape = tuple[int, ...]
-# The fields of the core's StridedBox, with an address for its memory.
-NativeBox = tuple[Shape, int, Shape, int, Shape]
-Description = tuple[str, str, Shape, int | list[NativeBox], int, _core.Device | None]
 
 DTENSOR_ADVICE = "is a DTensor, with no memory of its own; use weightpulse.torch.ShardedPublisher"
 ZERO3_ADVICE = (
@@ -26,19 +22,15 @@ ZERO3_ADVICE = (
 )
 
 
-@dataclass(frozen=True)
-class Strided:
-    """A tensor whose elements lie in strided views of torch tensors, all on one device.
+class TensorSpec(NamedTuple):
+    """The fields of the core's Tensor. Its memory is an address and a size, or else placements."""
 
-    Each view comes with the offset and the strides that its elements have in the row-major tensor.
-    """
-
+    name: str
+    dtype: str
     shape: Shape
-    views: list[tuple[Any, int, Shape]]
-
-    @property
-    def dtype(self) -> Any:
-        return self.views[0][0].dtype
+    memory: int | list[PlacementSpec]
+    size: int = 0
+    device: _core.Device | None = None
 
 
 class Borrowed:
@@ -55,7 +47,7 @@ class Borrowed:
         self._copies: dict[object, Any] = {}
         self._devices: Devices | None = None
         self.tensors = [self._describe(name, tensor) for name, tensor in weights.items()]
-        watched = {n: t for n, t in weights.items() if writable and not isinstance(t, Strided)}
+        watched = {n: t for n, t in weights.items() if writable and not isinstance(t, Placed)}
         self.addresses = Addresses(watched)
         self.join_streams()
 
@@ -71,16 +63,16 @@ class Borrowed:
         if self._devices:
             self._devices.join_streams()
 
-    def _describe(self, name: object, tensor: Any) -> Description:
+    def _describe(self, name: object, tensor: Any) -> TensorSpec:
         if not isinstance(name, str):
             raise InvalidArgument(f"tensor names must be strings, but one is {name!r}")
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         try:
             name.encode()
             if torch and isinstance(tensor, torch.Tensor):
-                return self._describe_torch(name, tensor, torch)
-            if isinstance(tensor, Strided):
-                return self._describe_strided(name, tensor)
+                return self._describe_torch(name, tensor)
+            if isinstance(tensor, Placed):
+                return self._describe_placed(name, tensor)
             if numpy and isinstance(tensor, (numpy.ndarray, numpy.generic)):
                 return self._describe_numpy(name, tensor, numpy)
             raise InvalidArgument(f"is a {type(tensor).__name__}, not a torch or NumPy tensor")
@@ -89,11 +81,32 @@ class Borrowed:
         except InvalidArgument as error:
             raise InvalidArgument(f'tensor "{name}" {error}') from None
 
-    def _describe_torch(self, name: str, given: Any, torch: Any) -> Description:
+    def _describe_torch(self, name: str, given: Any) -> TensorSpec:
+        tensor = self._contiguous(given)
+        address, device = self._reach(tensor)
+        dtype = dtype_name(tensor.dtype)
+        return TensorSpec(name, dtype, stored_shape(tensor), address, tensor.nbytes, device)
+
+    def _describe_placed(self, name: str, tensor: Placed) -> TensorSpec:
+        boxes, device = [], None
+        for box in tensor.boxes:
+            view = box.tensor
+            check_has_memory(view)
+            if not view.numel():
+                continue
+            if len(box.shape) == 1 and not self._writable:
+                view = self._contiguous(view).view(-1)
+            address, device = self._reach(view)
+            boxes.append(
+                PlacementSpec(name, box.offset, view.shape, address, view.stride(), None, box.shape)
+            )
+        return TensorSpec(name, dtype_name(tensor.dtype), stored_shape(tensor), boxes, 0, device)
+
+    def _contiguous(self, given: Any) -> Any:
         check_has_memory(given)
         tensor = given.detach()
         if not tensor.numel():
-            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            return tensor.new_empty(tensor.shape, device="cpu")
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             if self._writable:
                 raise InvalidArgument("is not contiguous, so it cannot be written in place")
@@ -103,20 +116,10 @@ class Borrowed:
             if key not in self._copies:
                 self._copies[key] = tensor.resolve_conj().resolve_neg().contiguous()
             tensor = self._copies[key]
-        self._owners.append(tensor)
-        address, device = self._reach(tensor)
-        return name, dtype_name(tensor.dtype), stored_shape(tensor), address, tensor.nbytes, device
-
-    def _describe_strided(self, name: str, tensor: Strided) -> Description:
-        boxes: list[NativeBox] = []
-        for view, first, strides in tensor.views:
-            check_has_memory(view)
-            self._owners.append(view)
-            address, device = self._reach(view)
-            boxes.append((tuple(view.shape), address, view.stride(), first, strides))
-        return name, dtype_name(tensor.dtype), tensor.shape, boxes, 0, device
+        return tensor
 
     def _reach(self, tensor: Any) -> tuple[int, _core.Device | None]:
+        self._owners.append(tensor)
         if not is_on_device(tensor):
             return tensor.data_ptr(), None
         from weightpulse._devices.handles import Devices
@@ -124,7 +127,7 @@ class Borrowed:
         self._devices = self._devices or Devices()
         return self._devices.reach(tensor)
 
-    def _describe_numpy(self, name: str, array: Any, numpy: Any) -> Description:
+    def _describe_numpy(self, name: str, array: Any, numpy: Any) -> TensorSpec:
         flags = array.flags
         if not (isinstance(array, numpy.ndarray) and flags.c_contiguous and array.dtype.isnative):
             if self._writable:
@@ -138,7 +141,7 @@ class Borrowed:
         elif self._writable and not flags.writeable:
             raise InvalidArgument("is read-only")
         self._owners.append(array)
-        return name, array.dtype.name, array.shape, array.ctypes.data, array.nbytes, None
+        return TensorSpec(name, array.dtype.name, array.shape, array.ctypes.data, array.nbytes)
 
 
 def check_mapping(weights: object) -> None:
@@ -223,8 +226,8 @@ def where_it_lies(tensor: Any) -> Any:
         return tensor
     if tensor.is_conj() or tensor.is_neg():
         return tensor
-    strides = tensor.new_empty(tensor.shape, device="meta").stride()
-    return Strided(stored_shape(tensor), [(tensor.detach(), 0, strides)])
+    whole = Shard(tensor.detach(), tensor.shape, (0,) * tensor.ndim)
+    return Placed(tuple(tensor.shape), tensor.dtype, [whole])
 
 
 def tie_key(tensor: Any) -> object:

@@ -5,8 +5,8 @@ Importing this needs no SGLang, so a trainer can use the client alone.
 
 import os
 
-from weightpulse._engines.client import Client, ServerUpdate
-from weightpulse._engines.settings import VARIABLE
+from weightpulse._servers.client import Client, ServerUpdate
+from weightpulse._servers.settings import VARIABLE
 
 __all__ = ["Client", "ServerUpdate"]
 
@@ -14,6 +14,6 @@ __all__ = ["Client", "ServerUpdate"]
 def _register() -> None:
     """SGLang calls this entry point in each of its processes."""
     if VARIABLE in os.environ:
-        from weightpulse.sglang._hooks import register
+        from weightpulse.sglang._plugin import register
 
         register()

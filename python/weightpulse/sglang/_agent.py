@@ -11,11 +11,12 @@ from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel
 
-from weightpulse._engines.agent import Agent, Reply
 from weightpulse._engines.fit import Fit
 from weightpulse._engines.model import NamedTensors
-from weightpulse._engines.state import storages_of
 from weightpulse._errors import Conflict, InvalidArgument, IoError, UnsupportedFormat
+from weightpulse._hooks import sglang as _checked  # noqa: F401
+from weightpulse._servers.agent import Agent, Reply
+from weightpulse._tracing.state import storages_of
 
 
 class SglangAgent(Agent):
@@ -31,9 +32,9 @@ class SglangAgent(Agent):
         self.is_converted = config.quantization is not None
         self.has_graphs = self._runner.decode_cuda_graph_runner is not None
 
-    def answer(self, method: str, order: str) -> Reply:
+    def answer(self, method: str, request: str) -> Reply:
         with self._runner.weight_updater.weight_scope():
-            return super().answer(method, order)
+            return super().answer(method, request)
 
     def check(self) -> None:
         if get_exec().moe.enable_eplb:

@@ -1,7 +1,6 @@
 """PyTorch: sharded trainers, process groups and optimizers."""
 
-from weightpulse._engines.model import Placement
-from weightpulse.torch._boxes import Shard
+from weightpulse._tensors.placements import Placement, Shard
 from weightpulse.torch._broadcast import Broadcast, Broadcaster
 from weightpulse.torch._placed import PlacedSubscriber, PlacedUpdate
 from weightpulse.torch._profiler import OptimizerProfiler

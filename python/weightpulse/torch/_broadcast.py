@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
@@ -10,9 +10,10 @@ import torch.distributed as dist
 from weightpulse import _core
 from weightpulse._api.patch import Codec, cast_of, diff_options
 from weightpulse._errors import InvalidArgument
-from weightpulse._tensors.attachment import Attachment
+from weightpulse._publish.batches import refuse_partitioned, whole_step
+from weightpulse._publish.plan import Plan, first_plan, plan_step, settings_for
+from weightpulse._subscribe.mirror import WeightsMirror
 from weightpulse._tensors.borrowed import Borrowed, Model
-from weightpulse._tensors.outlet import Outlet
 from weightpulse.torch._group import Group
 
 
@@ -52,8 +53,8 @@ class Broadcaster:
         self._is_source = self._group.rank == src
         self._codec, self._dtype, self._threads = codec, dtype, threads
         self._keep = [keep] if isinstance(keep, str) else list(keep)
-        self._outlet: Outlet | None = None
-        transfer = functools.partial(self._group.wire.transfer, src)
+        self._plan: Plan | None = None
+        transfer = functools.partial(self._group.transport.transfer, src)
         self._native = _core.Broadcaster(self._group.native, src, transfer, diff_on_device)
 
     def broadcast(self, weights: Model) -> Broadcast:
@@ -64,13 +65,19 @@ class Broadcaster:
         """
 
         def send() -> dict[str, Any]:
-            outlet = self._outlet = self._outlet or Outlet(cast_of(self._dtype, self._keep))
-            borrowed = Borrowed(outlet.whole(weights), writable=False)
-            outlet.check()
-            options = diff_options(self._codec, outlet.cast, self._threads)
-            return self._native.send(borrowed.tensors, options, outlet.views)
+            earlier = self._plan or first_plan(settings_for(cast_of(self._dtype, self._keep)))
+            plan, tensors = plan_step(weights, earlier)
+            step = whole_step(plan, tensors)
+            borrowed = Borrowed(step, writable=False)
+            if plan.is_first:
+                refuse_partitioned(step)
+            self._plan = replace(plan, is_first=False)
+            options = diff_options(self._codec, plan.cast, self._threads)
+            return self._native.send(borrowed.tensors, options, plan.description.views)
 
         def receive() -> dict[str, Any]:
-            return self._native.receive(Attachment(weights), _core.Execution(threads=self._threads))
+            return self._native.receive(
+                WeightsMirror(weights), _core.Execution(threads=self._threads)
+            )
 
         return Broadcast(**self._group.together(send if self._is_source else receive))

@@ -17,7 +17,7 @@ Pieces = list[tuple[int, torch.Tensor]]
 Result = TypeVar("Result")
 
 
-class Wire:
+class Transport:
     """Moves bytes through one buffer, so that no rank can run out of device memory halfway."""
 
     def __init__(self, group: dist.ProcessGroup | None, rank: int, size: int) -> None:
@@ -104,10 +104,10 @@ class Group:
         is_distributed = group is not None or dist.is_initialized()
         self.rank = group.rank() if group else dist.get_rank() if is_distributed else 0
         self.size = group.size() if group else dist.get_world_size() if is_distributed else 1
-        self.wire = Wire(group, self.rank, self.size)
+        self.transport = Transport(group, self.rank, self.size)
         self._process = os.getpid()
         self.native = (
-            _core.Group(self.rank, self.wire.all_gather) if self.size > 1 else _core.Group()
+            _core.Group(self.rank, self.transport.all_gather) if self.size > 1 else _core.Group()
         )
 
     def together(self, work: Callable[[], Result]) -> Result:
@@ -115,5 +115,5 @@ class Group:
         if self.size > 1:
             if os.getpid() != self._process:
                 raise InvalidArgument("a forked child cannot act as one of its parent's ranks")
-            self.wire.reserve()
+            self.transport.reserve()
         return self.native.together(work)  # type: ignore[return-value]

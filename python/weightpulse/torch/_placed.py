@@ -15,8 +15,9 @@ from weightpulse._api.patch import StrPath
 from weightpulse._api.store import Location, native_store
 from weightpulse._api.stream import StreamOptions, Version, version_of
 from weightpulse._api.subscriber import Synced, subscriber_options, synced_of
-from weightpulse._engines.model import PlacedModel, Placement, TracedModel
+from weightpulse._engines.model import PlacedModel, TracedModel
 from weightpulse._errors import InvalidArgument
+from weightpulse._tensors.placements import Placement
 from weightpulse.torch._group import Group
 
 if TYPE_CHECKING:
@@ -101,17 +102,23 @@ class PlacedSubscriber:
         return version_of(self._native.version())
 
     def fetch(
-        self, timeout: float = 0, *, sequence: int | None = None, complete: bool = False
+        self,
+        timeout: float = 0,
+        *,
+        sequence: int | None = None,
+        step: int | None = None,
+        tag: str | None = None,
+        complete: bool = False,
     ) -> PlacedUpdate | None:
-        """As EngineSubscriber.fetch, but a `sequence` always gives an update.
+        """As EngineSubscriber.fetch, but a named version always gives an update.
 
         It reads all of the model, which may stay in use, and the update repairs any damage.
         """
         if self._group.size > 1:
-            self._group.wire.reserve()
-        wanted = _core.Wanted(sequence=sequence, complete=complete)
+            self._group.transport.reserve()
+        version = _core.VersionSelector(tag=tag, step=step, sequence=sequence)
         self._model.devices.join_streams()
-        native = self._native.fetch(timeout, wanted, self._stop)
+        native = self._native.fetch(timeout, version, bool(complete), self._stop)
         return PlacedUpdate(native, self._model) if native else None
 
     def prove(self) -> Proof:

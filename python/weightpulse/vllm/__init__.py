@@ -5,7 +5,7 @@ Importing this needs no vLLM, so a trainer can use the client alone.
 
 from typing import TYPE_CHECKING, Any
 
-from weightpulse._engines.client import Client, ServerUpdate
+from weightpulse._servers.client import Client, ServerUpdate
 from weightpulse.vllm._extension import WorkerExtension
 
 if TYPE_CHECKING:

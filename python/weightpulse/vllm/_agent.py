@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -16,9 +15,11 @@ from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle, meta
 from vllm.model_executor.utils import weights_already_processed
 
-from weightpulse._engines.agent import Agent, Reply
 from weightpulse._engines.model import NamedTensors
 from weightpulse._errors import Conflict, InvalidArgument
+from weightpulse._hooks import vllm as _checked  # noqa: F401
+from weightpulse._hooks.check import replaced
+from weightpulse._servers.agent import Agent, Reply
 
 # These hold a request's KV only while it runs, so they need no reset.
 _PASSING_CONNECTORS = {
@@ -47,9 +48,9 @@ class VllmAgent(Agent):
         worker.sleep = functools.partial(self._sleep, worker.sleep)
         worker.wake_up = functools.partial(self._wake_up, worker.wake_up)
 
-    def answer(self, method: str, order: str) -> Reply:
+    def answer(self, method: str, request: str) -> Reply:
         with set_current_vllm_config(self._config):
-            return super().answer(method, order)
+            return super().answer(method, request)
 
     def check(self) -> None:
         if self._config.parallel_config.enable_eplb:
@@ -69,7 +70,7 @@ class VllmAgent(Agent):
 
     def load_some(self, tensors: NamedTensors) -> None:
         # Otherwise some models insist on a whole checkpoint.
-        with mock.patch.object(lifecycle, "_weight_update_active", True):
+        with replaced(lifecycle, "_weight_update_active", True):
             super().load_some(tensors)
 
     def load_all(self, tensors: NamedTensors) -> None:

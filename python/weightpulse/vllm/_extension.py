@@ -7,7 +7,8 @@ class WorkerExtension:
     """Name it in --worker-extension-cls, or inherit from it if that slot is taken.
 
     Both methods take the JSON of {"settings": keywords of PlacedSubscriber, "sequence": a number,
-    "complete": a boolean}. A fault comes back as {"kind", "error"}, so that every worker answers.
+    "complete": a boolean}. A "step" or a "tag" may take the place of "sequence". A fault comes back
+    as {"kind", "error"}, so that every worker answers.
     """
 
     def weightpulse_fetch(self: Any, order: str) -> dict[str, Any]:

@@ -4,20 +4,21 @@ It gives the workers the extension's methods, since vLLM's routes for backends r
 Those routes work too, but the workers do not serve during the download.
 """
 
+import contextlib
 import dataclasses
 import json
-import time
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 from vllm.distributed.weight_transfer import base
 from vllm.v1.worker.gpu_worker import Worker
 
-from weightpulse import _errors
+from weightpulse import _core
+from weightpulse._errors import Error, InvalidArgument, logger
 from weightpulse.vllm._extension import WorkerExtension
 
-# For a version to appear, while the workers stand still.
-_WAIT_SECONDS = 2
 _INITIALISE = Worker.init_weight_transfer_engine
 
 
@@ -47,7 +48,7 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
     update_info_cls = UpdateInfo
     supports_draft_weight_update = False
     worker: Any = None
-    _order: dict[str, Any] | None = None
+    _info: InitInfo | None = None
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -57,8 +58,9 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
             Worker.init_weight_transfer_engine = _initialise
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        self._order = {**dataclasses.asdict(init_info), "wait": _WAIT_SECONDS}
-        self._check(self._await(self._order))
+        self._info = init_info
+        with self._failing_together():
+            self._client().prefetch(*_arguments(init_info))
 
     def start_weight_update(self) -> None:
         """Changes must stay outside vLLM's reload, so that starts only where it is needed."""
@@ -68,17 +70,12 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        """If the write or its proof fails, every tensor is loaded once."""
-        if not self._order:
-            reply = {"kind": "InvalidArgument", "error": "call init_weight_transfer_engine first"}
-        else:
-            order = self._order | {"sequence": update_info.sequence}
-            reply = self._write(order)
-            if reply.get("kind") not in (None, "InvalidArgument", "UnsupportedFormat"):
-                order["complete"] = True
-                reply = self._await(order)
-                reply = reply if "error" in reply else self._write(order)
-        self._check(reply)
+        with self._failing_together():
+            if not self._info or self._info.sequence != update_info.sequence:
+                raise InvalidArgument(
+                    f"call init_weight_transfer_engine for version {update_info.sequence} first"
+                )
+            self._client().update(*_arguments(self._info))
 
     def finish_weight_update(self) -> None:
         """`receive_weights` leaves nothing to do."""
@@ -86,17 +83,28 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
     def shutdown(self) -> None:
         """The worker keeps what it has proved."""
 
-    def _write(self, order: dict[str, Any]) -> Any:
-        reply = self.worker.weightpulse_commit(json.dumps(order))
-        return reply if "error" in reply else self._await(order | {"prove": True})
+    def _client(self) -> _core.EngineClient:
+        """The core drives this worker through the same steps as it does a whole server."""
 
-    def _await(self, order: dict[str, Any]) -> Any:
-        while (reply := self.worker.weightpulse_fetch(json.dumps(order))) == {"ready": False}:
-            time.sleep(0.005)
-        return reply
+        def ask(method: str, request: str) -> str:
+            return json.dumps(getattr(self.worker, f"weightpulse_{method}")(request))
 
-    def _check(self, reply: dict[str, Any]) -> None:
-        """The ranks fail together. vLLM reads no reply after a failure, so only the last raises."""
-        size = self.parallel_config.world_size
-        if "error" in reply and dist.get_rank() % size == size - 1:
-            raise getattr(_errors, reply["kind"])(f"{reply['kind']}: {reply['error']}")
+        assert self._info
+        options = _core.EngineClientOptions(
+            settings=json.dumps(self._info.settings), timeout=math.inf, warn=logger.warning
+        )
+        return _core.EngineClient.in_worker(ask, options)
+
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """vLLM reads no reply after a failure, so only the last rank raises."""
+        try:
+            yield
+        except Error as error:
+            size = self.parallel_config.world_size
+            if dist.get_rank() % size == size - 1:
+                raise type(error)(f"{type(error).__name__}: {error}") from None
+
+
+def _arguments(info: InitInfo) -> tuple[_core.VersionSelector, bool, bytes]:
+    return _core.VersionSelector(sequence=info.sequence), info.complete, bytes.fromhex(info.digest)

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from weightpulse._api.patch import StrPath
 from weightpulse._api.publisher import Published
 from weightpulse._errors import InvalidArgument
-from weightpulse._tensors.outlet import Gathered
+from weightpulse._hooks import vllm as _checked  # noqa: F401
+from weightpulse._publish.plan import Gathered
 from weightpulse.torch import Shard, ShardedPublisher
 from weightpulse.torch._group import Group
 
@@ -83,12 +84,12 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         self._publisher.close()
 
     def _update(self, published: Published) -> None:
-        order = {"sequence": published.sequence}
+        version = {"sequence": published.sequence}
         self.client.init_weight_transfer_engine(
-            {**order, "settings": self._settings, "digest": published.digest}
+            {**version, "settings": self._settings, "digest": published.digest}
         )
         self.client.start_weight_update()
-        self.client.update_weights(order)
+        self.client.update_weights(version)
         self.client.finish_weight_update(str(published.sequence))
 
     def _pairs(self) -> Iterator[tuple[str, Any]]:

@@ -110,7 +110,7 @@ std::string table(std::string_view noun, std::vector<Profile::Group> groups, con
 }  // namespace
 
 void write_html(const Profile& profile, const fs::path& path) {
-  const fs::path page = expand_home(path);
+  const fs::path page = local_path(path);
   const Figures figures(profile);
   for (const Profile::Step& step : profile.steps) {
     std::error_code unless_both_exist;

@@ -38,7 +38,7 @@ bool is_success(const HttpResponse& response) { return response.status / 100 == 
 HttpClient::HttpClient(const StoreOptions& options)
     : timeout_(options.timeout),
       ca_file_(options.ca_file.empty() ? environment("SSL_CERT_FILE").value_or("")
-                                       : expand_home(options.ca_file).native()),
+                                       : local_path(options.ca_file).native()),
       process_(::getpid()) {}
 
 HttpClient::~HttpClient() { forget_parent(); }

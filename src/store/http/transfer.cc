@@ -6,6 +6,7 @@
 #include <array>
 #include <utility>
 
+#include "base/scope_exit.h"
 #include "base/text.h"
 #include "store/monitor.h"
 
@@ -211,8 +212,7 @@ Outcome HttpClient::Connection::perform(const HttpRequest& request, const Header
   const uint64_t held = content.size();
   curl_multi_add_handle(multi_, easy_);
   // The handle must stop before `receiver` goes, also when interrupted.
-  const auto stop = [this](CURL* easy) { curl_multi_remove_handle(multi_, easy); };
-  const std::unique_ptr<CURL, decltype(stop)> running(easy_, stop);
+  const ScopeExit stop([this] { curl_multi_remove_handle(multi_, easy_); });
   Outcome outcome = drive(settings.stall + request.wait, patience, held);
   patience.reached(content.size());
   if (receiver.has_enough()) return {};

@@ -25,7 +25,7 @@ bool read_section(const fs::path& path, std::string_view wanted,
                   std::map<std::string, std::string>& settings) {
   // People turn a file off by naming /dev/null.
   std::error_code ignored;
-  const fs::path file = expand_home(path);
+  const fs::path file = local_path(path);
   return fs::is_regular_file(file, ignored) &&
          read_ini_section(as_text(read_file(file, 16 << 20)), concat(file), wanted, settings);
 }
@@ -104,7 +104,7 @@ AwsConfig::AwsConfig(const StoreOptions& options)
         concat("the S3 addressing style ", quote(addressing_), " must be auto, path or virtual"));
   }
   ca_file_ = options.ca_file.empty() ? first_of({"AWS_CA_BUNDLE"}, profile["ca_bundle"])
-                                     : expand_home(options.ca_file).native();
+                                     : local_path(options.ca_file).native();
 }
 
 void AwsConfig::refresh() {

@@ -1,5 +1,7 @@
 #include "stream/fleet/lineage.h"
 
+#include <utility>
+
 #include "base/clock.h"
 #include "base/parallel.h"
 #include "base/text.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "stream/fleet/board.h"
+#include "stream/fleet/worker_registry.h"
 #include "stream/format/context.h"
 #include "stream/format/record.h"
 

@@ -1,6 +1,7 @@
 #include "stream/fleet/reporter.h"
 
 #include <fstream>
+#include <utility>
 
 #include "base/clock.h"
 #include "base/crypto.h"
@@ -10,7 +11,7 @@
 namespace weightpulse {
 namespace {
 
-constexpr Courier::Pace kWorkerPace = {Seconds(0.02), Seconds(10)};
+constexpr HeartbeatSender::Pace kWorkerPace = {Seconds(0.02), Seconds(10)};
 
 /// It starts with a count, so that a simulated run lists its reports in the same order each time.
 std::string new_worker_id() {
@@ -42,14 +43,15 @@ Reporter::Reporter(const std::shared_ptr<Store>& store, const SubscriberOptions&
                                  kMaxWorkerNameBytes, " bytes"));
   }
   const std::string hash = to_hex(sha256(as_bytes(options.name))).substr(0, 32);
-  courier_.emplace(store, kWorkerPace, options.stream.warn, [this, hash](Board& board) {
-    post(board);
-    return concat(kReportsFolder, "/", hash, "-", report_.id);
-  });
+  heartbeats_.emplace(store, kWorkerPace, options.stream.warn,
+                      [this, hash](WorkerRegistry& registry) {
+                        post(registry);
+                        return concat(kReportsFolder, "/", hash, "-", report_.id);
+                      });
 }
 
 void Reporter::stand_for(const std::filesystem::path& path) {
-  if (!courier_) return;
+  if (!heartbeats_) return;
   std::error_code failure;
   // A relative path would otherwise stay relative until the folder exists.
   const std::filesystem::path real =
@@ -60,25 +62,25 @@ void Reporter::stand_for(const std::filesystem::path& path) {
   is_on_disk_ = true;
 }
 
-void Reporter::post(Board& board) {
+void Reporter::post(WorkerRegistry& registry) {
   if (process_ != ::getpid() && !is_on_disk_) report_.id = new_worker_id();
   process_ = ::getpid();
   report_.heard = wall_time();
   report_.made = std::max(report_.heard, report_.made + 0.001);
-  board.add(report_);
+  registry.add(report_);
 }
 
 void Reporter::amend(const std::function<bool()>& change) {
-  if (courier_)
-    courier_->edit([&](Board& board) {
+  if (heartbeats_)
+    heartbeats_->edit([&](WorkerRegistry& registry) {
       if (!change()) return false;
-      post(board);
+      post(registry);
       return true;
     });
 }
 
 void Reporter::note_stream_seen(double head_time) {
-  if (courier_) courier_->note_readers_time(head_time);
+  if (heartbeats_) heartbeats_->note_readers_time(head_time);
   amend([&] { return report_.made == 0; });
 }
 
@@ -116,7 +118,7 @@ void Reporter::watch(const std::function<void()>& work) {
     });
     // The error may end the process, and it is what an operator most needs to see.
     constexpr Seconds kLongestWait{0.25};
-    if (is_news && error.kind() != ErrorKind::kStoreError) courier_->await_sent(kLongestWait);
+    if (is_news && error.kind() != ErrorKind::kStoreError) heartbeats_->await_sent(kLongestWait);
     throw;
   }
 }
@@ -126,7 +128,7 @@ void Reporter::start() {
     const bool had_ended = std::exchange(report_.has_ended, false);
     return had_ended || (report_.made != 0 && process_ != ::getpid());
   });
-  if (courier_) courier_->start();
+  if (heartbeats_) heartbeats_->start();
 }
 
 void Reporter::stop() {
@@ -134,7 +136,7 @@ void Reporter::stop() {
     if (is_on_disk_ || process_ != ::getpid()) return false;
     return !std::exchange(report_.has_ended, true);
   });
-  if (courier_) courier_->stop();
+  if (heartbeats_) heartbeats_->stop();
 }
 
 }  // namespace weightpulse

@@ -2,7 +2,7 @@
 
 #include <weightpulse/subscriber.h>
 
-#include "stream/fleet/courier.h"
+#include "stream/fleet/heartbeat_sender.h"
 
 namespace weightpulse {
 
@@ -32,14 +32,14 @@ class Reporter {
  private:
   /// Sends the report again if `change` returns true.
   void amend(const std::function<bool()>& change);
-  void post(Board& board);
+  void post(WorkerRegistry& registry);
 
   const bool is_secret_;
-  // The courier guards the next three.
+  // The heartbeats guards the next three.
   Report report_;
   bool is_on_disk_ = false;
   int process_ = 0;  ///< That which made the last report.
-  std::optional<Courier> courier_;
+  std::optional<HeartbeatSender> heartbeats_;
 };
 
 }  // namespace weightpulse

@@ -26,7 +26,7 @@ StreamStatus status(const std::shared_ptr<Store>& store, const StreamOptions& op
   StreamStatus result = describe_head(context, head);
   std::vector<Report> reports;
   try {
-    reports = read_board(context.store()).reports();
+    reports = read_registry(context.store()).reports();
   } catch (const StoreError& error) {
     reports = {
         Report::placeholder(kReportsFolder, concat("the reports cannot be read: ", error.what()))};

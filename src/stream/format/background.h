@@ -11,7 +11,7 @@ namespace weightpulse {
 struct GaveUp : std::exception {};
 
 /// Runs one reader's downloads on a thread of their own, so that their caller can give up on a
-/// store that is away while they go on.
+/// store that is unavailable while they go on.
 class Background {
  public:
   /// While it is off, steps run on the caller's thread.

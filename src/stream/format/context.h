@@ -34,7 +34,7 @@ class StreamContext {
   StreamOptions options_;
   mutable MonitoredStore store_;
   Keyring keyring_;
-  mutable TroubleLog faults_;
+  mutable OutageLog faults_;
   mutable Background background_;
 };
 

@@ -43,7 +43,7 @@ bool is_weak(ByteView key) {
 /// Every Ed25519 key in a PEM file that `read` accepts.
 std::vector<Key> read_keys(const fs::path& path, decltype(&PEM_read_bio_PUBKEY) read,
                            std::string_view wanted) {
-  const Bytes bytes = read_file(expand_home(path), kMaxKeyFileBytes);
+  const Bytes bytes = read_file(local_path(path), kMaxKeyFileBytes);
   const std::string_view text = skip_bom(as_text(bytes));
   const Bio bio(BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free);
   // Without this, OpenSSL would ask the terminal for a passphrase.
@@ -93,7 +93,7 @@ Keyring::Keyring(const StreamOptions& options) {
         std::back_inserter(trusted_));
   }
   if (!options.secret.empty()) {
-    const Bytes file = read_file(expand_home(options.secret), kMaxKeyFileBytes);
+    const Bytes file = read_file(local_path(options.secret), kMaxKeyFileBytes);
     secret_ = from_hex(lower_case(trim(skip_bom(as_text(file))))).value_or(Bytes());
     if (secret_.size() != kSecretBytes) {
       throw InvalidArgument(concat(
@@ -168,10 +168,10 @@ void keygen(const fs::path& prefix) {
   const auto refuse = [](const fs::path& path) {
     throw InvalidArgument(concat(path, " already exists, and keys are never overwritten"));
   };
-  create_folders(expand_home(prefix).parent_path());
+  create_folders(local_path(prefix).parent_path());
   std::vector<PendingFile> files;
   for (const Output& output : outputs) {
-    const fs::path path = expand_home(prefix).native() + output.ending;
+    const fs::path path = local_path(prefix).native() + output.ending;
     if (is_present(path)) refuse(path);
     files.emplace_back(path, output.permissions).write(0, as_bytes(output.text));
   }

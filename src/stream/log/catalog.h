@@ -4,7 +4,7 @@
 
 namespace weightpulse {
 
-// The catalog is a second create-only log, so that upkeep never contends with the publisher.
+// The catalog is a second create-only log, so that maintenance never contends with the publisher.
 
 /// The catalog as readers see it, which may lag. Throws CorruptData or TrustError.
 Catalog read_catalog_strictly(const StreamContext& context, const std::string& stream);

@@ -5,10 +5,10 @@
 
 namespace weightpulse {
 
-Patch diff_versions(const std::shared_ptr<Store>& store, const VersionName& before,
-                    const VersionName& after, const fs::path& out, Codec codec,
+Patch diff_versions(const std::shared_ptr<Store>& store, const VersionSelector& before,
+                    const VersionSelector& after, const fs::path& out, Codec codec,
                     const StreamOptions& options) {
-  const fs::path path = expand_home(out);
+  const fs::path path = local_path(out);
   const StreamContext context(store, options);
   RouteFinder routes(context, read_head(context));
   const Version first = routes.find(before).version;

@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/parallel.h"
-#include "stream/fleet/board.h"
+#include "stream/fleet/worker_registry.h"
 #include "stream/format/key_names.h"
 #include "stream/format/objects.h"
 #include "stream/maintain/tag_objects.h"
@@ -99,7 +99,7 @@ Pruned prune(const std::shared_ptr<Store>& store, const Retention& retention,
   const Record head = read_head(context);
   const Pruned pruned =
       prune_stream(context, head, resolve_retention(retention, head.retention), dry_run);
-  if (!dry_run) read_board(context.store(), true);
+  if (!dry_run) read_registry(context.store(), true);
   return pruned;
 }
 

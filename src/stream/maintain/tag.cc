@@ -113,14 +113,10 @@ Version write_tag(const StreamContext& context, const TagCopy& copy, bool force,
 Version tag(const std::shared_ptr<Store>& store, const std::string& name,
             const TagOptions& options) {
   std::ignore = tag_key(name);
-  if (options.step && options.sequence)
-    throw InvalidArgument("name a step or a sequence number, not both");
-  if (options.sequence == 0U) throw InvalidArgument("sequence numbers start at 1");
   const StreamContext context(store, options.stream);
   const Record head = newest_to_write_to(context);
   RouteFinder routes(context, head, newest_catalog(context, head.stream));
-  Record wanted = options.step ? routes.find_step(*options.step)
-                               : routes.record(options.sequence.value_or(head.version.sequence));
+  Record wanted = routes.find(options.version);
   wanted.tag = name;
   const std::optional<Record> old =
       options.force ? std::nullopt : read_tag(context, head.stream, name);

@@ -6,7 +6,7 @@ namespace weightpulse {
 
 Attacher::Attacher(const StreamContext& context, const fs::path& files) : context_(context) {
   if (files.empty()) return;
-  const fs::path folder = expand_home(files);
+  const fs::path folder = local_path(files);
   const std::vector<std::string> subfolders = list_subfolders(folder);
   folder_ = {.side_files = read_side_files(folder, subfolders)};
   for (const std::string& subfolder : subfolders) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <weightpulse/publisher.h>
+#include <weightpulse/internal/access.h>
 
 #include "stream/format/attachments.h"
 #include "stream/format/draft.h"

@@ -76,14 +76,8 @@ class RebuiltBaseline final : public Baseline {
 }  // namespace
 
 Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
-                  const PublisherOptions& options, bool anchor,
+                  const PublisherOptions& options, const PublishOptions& step_options,
                   const std::optional<Checkpoint>& base) {
-  return publish(checkpoint, store, step, options, anchor, base, {});
-}
-
-Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
-                  const PublisherOptions& options, bool anchor,
-                  const std::optional<Checkpoint>& base, std::string_view metadata) {
   const CheckpointFiles& given = checkpoint.files();
   check_keep(given.schema(), options.cast);
   refuse_gguf_cast(given.schema(), options.cast);
@@ -100,7 +94,7 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
 
   // A stream that began before subfolders travelled goes on without them.
   const Schema none;
-  const Schema& wanted = anchor ? none : writer.found_tensors();
+  const Schema& wanted = step_options.anchor ? none : writer.found_tensors();
   const bool top_only =
       given.has_subfolders() && !wanted.empty() && !writer.committer()->head()->headers &&
       std::ranges::none_of(given.subfolders(), [&](const std::string& subfolder) {
@@ -138,8 +132,7 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
   }
   writer.committer()->attacher().set_checkpoint(
       std::move(folder), top_only || files.is_gguf() ? std::nullopt : encode_attachment(plan));
-  return writer.publish([&](const Cast& /*cast*/) { return Share(weights); }, step, anchor,
-                        metadata);
+  return writer.publish([&](const Cast& /*cast*/) { return Share(weights); }, step, step_options);
 }
 
 }  // namespace weightpulse

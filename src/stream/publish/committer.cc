@@ -67,7 +67,7 @@ void Committer::check_schema(const Schema& schema) const {
 /// Each record carries an estimate, so the history is read only when that passes the limit.
 uint64_t Committer::join_bytes(const Record& record) {
   const uint64_t own = record.link.cost();
-  upkeep_due_ = upkeep_due_ || (head_ && record.link.from == 0);
+  maintenance_due_ = maintenance_due_ || (head_ && record.link.from == 0);
   if (!head_ || record.link.from == 0) return own;
   const uint64_t estimate = head_->join_bytes + own;
   const bool is_due = join_in_doubt_.exchange(false) || publisher_anchor_due(record, estimate);
@@ -78,7 +78,8 @@ uint64_t Committer::join_bytes(const Record& record) {
                                        context_.store().name(), ", since something on it is lost")),
                        "storing an anchor");
   }
-  upkeep_due_ = upkeep_due_ || is_due || publisher_anchor_due(record, cost.value_or(kUnreachable));
+  maintenance_due_ =
+      maintenance_due_ || is_due || publisher_anchor_due(record, cost.value_or(kUnreachable));
   return cost.value_or(kUnreachable);
 }
 
@@ -111,29 +112,30 @@ const Record& Committer::commit(const Draft& draft,
     throw StoreError("an earlier commit that seemed to fail has landed after all; publish again");
   }
   audit_.note_commit(stored);
-  ++commits_since_upkeep_;
+  ++commits_since_maintenance_;
   if (!draft.base) note_anchor(draft);
   context_.store().put(key_names::kHead, BlobView(sealed));
   return head_.emplace(std::move(stored));
 }
 
 Committer::Due Committer::due() const {
-  const unsigned failures = std::min(upkeep_failures_.load(), 7U);
-  const bool is_resting = failures > 1 && commits_since_upkeep_ < uint64_t{1} << (failures - 1);
-  if (!upkeep_due_ || !head_ || is_resting) return Due::kNothing;
+  const unsigned failures = std::min(maintenance_failures_.load(), 7U);
+  const bool is_resting = failures > 1 && commits_since_maintenance_ < uint64_t{1}
+                                                                           << (failures - 1);
+  if (!maintenance_due_ || !head_ || is_resting) return Due::kNothing;
   return publisher_anchor_due(*head_, head_->join_bytes) ? Due::kAnchor : Due::kPrune;
 }
 
-void Committer::note_upkeep_started(bool has_anchor) {
-  upkeep_due_ = false;
-  commits_since_upkeep_ = 0;
+void Committer::note_maintenance_started(bool has_anchor) {
+  maintenance_due_ = false;
+  commits_since_maintenance_ = 0;
   if (!has_anchor) return;
   head_->join_bytes = anchor_bytes_ != 0 ? anchor_bytes_.load() : head_->dense_bytes;
   attacher_.doubt();
 }
 
-void Committer::note_upkeep_ended(bool succeeded) {
-  upkeep_failures_ = succeeded ? 0 : upkeep_failures_ + 1;
+void Committer::note_maintenance_ended(bool succeeded) {
+  maintenance_failures_ = succeeded ? 0 : maintenance_failures_ + 1;
   if (!succeeded) doubt_join_cost();
 }
 

@@ -15,7 +15,7 @@ inline constexpr std::string_view kAnchorAdvice =
 /// Rank 0's side of a writer: it turns drafts into commit records. One thread uses it at a time.
 class Committer {
  public:
-  /// The upkeep that a commit calls for. An anchor is followed by a prune.
+  /// The maintenance that a commit calls for. An anchor is followed by a prune.
   enum class Due : uint8_t { kNothing, kPrune, kAnchor };
 
   /// Finds the newest version, and checks that the store can keep publishers apart.
@@ -36,14 +36,14 @@ class Committer {
   Due due() const;
   /// Counts an anchor of the head at once, at the size of the last one that was noted. Otherwise
   /// every step during its upload would find another one due.
-  void note_upkeep_started(bool has_anchor);
+  void note_maintenance_started(bool has_anchor);
   /// Any thread may call this.
   void note_anchor(const Draft& anchor) { anchor_bytes_ = anchor.summary.bytes; }
   /// Makes the next commit work out the real cost of joining, in case an anchor never landed. Any
   /// thread may call this.
   void doubt_join_cost() { join_in_doubt_ = true; }
-  /// Upkeep that keeps failing is tried ever more seldom. Any thread may call this.
-  void note_upkeep_ended(bool succeeded);
+  /// Maintenance that keeps failing is tried ever more seldom. Any thread may call this.
+  void note_maintenance_ended(bool succeeded);
 
  private:
   void check_unchanged();
@@ -57,10 +57,10 @@ class Committer {
   JoinAudit audit_;
   Attacher attacher_;
   std::optional<Record> head_;
-  bool upkeep_due_ = false;
+  bool maintenance_due_ = false;
   std::atomic<uint64_t> anchor_bytes_ = 0;
-  std::atomic<unsigned> upkeep_failures_ = 0;
-  uint64_t commits_since_upkeep_ = 0;
+  std::atomic<unsigned> maintenance_failures_ = 0;
+  uint64_t commits_since_maintenance_ = 0;
   std::atomic<bool> join_in_doubt_ = false;
 };
 

@@ -1,16 +1,15 @@
 #pragma once
 
 #include "patch/diff.h"
-#include "stream/publish/shard_plan.h"
+#include "stream/publish/replica_check.h"
 #include "tensor/spooled_source.h"
 
 namespace weightpulse {
 
 /// Takes a step a few tensors or shards at a time.
-class StepIntake : public Intake, public ShardIntake {
+class StepIntake : public Intake {
  public:
   void add(const Weights& tensors) final;
-  void add(const std::vector<Shard>& shards) final;
 
  protected:
   explicit StepIntake(const PublisherOptions& options) : options_(options) {}
@@ -26,9 +25,6 @@ class StepIntake : public Intake, public ShardIntake {
 class CopyingIntake final : public StepIntake {
  public:
   explicit CopyingIntake(const PublisherOptions& options) : StepIntake(options) {}
-  std::optional<Digest> base() const override { return std::nullopt; }
-  void add_changes(const std::string& name, std::span<const int64_t> positions,
-                   ByteView values) override;
 
   /// Throws InvalidArgument if a scale was rounded before its quantised tensor could mark it.
   Share finish();
@@ -46,13 +42,14 @@ class CopyingIntake final : public StepIntake {
 /// Compares each tensor with the snapshot as it arrives.
 class ComparingIntake final : public StepIntake {
  public:
-  /// `snapshot` holds this rank's ranges of `plan`. The last published step has the digest `base`,
-  /// and is `snapshot` with `waiting` written. That is null if those edits are not at hand.
-  ComparingIntake(const PublisherOptions& options, const ShardPlan& plan, const Source& snapshot,
-                  Diff& diff, const Edits* waiting, const Digest& base);
-  std::optional<Digest> base() const override;
-  void add_changes(const std::string& name, std::span<const int64_t> positions,
-                   ByteView values) override;
+  /// `diff` compares with this rank's ranges of `plan`. Any `replicas` are shown each tensor too.
+  ComparingIntake(const PublisherOptions& options, const ShardPlan& plan, Diff& diff,
+                  ReplicaCheck* replicas)
+      : StepIntake(options),
+        plan_(plan),
+        diff_(diff),
+        replicas_(replicas),
+        is_awaited_(plan.is_held) {}
 
   /// Throws SchemaMismatch if a tensor has not come, and Conflict if tensors that the plan ties
   /// have come to differ.
@@ -63,13 +60,11 @@ class ComparingIntake final : public StepIntake {
   size_t claim(const TensorInfo& tensor) const;
 
   const ShardPlan& plan_;
-  const Source& snapshot_;
   Diff& diff_;
-  const Edits* waiting_;
-  Digest base_;
+  ReplicaCheck* replicas_;
   std::vector<bool> is_awaited_;
   /// The CRCs that ranges must have, from tied tensors that came without their first.
-  std::vector<std::tuple<size_t, size_t, uint64_t>> twin_crcs_;  ///< A twin, a range and a CRC.
+  std::vector<std::tuple<size_t, size_t, uint64_t>> tied_crcs_;  ///< A twin, a range and a CRC.
 };
 
 }  // namespace weightpulse

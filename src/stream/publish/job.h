@@ -1,6 +1,6 @@
 #pragma once
 
-#include <weightpulse/publisher.h>
+#include <weightpulse/internal/access.h>
 
 #include <atomic>
 

@@ -14,6 +14,7 @@ struct Held {
   /// The lowest rank with each offset and size. Replicas may differ, as DDP's buffers do, and must
   /// not be published as a blend.
   std::map<std::pair<uint64_t, uint64_t>, size_t> owners = {};
+  size_t holders = 0;                 ///< How many ranks have any of its elements.
   std::set<std::string> firsts = {};  ///< The names whose memory it shares, on each rank.
 };
 
@@ -30,24 +31,11 @@ std::map<std::string, Held> read_descriptions(std::span<const Bytes> description
       const std::string_view first = as_text(in.sized());
       if (size == 0) continue;
       held.owners.try_emplace({offset, size}, rank);
+      ++held.holders;
       held.firsts.emplace(first);
     }
   }
   return tensors;
-}
-
-void check_cover(const Held& held) {
-  uint64_t end = 0;
-  for (const auto& [place, owner] : held.owners) {
-    if (place.first < end)
-      throw InvalidArgument(
-          concat("the shards of tensor ", quote(held.info.name), " overlap at byte ", place.first));
-    if (place.first > end) break;
-    end += place.second;
-  }
-  if (end != held.info.bytes())
-    throw InvalidArgument(
-        concat("no rank holds tensor ", quote(held.info.name), " from byte ", end));
 }
 
 }  // namespace
@@ -79,7 +67,11 @@ ShardPlan plan_shards(std::span<const Bytes> descriptions) {
   const std::map<std::string, Held> tensors = read_descriptions(descriptions);
   ShardPlan plan = {{}, {}, std::vector<std::vector<Range>>(descriptions.size())};
   for (const auto& [name, held] : tensors) {
-    check_cover(held);
+    std::vector<Placement> boxes;
+    for (const auto& [place, owner] : held.owners)
+      boxes.push_back(flat_box(held.info, place.first, place.second));
+    check_cover(held.info, boxes, "shards");
+    plan.has_replicas.push_back(held.holders > held.owners.size());
     const size_t t = plan.schema.size();
     plan.schema.push_back(held.info);
     const size_t first =

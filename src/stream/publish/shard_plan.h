@@ -11,6 +11,7 @@ struct ShardPlan {
   Schema schema;
   Ties ties;
   std::vector<std::vector<Range>> ranges;  ///< For each rank, in rising order.
+  std::vector<bool> has_replicas = {};     ///< Whether several ranks hold one shard of each tensor.
   unsigned rank = 0;
   std::vector<bool> is_held = {};  ///< Whether this rank passes each tensor, even an empty shard.
   Bytes description = {};          ///< Of this rank's share.

@@ -16,9 +16,9 @@ class Share {
   /// If it is a copy, `gpus` are those that it was made from.
   Share(const Source& source, Schema wholes, std::vector<uint64_t> offsets,
         std::vector<Gpu*> gpus = {});
-  /// Both borrow the caller's memory. They throw InvalidArgument.
+  /// Borrows the caller's memory. A tensor is whole, or else has at most one placement, which is
+  /// contiguous both in the tensor and in memory. Throws InvalidArgument.
   Share(const Weights& weights, const Cast& cast);
-  Share(const std::vector<Shard>& shards, const Cast& cast);
 
   const Source& source() const { return *source_; }
   const Schema& wholes() const { return wholes_; }
@@ -37,6 +37,11 @@ class Share {
   std::vector<uint64_t> offsets_;
   std::vector<Gpu*> gpus_;
 };
+
+/// The box, with no memory, that `bytes` bytes from `offset` on make in a flattened tensor.
+Placement flat_box(const TensorInfo& tensor, uint64_t offset, uint64_t bytes);
+/// Turns each shard into a tensor with a flat box. Throws InvalidArgument.
+Weights as_tensors(const std::vector<Shard>& shards);
 
 /// Equal for weights that make the same Share. Empty if keeping that could keep memory alive, as a
 /// caller's own Device may.

@@ -51,7 +51,7 @@ class CarriedRanges final : public Source {
 struct OwnPart {
   Cell cell;  ///< All of it.
   Cell part;
-  Panel bytes;
+  StridedSlice bytes;
 
   std::pair<size_t, uint64_t> key() const { return {cell.tensor, cell.offset}; }
 };
@@ -169,7 +169,7 @@ class SnapshotBaseline final : public Baseline {
     if (held == head.version.digest) return;
     const size_t size = plan().ranges.size();
     std::vector<Patch> patches;
-    run_patiently(group, size, [&] {
+    run_with_keepalive(group, size, [&] {
       const RouteFinder::Needs needs = std::bind_front(&SnapshotBaseline::needs, this);
       patches = RouteFinder(context, head).fetch(held, head.version, size == 1 ? nullptr : needs);
     });
@@ -231,7 +231,7 @@ class SnapshotBaseline final : public Baseline {
       const Cell cell = {
           part.tensor, start,
           std::min<uint64_t>(kCellBytes, plan().schema[part.tensor].bytes() - start)};
-      all.push_back({cell, part, snapshot_->source().panel(flat)});
+      all.push_back({cell, part, snapshot_->source().slice(flat)});
       const bool needs_cell = is_straddled(chain, part);
       (needs_cell && has_base ? pooled : alone).push_back(all.back());
       if (!needs_cell || !has_base) replayed.push_back(needs_cell ? cell : part);

@@ -49,8 +49,6 @@ class UploadQueue {
   uint64_t backlog() const;
   /// Waits up to `timeout` for a status that `ready` accepts, and then holds the queue.
   Hold hold(const std::function<bool(const Status&)>& ready, Seconds timeout);
-  /// Under a Hold.
-  Job* waiting() const { return waiting_.get(); }
   /// Takes the place of any waiting step.
   void push(std::shared_ptr<Job> job, Hold hold);
 

@@ -11,7 +11,7 @@ namespace weightpulse {
 struct Writer::RankStatus {
   UploadQueue::Status queue;
   bool is_in_step;
-  bool has_upkeep;
+  bool has_maintenance;
   bool anchor_due;
 
   void write(WireWriter& out) const {
@@ -23,7 +23,7 @@ struct Writer::RankStatus {
     out.fixed(version.step);
     out.fixed(version.time);
     out.sized(as_bytes(version.metadata));
-    for (const bool flag : {is_in_step, has_upkeep, anchor_due}) out.fixed(flag);
+    for (const bool flag : {is_in_step, has_maintenance, anchor_due}) out.fixed(flag);
   }
   static RankStatus read(ByteView message) {
     WireReader in(message);
@@ -48,19 +48,21 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
   group_->together([&] {
     context_.emplace(std::move(store), options_.stream);
     background_ = options_.background.value_or(!context_->store().is_local());
-    size_ = agree(*group_, "codec, secret, background or coalescing setting", [&](WireWriter& out) {
-      out.fixed(background_);
-      out.fixed(backlog_);
-      out.fixed(options_.codec);
-      if (context_->keyring().encrypts())
-        out.fixed(sha256(context_->keyring().derive("ranks", {})));
-    });
-    run_patiently(*group_, size_, [&] {
+    size_ = agree(*group_, "codec, secret, check_replicas, background or coalescing setting",
+                  [&](WireWriter& out) {
+                    out.fixed(background_);
+                    out.fixed(backlog_);
+                    out.fixed(options_.codec);
+                    out.fixed(options_.check_replicas);
+                    if (context_->keyring().encrypts())
+                      out.fixed(sha256(context_->keyring().derive("ranks", {})));
+                  });
+    run_with_keepalive(*group_, size_, [&] {
       if (group_->rank() == 0) committer_.emplace(*context_, options_);
     });
-    if (committer_) overseer_.emplace(*context_, committer_->id());
+    if (committer_) report_checker_.emplace(*context_, committer_->id());
     find_tensors();
-    upkeep_.emplace(*context_, is_on_threads());
+    maintenance_.emplace(*context_, is_on_threads());
     queue_ = &queue_owner_.emplace(
         UploadQueue::Actions{.read_head =
                                  [this] {
@@ -76,7 +78,7 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
                              .upload = [this](Job& job) { upload(job); }},
         is_on_threads());
     if (!committer_ || !committer_->head()) return;
-    overseer_->note_commit(*committer_->head());
+    report_checker_->note_commit(*committer_->head());
     queue_->confirm(committer_->head()->version);
     if (baseline_->is_kept()) committer_->doubt_join_cost();
   });
@@ -92,7 +94,7 @@ Writer::~Writer() {
 
 void Writer::find_tensors() {
   Buffer<uint8_t> listed;
-  run_patiently(*group_, size_, [&] {
+  run_with_keepalive(*group_, size_, [&] {
     try {
       if (committer_ && committer_->head())
         listed = read_attachment(*context_, committer_->head()->tensors);
@@ -109,8 +111,8 @@ void Writer::describe(ModelDescription model) {
     if (!is_side_file(name)) throw InvalidArgument(concat(quote(name), " cannot be a side file"));
   }
   const auto lock = calls_.acquire();
-  fitted_.reset();
-  options_.cast.keep = model.keep.value_or(own_keep_);
+  cached_.reset();
+  options_.cast.keep = model.keep;
   model_ = std::make_shared<ModelDescription>(std::move(model));
 }
 
@@ -131,11 +133,11 @@ void Writer::call(const std::function<void()>& work) {
 }
 
 Published Writer::publish(const std::function<Share(const Cast&)>& make_share, int64_t step,
-                          bool anchor, std::string_view metadata, Bytes identity) {
+                          const PublishOptions& options, Bytes identity) {
   Published published;
   call([&] {
-    check_metadata(metadata);
-    std::optional<Fitted> given = std::exchange(fitted_, std::nullopt);
+    check_metadata(options.metadata);
+    std::optional<CachedShare> given = std::exchange(cached_, std::nullopt);
     const bool is_known = given && given->identity == identity;
     if (!is_known) {
       given.reset();
@@ -143,47 +145,59 @@ Published Writer::publish(const std::function<Share(const Cast&)>& make_share, i
     }
     const Share& share = *given->share;
     const ShardPlan& plan = baseline_->plan();
-    const bool routine =
-        is_routine(step, anchor, is_known || describe_share(share, plan) == plan.description);
-    published = submit(routine, metadata, [&] {
-      if (!routine) return resume_else_anchor(share, step, anchor);
+    const bool routine = is_routine(step, options.anchor,
+                                    is_known || describe_share(share, plan) == plan.description);
+    published = submit(routine, options.metadata, [&] {
+      if (!routine) return resume_else_anchor(share, step, options.anchor);
+      if (options_.check_replicas) check_replicas(share, plan);
       if (!is_known) given->ranges = std::make_unique<ShareRanges>(share, plan.schema, plan.own());
       return draft_patch(step, *given->ranges);
     });
-    if (routine && !given->identity.empty()) fitted_ = std::move(given);
+    if (routine && !given->identity.empty()) cached_ = std::move(given);
   });
   return published;
 }
 
-Published Writer::publish_in_turn(const std::function<void(StepIntake&)>& fill, int64_t step,
-                                  bool anchor, std::string_view metadata) {
+Published Writer::publish_streaming(const std::function<void(Intake&)>& fill, int64_t step,
+                                    const PublishOptions& options) {
   Published published;
   call([&] {
-    check_metadata(metadata);
-    fitted_.reset();
-    if (!is_routine(step, anchor, true)) {
+    check_metadata(options.metadata);
+    cached_.reset();
+    if (!is_routine(step, options.anchor, true)) {
       CopyingIntake intake(options_);
       fill(intake);
       const Share share = intake.finish();
-      published = submit(false, metadata, [&] { return resume_else_anchor(share, step, anchor); });
+      published = submit(false, options.metadata,
+                         [&] { return resume_else_anchor(share, step, options.anchor); });
       return;
     }
-    published = submit(true, metadata, [&] {
+    published = submit(true, options.metadata, [&] {
       return draft_patch([&](const std::shared_ptr<Diff>& diff) {
-        const Edits none;
-        Job* waiting = queue_->waiting();
-        ComparingIntake intake(options_, baseline_->plan(), baseline_->source(), *diff,
-                               waiting == nullptr        ? &none
-                               : !waiting->is_deferred() ? &waiting->edits()
-                                                         : nullptr,
-                               waiting != nullptr ? waiting->version().digest : base_.digest);
+        const ShardPlan& plan = baseline_->plan();
+        ReplicaCheck replicas = replica_check();
+        ComparingIntake intake(options_, plan, *diff,
+                               options_.check_replicas ? &replicas : nullptr);
         fill(intake);
         intake.finish();
+        if (options_.check_replicas) replicas.finish(*group_, plan.schema);
         return draft_compared(step, diff, defers_patch(diff->has_used_gpus()));
       });
     });
   });
   return published;
+}
+
+ReplicaCheck Writer::replica_check() const {
+  return ReplicaCheck(context_->execution(),
+                      model_ ? model_->buffers : std::span<const std::string>());
+}
+
+void Writer::check_replicas(const Share& share, const ShardPlan& plan) {
+  if (size_ == 1) return;
+  ReplicaCheck replicas = replica_check();
+  replicas.add(share, plan);
+  replicas.finish(*group_, plan.schema);
 }
 
 std::optional<Version> Writer::flush() {
@@ -248,7 +262,7 @@ Published Writer::submit(bool routine, std::string_view metadata,
 }
 
 void Writer::note_caught_up() {
-  if (backlog_log_.has_trouble())
+  if (backlog_log_.has_outage())
     backlog_log_.clear(concat("uploads to ", context_->store().name(), " have caught up"));
 }
 
@@ -274,7 +288,7 @@ void Writer::watch_backlog() {
 }
 
 std::vector<Writer::RankStatus> Writer::exchange_status() {
-  const RankStatus own = {queue_->status(), state_ == State::kInStep, !upkeep_->is_idle(),
+  const RankStatus own = {queue_->status(), state_ == State::kInStep, !maintenance_->is_idle(),
                           anchor_due_};
   std::vector<RankStatus> all;
   for (const Bytes& message : exchange_written(*group_, [&](WireWriter& out) { own.write(out); }))
@@ -282,7 +296,7 @@ std::vector<Writer::RankStatus> Writer::exchange_status() {
   queue_->confirm(all.front().queue.committed);
   if (size_ == 1) return all;
   const auto others = std::span(all).subspan(1);
-  if (std::ranges::none_of(others, &RankStatus::has_upkeep)) upkeep_->note_others_ended();
+  if (std::ranges::none_of(others, &RankStatus::has_maintenance)) maintenance_->note_others_ended();
   if (std::ranges::all_of(others, [&](const RankStatus& other) {
         return other.queue.has_waiting == all.front().queue.has_waiting &&
                other.queue.state != UploadQueue::State::kUploading && !other.queue.is_stopped();
@@ -300,7 +314,7 @@ UploadQueue::Hold Writer::await(Goal goal) {
                                 (!committer_ || own.state == UploadQueue::State::kUploading));
   };
   while (true) {
-    if (goal == Goal::kNoWork) upkeep_->is_idle(kGroupPoll);
+    if (goal == Goal::kNoWork) maintenance_->is_idle(kGroupPoll);
     UploadQueue::Hold hold = queue_->hold(has_reached, kGroupPoll);
     const std::vector<RankStatus> all = exchange_status();
     const auto any = [&](auto test) { return std::ranges::any_of(all, test); };
@@ -315,7 +329,7 @@ UploadQueue::Hold Writer::await(Goal goal) {
       goal = Goal::kNoUploads;
       continue;
     }
-    if (all.front().anchor_due && !any(&RankStatus::has_upkeep) &&
+    if (all.front().anchor_due && !any(&RankStatus::has_maintenance) &&
         std::ranges::all_of(all, &RankStatus::is_in_step)) {
       // The snapshots hold a committed version only once the uploads have ended.
       if (is_idle) start_anchor(*group_);
@@ -328,8 +342,8 @@ UploadQueue::Hold Writer::await(Goal goal) {
       goal = Goal::kNoneWaiting;
     if (goal == Goal::kReplaceable ||
         (goal == Goal::kNoneWaiting && !any_queue(&Status::has_waiting)) ||
-        (is_idle && (goal == Goal::kNoUploads || !any(&RankStatus::has_upkeep)))) {
-      upkeep_->throw_unreported();
+        (is_idle && (goal == Goal::kNoUploads || !any(&RankStatus::has_maintenance)))) {
+      maintenance_->throw_unreported();
       return hold;
     }
   }
@@ -357,7 +371,7 @@ void Writer::recover() {
 
 /// Finds out what was really committed, and tells every rank.
 std::optional<Record> Writer::refresh() {
-  run_patiently(*group_, size_, [&] {
+  run_with_keepalive(*group_, size_, [&] {
     if (committer_) committer_->refresh();
   });
   const Bytes json =
@@ -381,6 +395,7 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
       return std::ranges::find(own_keep_, pattern) == own_keep_.end();
     });
     check_keep(plan.schema, asked);
+    check_replicas(share, plan);
     return plan;
   };
   const std::optional<Record> head = refresh();
@@ -388,7 +403,7 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
     std::shared_ptr<Job> job;
     const std::optional<std::string> fault = tolerate(*group_, is_bad_data, [&] {
       ShardPlan plan = plan_after(baseline_->plan());
-      run_patiently(*group_, size_, [&] {
+      run_with_keepalive(*group_, size_, [&] {
         if (committer_) committer_->check_schema(plan.schema);
       });
       baseline_->resume(*context_, *group_, std::move(plan), share, *head);
@@ -493,15 +508,15 @@ void Writer::upload(Job& job) {
   job.store_parts();
   if (!committer_) return baseline_->bound_frozen();
   const Record& record = committer_->commit(job.draft(), job.model());
-  overseer_->note_commit(record);
+  report_checker_->note_commit(record);
   queue_->confirm(record.version);
   // No step is compared meanwhile, so workers need not wait for the snapshot.
   if (!is_on_threads()) advance(job);
   job.edits() = {};
   if (backlog_ == Backlog::kCoalesce && !queue_->status().has_waiting) note_caught_up();
-  const Committer::Due due = upkeep_->is_idle() ? committer_->due() : Committer::Due::kNothing;
+  const Committer::Due due = maintenance_->is_idle() ? committer_->due() : Committer::Due::kNothing;
   anchor_due_ = due == Committer::Due::kAnchor && size_ > 1;
-  if (due == Committer::Due::kPrune) upkeep_->start(committer(), nullptr);
+  if (due == Committer::Due::kPrune) maintenance_->start(committer(), nullptr);
   if (Group alone; due == Committer::Due::kAnchor && size_ == 1) start_anchor(alone);
   baseline_->bound_frozen();
 }
@@ -518,8 +533,8 @@ void Writer::start_anchor(Group& group) {
                      base_.step, background_ ? std::optional(base_.digest) : std::nullopt);
     check_rebuilt(anchor->version().digest, base_);
   });
-  if (fault) upkeep_->report(committer(), *fault);
-  upkeep_->start(committer(), fault ? nullptr : anchor);
+  if (fault) maintenance_->report(committer(), *fault);
+  maintenance_->start(committer(), fault ? nullptr : anchor);
 }
 
 }  // namespace weightpulse

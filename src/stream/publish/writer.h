@@ -2,17 +2,17 @@
 
 #include <unistd.h>
 
-#include "stream/fleet/overseer.h"
+#include "stream/fleet/report_checker.h"
 #include "stream/publish/baseline.h"
 #include "stream/publish/intake.h"
-#include "stream/publish/upkeep.h"
+#include "stream/publish/maintenance.h"
 #include "stream/publish/upload_queue.h"
 
 namespace weightpulse {
 
 /// The one way in which steps reach a stream, from one rank or many. It owns "resume, else anchor",
-/// the upload queue and upkeep. Every rank takes the same path through it, since each choice rests
-/// on an exchange. Threads may share it.
+/// the upload queue and maintenance. Every rank takes the same path through it, since each choice
+/// rests on an exchange. Threads may share it.
 class Writer {
  public:
   /// What `publish` does while an earlier step is uploading.
@@ -38,14 +38,14 @@ class Writer {
 
   /// A failure of `make_share` is thrown on every rank. It is not called if a routine step had the
   /// same `identity`, as `identity_of` gives it, just before.
-  Published publish(const std::function<Share(const Cast&)>& make_share, int64_t step, bool anchor,
-                    std::string_view metadata, Bytes identity = {});
-  Published publish_in_turn(const std::function<void(StepIntake&)>& fill, int64_t step, bool anchor,
-                            std::string_view metadata);
+  Published publish(const std::function<Share(const Cast&)>& make_share, int64_t step,
+                    const PublishOptions& options, Bytes identity = {});
+  Published publish_streaming(const std::function<void(Intake&)>& fill, int64_t step,
+                              const PublishOptions& options);
   std::optional<Version> flush();
   uint64_t backlog() const;
 
-  // These two are in oversight.cc.
+  // These two are in wait_for.cc.
   std::vector<WorkerStatus> workers();
   bool wait_for(uint64_t sequence, std::optional<uint64_t> workers, Seconds timeout);
 
@@ -58,7 +58,7 @@ class Writer {
   enum class Goal : uint8_t { kReplaceable, kNoneWaiting, kNoUploads, kNoWork };
   struct RankStatus;
   /// A share that fits the plan. With 100,000 tensors, making one costs more than a step.
-  struct Fitted {
+  struct CachedShare {
     Bytes identity;
     std::unique_ptr<Share> share;
     std::unique_ptr<ShareRanges> ranges = {};
@@ -71,6 +71,10 @@ class Writer {
   bool is_routine(int64_t step, bool anchor, bool fits_plan);
   Published submit(bool routine, std::string_view metadata,
                    const std::function<std::shared_ptr<Job>()>& draft);
+
+  ReplicaCheck replica_check() const;
+  /// Throws BaseMismatch on every rank if the ranks' replicas of a shard differ.
+  void check_replicas(const Share& share, const ShardPlan& plan);
 
   void watch_backlog();
   void note_caught_up();
@@ -116,17 +120,17 @@ class Writer {
   bool background_ = false;
   Mutex calls_;
   std::optional<StreamContext> context_;
-  std::optional<Committer> committer_;  ///< The uploader's while the queue is busy.
-  std::optional<Overseer> overseer_;    ///< Rank 0's.
+  std::optional<Committer> committer_;           ///< The uploader's while the queue is busy.
+  std::optional<ReportChecker> report_checker_;  ///< Rank 0's.
   std::unique_ptr<Baseline> baseline_;
-  std::optional<Fitted> fitted_;
+  std::optional<CachedShare> cached_;
   std::vector<uint32_t> last_counts_;  ///< See Diff::Options.
   State state_ = State::kLost;
   Version base_;
   int64_t last_step_ = 0;
   std::atomic<bool> anchor_due_ = false;  ///< And left to the next call, which can reach all ranks.
-  TroubleLog backlog_log_;
-  std::optional<Upkeep> upkeep_;
+  OutageLog backlog_log_;
+  std::optional<Maintenance> maintenance_;
   /// The uploader uses it until the queue's destructor has ended, when its owner is already empty.
   UploadQueue* queue_ = nullptr;
   std::optional<UploadQueue> queue_owner_;

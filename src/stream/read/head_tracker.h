@@ -41,7 +41,7 @@ class HeadTracker {
   const StreamContext& context_;
   std::optional<Seconds> max_age_;
   std::string remedy_ = "start a new subscriber to follow it";
-  std::optional<TroubleLog> emptiness_;
+  std::optional<OutageLog> emptiness_;
   std::string stream_;
   uint64_t highest_ = 0;
   std::optional<double> highest_time_;  ///< When that was committed, if it is known.

@@ -6,9 +6,10 @@
 
 namespace weightpulse {
 
-/// Weights that a Reader brings up to date: in memory, in a folder or in an engine. One object
-/// serves one fetch, and keeps what that prepared. The calls come in the order below, and may start
-/// again from `attach`.
+/// Weights that a Reader brings up to date: in memory, in files or in an engine. One holder serves
+/// one fetch, and keeps what that fetch prepared. The Reader calls `lock`, `attach`, `measure`,
+/// `prepare` and `finish` in that order, and may start again from `attach`. With several ranks,
+/// every rank gets the same calls, and must give the same answers to all but `needs`.
 class Holder {
  public:
   /// What weights that outlive a process remember of their stream.
@@ -20,23 +21,31 @@ class Holder {
 
   virtual ~Holder() = default;
 
-  /// If the weights to patch are shared with other processes, keeps those out and returns their
-  /// note. Otherwise they are the ones that the Reader's commits write.
+  /// If the weights are shared with other processes, keeps those processes out and returns the
+  /// weights' note. Otherwise the weights are the ones that the Reader's commits write.
   virtual std::optional<Note> lock() { return std::nullopt; }
-  /// Gets ready for `wanted`, whose tensors it checks. `committed` is the Reader's version.
+  /// Gets ready for `wanted`, and checks its tensors. `committed` is the Reader's version.
   virtual void attach(const Record& wanted, const std::optional<Version>& committed) = 0;
-  /// The segments to download, if not all. The result may outlive the holder.
-  virtual RouteFinder::Needs needs() const { return {}; }
-
   /// The real digest; empty if there are no usable weights. Skipped while the version is trusted.
   virtual std::optional<Digest> measure() = 0;
-  /// After `measure` or `prepare`: the tensors that differ from the host copy that stood for them.
-  virtual std::vector<std::string> altered() const { return {}; }
   /// Decodes and proves the patches, changing nothing. Throws BaseMismatch. Skipped if there are
-  /// none.
+  /// no patches and no host copy.
   virtual void prepare(const std::vector<Patch>& patches) = 0;
   /// Does whatever else can be done before the pause. `highest` is for a Note.
   virtual void finish(const Synced& synced, uint64_t highest) = 0;
+
+  /// Whether `prepare` may be tried on the committed version, with no `measure` before it.
+  virtual bool is_trusted() const { return true; }
+  /// Whether the route must start from an anchor. `measure` or `prepare` may find that it must.
+  virtual bool needs_anchor() const { return false; }
+  /// The segments to download, if not all. The result may outlive the holder.
+  virtual RouteFinder::Needs needs() const { return {}; }
+  /// The holder of any copy that gets the patches in this holder's place. Each rank brings that
+  /// copy up to date by itself, and `prepare` then takes the version from the copy.
+  virtual std::unique_ptr<Holder> host_copy() { return nullptr; }
+  /// After `measure` or `prepare`: which tensors were altered since the last commit, if the holder
+  /// can tell that any were.
+  virtual std::string describe_damage() const { return ""; }
 };
 
 }  // namespace weightpulse

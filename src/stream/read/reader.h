@@ -1,5 +1,7 @@
 #pragma once
 
+#include <weightpulse/group.h>
+
 #include "base/interrupt.h"
 #include "stream/fleet/reporter.h"
 #include "stream/read/head_tracker.h"
@@ -8,25 +10,23 @@
 
 namespace weightpulse {
 
-/// The one way in which weights follow a stream. It owns the head, the checks against rollback and
-/// age, routes and downloads, repair and retry, and the staleness of updates. Threads may share it.
+/// The one way in which weights follow a stream, on one rank or many. It owns the head, the checks
+/// against rollback and age, routes and downloads, repair and retry, and the staleness of updates.
+/// Threads may share a reader that has no group.
 class Reader {
  public:
   struct Request {
     enum Kind : uint8_t {
       kNews,     ///< Nothing, unless the version differs from the committed one.
-      kCurrent,  ///< The version, even if it is the committed one. Throws if there is none.
-      kAfresh,   ///< As kNews, as if nothing had been committed.
+      kAny,      ///< The version, even if it is the committed one. Nothing if the stream is empty.
+      kCurrent,  ///< As kAny, but an empty stream is NotFound.
+      kAfresh,   ///< As kAny, as if nothing had been committed.
     };
     Kind kind = kNews;
     Seconds timeout{0};
-    /// One of these names a version other than the newest.
-    std::optional<int64_t> step = {};
-    std::optional<uint64_t> sequence = {};
-    std::optional<std::string> tag = {};
-
-    /// Whether "nothing new" is a fair answer while the store is away.
-    bool is_poll() const { return kind == kNews && !sequence; }
+    VersionSelector version = {};
+    /// Once the version is found, the tickets of all earlier fetches are stale.
+    bool expires_tickets = false;
   };
   /// Entitles what a holder has prepared to be committed, until another commit comes first.
   struct Ticket {
@@ -35,8 +35,10 @@ class Reader {
     std::string stream = {};
   };
 
-  /// Downloads are kept in `folder`, unless the options name another.
-  Reader(std::shared_ptr<Store> store, SubscriberOptions options, const fs::path& folder = {});
+  /// Downloads are kept in `folder`, unless the options name another. Every rank of any `group`
+  /// makes the same fetches, and only the first rank reports.
+  Reader(std::shared_ptr<Store> store, SubscriberOptions options, const fs::path& folder = {},
+         std::shared_ptr<Group> group = nullptr);
   Reader(const Reader&) = delete;
   Reader& operator=(const Reader&) = delete;
   ~Reader() { stop_download(); }
@@ -51,7 +53,7 @@ class Reader {
   void attach(Holder& holder);
 
   /// Has `holder` prepare a version, by the cheapest route from the bytes that it holds.
-  /// Past its timeout, it does not wait for a store that is away.
+  /// Past its timeout, it does not wait for a store that is unavailable.
   std::optional<Ticket> fetch(Holder& holder, const Request& request);
   /// Also ends the reports, until the next fetch.
   void stop_download();
@@ -61,43 +63,39 @@ class Reader {
   /// Tells the fleet of a commit, once every rank has made it and any hooks have run.
   void announce(const Ticket& ticket);
   Reporter& reporter() { return reporter_; }
-  /// Holds no version from now on, and makes every ticket stale.
-  void forget();
+  /// Holds no version from now on, and makes every ticket stale. Returns the new epoch.
+  uint64_t forget();
   /// What was last committed. Empty at first, and once the weights are found altered.
   std::optional<Version> version() const;
 
  private:
   enum class Use : uint8_t { kNone, kReading, kWriting };
   class Using;
+  // These two classes are in fetch.cc.
+  class Fetch;
   class Attempt;
-  using Routes = std::shared_ptr<RouteFinder>;
+  /// Ends an attempt whose weights have changed under it, or are about to.
+  struct Overtaken : std::exception {};
 
   /// The version and the epoch, once no commit is under way.
   std::pair<std::optional<Version>, uint64_t> settled();
-  /// With the mutex held. Throws in a child that was forked while the weights were in use.
+  /// Runs work that reads the weights of `epoch`. A commit ends that work with Overtaken.
+  void read_weights(uint64_t epoch, const std::function<void()>& work);
+  /// Needs the mutex. Throws in a child that was forked while the weights were in use.
   void check_not_abandoned() const;
   /// Whether the last ticket may still be committed.
   bool expects_commit() const;
-  std::optional<Ticket> fetch_in_time(Holder& holder, const Request& request);
-  std::optional<Ticket> fetch_locked(Holder& holder, const Request& request);
-  std::optional<Record> wait_for_head(uint64_t after, Seconds timeout,
-                                      const std::optional<Digest>& held = {});
-  Record current_head(Seconds timeout);
-  std::optional<Record> await_head(const Request& request);
-  /// Whether the stream now has other weights under the number of `held`, as after a rollback.
-  bool is_replaced(const Version& held, const Record& head);
-  /// Calls `attempt` with the record to reach, again for a few seconds if an object is missing.
-  void reach(Record head, const Request& request,
-             const std::function<void(const Routes&, const Record&)>& attempt);
 
+  const std::shared_ptr<Group> group_;
   Reporter reporter_;
   const StreamContext context_;
-  Mutex fetching_;  ///< Guards the next five.
+  Mutex fetching_;  ///< Guards the members down to `offered_epoch_`.
   HeadTracker tracker_;
   DownloadArea downloads_;
-  TroubleLog relay_outages_;
+  OutageLog relay_outages_;
   Repairs repairs_;
-  uint64_t offered_epoch_ = 0;  ///< Of the last ticket.
+  Repairs host_copy_repairs_;
+  uint64_t offered_epoch_ = 0;  ///< The epoch of the last ticket.
   std::atomic<bool> is_awaiting_news_ = false;
 
   mutable BriefMutex mutex_;  ///< Guards the rest.

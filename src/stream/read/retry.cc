@@ -10,7 +10,7 @@ namespace weightpulse {
 void repeat_forever(const StreamContext& context, const std::function<void(Seconds)>& round) {
   constexpr Seconds kRound{20};
   Backoff backoff(Seconds(0.25), Seconds(5));
-  TroubleLog log(context.logger());
+  OutageLog log(context.logger());
   Seconds wait(0);
   for (bool first = true;; first = false) {
     try {

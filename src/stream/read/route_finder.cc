@@ -200,10 +200,19 @@ const Record& RouteFinder::find_step(int64_t step) {
                         " to step ", record(newest_).version.step));
 }
 
-Record RouteFinder::find(const VersionName& name) {
-  if (const auto* step = std::get_if<int64_t>(&name)) return find_step(*step);
-  std::optional<Record> tag = read_tag(context_, history_.catalog.stream, std::get<1>(name));
-  if (!tag) throw_no_tag(context_, std::get<1>(name));
+void VersionSelector::check() const {
+  if (sequence == 0U) throw InvalidArgument("sequence numbers start at 1");
+  if (sequence && step) throw InvalidArgument("name a step or a sequence number, not both");
+  if (tag && (sequence || step))
+    throw InvalidArgument("a tag names a version by itself, with no step or sequence number");
+}
+
+Record RouteFinder::find(const VersionSelector& version) {
+  version.check();
+  if (version.step) return find_step(*version.step);
+  if (!version.tag) return record(version.sequence.value_or(newest_));
+  std::optional<Record> tag = read_tag(context_, history_.catalog.stream, *version.tag);
+  if (!tag) throw_no_tag(context_, *version.tag);
   history_.tagged.push_back(tag->link);
   return std::move(*tag);
 }
@@ -285,7 +294,7 @@ void RouteFinder::download_missing(const Route& route, const Needs& needs, bool 
       } else {
         *downloaded_ += link.bytes();
       }
-      previous = previous && !is_end(link) ? share_outline(patch, *previous) : patch;
+      previous = previous && !is_end(link) ? share_schema(patch, *previous) : patch;
       patches_.insert_or_assign(link.object.key, *previous);
     } catch (const Error& error) {
       strike_out(link, error);

@@ -40,10 +40,8 @@ class RouteFinder {
 
   /// Throws the reason if that version is not offered or cannot be read.
   const Record& record(uint64_t sequence);
-  /// The newest retained version with this label. Throws NotFound.
-  const Record& find_step(int64_t step);
-  /// The same for a step or a tag. Routes may then take that tag's anchor.
-  Record find(const VersionName& name);
+  /// The record of a version. After a tag, routes may take that tag's anchor. Throws NotFound.
+  Record find(const VersionSelector& version);
 
   /// Throws NotFound, CorruptData or TrustError if there is no way.
   Route plan(const std::optional<Digest>& held, const Version& wanted);
@@ -70,6 +68,7 @@ class RouteFinder {
     std::vector<Downloaded> objects;
   };
 
+  const Record& find_step(int64_t step);
   void load_catalog();
   /// Reads up to `count` records that are still unknown, from `last` down.
   void read_records(uint64_t last, uint64_t count);

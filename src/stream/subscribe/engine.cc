@@ -1,4 +1,4 @@
-#include <weightpulse/engine.h>
+#include <weightpulse/internal/access.h>
 
 #include "base/text.h"
 #include "patch/collector.h"
@@ -21,7 +21,7 @@ class EngineSubscriber::Impl {
   Reader reader;
   std::optional<SyncedFolder> host_copy;  ///< Used by whichever fetch the reader is running.
   BriefMutex mutex;
-  std::shared_ptr<const Outline> written;
+  std::shared_ptr<const VersionManifest> written;
 };
 
 struct EngineUpdate::State : EngineLoad {
@@ -38,7 +38,8 @@ std::string_view to_string(Verified verified) {
 EngineSubscriber::EngineSubscriber(std::shared_ptr<Store> store, EngineOptions options)
     : impl_(std::make_shared<Impl>(std::move(store), std::move(options))) {}
 
-std::optional<EngineUpdate> EngineSubscriber::fetch(Seconds timeout, const Wanted& wanted) {
+std::optional<EngineUpdate> EngineSubscriber::fetch(Seconds timeout, const VersionSelector& version,
+                                                    bool complete) {
   EngineUpdate update;
   update.state_ = std::make_shared<EngineUpdate::State>();
   EngineUpdate::State& state = *update.state_;
@@ -52,15 +53,15 @@ std::optional<EngineUpdate> EngineSubscriber::fetch(Seconds timeout, const Wante
                                              ? host_copy_holder(*impl_->host_copy, state, held)
                                              : direct_holder(impl_->reader.context(), state, held);
   const std::optional<Reader::Ticket> ticket = impl_->reader.fetch(
-      *holder, {.kind = wanted.complete ? Reader::Request::kAfresh : Reader::Request::kNews,
-                .timeout = timeout,
-                .sequence = wanted.sequence});
+      *holder, {complete ? Reader::Request::kAfresh : Reader::Request::kNews, timeout, version});
   if (!ticket) return std::nullopt;
   state.ticket = *ticket;
   return update;
 }
 
-void EngineSubscriber::stop_download() { impl_->reader.stop_download(); }
+void Internal::stop_download(EngineSubscriber& subscriber) {
+  subscriber.impl_->reader.stop_download();
+}
 
 std::optional<Version> EngineSubscriber::version() const { return impl_->reader.version(); }
 
@@ -106,7 +107,7 @@ void EngineUpdate::commit(const std::function<void()>& write) const {
     const uint64_t epoch = std::exchange(state_->ticket.epoch, 0);
     write();
     const std::scoped_lock lock(subscriber.mutex);
-    subscriber.written = std::make_shared<Outline>(state_->target);
+    subscriber.written = std::make_shared<VersionManifest>(state_->target);
     state_->ticket.epoch = epoch;
     state_->lease.reset();
   });

@@ -28,14 +28,13 @@ class DirectHolder final : public Holder {
   }
 
   void prepare(const std::vector<Patch>& patches) override {
-    load_.take_outline(patches.back().container().index());
-    if (!patches.front().base()) {
+    load_.take_patches(patches);
+    if (load_.weights) {
       load_.verified = Verified::kTensors;
-      load_.weights = std::make_unique<PatchedSource>(nullptr, patches);
+      load_.changes.reset();
       return;
     }
     for (const Patch& patch : patches) check_absolute(patch.codec());
-    load_.changes.emplace(patches);
   }
 
   void finish(const Synced& /*synced*/, uint64_t /*highest*/) override { load_.select(); }
@@ -61,15 +60,17 @@ std::unique_ptr<Holder> direct_holder(const StreamContext& context, EngineLoad& 
 }
 
 void EngineLoad::start(const StreamContext& context, const Record& wanted,
-                       const std::shared_ptr<const Outline>& from) {
+                       const std::shared_ptr<const VersionManifest>& from) {
   if (from) check_stream_schema(context, wanted, from->schema);
-  *this = {context.execution(), std::move(wants), from, from ? *from : Outline()};
+  *this = {context.execution(), std::move(wants), from, from ? *from : VersionManifest()};
   target.version = wanted.version;
 }
 
-void EngineLoad::take_outline(const Index& index) {
-  target.schema = index.schema;
-  target.crcs = index.crcs;
+void EngineLoad::take_patches(const std::vector<Patch>& patches) {
+  const Index& last = changes.emplace(patches).last();
+  target.schema = last.schema;
+  target.crcs = last.crcs;
+  if (!patches.front().base()) weights = std::make_unique<PatchedSource>(nullptr, patches);
 }
 
 void EngineLoad::select() {

@@ -9,7 +9,7 @@
 namespace weightpulse {
 
 /// A version, as far as it can be known without its bytes.
-struct Outline {
+struct VersionManifest {
   Version version;
   Schema schema;
   std::vector<uint64_t> crcs;
@@ -19,8 +19,8 @@ struct Outline {
 struct EngineLoad {
   Execution execution;
   std::function<bool(const std::string&)> wants;
-  std::shared_ptr<const Outline> held;  ///< Null if it needs every tensor whole.
-  Outline target;
+  std::shared_ptr<const VersionManifest> held;  ///< Null if it needs every tensor whole.
+  VersionManifest target;
   Verified verified = Verified::kPatches;
   std::optional<Chain> changes;           ///< Absolute patches from `held`.
   std::unique_ptr<const Source> weights;  ///< All of the target, if that is at hand.
@@ -30,8 +30,9 @@ struct EngineLoad {
 
   /// Starts again, towards `wanted`. Throws SchemaMismatch.
   void start(const StreamContext& context, const Record& wanted,
-             const std::shared_ptr<const Outline>& from);
-  void take_outline(const Index& index);
+             const std::shared_ptr<const VersionManifest>& from);
+  /// Takes the route to the target, which gives `weights` if it starts with an anchor.
+  void take_patches(const std::vector<Patch>& patches);
   /// Lists the tensors, and decodes or proves each now, so that none fails during the pause.
   void select();
   /// Reads tensors whole, showing them to any `visit`, and proves each against the digest.
@@ -43,7 +44,8 @@ struct EngineLoad {
 };
 
 /// What the engine holds, given the version that was last committed.
-using HeldOutline = std::function<std::shared_ptr<const Outline>(const std::optional<Version>&)>;
+using HeldOutline =
+    std::function<std::shared_ptr<const VersionManifest>(const std::optional<Version>&)>;
 
 /// The holder for an engine that takes absolute patches straight from the stream. It fills `load`.
 std::unique_ptr<Holder> direct_holder(const StreamContext& context, EngineLoad& load,

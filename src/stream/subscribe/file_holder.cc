@@ -4,6 +4,47 @@
 
 namespace weightpulse {
 
+FileHolder::~FileHolder() {
+  write_in_place_ = nullptr;
+  new_files_.clear();
+  std::error_code unless_empty;
+  if (removes_empty_folder_) fs::remove(folder_.path(), unless_empty);
+}
+
+std::optional<Holder::Note> FileHolder::lock() {
+  if (lock_) return note_;
+  const bool is_new = !is_folder(model_folder_);
+  create_folders(model_folder_);
+  lock_ = PathLock::take(model_folder_);
+  removes_empty_folder_ = is_new || folder_.path() != model_folder_;
+  for (const fs::path& folder : std::set{model_folder_, folder_.path()}) {
+    create_folders(folder);
+    remove_pending_files(folder);
+  }
+  note_ = folder_.note();
+  return note_;
+}
+
+void FileHolder::prepare(const std::vector<Patch>& patches) {
+  if (patches.front().base() && (!old_ || old_->schema() != patches.front().tensors()))
+    throw BaseMismatch("they are missing, unreadable or have other tensors");
+  write_in_place_ = nullptr;
+  new_files_.clear();
+  stage(patches);
+}
+
+void FileHolder::begin_writing(const SetAside& aside, const SyncedFolder::Note& note) {
+  check_unchanged();
+  set_aside(folder_.context(), model_folder_, aside);
+  folder_.begin_writing(note);
+}
+
+void FileHolder::end_writing() {
+  // A journal is left only if the files that it was for could not be read.
+  if (is_present(folder_.journal_path())) remove_file(folder_.journal_path());
+  folder_.end_writing();
+}
+
 FileHolder::Stamps FileHolder::stamp_weights() {
   Stamps stamps;
   for (const fs::path& path : list_weights()) {
@@ -35,6 +76,7 @@ std::optional<Digest> FileHolder::open_old() {
     old_ = open_weights();
   };
   write_in_place_ = nullptr;
+  new_files_.clear();
   open();
   const fs::path journal = folder_.journal_path();
   if (!old_ || !is_present(journal)) return std::nullopt;

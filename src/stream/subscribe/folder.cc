@@ -35,23 +35,6 @@ void check_lists_all(const FilePlan& plan, const Schema& schema,
 
 }  // namespace
 
-FolderHolder::~FolderHolder() {
-  write_in_place_ = nullptr;
-  weights_.clear();
-  std::error_code unless_empty;
-  if (is_new_) fs::remove(folder_.path(), unless_empty);
-}
-
-std::optional<Holder::Note> FolderHolder::lock() {
-  if (lock_) return note_;
-  is_new_ = !is_folder(folder_.path());
-  create_folders(folder_.path());
-  lock_ = PathLock::take(folder_.path());
-  remove_pending_files(folder_.path());
-  note_ = folder_.note();
-  return note_;
-}
-
 std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() {
   const std::vector<std::string>& names = folder_.weights_names(wanted_);
   std::unique_ptr<CheckpointFiles> files;
@@ -84,7 +67,6 @@ std::vector<fs::path> FolderHolder::list_weights() {
 
 void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*committed*/) {
   wanted_ = wanted;
-  weights_.clear();
   std::set<std::string> subfolders;
   for (const std::string& name : folder_.weights_names(wanted_))
     subfolders.insert(subfolder_of(name));
@@ -94,13 +76,9 @@ void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*
   open_old();
 }
 
-void FolderHolder::prepare(const std::vector<Patch>& patches) {
+void FolderHolder::stage(const std::vector<Patch>& patches) {
   const bool from_old = patches.front().base().has_value();
-  if (from_old && (!old_ || old_->schema() != patches.front().tensors()))
-    throw BaseMismatch("they are missing, unreadable or have other tensors");
   const Index& index = patches.back().container().index();
-  write_in_place_ = nullptr;
-  weights_.clear();
   if (writing_.in_place && from_old && can_write_in_place(*old_) && !needs_rewriting() &&
       choose_omitted(index.schema, index.crcs, index.ties, true) == old_->omitted()) {
     prepare_journal(patches);
@@ -137,7 +115,7 @@ Omitted FolderHolder::choose_omitted(const Schema& schema, const std::vector<uin
 
 void FolderHolder::write(const Source& source, const Prove& prove,
                          const std::vector<uint64_t>& crcs, const Ties& tied, bool from_old) {
-  weights_.clear();
+  new_files_.clear();
   const Schema& schema = source.schema();
   const FolderFiles& files = folder_.files(wanted_);
   if (count_gguf_files(schema) != 0) {
@@ -163,7 +141,7 @@ void FolderHolder::write(const Source& source, const Prove& prove,
         plan_single_files(schema, stays_adapter ? old_->plan().weights_names : files.weights_names,
                           choose_omitted(schema, crcs, tied, from_old), published);
   }
-  weights_ = write_files(source, prove, plan_, [&](const std::string& name) {
+  new_files_ = write_files(source, prove, plan_, [&](const std::string& name) {
     create_folders((folder_.path() / name).parent_path());
     return folder_.path() / name;
   });
@@ -228,7 +206,7 @@ SetAside FolderHolder::choose_set_aside(const Synced& synced) {
   // A file that stays may be only a link to another one in the folder.
   const auto stays_in_use = [&](const std::string& name) {
     const std::optional<FileStamp> stamp = stamp_of(folder / name);
-    return weights_.empty() && stamp &&
+    return new_files_.empty() && stamp &&
            std::ranges::count(old_->stamps(), stamp->identity, &FileStamp::identity) != 0;
   };
 
@@ -280,7 +258,7 @@ void FolderHolder::add_own_side_files(SetAside& aside, bool keeps_model) {
 }
 
 void FolderHolder::finish(const Synced& synced, uint64_t highest) {
-  if (weights_.empty() && needs_rewriting()) {
+  if (new_files_.empty() && needs_rewriting()) {
     const Prove prove = [&](const CellWriter& write_cell) {
       const auto visit = [&](const Cell& cell, ByteView bytes) {
         write_cell(cell, bytes, old_.get());
@@ -289,7 +267,7 @@ void FolderHolder::finish(const Synced& synced, uint64_t highest) {
     };
     write(*old_, prove, scan_crcs(*old_, execution()), old_->ties(), true);
   }
-  if (weights_.empty()) plan_ = old_->plan();
+  if (new_files_.empty()) plan_ = old_->plan();
   const SetAside aside = choose_set_aside(synced);
 
   const SideFiles& side_files = folder_.files(wanted_).side_files;
@@ -300,25 +278,18 @@ void FolderHolder::finish(const Synced& synced, uint64_t highest) {
   for (const auto& [name, bytes] : side_files) names.insert(name);
   note.side_files.assign(names.begin(), names.end());
 
-  if (write_in_place_ || !weights_.empty() || !aside.empty() || note_.version != wanted_.version)
+  if (write_in_place_ || !new_files_.empty() || !aside.empty() || note_.version != wanted_.version)
     writing_.before();
   check_unchanged();
-  const auto begin = [&] {
-    check_unchanged();  // Making the new files durable can take long.
-    set_aside(folder_.context(), folder_.path(), aside);
-    folder_.begin_writing(note);
-  };
   replace_model(folder_.path(),
-                {.begin = begin,
-                 .weights = weights_,
+                {.begin = [&] { begin_writing(aside, note); },
+                 .weights = new_files_,
                  .write_in_place = std::exchange(write_in_place_, nullptr),
                  .plan = plan_,
                  .side_files = side_files,
                  .old_weights_names = note_.weights_names,
                  .old_side_files = wanted_.files ? note_.side_files : std::vector<std::string>()});
-  // A journal is left only if the files that it was for could not be read.
-  if (is_present(folder_.journal_path())) remove_file(folder_.journal_path());
-  folder_.end_writing();
+  end_writing();
 }
 
 }  // namespace weightpulse

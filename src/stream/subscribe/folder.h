@@ -1,28 +1,22 @@
 #pragma once
 
 #include "stream/subscribe/file_holder.h"
-#include "stream/subscribe/model_files.h"
 
 namespace weightpulse {
 
-/// The holder for a folder, which it keeps locked while it lives. Nobody has to pause for a rename,
-/// and for a write in place readers have left beforehand, so `finish` already puts the new version
-/// in place.
+/// The layout of a Hugging Face folder.
 class FolderHolder : public FileHolder {
  public:
   explicit FolderHolder(SyncedFolder& folder, FileWriting writing = {})
-      : FileHolder(folder, std::move(writing)) {}
-  /// Removes a folder that it made and never filled.
-  ~FolderHolder() override;
+      : FileHolder(folder, folder.path(), std::move(writing)) {}
 
-  std::optional<Note> lock() override;
   void attach(const Record& wanted, const std::optional<Version>& committed) override;
-  void prepare(const std::vector<Patch>& patches) override;
   void finish(const Synced& synced, uint64_t highest) override;
 
  protected:
   /// The weights come under the stream's names, as far as they fit.
   std::unique_ptr<CheckpointFiles> open_weights() override;
+  void stage(const std::vector<Patch>& patches) override;
   /// Whether files that hold the right weights would still mislead a loader, or are not as asked.
   bool needs_rewriting();
 
@@ -44,9 +38,7 @@ class FolderHolder : public FileHolder {
   /// the weights of an unknown model, it gets all of the model's side files.
   void add_own_side_files(SetAside& aside, bool keeps_model);
 
-  bool is_new_ = false;
-  std::vector<PendingFile> weights_;
-  FilePlan plan_;  ///< Of `weights_`.
+  FilePlan plan_;  ///< The files that the folder is about to have.
 };
 
 }  // namespace weightpulse

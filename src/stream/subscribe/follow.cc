@@ -13,7 +13,7 @@ namespace {
 
 /// The GGUF file that `target` names, if it is no folder.
 std::optional<fs::path> gguf_target(const fs::path& target) {
-  const fs::path path = expand_home(target);
+  const fs::path path = local_path(target);
   return has_gguf_name(path) && !is_folder(path) ? std::optional(fs::absolute(path)) : std::nullopt;
 }
 
@@ -30,7 +30,7 @@ class FolderReader {
     reader_.keep_to(folder_.note(),
                     concat("delete ", folder_.note_path(),
                            is_present(next) ? concat(" and ", next) : "", " to follow it"));
-    if (is_frugal()) {
+    if (is_low_memory()) {
       reader_.context().store().limit_connections(1);
       reader_.spare_memory();
     }
@@ -38,10 +38,7 @@ class FolderReader {
   }
 
   Synced sync_once() {
-    return *sync({.kind = Reader::Request::kCurrent,
-                  .step = options_.step,
-                  .sequence = options_.sequence,
-                  .tag = options_.tag});
+    return *sync({.kind = Reader::Request::kCurrent, .version = options_.version});
   }
 
   [[noreturn]] void follow() {
@@ -52,12 +49,12 @@ class FolderReader {
  private:
   /// A device that patches a GGUF file in place has its memory full of that, and each thread and
   /// connection takes several megabytes.
-  bool is_frugal() const {
+  bool is_low_memory() const {
     return gguf_ && options_.in_place && options_.subscriber.stream.execution.threads == 0;
   }
   SubscriberOptions subscriber_options() const {
     SubscriberOptions options = options_.subscriber;
-    if (is_frugal()) options.stream.execution.threads = 1;
+    if (is_low_memory()) options.stream.execution.threads = 1;
     return options;
   }
   const fs::path& path() const { return gguf_ ? *gguf_ : folder_.path(); }
@@ -175,25 +172,14 @@ class FolderReader {
 
 }  // namespace
 
-Synced sync_folder(const std::shared_ptr<Store>& store, const fs::path& folder,
-                   const FolderOptions& options) {
+Synced sync(const std::shared_ptr<Store>& store, const fs::path& folder,
+            const FolderOptions& options) {
   return FolderReader(store, folder, options).sync_once();
 }
 
-Synced sync(const std::shared_ptr<Store>& store, const fs::path& folder,
-            const SubscriberOptions& options, std::optional<int64_t> step) {
-  return sync_folder(store, folder, {.step = step, .subscriber = options});
-}
-
 void follow(const std::shared_ptr<Store>& store, const fs::path& folder,
-            const SubscriberOptions& options, const Hooks& hooks,
-            const std::function<void(const Synced&)>& synced) {
-  follow_folder(store, folder, {.synced = synced, .hooks = hooks, .subscriber = options});
-}
-
-void follow_folder(const std::shared_ptr<Store>& store, const fs::path& folder,
-                   const FolderOptions& options) {
-  if (options.step || options.sequence || options.tag)
+            const FolderOptions& options) {
+  if (!options.version.is_newest())
     throw InvalidArgument(
         "a tag, step or sequence number names one version, so it cannot be followed");
   FolderReader(store, folder, options).follow();

@@ -3,18 +3,11 @@
 #include "base/text.h"
 #include "checkpoint/gguf.h"
 #include "checkpoint/gguf_model.h"
-#include "stream/subscribe/model_files.h"
 
 namespace weightpulse {
 
 fs::path state_folder_of(const fs::path& file) {
   return file.parent_path() / concat(".", file.filename().native(), ".weightpulse");
-}
-
-GgufHolder::~GgufHolder() {
-  write_in_place_ = nullptr;
-  std::error_code unless_empty;
-  if (lock_) fs::remove(folder_.path(), unless_empty);
 }
 
 std::unique_ptr<CheckpointFiles> GgufHolder::open_weights() {
@@ -35,17 +28,6 @@ std::vector<fs::path> GgufHolder::list_weights() {
   return paths;
 }
 
-std::optional<Holder::Note> GgufHolder::lock() {
-  if (lock_) return note_;
-  create_folders(first_.parent_path());
-  lock_ = PathLock::take(first_.parent_path());
-  create_folders(folder_.path());
-  remove_pending_files(first_.parent_path());
-  remove_pending_files(folder_.path());
-  note_ = folder_.note();
-  return note_;
-}
-
 void GgufHolder::recover() {
   lock();
   const std::optional<Digest> written = open_old();
@@ -55,7 +37,6 @@ void GgufHolder::recover() {
 
 void GgufHolder::attach(const Record& wanted, const std::optional<Version>& /*committed*/) {
   wanted_ = wanted;
-  fresh_.clear();
   open_old();
   if (old_ && is_schema_of(wanted, old_->schema())) return;
   const size_t count = count_gguf_files(read_schema(folder_.context(), wanted));
@@ -76,14 +57,10 @@ std::string GgufHolder::obstacle_to(const FilePlan& plan) const {
   return "the new version has other tensors or a header of another length";
 }
 
-void GgufHolder::prepare(const std::vector<Patch>& patches) {
-  if (patches.front().base() && (!old_ || old_->schema() != patches.front().tensors()))
-    throw BaseMismatch("they are missing, unreadable or have other tensors");
-  write_in_place_ = nullptr;
-  fresh_.clear();
+void GgufHolder::stage(const std::vector<Patch>& patches) {
   const PatchedSource source(old_.get(), patches);
   if (!writing_.in_place || !is_present(first_)) {
-    fresh_ = write_gguf_files(source, old_.get(), first_, execution());
+    new_files_ = write_gguf_files(source, old_.get(), first_, execution());
     return;
   }
   // A server that has the file mapped would go on with the old weights if it were replaced.
@@ -103,21 +80,17 @@ void GgufHolder::finish(const Synced& synced, uint64_t highest) {
     for (const fs::path& path : list_weights())
       (write_in_place_ ? unknown.copied : unknown.moved).push_back(path.filename());
   }
-  if (write_in_place_ || !fresh_.empty() || old_->is_unfinished()) writing_.before();
-  for (PendingFile& file : fresh_) file.close();
-  check_unchanged();
-  set_aside(folder_.context(), first_.parent_path(), unknown);
-  folder_.begin_writing({{wanted_.stream, highest, wanted_.version}});
+  if (write_in_place_ || !new_files_.empty() || old_->is_unfinished()) writing_.before();
+  for (PendingFile& file : new_files_) file.close();
+  begin_writing(unknown, {{wanted_.stream, highest, wanted_.version}});
   if (write_in_place_) {
     write_in_place_();
-  } else if (!fresh_.empty()) {
-    replace_gguf_files(fresh_);
+  } else if (!new_files_.empty()) {
+    replace_gguf_files(new_files_);
   } else if (old_->is_unfinished()) {
     mark_unfinished(*old_, false);
   }
-  // A journal is left only if the files that it was for could not be read.
-  if (is_present(folder_.journal_path())) remove_file(folder_.journal_path());
-  folder_.end_writing();
+  end_writing();
 }
 
 }  // namespace weightpulse

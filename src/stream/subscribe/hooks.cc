@@ -60,7 +60,7 @@ void post(const Hooks& hooks, const std::string& folder, const Version& version)
 }
 
 std::string full_path(const fs::path& path) {
-  return fs::absolute(expand_home(path)).lexically_normal();
+  return fs::absolute(local_path(path)).lexically_normal();
 }
 
 }  // namespace

@@ -89,18 +89,16 @@ class HostCopyHolder final : public FolderHolder {
     return left_for_us_ ? wanted_.version.digest : FolderHolder::measure();
   }
 
-  void prepare(const std::vector<Patch>& patches) override {
+  void stage(const std::vector<Patch>& patches) override {
     const fs::path changes = folder_.path() / kChangesName;
-    write_in_place_ = nullptr;
-    if (old_ && is_sparse(patches) && old_->schema() == patches.front().tensors() &&
-        !needs_rewriting()) {
+    if (is_sparse(patches) && !needs_rewriting()) {
       if (const std::shared_ptr<MappedCopy> copy = MappedCopy::open(*old_)) {
         copy->prepare(patches, changes, load_.execution);
         write_in_place_ = [this, copy] { copy->commit(*old_); };
         return;
       }
     }
-    FolderHolder::prepare(patches);
+    FolderHolder::stage(patches);
     if (!patches.front().base()) return;
     write_patch_file(old_.get(), PatchedSource(old_.get(), patches), Codec::kAbsolute, changes,
                      load_.execution);
@@ -116,7 +114,7 @@ class HostCopyHolder final : public FolderHolder {
       load_.lease = PathLock::share(first);
     load_.weights = std::move(files);
     if (const std::optional<Patch> changes = left_for_us_ ? left_for_us_ : fitting_changes()) {
-      load_.take_outline(load_.changes.emplace(std::span(&*changes, 1)).last());
+      load_.take_patches({*changes});
     } else {
       load_.target.schema = load_.weights->schema();
       load_.target.crcs = scan_crcs(*load_.weights, load_.execution);

@@ -1,4 +1,4 @@
-#include <weightpulse/subscriber.h>
+#include <weightpulse/internal/access.h>
 
 #include "base/text.h"
 #include "patch/mirrored.h"
@@ -10,11 +10,11 @@
 namespace weightpulse {
 
 /// What lasts from one fetch to the next.
-struct Attached {
-  Attached(std::shared_ptr<Store> store, SubscriberOptions options, MutableWeights given,
-           std::shared_ptr<Mirror> far)
+struct MemoryState {
+  MemoryState(std::shared_ptr<Store> store, SubscriberOptions options, MutableWeights given,
+              std::shared_ptr<Mirror> given_mirror)
       : reader(std::move(store), std::move(options)),
-        mirror(std::move(far)),
+        mirror(std::move(given_mirror)),
         weights(std::move(given)),
         target(std::make_shared<MemoryTarget>(weights)) {}
 
@@ -31,11 +31,12 @@ struct Attached {
 
 /// The holder for tensors in memory, and the update that it prepares.
 struct MemoryHolder final : Holder {
-  explicit MemoryHolder(std::shared_ptr<Attached> owner) : subscriber(std::move(owner)) {}
+  explicit MemoryHolder(std::shared_ptr<MemoryState> owner) : subscriber(std::move(owner)) {}
 
   /// Checks all the tensors, changed or not, whenever the stream's list of them changes.
-  void attach(const Record& wanted, const std::optional<Version>& /*committed*/) override {
-    Attached& own = *subscriber;
+  void attach(const Record& wanted, const std::optional<Version>& committed) override {
+    MemoryState& own = *subscriber;
+    has_version = committed.has_value();
     update.reset();
     const std::string layout =
         concat(wanted.tensors.content, wanted.has_views ? wanted.files->content : "",
@@ -50,7 +51,7 @@ struct MemoryHolder final : Holder {
   }
 
   void attach_afresh(const Record& wanted) const {
-    Attached& own = *subscriber;
+    MemoryState& own = *subscriber;
     const StreamContext& context = own.reader.context();
     const Schema schema = read_schema(context, wanted);
     MutableWeights weights = own.weights;
@@ -72,7 +73,11 @@ struct MemoryHolder final : Holder {
     return scan(*subscriber->target, subscriber->reader.context().execution());
   }
 
-  std::vector<std::string> altered() const override { return *differing; }
+  /// Writing a tensor again from its host copy is a repair too, though it downloads nothing.
+  std::string describe_damage() const override {
+    if (!has_version || differing->empty()) return "";
+    return concat("tensor ", quote(differing->front()), " was altered");
+  }
 
   void prepare(const std::vector<Patch>& patches) override {
     read_back();
@@ -80,27 +85,27 @@ struct MemoryHolder final : Holder {
         weightpulse::prepare(patches, subscriber->target, subscriber->reader.context().execution());
   }
 
-  void finish(const Synced& synced, uint64_t /*highest*/) override {
+  void finish(const Synced& /*synced*/, uint64_t /*highest*/) override {
     if (subscriber->mirror)
-      pass_on =
-          subscriber->mirror->stage(names_to_write(update, *differing), update, synced.from_anchor);
+      pass_on = subscriber->mirror->stage(names_to_write(update, *differing), update);
   }
 
   void read_back() {
     if (!differing) differing = subscriber->mirror->read_back();
   }
 
-  const std::shared_ptr<Attached> subscriber;
+  const std::shared_ptr<MemoryState> subscriber;
   /// The tensors that differ from their host copy, once that is known.
   std::optional<std::vector<std::string>> differing;
   std::optional<Update> update;  ///< Empty if the weights are already right.
   std::function<void()> pass_on;
+  bool has_version = false;
   Reader::Ticket ticket;
 };
 
-class Subscriber::Impl : public Attached {
+class Subscriber::Impl : public MemoryState {
  public:
-  using Attached::Attached;
+  using MemoryState::MemoryState;
   [[gnu::visibility("hidden")]] static std::optional<StreamUpdate> fetch(
       const std::shared_ptr<Impl>& self, const Reader::Request& request);
 };
@@ -129,11 +134,10 @@ Subscriber::Subscriber(std::shared_ptr<Store> store, MutableWeights weights,
     : Subscriber(std::make_shared<Impl>(std::move(store), std::move(options), std::move(weights),
                                         nullptr)) {}
 
-Subscriber Subscriber::mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mirror> mirror,
-                                SubscriberOptions options, MutableWeights weights) {
-  if (!mirror) throw InvalidArgument("the mirror is null");
-  return Subscriber(std::make_shared<Impl>(std::move(store), std::move(options), std::move(weights),
-                                           std::move(mirror)));
+Subscriber Internal::mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mirror> mirror,
+                              SubscriberOptions options, MutableWeights weights) {
+  return Subscriber(std::make_shared<Subscriber::Impl>(std::move(store), std::move(options),
+                                                       std::move(weights), std::move(mirror)));
 }
 
 Subscriber::Subscriber(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {
@@ -145,22 +149,14 @@ std::optional<StreamUpdate> Subscriber::fetch(Seconds timeout) {
   return Impl::fetch(impl_, {Reader::Request::kNews, timeout});
 }
 
-StreamUpdate Subscriber::fetch_current(Seconds timeout, std::optional<int64_t> step) {
-  return *Impl::fetch(impl_, {Reader::Request::kCurrent, timeout, step});
+StreamUpdate Subscriber::fetch_current(Seconds timeout, const VersionSelector& version) {
+  return *Impl::fetch(impl_, {Reader::Request::kCurrent, timeout, version});
 }
 
-StreamUpdate Subscriber::fetch_version(uint64_t sequence, Seconds timeout) {
-  return *Impl::fetch(impl_, {Reader::Request::kCurrent, timeout, {}, sequence});
-}
+void Internal::stop_download(Subscriber& subscriber) { subscriber.impl_->reader.stop_download(); }
 
-StreamUpdate Subscriber::fetch_tag(const std::string& tag, Seconds timeout) {
-  return *Impl::fetch(impl_, {.kind = Reader::Request::kCurrent, .timeout = timeout, .tag = tag});
-}
-
-void Subscriber::stop_download() { impl_->reader.stop_download(); }
-
-Synced Subscriber::sync(Seconds timeout, std::optional<int64_t> step) {
-  const StreamUpdate update = fetch_current(timeout, step);
+Synced Subscriber::sync(Seconds timeout, const VersionSelector& version) {
+  const StreamUpdate update = fetch_current(timeout, version);
   update.commit();
   return update.info();
 }

@@ -34,7 +34,7 @@ std::optional<SyncedFolder::Note> parse_note(ByteView bytes) {
 }  // namespace
 
 SyncedFolder::SyncedFolder(const StreamContext& context, const fs::path& path, Use use)
-    : context_(context), path_(expand_home(path)), use_(use) {
+    : context_(context), path_(local_path(path)), use_(use) {
   if (path_.empty()) throw InvalidArgument("the path of the folder is empty");
   if (is_present(path_) && !is_folder(path_))
     throw InvalidArgument(concat(path_, " is a file; name a folder"));

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <weightpulse/broadcaster.h>
+#include <weightpulse/engine_client.h>
+#include <weightpulse/internal/mirror.h>
+#include <weightpulse/publisher.h>
+
+/// What only the Python bindings need. This folder is not installed, and may change in any release.
+namespace weightpulse {
+
+/// What a model in memory says of itself, beside its tensors.
+struct ModelDescription {
+  /// Config files by name. They go over `PublisherOptions::files`, or over the stream's own.
+  std::map<std::string, Bytes> files = {};
+  /// Patterns that take the place of `Cast::keep`.
+  std::vector<std::string> keep = {};
+  /// Where the checkpoint's tensors lie within the model's, as JSON that docs/format.md describes.
+  std::string views = {};
+  /// Tensors whose replicas may differ between ranks. The lowest rank's replica is published.
+  std::vector<std::string> buffers = {};
+};
+
+/// How the ranks turn their boxes of one tensor into whole rows, which are shards.
+struct Resharding {
+  /// A piece of a box that goes to `rank`, or a piece of the rows that comes from `rank`.
+  struct Transfer {
+    unsigned rank;
+    size_t box;                    ///< The number of a sender's placement.
+    std::vector<uint64_t> offset;  ///< Within that placement, or within the receiver's rows.
+    std::vector<uint64_t> shape;
+  };
+
+  TensorInfo tensor;
+  bool needs_all_to_all = false;  ///< Otherwise, one rank only copies between its own tensors.
+  uint64_t first_row = 0;
+  uint64_t rows = 0;                 ///< How many rows this rank ends up with.
+  std::vector<Transfer> sends = {};  ///< By rank, and in the order of that rank's `receives`.
+  std::vector<Transfer> receives = {};
+};
+
+struct Internal {
+  /// The description holds for the steps that follow.
+  static void describe(Publisher& publisher, ModelDescription model);
+  /// The stream's tensors when the publisher started; none if the stream was empty.
+  static const std::vector<TensorInfo>& found_tensors(const Publisher& publisher);
+  /// Every rank calls this within Group::together, with tensors whose placements lie within them,
+  /// are not empty and have no `tensor_shape`. A placement with no memory is published already.
+  /// The result has each tensor of which some rank holds anything but one run of elements.
+  /// Throws unless the boxes cover each tensor, and any replicas are equal after `compare_as`.
+  static std::vector<Resharding> plan_resharding(Group& group, const Weights& tensors,
+                                                 const std::optional<Cast>& compare_as,
+                                                 const Execution& execution = {});
+
+  /// Any `weights` that are known to be among the mirror's are checked at once.
+  static Subscriber mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mirror> mirror,
+                             SubscriberOptions options = {}, MutableWeights weights = {});
+  /// Ends any download that `fetch` has left running, as the destructor does. Reports end too,
+  /// until the next fetch.
+  static void stop_download(Subscriber& subscriber);
+  static void stop_download(EngineSubscriber& subscriber);
+  static void stop_download(PlacedSubscriber& subscriber);
+
+  static Broadcast send(Broadcaster& broadcaster, const Weights& weights,
+                        const DiffOptions& options, const std::string& views);
+  static Broadcast receive(Broadcaster& broadcaster, Mirror& weights, const Execution& execution);
+
+  /// Gives a worker's JSON reply to the method "fetch" or "commit" with a JSON request.
+  using AskWorker = std::function<std::string(const std::string&, const std::string&)>;
+  /// A client inside each worker of an engine that pauses and resumes by itself.
+  static EngineClient client_in_worker(AskWorker ask, EngineClientOptions options);
+  /// Has that worker download and prove what the same arguments to `update` will write.
+  static void prefetch(EngineClient& client, const VersionSelector& version, bool complete,
+                       const std::optional<Digest>& digest);
+};
+
+}  // namespace weightpulse

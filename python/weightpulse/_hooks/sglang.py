@@ -1,0 +1,13 @@
+"""The private names of SGLang."""
+
+from weightpulse._hooks.check import require
+
+NEEDED = {
+    "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager": [
+        "_weight_update_error"
+    ],
+    "sglang.srt.model_loader.loader": ["_modules_with_quant_method"],
+}
+OPTIONAL = ["_direct_weight_update_error"]
+
+require(NEEDED)

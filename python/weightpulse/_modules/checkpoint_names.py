@@ -1,0 +1,121 @@
+"""Gives a module's tensors the names and layout that they have in its checkpoint."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from weightpulse import _core
+from weightpulse._errors import logger
+from weightpulse._modules import adapters, pretrained
+from weightpulse._modules.live import unwrapped, walk
+from weightpulse._tensors.borrowed import tied_groups
+from weightpulse._tensors.placements import Shape
+from weightpulse._tensors.settings import Peft
+from weightpulse._tracing.saving import Untraceable, trace
+from weightpulse._tracing.views import Tensors, Views
+
+
+@dataclass
+class Form:
+    """One way to publish a module: as it is saved, with its adapter merged, or as it is."""
+
+    views: Views
+    merger: adapters.Merger | None = None
+    is_adapter: bool = False
+    unties: bool = False
+
+    def model_of(self, module: Any) -> Any:
+        """The model whose config goes with it."""
+        return unwrapped(module) if self.is_adapter else adapters.base_of(unwrapped(module))
+
+    def memory(self, tensors: Tensors) -> Tensors:
+        return self.merger.merged_tensors(tensors) if self.merger else tensors
+
+
+def choose_form(
+    model: Any, tensors: Tensors, peft: Peft | None, cast: _core.Cast, found: Mapping[str, Shape]
+) -> Form:
+    """Prefer the form that has the shapes `found` in the stream, and else the checkpoint's."""
+    live = Form(Views())
+    may_be_live = bool(found) and live.views.saved_shapes(tensors) == found
+    if may_be_live and adapters.has_adapter(model) and not peft:
+        return live
+    keeps, first = cast.keeps, None
+    try:
+        for form in saved_forms(model, tensors, peft, lambda a, b: keeps(a) == keeps(b)):
+            first = first or form
+            if not found or form.views.saved_shapes(form.memory(tensors)) == found:
+                return form
+    except Untraceable:
+        if not may_be_live:
+            raise
+    if first and (not may_be_live or first.merger or first.is_adapter):
+        return first
+    logger.warning(
+        "the stream has the names of the model in memory, and keeps them; "
+        "engines may skip those, so start a new stream to get the checkpoint's"
+    )
+    return live
+
+
+def saved_forms(
+    model: Any,
+    tensors: Tensors,
+    peft: Peft | None,
+    may_drop: Callable[[str, str], bool] = lambda *_: True,
+) -> Iterator[Form]:
+    """Yield what saving gives, and then the same with its tied names, as some checkpoints have."""
+    if peft == "adapter":
+        yield Form(adapters.adapter_views(model, tensors), is_adapter=True)
+        return
+    base = adapters.base_of(model)
+    merger = adapters.Merger(model) if adapters.has_adapter(model) else None
+    memory = merger.merged_tensors(tensors) if merger else tensors
+    # An adapter on the head or the embeddings alone sets them apart.
+    unties = merger is not None and any(
+        merger.computes(name) for pair in pretrained.declared_ties(base).items() for name in pair
+    )
+    views = _saved_views(base, memory, lambda *pair: not unties and may_drop(*pair))
+    yield Form(views, merger=merger, unties=unties)
+    if views.tied:
+        yield Form(_saved_views(base, memory, lambda *_: False), merger=merger)
+
+
+def _saved_views(model: Any, tensors: Tensors, may_drop: Callable[[str, str], bool]) -> Views:
+    """Return the views of the checkpoint. It leaves out a tied name if `may_drop` the pair."""
+    if not pretrained.is_transformer(model):
+        return Views()
+    quantiser = getattr(model, "hf_quantizer", None)
+    if quantiser and quantiser.get_state_dict_and_metadata(model)[0] is not None:
+        raise Untraceable(f"{type(quantiser).__name__} saves other tensors than the model holds")
+    patterns = [
+        prefix + pattern
+        for prefix, module in walk(model)
+        for pattern in vars(module).get(
+            "_tied_weights_keys", getattr(type(module), "_tied_weights_keys", None)
+        )
+        or ()
+    ]
+    tied: dict[str, str] = {}
+    for group in tied_groups(tensors):
+        if len(group) == 1:
+            continue
+        names = sorted(group)
+        spare = [name for name in names if any(re.search(each, name) for each in patterns)]
+        first = next((name for name in names if name not in spare), names[-1])
+        tied |= {name: first for name in spare if name != first and may_drop(name, first)}
+    unsaved = {*tied, *(model._keys_to_ignore_on_save or ())}
+
+    def convert(given: Tensors) -> Tensors:
+        saved = {name: tensor for name, tensor in given.items() if name not in unsaved}
+        # Before version 5, transformers saves tensors as they are.
+        revert = getattr(
+            sys.modules["transformers.modeling_utils"], "revert_weight_conversion", None
+        )
+        return dict(revert(model, saved)) if revert else saved
+
+    views = trace(tensors, convert)
+    views.tied = tied
+    return views

@@ -1,0 +1,167 @@
+"""Works out, before any tensor is read, what a step will send."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from weightpulse import _core
+from weightpulse._errors import InvalidArgument
+from weightpulse._tensors.borrowed import Model, Transform, is_module
+from weightpulse._tensors.places import places_of
+from weightpulse._tensors.settings import Peft, Settings
+
+if TYPE_CHECKING:
+    from weightpulse._modules.source import ModulePlan
+    from weightpulse._quantize.quantizer import Quantizer
+
+Pairs = Iterable[tuple[str, Any]]
+Recipe = Mapping[str, Any] | str | os.PathLike[str] | Any  # A library's config object too.
+
+
+def settings_for(
+    cast: _core.Cast,
+    quantize: Recipe | None = None,
+    transform: Transform | None = None,
+    peft: Peft | None = None,
+    files: Any = None,
+) -> Settings:
+    if peft not in (None, "merged", "adapter"):
+        raise InvalidArgument(f'peft must be "merged" or "adapter", not {peft!r}')
+    folder = Path(files).expanduser().absolute() if files else None
+    settings = Settings(cast, transform, peft, files=folder)
+    if quantize is None:
+        return settings
+    if peft == "adapter":
+        raise InvalidArgument('an adapter cannot be quantised; use peft="merged"')
+    try:
+        from weightpulse._quantize.quantizer import with_recipe
+    except ImportError as error:
+        raise InvalidArgument(
+            f'quantize needs the packages of the extra "quantize": {error}'
+        ) from error
+    return with_recipe(settings, quantize)
+
+
+class Gathered(Iterator[tuple[str, Any]]):
+    """The names and tensors that a framework gathers from `model`.
+
+    `dtype` spares the tensors that the model keeps in float32. With no model, it spares all.
+    """
+
+    def __init__(self, pairs: Pairs, model: Any) -> None:
+        self._pairs, self.model = iter(pairs), model
+
+    def __next__(self) -> tuple[str, Any]:
+        return next(self._pairs)
+
+
+class Description(NamedTuple):
+    """The fields of the core's ModelDescription."""
+
+    files: dict[str, bytes]
+    keep: list[str]
+    views: str
+    buffers: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How the weights of one step become tensors.
+
+    Attributes:
+        names: Those that the stream or the rollout checkpoint has, if any.
+        is_first: No step has succeeded since the start or an anchor, so all checks must run.
+        gathered_cast: The settings' cast, with what the model behind Gathered keeps in float32.
+        memory_key: Stays equal while the step's tensors are the same views of the same memory.
+    """
+
+    settings: Settings
+    names: Collection[str]
+    is_first: bool = True
+    gathered_cast: _core.Cast | None = None
+    module: ModulePlan | None = None
+    quantizer: Quantizer | None = None
+    memory_key: object = None
+
+    @property
+    def asked_cast(self) -> _core.Cast:
+        return self.module.layout.cast if self.module else self.gathered_cast or self.settings.cast
+
+    @property
+    def cast(self) -> _core.Cast:
+        """The rounding that is left to the core. A quantizer does its own."""
+        return _core.Cast() if self.settings.recipe else self.asked_cast
+
+    @property
+    def description(self) -> Description:
+        files, views, buffers = dict[str, bytes](), "", list[str]()
+        if self.module:
+            layout = self.module.layout
+            files, views, buffers = self.module.files or {}, layout.views, layout.buffers
+        if self.quantizer:
+            files, views = self.quantizer.files, ""
+        return Description(files, self.cast.keep, views, buffers)
+
+
+def first_plan(settings: Settings, *, is_anchor: bool = False) -> Plan:
+    """The plan to start from. An anchor need not keep to the stream's names."""
+    rollout = settings.recipe.tensors if settings.recipe else {}
+    return Plan(settings, rollout if is_anchor else settings.found or rollout)
+
+
+def plan_step(weights: Model | Pairs, earlier: Plan, *, anchor: bool = False) -> tuple[Plan, Any]:
+    """Return the step's plan, and its tensors: a module's live ones, or else `weights`."""
+    settings, plan, tensors = earlier.settings, earlier, weights
+    if anchor:
+        plan = replace(plan, names=first_plan(settings, is_anchor=True).names, is_first=True)
+    if isinstance(weights, Gathered) and not plan.gathered_cast:
+        plan = replace(plan, gathered_cast=_sparing_float32(settings.cast, weights.model))
+    module = None
+    if is_module(weights):
+        from weightpulse._modules.source import plan_module
+
+        module, tensors = plan_module(weights, settings, plan.module)
+    elif settings.peft:
+        raise InvalidArgument("peft needs the model itself, not its tensors")
+    plan = replace(plan, module=module, memory_key=None)
+    if settings.recipe:
+        if plan.is_first or _quantizer_key(plan) != _quantizer_key(earlier):
+            plan = replace(plan, quantizer=_quantizer_for(plan, weights))
+    elif not (anchor or settings.transform):
+        plan = replace(plan, memory_key=_memory_key(module, tensors))
+    return plan, tensors
+
+
+def _sparing_float32(cast: _core.Cast, model: Any) -> _core.Cast:
+    if cast.dtype == "float32":
+        return cast
+    from weightpulse._modules.casts import wide_patterns
+
+    wide = ["*"] if model is None else wide_patterns(model, cast.dtype)
+    return _core.Cast(dtype=cast.dtype, keep=[*cast.keep, *wide])
+
+
+def _memory_key(module: ModulePlan | None, tensors: Any) -> object:
+    if module:
+        return (module.places, module.layout) if module.is_in_place else None
+    places = type(tensors) in (dict, OrderedDict) and places_of(list(tensors.values()))
+    return (list(tensors), places) if places else None
+
+
+def _quantizer_key(plan: Plan) -> object:
+    return plan.asked_cast, plan.module and (plan.module.layout, plan.module.files)
+
+
+def _quantizer_for(plan: Plan, weights: Any) -> Quantizer:
+    from weightpulse._quantize.quantizer import Quantizer
+
+    settings, module = plan.settings, plan.module
+    layers, tied = module.layout.layers(weights) if module else ({}, {})
+    files = module.files if module else {} if settings.sends_files else None
+    given = weights if isinstance(weights, Mapping) and not settings.transform else {}
+    return Quantizer(settings, plan.asked_cast, layers, tied, plan.names, files, given)

@@ -1,0 +1,1 @@
+"""Shows the core the memory of whatever a worker passes."""

@@ -1,0 +1,32 @@
+"""What a caller has asked for, for all the steps that it will pass."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from weightpulse import _core
+from weightpulse._tensors.borrowed import Transform
+
+Peft = Literal["merged", "adapter"]
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """The keywords of a Publisher that shape its tensors, and what its stream already holds.
+
+    Attributes:
+        recipe: The quantisation recipe, once it has been read.
+        found: The stream's tensors by name, when the publisher started.
+        sends_files: A model's config files travel with its tensors.
+        in_ranks: Every rank passes each step, and sends its own share.
+    """
+
+    cast: _core.Cast
+    transform: Transform | None = None
+    peft: Peft | None = None
+    recipe: Any = None
+    files: Path | None = None
+    found: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    sends_files: bool = False
+    in_ranks: bool = False

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+
+#include "base/fork.h"
+
+namespace weightpulse {
+
+using Warn = std::function<void(const std::string&)>;
+
+/// Logs trouble when it begins and when it ends, however often it is met. Threads may share it.
+class OutageLog {
+ public:
+  explicit OutageLog(Warn warn) : warn_(std::move(warn)) {}
+
+  /// Logs `message`, unless that `cause` has been reported since the last `clear`.
+  void report(const std::string& message, const std::string& cause = "");
+  /// Logs `message` if there was trouble.
+  void clear(const std::string& message);
+  bool has_outage() const;
+
+ private:
+  const Warn warn_;
+  mutable BriefMutex mutex_;
+  std::set<std::string> causes_;
+};
+
+}  // namespace weightpulse

@@ -1,0 +1,238 @@
+#include "stream/subscribe/placed_holder.h"
+
+#include "base/error.h"
+#include "base/text.h"
+#include "group/collectives.h"
+#include "stream/subscribe/host_copy.h"
+
+namespace weightpulse {
+
+PlacedState::PlacedState(std::shared_ptr<Store> store, std::shared_ptr<PlacedModel> placed_model,
+                         PlacedOptions options, std::shared_ptr<Group> ranks)
+    : model(std::move(placed_model)),
+      group(std::move(ranks)),
+      start_path(local_path(options.started_from)),
+      reader(std::move(store), std::move(options.subscriber), options.host_copy, group) {
+  if (!model || !group) throw InvalidArgument("the model or the group is null");
+  if (!options.host_copy.empty())
+    host_copy.emplace(reader.context(), options.host_copy, SyncedFolder::Use::kHostCopy);
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the argument may belong to `weights`.
+void PlacedState::place(Schema schema) {
+  const bool is_same = weights && weights->schema() == schema;
+  if (!on_any_rank(*group, !is_same || model->has_moved())) return;
+  const std::shared_ptr<const VersionManifest> last = std::exchange(written, nullptr);
+  std::map<std::string, Bytes> copies;
+  if (is_same) copies = std::move(weights->copies());
+  weights.reset();
+  try {
+    group->together([&] {
+      // Without this checkpoint, a stream that does not fit or a wrong reload could pass unseen.
+      try {
+        if (!start && !start_path.empty()) start = std::make_unique<CheckpointFiles>(start_path);
+      } catch (const Error& error) {
+        throw_error(error.kind(), concat("cannot read the checkpoint that the model started from: ",
+                                         error.what()));
+      }
+      weights = std::make_shared<PlacedWeights>(
+          *group, schema, model->place(schema, start ? start->schema() : Schema()), findings,
+          start.get(), reader.context().execution());
+    });
+  } catch (...) {
+    weights.reset();
+    reader.forget();
+    throw;
+  }
+  for (auto& [name, bytes] : weights->copies()) {
+    if (copies.contains(name)) std::ranges::copy(copies[name], bytes.begin());
+  }
+  if (is_same) written = last;
+  if (!is_same) reader.forget();
+}
+
+void PlacedHolder::attach(const Record& wanted, const std::optional<Version>& committed) {
+  wanted_ = wanted;
+  is_committed_ = committed == wanted.version;
+  plan_ = Plan::kPatchInPlace;
+  measured_.clear();
+  damaged_.clear();
+  staged_ = {};
+  load_ = {};
+  const bool is_known = state_.weights && is_schema_of(wanted, weights().schema());
+  state_.place(is_known ? weights().schema() : read_schema(context(), wanted));
+  staged_for_ = state_.weights;
+  if (!state_.host_copy && weights().first_rearranged() == nullptr && !is_committed_)
+    check_codec(wanted.codec);
+}
+
+bool PlacedHolder::must_reload() const {
+  return weights().has_loader() && (asks_for_reload_ || state_.has_failed_commit);
+}
+
+PlacedHolder::Plan PlacedHolder::plan_after_measuring() const {
+  if (must_reload()) return Plan::kFullReload;
+  if (is_committed_ && damaged_.empty()) return Plan::kNothing;
+  // Whatever replaced most of the tensors may not have spared the padding between them.
+  if (weights().has_loader() && 2 * damaged_.size() > weights().schema().size())
+    return Plan::kFullReload;
+  return weights().first_rearranged() != nullptr ? Plan::kFullReload : Plan::kPatchInPlace;
+}
+
+std::optional<Digest> PlacedHolder::measure() {
+  measured_ = weights().measure();
+  const std::vector<uint64_t>* known = state_.written ? &state_.written->crcs : nullptr;
+  if (known != nullptr) damaged_ = weights().differing(measured_, *known);
+  plan_ = plan_after_measuring();
+  if (plan_ == Plan::kFullReload && known == nullptr) return std::nullopt;
+  crcs_ = weights().fill_in(measured_, known);
+  if (crcs_.empty()) return std::nullopt;
+  const Digest digest = digest_of(weights().schema(), crcs_);
+  if (plan_ == Plan::kPatchInPlace && digest == wanted_.version.digest) prove_placements(nullptr);
+  return digest;
+}
+
+void PlacedHolder::prove_placements(const std::vector<uint64_t>* crcs) {
+  weights().accept(measured_, crcs);
+  if (!weights().is_proved()) plan_ = Plan::kFullReload;
+}
+
+std::unique_ptr<Holder> PlacedHolder::host_copy() {
+  if (!state_.host_copy || plan_ == Plan::kNothing) return nullptr;
+  staged_ = {};
+  load_ = {.wants = [](const std::string& /*name*/) { return false; }};
+  return host_copy_holder(
+      *state_.host_copy, load_, [this](const auto& /*committed*/) { return state_.written; },
+      state_.start_path);
+}
+
+/// A reload takes whole tensors, but changes in place need only the cells that this rank holds.
+RouteFinder::Needs PlacedHolder::needs() const {
+  if (state_.rank_count == 1) return {};
+  const auto cells = std::make_shared<std::set<std::pair<std::string, uint64_t>>>();
+  const bool is_whole = plan_ == Plan::kFullReload || !weights().is_proved();
+  if (is_whole) {
+    for (const std::string& name : weights().names_to_load()) cells->emplace(name, 0);
+  } else {
+    for (const Cell& cell : weights().memory().cells())
+      cells->emplace(weights().schema()[cell.tensor].name, cell.offset / kCellBytes);
+  }
+  return [=](const std::string& name, const Cell& range) {
+    return cells->contains({name, is_whole ? 0 : range.offset / kCellBytes});
+  };
+}
+
+void PlacedHolder::check_codec(Codec codec) const {
+  if (codec == Codec::kAbsolute) return;
+  const std::optional<size_t> t = weights().memory().partly_held();
+  if (!t) return;
+  throw InvalidArgument(concat(context().store().name(),
+                               " has relative patches, which need the old weights, but a rank "
+                               "holds only a part of tensor ",
+                               quote(weights().schema()[*t].name),
+                               "; give a host_copy, or publish with the absolute codec"));
+}
+
+void PlacedHolder::prepare(const std::vector<Patch>& patches) {
+  if (!state_.host_copy) {
+    staged_ = {};
+    load_.start(context(), wanted_, nullptr);
+    load_.take_patches(patches);
+    for (const Patch& patch : patches) {
+      if (!load_.weights) check_codec(patch.codec());
+    }
+  }
+  weights().check_ties(load_.target.crcs);
+  if (plan_ == Plan::kPatchInPlace && !measured_.empty()) {
+    // Patches that start from the measured digest prove the placements as well as a checkpoint
+    // does.
+    const bool is_found = !on_any_rank(*state_.group, load_.weights != nullptr);
+    prove_placements(is_found ? nullptr : &load_.target.crcs);
+  }
+  if (plan_ == Plan::kFullReload || stage()) return;
+  if (measured_.empty()) throw BaseMismatch("the patches do not fit them");
+  throw CorruptData(
+      concat("version ", wanted_.version.sequence, " does not rebuild to its digest in the model"));
+}
+
+bool PlacedHolder::stage() {
+  // A host copy is read only if the changes that lie beside it will not do.
+  const bool has_changes =
+      load_.changes && load_.changes->first().base && (!load_.weights || measured_.empty());
+  const UpdateSource renewal = has_changes ? UpdateSource{.chain = &*load_.changes}
+                                           : UpdateSource{.source = load_.weights.get()};
+  const Staged* staged = nullptr;
+  try {
+    staged = &(staged_ = weights().memory().stage(renewal, context().execution()));
+  } catch (const CorruptData&) {
+    // Against the wrong weights, a sound relative patch does not decode either.
+    if (!measured_.empty() || renewal.chain == nullptr) throw;
+  }
+  const std::optional<TensorCrcs> predicted = weights().predict(staged);
+  if (!predicted || !weights().differing(*predicted, load_.target.crcs).empty()) return false;
+  if (!measured_.empty()) return true;
+  // New bytes that do not depend on the old ones repair any damage in passing.
+  damaged_ = weights().differing(weights().held_before(staged_), state_.written->crcs);
+  return 2 * damaged_.size() <= weights().schema().size();
+}
+
+void PlacedHolder::finish(const Synced& /*synced*/, uint64_t /*highest*/) {
+  // If there was nothing to download, what the model holds is the version.
+  if (load_.target.schema.empty()) load_.target = {wanted_.version, weights().schema(), crcs_};
+  if (plan_ != Plan::kFullReload) return;
+  if (const TensorInfo* tensor = weights().first_rearranged()) {
+    context().warn_once(
+        UnsupportedFormat(concat("the model converts or rearranges tensor ", quote(tensor->name),
+                                 ", which is ", describe(*tensor), " in the stream")),
+        state_.host_copy
+            ? "every update is a complete load"
+            : "every update is a complete load, and without a host_copy needs an anchor");
+  }
+  if (state_.host_copy) return;
+  // Each tensor is proved now, so that none fails during the pause.
+  std::vector<Range> ranges;
+  for (const std::string& name : weights().names_to_load())
+    ranges.push_back(whole_tensor(load_.target.schema, load_.find(name)));
+  load_.prove(ranges);
+}
+
+void PlacedHolder::write() {
+  state_.has_failed_commit = true;
+  state_.group->together([&] {
+    if (plan_ == Plan::kPatchInPlace) write_in_place();
+    if (plan_ == Plan::kFullReload) reload();
+  });
+  state_.has_failed_commit = false;
+  state_.written = std::make_shared<VersionManifest>(std::move(load_.target));
+  state_.written_edits = std::move(staged_.on_gpus);
+  staged_ = {};
+  load_ = {};
+}
+
+void PlacedHolder::write_in_place() {
+  if (staged_for_.expired() || state_.model->has_moved())
+    throw Conflict("the model's memory has moved since the fetch");
+  weights().memory().write(staged_, context().execution());
+  std::vector<std::string> names;
+  for (const auto& [name, bytes] : weights().copies()) names.push_back(name);
+  std::ranges::sort(names, natural_less);
+  const auto read = [&](const std::string& name) -> TensorChanges {
+    return {weights().schema()[load_.find(name)], true, {}, weights().copies().at(name)};
+  };
+  if (!names.empty()) state_.model->load(names, read, false);
+  state_.model->refresh();
+}
+
+void PlacedHolder::reload() {
+  const auto read = [&](const std::string& name) {
+    TensorChanges tensor = load_.whole(load_.find(name));
+    if (weights().copies().contains(name))
+      std::ranges::copy(tensor.values, weights().copies()[name].begin());
+    return tensor;
+  };
+  state_.model->load(weights().names_to_load(), read, true);
+  state_.place(weights().schema());
+  weights().judge_load(measured_, load_.target.crcs);
+}
+
+}  // namespace weightpulse

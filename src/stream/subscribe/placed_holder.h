@@ -1,0 +1,82 @@
+#pragma once
+
+#include "placed/weights.h"
+#include "stream/read/reader.h"
+#include "stream/subscribe/engine_load.h"
+
+namespace weightpulse {
+
+/// What a PlacedSubscriber keeps from one fetch to the next.
+struct PlacedState {
+  PlacedState(std::shared_ptr<Store> store, std::shared_ptr<PlacedModel> placed_model,
+              PlacedOptions options, std::shared_ptr<Group> ranks);
+
+  /// Finds the model's placements, unless the known ones still hold. Collective.
+  void place(Schema schema);
+
+  const std::shared_ptr<PlacedModel> model;
+  const std::shared_ptr<Group> group;
+  const fs::path start_path;
+  Reader reader;
+  Mutex busy;  ///< Guards the members below.
+  size_t rank_count = 1;
+  std::optional<SyncedFolder> host_copy;
+  std::unique_ptr<CheckpointFiles> start;  ///< The checkpoint that the model started from.
+  Findings findings;
+  std::shared_ptr<PlacedWeights> weights;
+  std::shared_ptr<const VersionManifest>
+      written;  ///< The version of the last commit that ended well.
+  bool has_failed_commit = false;
+  GpuReplay written_edits;  ///< Freeing a commit's edits would lengthen the pause, so they wait.
+};
+
+/// The holder for placed memory, and the update that it prepares.
+class PlacedHolder final : public Holder {
+ public:
+  enum class Plan : uint8_t { kNothing, kPatchInPlace, kFullReload };
+
+  PlacedHolder(PlacedState& state, bool asks_for_reload)
+      : state_(state), asks_for_reload_(asks_for_reload) {}
+
+  Plan plan() const { return plan_; }
+  /// Writes the update to the model, and frees it. Collective.
+  void write();
+
+  void attach(const Record& wanted, const std::optional<Version>& committed) override;
+  std::optional<Digest> measure() override;
+  void prepare(const std::vector<Patch>& patches) override;
+  void finish(const Synced& synced, uint64_t highest) override;
+  bool is_trusted() const override { return !must_reload() && weights().is_proved(); }
+  bool needs_anchor() const override { return plan_ == Plan::kFullReload; }
+  RouteFinder::Needs needs() const override;
+  std::unique_ptr<Holder> host_copy() override;
+  std::string describe_damage() const override { return weights().describe_differing(damaged_); }
+
+ private:
+  const StreamContext& context() const { return state_.reader.context(); }
+  PlacedWeights& weights() const { return *state_.weights; }
+  bool must_reload() const;
+  Plan plan_after_measuring() const;
+  /// Accepts the placements that `measured_` proves, and plans a reload if any remain unproved.
+  void prove_placements(const std::vector<uint64_t>* crcs);
+  void check_codec(Codec codec) const;
+  /// Returns whether the changes would give every rank the version.
+  bool stage();
+  void write_in_place();
+  void reload();
+
+  PlacedState& state_;
+  const bool asks_for_reload_;
+  Record wanted_;
+  bool is_committed_ = false;  ///< The wanted version is the one that was last committed.
+  Plan plan_ = Plan::kPatchInPlace;
+  std::weak_ptr<PlacedWeights> staged_for_;
+  TensorCrcs measured_;  ///< Empty while the committed version is trusted.
+  std::vector<uint64_t>
+      crcs_;  ///< The measured CRCs, with those of the tensors that no rank holds.
+  std::vector<size_t> damaged_;
+  EngineLoad load_;
+  Staged staged_;
+};
+
+}  // namespace weightpulse
