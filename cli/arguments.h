@@ -2,7 +2,8 @@
 
 #include "command.h"
 
-/// Groups of options that several commands share. Each declares its own when it is attached.
+/// Groups of options that several commands share. A group's `attach` declares its options on a
+/// command.
 namespace weightpulse::cli {
 
 struct CastArguments {
@@ -27,7 +28,7 @@ struct StoreArguments {
   std::string token_file;
   std::string ca_file;
 
-  /// Leaves `url` to the command.
+  /// Declares every option but `url`, which each command declares itself.
   void attach(Command& command, const std::string& token_option = "--token-file");
   std::shared_ptr<Store> open() const;
 };
@@ -48,7 +49,7 @@ struct SubscriberArguments : StreamArguments {
   std::string probe_address;
 
   void attach_subscriber(Command& command);
-  /// Starts any probe, which lasts as long as the result.
+  /// If --probe was given, starts the liveness probe, which runs for as long as the result lives.
   SubscriberOptions subscriber(Console& console) const;
 };
 
@@ -68,14 +69,15 @@ struct RetentionArguments {
   double grace = 0;
 
   void attach(Command& command);
-  /// Has only the fields that the command line gave.
+  /// The result has only the fields that the command line gave.
   Retention retention(const Command& command) const;
 };
 
-/// The one word in a file. A token is never an argument, where other users could see it.
+/// Reads a token, which must be the file's only word. A token is never passed as an argument, where
+/// other users could see it.
 std::string read_token(const std::string& path);
 
-/// A step if it is a number, and otherwise a tag.
+/// Takes `text` as a step if it is a number, and otherwise as a tag.
 VersionSelector parse_version_name(const std::string& text);
 
 /// Whether `target` names a stream, rather than a patch or a checkpoint.
@@ -89,7 +91,7 @@ struct PatchChain {
   std::vector<Patch> patches;
 };
 
-/// Runs what goes on until a signal, which is then no failure.
+/// Runs `body`, which goes on until a signal stops it. Being stopped does not count as a failure.
 void run_until_signal(const std::function<void()>& body);
 
 }  // namespace weightpulse::cli

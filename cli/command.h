@@ -13,7 +13,8 @@ class App;
 
 namespace weightpulse::cli {
 
-/// One subcommand. It keeps CLI11, which is slow to compile, out of the commands' own files.
+/// One subcommand. This class keeps CLI11, which is slow to compile, out of the commands' own
+/// files.
 class Command {
  public:
   Command(CLI::App& app, Console& console) : app_(app), console_(console) {}
@@ -31,7 +32,8 @@ class Command {
   void optional(const std::string& name, T& value, const std::string& help);
   template <typename T>
   void required(const std::string& name, T& value, const std::string& help);
-  /// An option that protects something. An empty value, as from an unset variable, is refused.
+  /// An optional string that would be unsafe to ignore, such as a key file or a tag. An empty
+  /// value, as from an unset shell variable, is refused.
   void protection(const std::string& name, std::string& value, const std::string& help);
   void flag(const std::string& name, bool& value, const std::string& help);
 
@@ -47,7 +49,7 @@ class Command {
   std::vector<std::shared_ptr<void>> states_;
 };
 
-// Each declares its command's options and action.
+// Each function declares one command's options and action.
 void define_anchor(Command& command);
 void define_apply(Command& command);
 void define_diff(Command& command);

@@ -4,7 +4,7 @@
 namespace weightpulse::cli {
 namespace {
 
-/// Checks as they are printed.
+/// Collects the results of checks, as JSON and as text to print.
 struct Findings {
   void add(const std::string& title, const std::vector<Check>& all, bool shows_details) {
     text += (text.empty() ? "" : "\n") + title;

@@ -7,7 +7,7 @@
 namespace weightpulse::cli {
 namespace {
 
-/// Adds a line and an entry for each tensor. `bytes_of` gives what each one takes.
+/// For each tensor, adds a line to `text` and an entry to `data`. `bytes_of` gives a tensor's size.
 void list_tensors(const std::vector<TensorInfo>& tensors,
                   const std::function<uint64_t(size_t)>& bytes_of, Json& data, std::string& text,
                   const Checkpoint* checkpoint = nullptr) {
@@ -52,7 +52,7 @@ void inspect_checkpoint(const Checkpoint& checkpoint, Console& console) {
   console.result(data, text);
 }
 
-/// When it was published, and with what.
+/// The time at which a version was published, and its metadata.
 std::string text_of_origin(const Version& version) {
   const auto seconds = static_cast<std::time_t>(std::clamp(version.time, 0.0, 1e11));
   std::tm time = {};

@@ -56,7 +56,7 @@ void prepare_process() {
   action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
   ::sigaction(SIGINT, &action, nullptr);
   ::sigaction(SIGTERM, &action, nullptr);
-  // These then come back as errors from the write.
+  // With these signals ignored, a closed pipe or a file size limit makes the write return an error.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   // Every shard of a checkpoint, and every client of a server, holds a descriptor.
@@ -170,7 +170,7 @@ template void Command::required(const std::string&, int64_t&, const std::string&
 
 }  // namespace weightpulse::cli
 
-// NOLINTNEXTLINE(bugprone-exception-escape): it suspects any JSON that is built from braces.
+// NOLINTNEXTLINE(bugprone-exception-escape): the check suspects any JSON built from braces.
 int main(int argc, char** argv) {
   weightpulse::cli::prepare_process();
   weightpulse::cli::Console console;

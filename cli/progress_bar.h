@@ -4,10 +4,10 @@
 
 #include <string>
 
-/// The Python package compiles this too.
+/// The Python bindings compile progress_bar.cc too.
 namespace weightpulse::cli {
 
-/// One line of stderr. One thread uses it at a time.
+/// A progress bar on one line of stderr. Only one thread may use a bar at a time.
 class ProgressBar {
  public:
   /// A stage that ends within `delay` shows nothing.

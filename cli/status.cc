@@ -43,7 +43,7 @@ std::string text_of_pace(const StreamStatus& status) {
          human_bytes(status.dense_bytes);
 }
 
-/// Those in trouble come first, and no more than `most`.
+/// A table of at most `most` workers. Workers with an error come first, then those furthest behind.
 std::string text_of_workers(std::vector<WorkerStatus> workers, size_t most) {
   if (workers.empty())
     return "\nno worker has reported in the last 30 s; only workers with a name report";

@@ -15,7 +15,7 @@ struct UpdateArguments {
   SubscriberArguments stream;
 };
 
-/// A server has a working folder of its own.
+/// Makes a relative path absolute, since a server's working folder differs from this command's.
 std::string for_server(const std::string& path) {
   const bool is_fixed = path.find("://") != std::string::npos || path.starts_with("~/");
   return is_fixed ? path : std::filesystem::absolute(path).lexically_normal().native();

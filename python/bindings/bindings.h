@@ -54,11 +54,11 @@ auto without_gil(Body body) {
   return std::move(result).value();  // NOLINT(bugprone-unchecked-optional-access)
 }
 
-/// Runs Python code with the GIL. What it raises travels through the library as an Error, so that
-/// other ranks learn its kind, and comes out again as itself.
+/// Runs Python code with the GIL. A Python exception travels through the library as an Error, so
+/// that other ranks learn its kind, and reaches the Python caller as the original exception.
 void run_python(const std::function<void()>& body);
 
-/// A Python object that any thread may let go of.
+/// Wraps a Python object so that any thread may drop the last reference, even without the GIL.
 std::shared_ptr<nb::object> shared_object(nb::object object);
 
 /// Owns an object whose destructor waits for threads, which may need the GIL to finish.
@@ -67,7 +67,7 @@ class Closable {
  public:
   explicit Closable(std::unique_ptr<T> object)
       : object_(object.release(), [process = ::getpid()](T* last) {
-          // A forked child has none of those threads.
+          // A forked child lacks the threads that the destructor waits for, so it leaks the object.
           if (::getpid() != process) return;
           const nb::gil_scoped_release release;
           delete last;
@@ -84,7 +84,8 @@ class Closable {
   std::shared_ptr<T> object_;
 };
 
-/// An object that Python may use for one call. After that, `get` throws `too_late`.
+/// An object that Python may use during one call. Afterwards, `get` throws InvalidArgument with the
+/// message `too_late`.
 template <typename T>
 struct Lent {
   T* object;
@@ -110,7 +111,7 @@ struct StoreHandle {
   std::shared_ptr<Store> store;
 };
 
-/// `object` has the methods of a Mirror.
+/// Wraps a Python object that has the methods of a Mirror.
 std::shared_ptr<Mirror> mirror_of(nb::object object);
 
 /// Builds a dict from alternating names and values.

@@ -5,7 +5,7 @@
 namespace weightpulse::python {
 namespace {
 
-/// Python may use it only during the call that it is passed to.
+/// A memoryview of `values`, which Python may use only during the call that receives the view.
 template <typename T>
 nb::object memory_view(std::span<T> values) {
   return nb::steal(
@@ -68,7 +68,8 @@ void bind_device(nb::module_& module) {
           [](const DeviceHandle& self, bool is_suspended) { cuda_of(self).suspend(is_suspended); },
           nb::call_guard<nb::gil_scoped_release>());
 
-  // Why the backend cannot be used on a GPU, if it cannot. A full GPU is no such reason.
+  // Returns why the CUDA backend cannot be used on a GPU, or None if it can. A GPU that is merely
+  // out of memory raises instead.
   module.def("cuda_fault", [](int index) -> std::optional<std::string> {
     try {
       run_without_gil([&] { cuda_device(index, nullptr, make_room); });
@@ -82,7 +83,8 @@ void bind_device(nb::module_& module) {
     }
   });
 
-  // The GPU and address of a DLPack capsule, if it is of an NVIDIA GPU's memory.
+  // The GPU's index and the address of a DLPack capsule's memory, or None if the memory is not on
+  // an NVIDIA GPU.
   module.def("cuda_place",
              [](const nb::object& capsule) -> std::optional<std::tuple<int, uintptr_t>> {
                const auto array = nb::cast<nb::ndarray<nb::ro>>(capsule);

@@ -5,8 +5,8 @@
 namespace weightpulse::python {
 namespace {
 
-/// Python runs signal handlers on the main thread only. So on another, Ctrl-C cannot come between
-/// the collectives of one exchange, which would put the ranks out of step.
+/// Runs `body` on a new thread, since Python runs signal handlers only on the main thread. Ctrl-C
+/// then cannot come between the collectives of one exchange, which would put the ranks out of step.
 void run_beyond_signals(const std::function<void()>& body) {
   std::async(std::launch::async, run_python, body).get();
 }

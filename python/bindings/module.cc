@@ -38,8 +38,8 @@ void translate_errors(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-/// Makes this process exit with 1 where it would have exited with 0. The C library's handlers run
-/// once Python's have, and it lets one of them exit again, going on with the rest.
+/// Makes this process exit with 1 where it would have exited with 0. The C library's exit handlers
+/// run after Python's. A handler may call `exit` again, and the remaining handlers still run.
 void fail_at_exit() {
   static int failed_process = 0;
   failed_process = ::getpid();
@@ -51,7 +51,8 @@ void fail_at_exit() {
       nullptr);
 }
 
-/// Of a NumPy array. It asks for no format, which bfloat16 lacks.
+/// The address of a NumPy array's data. The buffer is requested without a format, since bfloat16
+/// has none.
 uintptr_t address_of(nb::handle array) {
   Py_buffer view;
   if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES) != 0) throw nb::python_error();

@@ -3,8 +3,8 @@
 
 namespace weightpulse::python {
 
-/// A keyword's value. Type checkers see a T, and anything else gets an error that names the
-/// keyword.
+/// A keyword argument's value, not yet converted. Type checkers see a T. A value of another type
+/// gets an error that names the keyword.
 template <typename T>
 struct Given {
   nb::handle value;
@@ -63,7 +63,7 @@ struct Spelling<std::function<Credentials()>> {
 template <>
 struct Spelling<Progress> {
   using Type = std::function<nb::object(std::string_view, uint64_t, uint64_t)>;
-  /// Shared, since copying the function itself takes the GIL.
+  /// The callback is held by a shared_ptr, since copying the function itself takes the GIL.
   static Progress parse(const Type& tell) {
     return [shared = std::make_shared<Type>(tell)](std::string_view stage, uint64_t done,
                                                    uint64_t total) {
@@ -72,13 +72,15 @@ struct Spelling<Progress> {
   }
 };
 
-/// A training loop's own bar should not be disturbed at every step, so only a long stage shows.
+/// Adds a progress bar if stderr is a terminal. Only a long stage shows the bar, so that a training
+/// loop's own bar is not disturbed at every step.
 Execution with_bar(const Execution& given) {
   if (::isatty(STDERR_FILENO) == 0) return given;
   const auto bar = std::make_shared<std::pair<std::mutex, cli::ProgressBar>>(
       std::piecewise_construct, std::tuple(), std::tuple(Seconds(2)));
   return {given.threads, [bar](std::string_view stage, uint64_t done, uint64_t total) {
-            // A forked child would wait for ever for a thread that was drawing.
+            // The lock is only tried: a child forked while another thread was drawing would wait
+            // for ever.
             const std::unique_lock lock(bar->first, std::try_to_lock);
             if (lock) bar->second.draw(stage, done, total);
           }};

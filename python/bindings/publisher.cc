@@ -3,7 +3,8 @@
 namespace weightpulse::python {
 namespace {
 
-/// Tensors that Python keeps from step to step.
+/// Tensors already converted to Weights, which Python keeps from step to step to avoid converting
+/// them again.
 struct Converted {
   explicit Converted(const Tensors& tensors) : weights(read_only(weights_of(tensors))) {}
   Weights weights;
@@ -11,7 +12,7 @@ struct Converted {
 
 using Handle = Closable<Publisher>;
 
-/// With a `group`, the publisher is one of its ranks.
+/// With a `group`, the publisher is one rank of that group.
 void construct(Handle* self, const StoreHandle& handle, const std::shared_ptr<Group>& group,
                const PublisherOptions& options) {
   new (self) Handle(without_gil([&] {
@@ -20,8 +21,8 @@ void construct(Handle* self, const StoreHandle& handle, const std::shared_ptr<Gr
   }));
 }
 
-/// If `fill` fails, `rest` is read to its end before other ranks hear of the failure, since they
-/// may be waiting in the collectives that make the remaining tensors.
+/// If `fill` fails, `rest` is read to its end before other ranks hear of the failure, since those
+/// ranks may be waiting in the collectives that make the remaining tensors.
 nb::dict publish_streaming(const Handle& self, const nb::callable& fill, const nb::iterable& rest,
                            int64_t step, const PublishOptions& options) {
   const auto publisher = self.get();

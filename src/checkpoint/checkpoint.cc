@@ -45,7 +45,8 @@ Patch encode_checkpoint(const CheckpointFiles* before, const CheckpointFiles& af
   return Patch::open(out);
 }
 
-/// The files that `patches` start from, which may leave out the subfolders of `base`.
+/// Returns `base` without its subfolders, if `patches` cover only the top folder's weights. Returns
+/// null if all of `base` is to be used.
 std::unique_ptr<CheckpointFiles> narrowed(const CheckpointFiles& base,
                                           std::span<const Patch> patches) {
   if (!base.has_subfolders() || patches.empty()) return nullptr;

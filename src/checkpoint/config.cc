@@ -10,7 +10,7 @@ namespace {
 
 using nlohmann::json;
 
-/// The result is discarded if this is not JSON.
+/// If `text` is not JSON, the result's `is_discarded()` is true.
 json parse_config(ByteView text) {
   return json::parse(is_nested_too_deeply(as_text(text)) ? "" : as_text(text), nullptr, false);
 }

@@ -17,13 +17,15 @@ inline constexpr const char* kPipelineConfigName = "model_index.json";
 /// ends in a slash. Throws CorruptData if a manifest is damaged, or leads out of the folder.
 std::vector<std::string> list_subfolders(const fs::path& folder);
 
-/// Whether the config has a loader tie the output head to the embeddings. Empty if it does not say.
+/// Whether the config tells a loader to tie the output head to the embeddings. Empty if the config
+/// does not say.
 std::optional<bool> ties_head(const SideFiles& files);
 bool is_head(std::string_view tensor);
 
-/// Where the loader that reads `files` looks for these tensors.
+/// The name of the weights file that a loader looks for, given the configs in `files` and the
+/// tensors in `schema`.
 std::string usual_weights_name(const SideFiles& files, const Schema& schema);
-/// Whether the tensors have a live PeftModel's names, which that loader would skip.
+/// Whether the tensors are named as in a live PeftModel. A loader of `files` would skip such names.
 bool is_wrapped_by_peft(const SideFiles& files, const Schema& schema);
 
 }  // namespace weightpulse

@@ -45,7 +45,7 @@ std::string choose_weights(const fs::path& folder) {
   }
   const std::vector<std::string>& candidates = indexes.empty() ? singles : indexes;
   if (candidates.empty() && !other.empty()) {
-    // Its reader can tell what the file is.
+    // The safetensors reader throws a more exact error if it recognises the file's format.
     read_safetensors_header(File::open(folder / other), concat(folder / other));
     throw UnsupportedFormat(concat(folder, " holds ", quote(other),
                                    "; give it the ending .safetensors, or name that file"));
@@ -110,7 +110,8 @@ CheckpointFiles::CheckpointFiles(const fs::path& path, Accept accept)
     try {
       add_model("");
     } catch (const InvalidArgument&) {
-      // Beside a pipeline often lie several copies of it, each as one file.
+      // A pipeline's folder often holds several single-file copies of the pipeline, which are
+      // ignored.
       if (!is_present(path / kPipelineConfigName)) throw;
     }
     const size_t top_tensors = held_.size();
@@ -118,7 +119,8 @@ CheckpointFiles::CheckpointFiles(const fs::path& path, Accept accept)
       subfolders_ = list_subfolders(path);
       for (const std::string& subfolder : subfolders_) add_model(subfolder);
     } catch (const Error&) {
-      // A patch or stream of the folder's own weights can do without the rest.
+      // A patch or stream of only the top folder's weights needs no subfolder, so the error is kept
+      // for `check_whole`.
       if (top_tensors == 0) throw;
       fault_ = std::current_exception();
     }

@@ -11,16 +11,16 @@
 
 namespace weightpulse {
 
-/// For each tensor that the files leave out, the one that it is tied to.
+/// Maps each tensor that the files leave out to the stored tensor that it is tied to.
 using Omitted = std::map<std::string, std::string>;
-/// The key under which a header's metadata lists those, as JSON.
+/// The key under which a header's metadata lists the omitted tensors, as JSON.
 inline constexpr const char* kOmittedKey = "weightpulse.ties";
 
 /// How weights lie in files. Every name is a path within the folder.
 struct FilePlan {
   struct WeightFile {
     std::string name;
-    std::string subfolder;  ///< Empty, or ending in a slash. It comes before each tensor's name.
+    std::string subfolder;  ///< Empty, or ending in a slash. Prefixes each tensor's name.
     FileHeader header;
   };
 
@@ -29,9 +29,9 @@ struct FilePlan {
   std::vector<WeightFile> files;
   SideFiles indexes;
 
-  /// Of the files, and then of the indexes.
+  /// The names of the weight files, and then those of the indexes.
   std::vector<std::string> names() const;
-  /// That of the files of one subfolder together, without the omitted tensors.
+  /// The merged metadata of one subfolder's files, without the entry `kOmittedKey`.
   Metadata metadata(const std::string& subfolder) const;
 };
 
@@ -51,10 +51,11 @@ class CheckpointFiles final : public Source {
     kEvenIfUnfinished,
   };
 
-  /// A file, the first of a split GGUF model, or a folder with the subfolders that its manifest
-  /// names.
+  /// Opens a single file, the first file of a split GGUF model, or a folder with the subfolders
+  /// that its manifest names.
   explicit CheckpointFiles(const fs::path& path, Accept accept = kIfFinished);
-  /// Only these models of a folder, each under its name or whatever else a loader would take.
+  /// Opens only the models in `weights_names`. If neither a named file nor its index exists, opens
+  /// whatever a loader would take from the same subfolder.
   CheckpointFiles(const fs::path& folder, const std::vector<std::string>& weights_names,
                   Accept accept = kIfFinished);
   std::unique_ptr<Reader> reader() const override;
@@ -83,12 +84,12 @@ class CheckpointFiles final : public Source {
   bool is_whole() const { return !fault_; }
   /// Throws whatever kept a subfolder from being read.
   void check_whole() const;
-  /// The folder's own weights, without any subfolder's. Null if it has none.
+  /// The top folder's weights, without any subfolder's. Null if the top folder has no weights.
   std::unique_ptr<CheckpointFiles> top_only() const;
 
-  /// Takes on the names of `wanted` as far as it can: it hides the tensors that `may_hide`, and
-  /// ties a missing one that it `may_tie` to another of its shape. Returns whether anything
-  /// changed.
+  /// Brings the schema as close to `wanted` as possible. Hides each extra tensor that `may_hide`
+  /// allows, and ties each missing tensor that `may_tie` allows to a stored tensor of the same
+  /// dtype and shape. Returns whether anything changed.
   bool fit(const Schema& wanted, const std::function<bool(const std::string&)>& may_hide,
            const std::function<bool(const std::string&, bool is_only_match)>& may_tie);
 
@@ -96,7 +97,7 @@ class CheckpointFiles final : public Source {
   struct Held {
     TensorInfo tensor;
     size_t file;
-    size_t entry;  ///< In its header.
+    size_t entry;  ///< The tensor's index in that file's header.
   };
 
   const File& keep_open(File file);
@@ -108,7 +109,7 @@ class CheckpointFiles final : public Source {
   void add_model(const std::string& subfolder);
   void check_finished() const;
   void add_noted_ties();
-  /// Works out the schema from `held_`, and from `more` that are tied to those.
+  /// Adds the tied tensors in `more` to `held_`, and rebuilds the schema and the ties.
   void settle(const Omitted& more);
 
   fs::path path_;
@@ -124,7 +125,7 @@ class CheckpointFiles final : public Source {
   std::exception_ptr fault_;
 };
 
-/// What comes before the file's own name: nothing, or a path that ends in a slash.
+/// The folder part of `name`: empty, or a path that ends in a slash.
 std::string subfolder_of(const std::string& name);
 /// The files with weights in `subfolder` that a loader might take, other than those `in_use`.
 std::vector<std::string> list_other_weights(const fs::path& folder, const std::string& subfolder,

@@ -17,13 +17,14 @@ constexpr size_t kMaxKeyBytes = 65'535;
 constexpr uint64_t kLongArray = 1024;
 
 enum ValueType : uint8_t { kU16 = 2, kU32 = 4, kI32 = 5, kString = 8, kArray = 9 };
-/// By type. Strings and arrays have no fixed size.
+/// The size of a value, by its type's number. Strings and arrays have no fixed size.
 constexpr std::array<uint8_t, 13> kValueBytes = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
 uint64_t round_up(uint64_t value, uint64_t unit) { return divide_up(value, unit) * unit; }
 
-/// Walks a header, either in its file or in its tensor, and notes how the two correspond.
-/// A vocabulary takes megabytes, so only a window of it is ever in memory.
+/// Walks a GGUF header, either in the file or in the tensor that stands for the header, and records
+/// how offsets in the two correspond. A vocabulary takes megabytes, so only a window of the header
+/// is ever in memory.
 class Cursor {
  public:
   Cursor(const Blob& blob, bool is_tensor)
@@ -141,7 +142,8 @@ struct Listed {
   FilePlace place;
 };
 
-/// Its offset still counts from the start of the data.
+/// Reads one entry of the list of tensors. The result's offset counts from the start of the tensor
+/// data, not of the file.
 Listed read_listed(Cursor& in, FileHeader& header) {
   TensorInfo tensor = {in.name()};
   check_name(tensor.name);
@@ -169,8 +171,8 @@ Listed read_listed(Cursor& in, FileHeader& header) {
   return {std::move(tensor), {in.number(8)}};
 }
 
-/// Places the tensors after `start`, and returns the stretches between them. Those end with one of
-/// no size, after the last tensor.
+/// Adds `start` to each tensor's offset, and returns the gaps between the tensors. The final gap
+/// has size 0, and lies after the last tensor.
 std::vector<FilePlace::Extent> place_tensors(std::vector<Listed>& listed, uint64_t start) {
   std::ranges::stable_sort(listed, {}, [](const Listed& each) { return each.place.offset; });
   std::vector<FilePlace::Extent> gaps = {{0, start, 0}};
@@ -187,13 +189,14 @@ std::vector<FilePlace::Extent> place_tensors(std::vector<Listed>& listed, uint64
   return gaps;
 }
 
-/// Leaves room, so that a longer name or template seldom changes the list of tensors.
+/// The size of the header's tensor. It has spare room, so that a longer name or template seldom
+/// changes the list of tensors.
 uint64_t header_tensor_bytes(uint64_t used) {
   return round_up(used, std::max<uint64_t>(64 << 10, std::bit_floor(used) / 8));
 }
 
-/// `goes_on` tells whether the file has bytes after an offset, and `size_of` gives its size from
-/// the stretch after its last tensor.
+/// `goes_on` tells whether the file has bytes after an offset. `size_of` gives the file's size,
+/// from the gap after the last tensor.
 GgufHeader parse(Cursor in, size_t number, const std::function<bool(uint64_t)>& goes_on,
                  const std::function<uint64_t(const FilePlace::Extent&)>& size_of) {
   GgufHeader header = {{{kGgufMagic.begin(), kGgufMagic.end()}}};
@@ -207,7 +210,7 @@ GgufHeader parse(Cursor in, size_t number, const std::function<bool(uint64_t)>& 
   std::vector<Listed> listed;
   while (listed.size() < tensors) listed.push_back(read_listed(in, header.file));
 
-  // A vocabulary alone ends with its last key.
+  // A file that holds only a vocabulary may end right after its last key, with no padding.
   if (!listed.empty() || in.offset() % alignment == 0 || goes_on(in.offset())) {
     in.skip(round_up(in.offset(), alignment) - in.offset());
     std::vector<FilePlace::Extent> gaps = place_tensors(listed, in.offset());

@@ -2,15 +2,15 @@
 
 #include "checkpoint/header.h"
 
-/// A GGUF file as tensors. Two more stand for its header and its padding, so patches carry those
-/// and the digest proves them. docs/format.md has the rules.
+/// A GGUF file as a list of tensors. Two extra tensors stand for the file's header and padding, so
+/// patches carry both and the digest proves both. docs/format.md has the rules.
 namespace weightpulse {
 
 inline constexpr std::string_view kGgufMagic = "GGUF";
-/// Takes its place while the file is written in place, so that nothing loads a mixture.
+/// Replaces kGgufMagic while a file is written in place, so that nothing loads a half-written file.
 inline constexpr std::string_view kUnfinishedGgufMagic = "gguf";
 
-/// The names of those two tensors, for the files of a model from 1.
+/// The names of the header tensor and the padding tensor. A model's files are numbered from 1.
 std::string gguf_header_name(size_t file);
 std::string gguf_padding_name(size_t file);
 /// How many GGUF files these tensors make; 0 for any other weights.
@@ -22,11 +22,11 @@ struct GgufHeader {
   uint64_t split_number = 1;
 };
 
-/// Reads the header of file `number` of a model. `label` names it. Throws CorruptData or
-/// UnsupportedFormat.
+/// Reads the header of file `number` of a model. `label` names the file in errors. Throws
+/// CorruptData or UnsupportedFormat.
 GgufHeader read_gguf_header(const Blob& file, size_t number, const std::string& label);
-/// The same from the tensor that stands for it. `padding` is the size of the other, if there is
-/// one.
+/// As `read_gguf_header`, but from the tensor that stands for the header. `padding` is the size of
+/// the padding tensor, if the file has one.
 GgufHeader read_gguf_header_tensor(const Blob& tensor, size_t number,
                                    std::optional<uint64_t> padding);
 

@@ -13,7 +13,7 @@ struct GgufType {
   DType dtype = DType::kU8;  ///< Blocks with scales inside travel as their bytes.
 };
 
-/// Null if it is unknown.
+/// Null if no known type has this number.
 const GgufType* find_gguf_type(uint64_t number);
 
 }  // namespace weightpulse

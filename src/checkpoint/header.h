@@ -12,16 +12,18 @@ using Metadata = std::map<std::string, std::string>;
 /// Where a tensor lies in a file.
 struct FilePlace {
   struct Extent {
-    uint64_t at;      ///< In the tensor.
-    uint64_t offset;  ///< In the file.
+    uint64_t at;      ///< The offset in the tensor.
+    uint64_t offset;  ///< The offset in the file.
     uint64_t size;
     bool operator==(const Extent&) const = default;
   };
-  /// Gets an offset in the file, and the bytes that lie there as a stretch of those asked for.
+  /// Called for each stretch of a requested range: its `size` bytes lie at `offset` in the file,
+  /// and start `skip` bytes into the range.
   using Visit = std::function<void(uint64_t offset, size_t skip, size_t size)>;
 
   uint64_t offset = 0;
-  /// If set, it lies in these instead, which rise. The rest of it is zeros.
+  /// If set, the tensor lies in these extents, in rising order, instead of at `offset`. The
+  /// tensor's bytes outside the extents are zeros.
   std::optional<std::vector<Extent>> extents = {};
 
   void for_each_stretch(uint64_t at, size_t size, const Visit& visit) const;
@@ -42,12 +44,12 @@ struct FileHeader {
   /// Whether the file is marked as being written in place. `raw` is without the mark.
   bool is_unfinished = false;
 
-  /// For safetensors.
+  /// The size of the whole file. Valid only for safetensors.
   uint64_t file_size() const { return raw.size() + untied_bytes(tensors, no_ties(tensors.size())); }
 };
 
-/// Says what a file that begins with `start` is, if people mistake that for a file of this
-/// `format`.
+/// Throws UnsupportedFormat, naming the real format, if `start` begins a kind of file that people
+/// mistake for `format`, such as a Git LFS pointer or a pickle.
 void refuse_lookalikes(std::string_view start, const std::string& label, std::string_view format);
 
 }  // namespace weightpulse

@@ -181,7 +181,8 @@ FileHeader parse(const Blob& file, ByteView start, const std::string& label) {
   header.is_unfinished = is_unfinished;
   HeaderParser parser;
   const std::string_view text = as_text(header.raw).substr(8);
-  // This JSON parser would skip the one and stop at the other; the reference reader does neither.
+  // This JSON parser would skip a byte order mark and stop at a NUL. The reference reader does
+  // neither.
   if (skip_bom(text) != text || text.find('\0') != std::string_view::npos)
     throw CorruptData("its header is not valid JSON");
   json::sax_parse(text, &parser);
@@ -218,7 +219,8 @@ FileHeader read_safetensors_header(const Blob& file, const std::string& label) {
   Bytes start(std::min<uint64_t>(64, file.size()));
   file.read(0, start);
   const auto damaged = [&](const Error& error) {
-    // A real header's length can begin like a signature, and has zeros in its upper half.
+    // A real header's length can begin like another format's signature, but has zeros in its upper
+    // half.
     if (start.size() < 8 || load<uint32_t>(&start[4]) != 0)
       refuse_lookalikes(as_text(start), label, "safetensors");
     if (as_text(start).starts_with("PK\x03\x04"))

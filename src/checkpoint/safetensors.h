@@ -9,13 +9,13 @@ namespace weightpulse {
 inline constexpr std::string_view kUnfinishedMark = "BUSY";
 inline constexpr size_t kUnfinishedMarkOffset = 4;
 
-/// Accepts what the reference reader accepts, apart from repeated names, and also a file with that
-/// mark. `label` names the file. Throws CorruptData, or UnsupportedFormat if it is recognisably
-/// another kind of file.
+/// Accepts what the reference reader accepts, apart from repeated names, and also a file with
+/// kUnfinishedMark. `label` names the file in errors. Throws CorruptData, or UnsupportedFormat if
+/// the file is recognisably of another format.
 FileHeader read_safetensors_header(const Blob& file, const std::string& label);
 
-/// Lays out new files, with every tensor aligned to its elements. That is one file, unless its
-/// header would pass the format's limit. Each takes the next of `tensors`.
+/// Lays out new files, with every tensor aligned to its element size. The result is one file,
+/// unless its header would pass the format's limit. Each file then takes the next run of `tensors`.
 std::vector<FileHeader> make_safetensors_headers(const Schema& tensors,
                                                  const Metadata& metadata = {});
 

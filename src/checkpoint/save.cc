@@ -35,7 +35,8 @@ void plan_model(FilePlan& plan, const std::string& name, const Schema& tensors,
   plan.indexes[name + ".index.json"].assign(text.begin(), text.end());
 }
 
-/// Returns false, having written nothing, if it cannot.
+/// Writes a cell by cloning its pages from the `held` files. Returns false, having written nothing,
+/// if the cell cannot be cloned.
 bool clone_cell(const CheckpointFiles& held, const Cell& cell, ByteView bytes, const File& to,
                 const FilePlace& place) {
   const auto [file, old_place] = held.place_of(cell.tensor);
@@ -59,7 +60,7 @@ FilePlan plan_single_files(const Schema& schema, const std::vector<std::string>&
     Schema tensors = {};
     Omitted omitted = {};
   };
-  // Of subfolders within each other, the inner one comes first.
+  // Sorted in reverse, so that a nested subfolder is matched before its parent.
   std::map<std::string, Model, std::greater<>> models;
   for (const std::string& name : weights_names) models.insert({subfolder_of(name), {name}});
   models.insert({"", {kWeightsName}});

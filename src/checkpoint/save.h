@@ -12,11 +12,11 @@ FilePlan plan_single_files(const Schema& schema, const std::vector<std::string>&
 /// `plan` with the dtypes that its tensors have in `wire`.
 FilePlan plan_cast(FilePlan plan, const Schema& wire);
 
-/// Gets a cell's bytes, and the files that hold those already, if any do.
+/// Receives a cell's bytes. `held` is a checkpoint whose files already hold those bytes, or null.
 using CellWriter = std::function<void(const Cell&, ByteView, const CheckpointFiles* held)>;
-/// Shows every cell of a source to its argument, and throws unless they have the right digest.
+/// Passes every cell of a source to `write`, and throws unless the cells have the right digest.
 using Prove = std::function<void(const CellWriter& write)>;
-/// `base` is that of `source`, or null.
+/// `base` is the checkpoint that the patches of `source` apply to, or null.
 Prove prover(const PatchedSource& source, const CheckpointFiles* base, const Execution& execution);
 
 /// Writes `source` as `plan` says, and proves it. Cells that other files hold at the same offset
@@ -24,7 +24,8 @@ Prove prover(const PatchedSource& source, const CheckpointFiles* base, const Exe
 std::vector<PendingFile> write_files(const Source& source, const Prove& prove, const FilePlan& plan,
                                      const std::function<fs::path(const std::string&)>& path_of);
 
-/// As `plan_gguf`, but it tells wrong weights from a wrong patch.
+/// As `plan_gguf`. If the headers are bad, `source` is proved first, so that wrong base weights are
+/// not reported as a corrupt patch.
 FilePlan plan_patched_gguf(const PatchedSource& source, const fs::path& first,
                            const Execution& execution);
 /// As `write_files`, for a source that stands for GGUF files. `base` is as for `prover`.

@@ -78,7 +78,7 @@ std::vector<PendingFile> write_side_files(const SideFiles& files, const fs::path
     if (has_content(path, bytes)) continue;
     create_folders(path.parent_path());
     pending.emplace_back(path).write(0, bytes);
-    // There may be more of them than a process can have open.
+    // There may be more side files than a process can have open.
     pending.back().close();
   }
   return pending;

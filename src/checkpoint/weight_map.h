@@ -8,7 +8,7 @@ namespace weightpulse {
 
 inline constexpr uint64_t kMaxIndexBytes = 256 << 20;
 
-/// The names of the shards that an index file lists, for each tensor.
+/// Reads an index file, and maps each tensor's name to the name of the file that holds the tensor.
 std::map<std::string, std::string> read_weight_map(const fs::path& index);
 
 }  // namespace weightpulse

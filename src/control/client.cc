@@ -9,7 +9,7 @@ namespace {
 
 using nlohmann::json;
 
-/// A fault that a worker did not know for one of ours is, to the caller, an I/O error.
+/// The kind of error that a worker's reply names. An unknown name counts as an I/O error.
 ErrorKind kind_named(const std::string& name) {
   for (auto kind = ErrorKind::kInvalidArgument; kind <= ErrorKind::kCancelled;
        kind = static_cast<ErrorKind>(static_cast<int>(kind) + 1)) {
@@ -73,8 +73,8 @@ class EngineClient::Impl {
 
   json request_for(const VersionSelector& version, bool complete,
                    const std::optional<Digest>& digest) const {
-    // A relay or a cache may show a version late. A worker that asks for itself stands still
-    // meanwhile, so it waits less.
+    // A relay or a cache may show a version late, so workers wait for it. A client inside a worker
+    // blocks that worker meanwhile, so its wait is shorter.
     const Seconds version_wait(server_ ? 60 : 2);
     version.check();
     if (version.is_newest()) throw InvalidArgument("name a sequence number, a step or a tag");
@@ -113,7 +113,8 @@ class EngineClient::Impl {
   }
 
  private:
-  /// Returns what went wrong once the weights had been touched, and throws anything else.
+  /// Fetches, commits and proves one update. Returns the error if the commit fails or the proof
+  /// finds wrong weights, since the weights may have been written by then. Throws any other error.
   std::optional<Error> attempt(json worker_request, ServerUpdate& done) {
     // Clients inside the workers cannot agree on an id, and must find what `prefetch` fetched.
     if (server_) worker_request["id"] = to_hex(random_bytes(8));
@@ -142,7 +143,7 @@ class EngineClient::Impl {
     } else {
       commit();
       if (failure) return failure;
-      routes_->resume();  // An earlier client may have been killed before it could.
+      routes_->resume();  // An earlier client may have been killed before it resumed.
     }
     is_paused_ = false;
 
@@ -172,7 +173,7 @@ class EngineClient::Impl {
     return replies;
   }
 
-  /// The workers work in the background, and are asked until all have ended.
+  /// Workers fetch and prove in the background, so this polls until every worker is ready.
   json await(const json& worker_request) {
     const auto deadline = deadline_after(options_.timeout);
     for (Backoff backoff(Seconds(0.01), Seconds(0.1));; pause_for(backoff.next())) {
@@ -197,7 +198,7 @@ class EngineClient::Impl {
   std::optional<JsonServer> server_;
   std::string name_ = "the worker";
   const json settings_;
-  Mutex busy_;  ///< Guards the rest.
+  Mutex busy_;  ///< Guards the members below.
   std::unique_ptr<EngineRoutes> routes_;
   bool is_paused_ = false;
 };

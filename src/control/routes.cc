@@ -27,7 +27,8 @@ class VllmRoutes final : public EngineRoutes {
         .at("results");
   }
 
-  /// Workers that lack a method raise, which puts the replies of several out of step for good.
+  /// Calling a method that the workers lack makes them raise. With several workers, vLLM's replies
+  /// then stay out of step with its calls for good, so the server's config is checked first.
   void check_adapter() override {
     const json config = server_.call("server_info?config_format=json").at("vllm_config");
     const json& transfer = config.at("weight_transfer_config");
@@ -40,7 +41,8 @@ class VllmRoutes final : public EngineRoutes {
 
   void check(const json& replies) override {
     const json& first = replies.front();
-    // Images that are being encoded cannot be started again, so those requests end first.
+    // vLLM cannot restart a request whose images are being encoded, so the pause of a multimodal
+    // model waits for running requests to end.
     mode_ = first.at("is_multimodal") ? "wait" : "keep";
     if (!first.at("has_own_servers") &&
         replies.size() < server_.call("get_world_size").at("world_size")) {
@@ -49,13 +51,14 @@ class VllmRoutes final : public EngineRoutes {
     }
   }
 
-  /// This clears the prefix, encoder and external caches, and lets a reload borrow their memory.
+  /// vLLM's pause clears the prefix, encoder and external caches, and lets a reload borrow their
+  /// memory.
   void pause(const std::function<void()>& work) override {
     server_.call("pause?clear_cache=true&mode=" + mode_, json::object());
     work();
   }
 
-  /// Unlike "resume", this leaves a server paused while its KV cache sleeps.
+  /// Unlike vLLM's "resume" route, "wake_up" leaves a server paused while its KV cache sleeps.
   void resume() override { server_.call("wake_up?tags=scheduling", json::object()); }
 
  private:
@@ -74,8 +77,9 @@ class SglangRoutes final : public EngineRoutes {
                  {{"new_version", version}, {"abort_all_requests", false}});
   }
 
-  /// Only this route reaches every scheduler without waiting for its requests to end. It answers
-  /// in numbers, which the adapter makes the bytes of its reply.
+  /// "get_weights_by_name" is the only route that reaches every scheduler without waiting for
+  /// running requests to end. It returns a list of numbers, so the adapter sends its JSON reply as
+  /// one number for each byte.
   json ask_workers(const std::string& method, const json& worker_request) override {
     json answers;
     try {
@@ -100,7 +104,7 @@ class SglangRoutes final : public EngineRoutes {
 
   void pause(const std::function<void()>& work) override {
     server_.call("pause_generation", {{"mode", "retract"}});
-    // With a timeout, it would wait for the retracted requests to end.
+    // Given a timeout, "flush_cache" would wait for the retracted requests to end, so it gets none.
     server_.call("flush_cache", json::object());
     if (has_storage_) server_.call("hicache/storage-backend/clear", json::object());
     work();
@@ -113,7 +117,8 @@ class SglangRoutes final : public EngineRoutes {
  private:
   JsonServer& server_;
   bool has_storage_ = false;
-  bool stays_paused_ = false;  ///< Its owner has paused it, and released its KV cache.
+  /// Whether the server's owner had paused the server and released its KV cache.
+  bool stays_paused_ = false;
 };
 
 class WorkerRoutes final : public EngineRoutes {

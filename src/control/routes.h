@@ -8,14 +8,15 @@
 
 namespace weightpulse {
 
-/// JSON over HTTP, to one server. Calls throw IoError, or TrustError if the key is refused.
+/// A client that exchanges JSON with one server over HTTP. Calls throw IoError, also if the server
+/// refuses the API key.
 class JsonServer {
  public:
   JsonServer(const std::string& address, const EngineClientOptions& options);
 
-  /// Its address, fit for messages.
+  /// The server's address without any password or query, for use in messages.
   const std::string& name() const { return name_; }
-  /// A GET, or with a `body` a POST. Empty if the route does not exist.
+  /// Sends a GET, or a POST if there is a `body`. Returns nullopt if the route does not exist.
   std::optional<nlohmann::json> try_call(const std::string& route, const nlohmann::json& body = {});
   nlohmann::json call(const std::string& route, const nlohmann::json& body = {});
 
@@ -27,10 +28,10 @@ class JsonServer {
   HttpClient http_;
 };
 
-/// One engine's way to do what an update needs.
+/// The steps of an update, as calls to the routes of one kind of engine.
 class EngineRoutes {
  public:
-  /// Asks the server which engine it is. It must outlive the result.
+  /// Asks the server whether it is vLLM or SGLang. `server` must outlive the result.
   static std::unique_ptr<EngineRoutes> of(JsonServer& server);
   /// The routes of a client inside a worker, whose engine pauses and resumes by itself.
   static std::unique_ptr<EngineRoutes> in_worker(const Internal::AskWorker& ask);
@@ -38,9 +39,10 @@ class EngineRoutes {
 
   virtual std::string weight_version() = 0;
   virtual void set_weight_version(const std::string& version) = 0;
-  /// Throws if `ask_workers` would harm a server that has no adapter. It may be slow.
+  /// Throws if the server has no weightpulse adapter and `ask_workers` would harm it. This check
+  /// may be slow.
   virtual void check_adapter() {}
-  /// Calls "fetch" or "commit" on every worker. The replies speak for all of them.
+  /// Calls "fetch" or "commit" on every worker. The replies together cover all workers.
   virtual nlohmann::json ask_workers(const std::string& method,
                                      const nlohmann::json& worker_request) = 0;
   /// Looks at the `replies` of a fetch that is ready, and throws if the update must not go on.

@@ -14,7 +14,7 @@
 namespace weightpulse {
 namespace {
 
-/// The newest version, which one thread learns and the others wait for.
+/// The stream's newest version. One thread sets it, and each server's thread waits for a change.
 class Newest {
  public:
   void set(const Version& version) {
@@ -23,7 +23,7 @@ class Newest {
     changed_.notify_all();
   }
 
-  /// Waits up to `timeout` for another than `known`.
+  /// Returns the newest version, after waiting up to `timeout` for it to differ from `known`.
   Version get(const Version& known, Seconds timeout) {
     std::unique_lock lock(mutex_);
     wait_until(changed_, lock, [&] { return version_ != known; }, deadline_after(timeout));

@@ -9,13 +9,13 @@
 namespace weightpulse {
 namespace {
 
-// The plot's links within a picture of 520 by 270.
+// The plot's edges within a picture of 520 by 270.
 constexpr double kLeft = 66;
 constexpr double kRight = 490;
 constexpr double kTop = 12;
 constexpr double kBottom = 222;
 
-/// The values of the grid lines, from the bottom link to the top one.
+/// The values of the grid lines, from the plot's bottom edge to its top edge.
 std::vector<double> grid_of(const Chart& chart) {
   double least = HUGE_VAL;
   double most = 0;
@@ -39,7 +39,7 @@ std::vector<double> grid_of(const Chart& chart) {
   return grid;
 }
 
-/// The end of a label, which is where the labels of steps differ.
+/// Cuts a long label down to its end, since that is where the labels of steps differ.
 std::string shortened(std::string_view label) {
   constexpr size_t kMaxBytes = 15;
   if (label.size() <= kMaxBytes) return std::string(label);

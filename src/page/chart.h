@@ -13,15 +13,16 @@ std::string escape_html(std::string_view text);
 struct Chart {
   struct Line {
     std::string name;
-    std::vector<double> values;  ///< For the last points, where there are fewer values than points.
+    /// With fewer values than points, the values belong to the last points.
+    std::vector<double> values;
   };
 
   std::string title;
-  std::string axis;  ///< What the points are.
+  std::string axis;  ///< The caption of the horizontal axis.
   std::vector<std::string> points;
   std::vector<Line> lines;
   std::function<std::string(double)> spell;
-  bool logarithmic = false;  ///< Zeros are then left out.
+  bool logarithmic = false;  ///< A logarithmic chart leaves zeros out.
 };
 
 /// An HTML figure with inline SVG.

@@ -47,7 +47,8 @@ kernels::ByteCounts CellMeter::count_exponents(ByteView bytes, DType dtype) {
   return counts;
 }
 
-/// For each block of elements: a u32 count, then that many pairs of u16 position and XOR.
+/// Writes this step's flips. Each block of elements gets a u32 count, and then that many pairs of a
+/// u16 position and the XOR of the old and new bits.
 template <typename T>
 void CellMeter::list_flips(ByteView before, Buffer<uint8_t>& flips) {
   using Lane = std::conditional_t<sizeof(T) == 8, uint32_t, T>;

@@ -6,7 +6,8 @@ namespace weightpulse {
 
 inline constexpr unsigned kMaxGap = 32;
 
-/// Whether each element is one float, which the statistics by exponent and step are about.
+/// Whether each element is one unpacked float. Only such dtypes count in the statistics by exponent
+/// and by step size.
 bool is_plain_float(DType dtype);
 
 /// What one step did to one cell.
@@ -15,10 +16,11 @@ struct CellStep {
     Coding coding = Coding::kDense;
     uint32_t size = 0;
   };
-  std::array<Stored, 2> stored = {};  ///< Under each codec.
+  std::array<Stored, 2> stored = {};  ///< The cell's coding and size under each codec.
   Remainders remainders;
   std::array<uint64_t, kMaxGap> changed = {};
-  kernels::ByteCounts left = {};  ///< The old and new exponent fields of the changed floats.
+  /// Counts of the changed floats by exponent field: `left` by the old value, `entered` by the new.
+  kernels::ByteCounts left = {};
   kernels::ByteCounts entered = {};
   std::array<uint64_t, 32> step_sizes = {};
 };
@@ -32,7 +34,8 @@ class CellMeter {
  public:
   kernels::ByteCounts count_exponents(ByteView bytes, DType dtype);
 
-  /// `earlier` holds the flips of the steps before, newest first. This step's go in `flips`.
+  /// `earlier` holds the flips of the steps before, newest first. This step's flips are written to
+  /// `flips`.
   CellStep measure(ByteView before, CellView after, DType dtype, std::span<const ByteView> earlier,
                    Buffer<uint8_t>& flips);
   /// What the last `measure` found.

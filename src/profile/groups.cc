@@ -7,7 +7,8 @@
 namespace weightpulse {
 namespace {
 
-/// Where the first part that is a number ends.
+/// The offset just past the first part of a dotted name that is a number, as the "3" of
+/// "layers.3.mlp".
 std::optional<size_t> end_of_layer(std::string_view name) {
   for (const std::string_view part : split(name, '.')) {
     if (parse_number(part)) return part.data() + part.size() - name.data();

@@ -4,9 +4,11 @@
 
 namespace weightpulse {
 
-/// The name up to its first number, as "model.layers.3"; without one, the name of its module.
+/// A tensor's name up to its first number, as "model.layers.3". For a name with no number, the name
+/// of the tensor's module.
 std::string layer_of(std::string_view name);
-/// What follows that, with any other numbers starred, as "mlp.experts.*.up_proj.weight".
+/// A tensor's name after its first number, with any other numbers starred, as
+/// "mlp.experts.*.up_proj.weight".
 std::string kind_of(std::string_view name);
 
 /// Adds up the tensors that have the same key, in natural order of the keys.

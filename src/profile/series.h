@@ -8,15 +8,15 @@ namespace weightpulse {
 
 /// Stored weights with one schema, step after step.
 struct Series {
-  /// One thread's way in: a cell's bytes at a step, given those at the step before, which are empty
-  /// at step 0. The result lasts until the call after next.
+  /// One thread's reader. Returns a cell's bytes at `step`, given its bytes at the step before,
+  /// which are empty at step 0. The result stays valid through the next call, but no longer.
   using Reader = std::function<ByteView(size_t step, const Cell& cell, ByteView before)>;
 
   Schema schema;
   Ties ties;
   std::vector<std::string> labels;
   std::function<Reader()> reader;
-  /// Sees the digest of each step but the first, and may throw.
+  /// Called with the digest of each step but the first, and may throw.
   std::function<void(size_t step, const Digest&)> check = {};
 };
 

@@ -21,7 +21,8 @@ int exponent_of_field(size_t field, DType dtype) {
          (has_one_zero ? 0 : 1);
 }
 
-/// Rounding to nearest swallows an update of less than half the spacing.
+/// The share of floats that `update` cannot move: rounding to nearest swallows an update of less
+/// than half the spacing between floats.
 double share_too_large(const ExponentCounts& held, double update) {
   uint64_t large = 0;
   uint64_t all = 0;

@@ -18,7 +18,7 @@ using ExponentCounts = std::map<DType, kernels::ByteCounts>;
 /// One step, added up over its cells. Any number of threads may `add` at once.
 class StepTally {
  public:
-  /// `schema` and `cells` must outlive it.
+  /// `schema` and `cells` must outlive the StepTally.
   StepTally(const Schema& schema, const std::vector<Cell>& cells, size_t gaps);
   void add(size_t cell, const CellStep& step);
 
@@ -30,7 +30,7 @@ class StepTally {
   std::mutex mutex_;
   std::vector<std::array<CellStep::Stored, 2>> stored_;
   std::vector<uint64_t> remainders_;
-  std::vector<uint64_t> changed_;  ///< For each tensor, for each gap.
+  std::vector<uint64_t> changed_;  ///< Changed elements, at index `tensor * gaps_ + gap - 1`.
   ExponentCounts left_;
   ExponentCounts entered_;
   std::array<uint64_t, 32> step_sizes_ = {};

@@ -13,8 +13,9 @@ class Admission {
  public:
   explicit Admission(unsigned limit) : limit_(limit) {}
 
-  /// Returns a place, which is freed when the result is destroyed, or null if all are taken. While
-  /// places are changing hands, the call waits a moment for one.
+  /// Takes one of the limited places, which is freed when the result is destroyed. If all are
+  /// taken, waits a moment and then returns null. After such a refusal, calls do not wait until a
+  /// place has been freed.
   std::shared_ptr<void> admit() {
     std::unique_lock lock(mutex_);
     is_jammed_ = !freed_.wait_for(lock, std::chrono::milliseconds(is_jammed_ ? 0 : 200),
@@ -24,7 +25,7 @@ class Admission {
     return {this, std::mem_fn(&Admission::release)};
   }
 
-  /// Whether an idle connection would soon keep another out.
+  /// Whether the server is so nearly full that an idle connection would soon keep a new client out.
   bool is_crowded() {
     const std::scoped_lock lock(mutex_);
     return count_ > limit_ - limit_ / 4 || count_ == limit_;

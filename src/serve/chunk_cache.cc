@@ -15,18 +15,19 @@ using key_names::kChunkBytes;
 
 // Bounds the memory of the index, however small the objects are.
 constexpr size_t kMaxSmallEntries = 4096;
-// Bounds the threads that wait for an upstream that is unavailable, and those that nobody waits
-// for.
+// Bounds the upstream reads that no client waits for: prefetches, and reads that start while the
+// upstream is unavailable. Each read takes a thread.
 constexpr size_t kMaxSpareFlights = 64;
 
 bool may_change(const std::string& key) { return !key_names::number_of(key); }
 
-/// The catalog, the list of tags and a "not found" are shared for a second.
+/// A cached catalog, list of tags or "not found" answers other requests for one second.
 bool is_recent(ChunkCache::Moment fetched, ChunkCache::Moment asked) {
   return fetched.order > asked.order || std::abs(asked.time - fetched.time) < 1;
 }
 
-/// A relay has no secret, so no encrypted head is seen to follow from another.
+/// Whether `head` names `before` as its previous head. A relay cannot decrypt, so this is false for
+/// every encrypted head.
 bool follows_from(ByteView head, ByteView before) {
   return as_text(head).find(concat(R"("previous":")", to_hex(sha256(before)))) != std::string::npos;
 }
@@ -78,7 +79,8 @@ void ChunkCache::evict(const Name& name) {
 void ChunkCache::insert(Entry entry) {
   const Name name = entry.name;
   if (may_change(name.first)) {
-    // Clients choose the names of tags and the numbers of chunks, so those would have no bound.
+    // Clients choose tag names and chunk numbers, so caching tags or later chunks here would let
+    // `changing_` grow without bound.
     if (!key_names::is_tag(name.first) && name.second == 0)
       changing_.insert_or_assign(name, std::move(entry));
     return;
@@ -91,7 +93,8 @@ void ChunkCache::insert(Entry entry) {
     evict(by_use_.front().name);
 }
 
-/// On a full disk the chunk is in memory, for those who are waiting, and room is made for the next.
+/// If the disk is full, the chunk stays in memory for the clients that are waiting, and the least
+/// recently used entry is evicted to make room for the next chunk.
 ChunkCache::Chunk ChunkCache::store_chunk(const Name& name, Bytes bytes) {
   try {
     return file_.add(name, bytes);
@@ -135,8 +138,8 @@ std::shared_ptr<ChunkCache::Flight> ChunkCache::start_flight(const Name& name, b
   return flights_[name] = flight;
 }
 
-/// Workers that keep up need only the head and its patch. One that comes during an outage needs the
-/// record and the catalog too.
+/// Fetches the record of an object's version, and the catalog, ahead of any request. Workers that
+/// keep up need neither, but a worker that joins during an upstream outage needs both.
 void ChunkCache::prefetch_for(const std::string& key) {
   if (!key.starts_with(key_names::kObjects) || flights_.size() > kMaxSpareFlights) return;
   const Name record = {key_names::numbered(key_names::kVersions, *key_names::number_of(key)), 0};
@@ -151,7 +154,8 @@ void ChunkCache::prefetch_for(const std::string& key) {
 ChunkCache::Chunk ChunkCache::get(const std::string& key, uint64_t chunk, Moment asked,
                                   bool afresh) {
   const Name name = {key, chunk};
-  // Every request for the catalog wants it afresh, so a crowd would otherwise share nothing.
+  // `afresh` is ignored for the catalog: every request for the catalog sets it, so each of many
+  // workers would otherwise cause an upstream read.
   const bool needs_new_copy = may_change(key) ? key_names::is_tag(key) : afresh;
   const auto is_good = [&](const Chunk& copy, Moment fetched) {
     if (fetched.order > asked.order) return true;

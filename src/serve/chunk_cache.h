@@ -12,12 +12,12 @@
 
 namespace weightpulse {
 
-/// A relay's disk cache of chunks, least recently used first out. However many threads ask for a
-/// chunk, it is fetched once, and they share the answer, even if that is "not found".
+/// A relay's disk cache, which evicts the least recently used chunk first. However many threads ask
+/// for a chunk, it is fetched once and they share the answer, even a "not found".
 ///
-/// An object's key holds its hash, so its copy is good for ever. A record's number is used again
-/// after the store is rolled back or replaced, so its copy is good only while each head follows
-/// from the one before. A tag may move at any time, and is never kept.
+/// An object's key holds its hash, so a cached object is good for ever. A record's number is used
+/// again after the store is rolled back or replaced, so a cached record is good only while each
+/// head follows from the head before. A tag may move at any time, and is never cached.
 class ChunkCache {
  public:
   using Chunk = SlotFile::Chunk;
@@ -35,15 +35,15 @@ class ChunkCache {
 
   Moment now() { return {++moments_, wall_time()}; }
 
-  /// Null if there is no such key. With `afresh`, a copy from before the request was `asked` is
-  /// fetched again, past any cache. While the upstream is unavailable, a copy serves all the same,
-  /// unless it is wanted afresh and may be from a lost history. With no copy, this throws
-  /// Unavailable.
+  /// Returns a chunk, or null if there is no such key. With `afresh`, a copy that was fetched
+  /// before the moment `asked` is fetched again, past any cache. While the upstream is unavailable,
+  /// the cached copy is served anyway, unless it is wanted afresh and the store may have been
+  /// rolled back or replaced since. With no usable copy, this throws Unavailable.
   Chunk get(const std::string& key, uint64_t chunk, Moment asked, bool afresh);
 
-  /// The head is watched elsewhere. Call this with each one, before any worker sees it.
+  /// The cache never fetches the head. HeadWatcher passes each head here before any worker sees it.
   void keep_head(const std::optional<Bytes>& head);
-  /// The last of those, or else the one that an earlier relay left.
+  /// The last head given to `keep_head`, or else the head that an earlier relay left in the cache.
   std::optional<Bytes> kept_head();
 
  private:
@@ -53,7 +53,8 @@ class ChunkCache {
     Chunk chunk;  ///< Null for "not found".
     Moment fetched;
   };
-  /// One read of the upstream. It has a thread of its own, so that those who wait can leave.
+  /// One read of the upstream that is in flight. The read has its own thread, so that the requests
+  /// which wait for it can give up.
   struct Flight {
     Moment started;
     std::condition_variable landed;
@@ -62,7 +63,7 @@ class ChunkCache {
     std::exception_ptr failure;
   };
 
-  // These are called with the mutex held.
+  // The functions in this group are called with `mutex_` held.
   const Entry* find(const Name& name);
   /// Whether the store may have been rolled back or replaced since a copy of `key` was fetched.
   bool is_in_doubt(const std::string& key, Moment fetched) const;
@@ -82,9 +83,9 @@ class ChunkCache {
   std::atomic<uint64_t> moments_ = 0;
   std::mutex mutex_;
   Moment history_began_ =
-      now();  ///< When a head last came that did not follow from the one before.
+      now();  ///< When the last head arrived that did not follow from the head before it.
   std::map<Name, Entry>
-      changing_;  ///< The head, catalog and list of tags, which are never evicted.
+      changing_;  ///< The head, the catalog and the list of tags, which are never evicted.
   std::list<Entry> by_use_;
   std::map<Name, std::list<Entry>::iterator> by_name_;
   std::map<Name, std::shared_ptr<Flight>> flights_;

@@ -9,7 +9,7 @@
 
 namespace weightpulse {
 
-/// A server's dealings with the fleet: it takes reports, passes them on in batches, and shows them.
+/// Takes workers' reports, passes them on to the store in batches, and shows them to clients.
 class FleetHandler {
  public:
   FleetHandler(const std::shared_ptr<Store>& store, HeadWatcher& watcher,
@@ -18,23 +18,25 @@ class FleetHandler {
   ServerReply take_reports(const ServerRequest& request);
   ServerReply serve_reports();
   ServerReply serve_page();
-  /// In Prometheus's text format. It never waits for an upstream, so a relay tells only of the
-  /// workers behind it.
+  /// The fleet's metrics, in Prometheus's text format. The call never waits for an upstream, so a
+  /// relay lists only the workers that report through that relay.
   std::string metrics();
 
  private:
-  /// Empty if there is none, or it is encrypted.
+  /// The stream's newest record. Empty if there is no head, or if the head is encrypted or
+  /// unreadable.
   std::optional<Record> head();
   bool is_upstream_away();
-  /// Gives up if the store fails, or takes longer than somebody would wait for a page.
-  /// Returns whether `read` came to its end.
+  /// Runs `read`, and returns whether it finished. Gives up if the store fails, or takes longer
+  /// than somebody would wait for a page.
   bool read_briefly(const std::function<void()>& read);
   WorkerRegistry everyone();
-  /// Unless it `may_read` the store, only the digest of the newest version is checked.
+  /// The status of each worker in `registry`. Without `may_read`, the store is not read, so only
+  /// reports of the newest version have their digest checked.
   std::vector<WorkerStatus> workers_on(const WorkerRegistry& registry,
                                        const std::optional<Record>& newest, bool may_read);
 
-  const StreamContext context_;  ///< With no keys.
+  const StreamContext context_;  ///< Has no signing keys and no secret.
   HeadWatcher& watcher_;
   const bool takes_reports_;
   std::atomic<uint64_t> requests_ = 0;

@@ -50,7 +50,7 @@ void HeadWatcher::watch() {
   while (true) {
     check_interrupt();
     try {
-      // A short wait shows soon that the upstream has frozen.
+      // The wait is short, so that a frozen upstream is noticed soon.
       known = store_.watch(key_names::kHead, key_names::kMaxRecordBytes, known,
                            std::exchange(wait, Seconds(2)));
       has_answered_ = true;
@@ -83,13 +83,14 @@ bool HeadWatcher::is_store_up() {
 }
 
 HeadWatcher::Head HeadWatcher::wait(const std::string& known, Seconds timeout) {
-  // So that a version can be read the moment that its publisher returns.
+  // A local head is read now, so that a version is visible the moment that its publisher returns.
   if (store_.is_local()) read_local();
   std::unique_lock lock(mutex_);
   const auto is_known = [&] { return head_ || stopped_; };
   for (int second = 0; second < 5 && !is_known(); ++second) {
     if (changed_.wait_for(lock, std::chrono::seconds(1), is_known) || cache_ == nullptr) continue;
-    // The head of an earlier relay may be that of another run, so a slow upstream is waited for.
+    // A head that an earlier relay left in the cache may belong to another run. So that head is
+    // served only if the upstream is unavailable, and not if the upstream is merely slow.
     lock.unlock();
     const bool is_away = store_.time_away() > Seconds(0);
     lock.lock();

@@ -10,7 +10,7 @@ class HeadWatcher {
  public:
   struct Head {
     std::optional<Bytes> bytes;
-    std::string tag;  ///< Its ETag; empty if there is no head.
+    std::string tag;  ///< The head's ETag; empty if there is no head.
   };
 
   /// `cache` is null for a local store.
@@ -19,13 +19,13 @@ class HeadWatcher {
   HeadWatcher& operator=(const HeadWatcher&) = delete;
   ~HeadWatcher() { stop(); }
 
-  /// The head, once its tag is not `known` or `timeout` has passed. While the store is unavailable,
-  /// that is the last one seen; if it has never answered, this throws StoreError.
+  /// Returns the head once its ETag differs from `known`, or after `timeout`. While the store is
+  /// unavailable, returns the last head seen. Throws StoreError if the store has never answered.
   Head wait(const std::string& known, Seconds timeout);
-  /// The last one seen, at once.
+  /// Returns the last head seen, without waiting for a remote store.
   std::optional<Bytes> last();
   bool is_store_up();
-  /// Also ends every wait.
+  /// Stops watching, and makes every call to `wait` return.
   void stop();
 
  private:

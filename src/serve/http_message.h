@@ -14,7 +14,7 @@ inline constexpr uint64_t kPieceBytes = 32 << 10;
 /// The head of an HTTP request that a server has received.
 struct ServerRequest {
   std::string_view method;
-  std::string_view path;  ///< Decoded, but with any ".." left in it.
+  std::string_view path;  ///< Percent-decoded, but any ".." is left in the path.
   /// Gives the value of a header, which is empty if the header is absent.
   std::function<std::string_view(const char* name)> header;
   std::string password;  ///< From Basic authentication, which is how a browser gives a token.
@@ -43,8 +43,8 @@ struct ServerReply {
   static ServerReply refusal(unsigned status, std::string_view text, Fields headers = {});
 };
 
-/// The one byte range of a Range header, if it has both ends and is at most `most` bytes. Any other
-/// range may be answered with the whole object.
+/// Parses a Range header that names one range, with both ends, of at most `most` bytes. Returns
+/// nullopt for any other header, which HTTP lets a server answer with the whole object.
 std::optional<ReadOptions> parse_range(std::string_view text, uint64_t most);
 
 }  // namespace weightpulse

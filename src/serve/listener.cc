@@ -14,9 +14,10 @@ namespace {
 
 // How long a client may take to send the head of a request, or may pause within its body.
 constexpr Seconds kRequestTimeout{2};
-// A TLS handshake gets longer, for a lossy link.
+// A TLS handshake gets more time, since the network may lose packets.
 constexpr Seconds kHandshakeTimeout{15};
-// A bad link may take none of a reply for this many seconds, and still recover.
+// A client on a bad network may accept no bytes of a reply for this many seconds, and still
+// recover.
 constexpr unsigned kLongestStall = 90;
 
 union Address {
@@ -146,7 +147,8 @@ struct Listener::Connection {
 
   const int socket;
   std::atomic<bool> is_in_handshake;
-  /// Since when the client owes more of a request. While a reply is made or sent, it owes none.
+  /// When the server began to wait for more of a request from this client. While a reply is being
+  /// made or sent, the server waits for nothing, and the value is `time_point::max()`.
   std::atomic<Clock::time_point> waiting_since = Clock::now();
   std::shared_ptr<void> state = {};
   std::optional<ServerReply> reply = {};

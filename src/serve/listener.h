@@ -33,10 +33,12 @@ class Listener {
  private:
   struct Connection;
 
-  /// Ends the connection that has owed a request for longest, which may be the newest one.
-  /// libmicrohttpd's own limit would turn the newest away, so silent clients could keep others out.
+  /// Past the limit, ends the connection that has waited longest for a request. If all others are
+  /// busy, that is the new connection. libmicrohttpd's own limit would always turn the new
+  /// connection away, so silent clients could keep others out.
   void make_room();
-  /// libmicrohttpd times out only a silent connection, and a request may trickle in for ever.
+  /// Ends connections whose request is overdue. libmicrohttpd times out only a silent connection,
+  /// so the head of a request could otherwise trickle in for ever.
   void close_slow_requests();
 
   const Options options_;

@@ -11,7 +11,8 @@
 namespace weightpulse {
 namespace {
 
-/// A whole key, or as much of it as is known to exist.
+/// The first `size` bytes of a key, which are known to exist. They are read from the store on
+/// demand.
 class StoredBytes final : public Blob {
  public:
   StoredBytes(Store& store, std::string key, uint64_t size)
@@ -33,7 +34,8 @@ class StoredBytes final : public Blob {
 
 }  // namespace
 
-/// It might be replaced between two pieces, so it is read whole, and readers share one copy.
+/// A key that can change, such as a tag, might be replaced between two pieces of a reply. So it is
+/// read whole, and readers of the same bytes share one copy.
 std::shared_ptr<const Blob> LocalReader::open_changing(const std::string& key) {
   const std::scoped_lock lock(mutex_);
   std::optional<Bytes> bytes = store_.get(key, {.length = key_names::kMaxRecordBytes});
@@ -49,7 +51,8 @@ std::shared_ptr<const Blob> LocalReader::open(const std::string& key, const Read
   std::optional<Bytes> first = store_.get(key, {range.offset, std::min(range.length, kPieceBytes)});
   if (!first) return nullptr;
   if (first->size() < kPieceBytes) return std::make_shared<Spool>(std::move(*first));
-  // A store does not tell sizes. Workers ask for exactly what there is, so one look is usual.
+  // A store does not tell sizes, so the object's end is found by reading single bytes. Workers ask
+  // for exactly the bytes that exist, so one such read is usually enough.
   const auto exists = [&](uint64_t at) {
     return !store_.get(key, {at, 1}).value_or(Bytes()).empty();
   };

@@ -20,7 +20,7 @@ using key_names::kChunkBytes;
 
 constexpr uint64_t kMaxWaitSeconds = 60;
 // Beyond its limit, a server accepts this many connections, to answer /health or to say that it is
-// full. Those clients would otherwise wait in silence.
+// full. Clients past the limit would otherwise get no answer.
 constexpr unsigned kSpareConnections = 16;
 
 }  // namespace
@@ -66,7 +66,8 @@ class Server::Impl {
     return std::make_unique<ChunkCache>(store_, is_away, options_, metrics_);
   }
 
-  /// Runs work that reads the store. The server's end interrupts it, and a failure is logged.
+  /// Runs `work`, which reads the store. Stopping the server interrupts the work. Any failure but
+  /// Unavailable is logged and counted.
   template <typename Work>
   auto with_store(const Work& work) {
     try {
@@ -87,8 +88,8 @@ class Server::Impl {
     ++metrics_.requests;
     const std::string key(request.path.substr(request.path.empty() ? 0 : 1));
     const bool is_report = request.method == "PUT" && is_report_key(key);
-    // Being full is not being unhealthy, and a report must not keep a worker out, so these requests
-    // need no place.
+    // /health, /metrics and reports do not count against the limit on connections: a full server is
+    // still healthy, and a report must not keep a worker out.
     std::shared_ptr<void>& place = request.connection_state;
     if (!place && key != "health" && key != "metrics" && !is_report) {
       place = admission_.admit();
@@ -109,7 +110,8 @@ class Server::Impl {
       // The cause may name paths and buckets, which are not the client's business.
       reply = ServerReply::refusal(502, "the store behind this server failed\n");
     }
-    // A worker has one long poll. Its other connections must not sit idle while others wait.
+    // A worker keeps one connection, for its long poll of the head. On a crowded server its other
+    // connections are closed, so that they do not sit idle while other clients wait.
     reply.closes_connection |= !place || (key != key_names::kHead && admission_.is_crowded());
     return reply;
   }

@@ -8,23 +8,23 @@
 namespace weightpulse {
 
 /// The disk space of a relay's cache: one sparse file, with a slot for each chunk. A chunk keeps
-/// its slot for as long as anybody holds it. Threads may share this, and it must outlive its
-/// chunks.
+/// its slot for as long as anybody holds the chunk. Threads may share a SlotFile, which must
+/// outlive its chunks.
 class SlotFile {
  public:
-  /// A key, and the number of a chunk of it.
+  /// A key, and the number of one chunk within that key's bytes.
   using Name = std::pair<std::string, uint64_t>;
   using Chunk = std::shared_ptr<const Blob>;
 
-  /// With no `file_name`, the file has none, and so goes when the process does, however that ends.
-  /// Throws Conflict if another relay has the named one.
+  /// With an empty `file_name`, the file is unnamed, and vanishes however the process ends. Throws
+  /// Conflict if another relay is using the named file.
   SlotFile(const fs::path& folder, const std::string& file_name);
 
-  /// What an earlier relay left, oldest first. Called once, before `add`.
+  /// Returns the chunks that an earlier relay left, oldest first. Call it once, before `add`.
   std::vector<std::pair<Name, Chunk>> recover();
   /// Throws IoError.
   Chunk add(const Name& name, ByteView bytes);
-  /// From now on, a chunk that is let go stays in the file.
+  /// From now on, releasing a chunk leaves its bytes in the file, for the next relay to recover.
   void freeze();
 
  private:

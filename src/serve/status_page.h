@@ -4,7 +4,8 @@
 
 namespace weightpulse {
 
-/// A page that needs nothing else. A head of sequence 0 is unknown, and `notice` tells why.
+/// A self-contained HTML page. If the head's sequence is 0, the head is unknown, and `notice` tells
+/// why.
 std::string status_page(const StreamStatus& status, std::string_view notice);
 
 }  // namespace weightpulse

@@ -26,12 +26,14 @@ bool is_on_own_disk(fs::path folder) {
 
 class DirectoryStore final : public Store {
  public:
-  // Absolute, so that it stays put if the process changes its working folder.
+  // The path is made absolute, so that the store stays put if the process changes its working
+  // folder.
   explicit DirectoryStore(const fs::path& folder) : folder_(fs::absolute(folder)), name_(folder) {}
 
   std::optional<Bytes> get(const std::string& key, const ReadOptions& options) override {
     const fs::path path = path_of(key);
-    // Whoever can write to the store could otherwise have a server hand out any file.
+    // Symbolic links are refused: with one, whoever can write to the store could have a server hand
+    // out any file.
     for (fs::path part = key; !part.empty(); part = part.parent_path()) {
       std::error_code ignored;
       if (fs::is_symlink(folder_ / part, ignored)) {

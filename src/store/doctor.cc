@@ -75,7 +75,7 @@ std::vector<Check> doctor(Store& store, bool read_only) {
   };
   Probe probe(store);
   const bool readable = check("read", [&] {
-    // A server that lets nobody see whether other keys exist still shows the head.
+    // The head is read, since even a server that hides whether other keys exist shows the head.
     const bool has_head = store.get(kHeadKey, {.length = 1}).has_value();
     require(has_head || !read_only, "it answers, but holds no stream");
   });

@@ -10,15 +10,16 @@ namespace weightpulse {
 namespace {
 
 constexpr std::chrono::milliseconds kUsualSilence{1500};
-// A store that reports no progress, such as one in Python, is given time for this rate.
+// A store that reports no progress, such as one written in Python, is given enough time to read at
+// this rate before it counts as silent.
 constexpr double kSlowBytesPerSecond = 1e6;
 
 thread_local MonitoredStore::Call* current_call = nullptr;
 
 }  // namespace
 
-/// One call, on its own thread. Only a read counts as silent: after the last byte of a write, a
-/// slow link may take long to drain.
+/// Tracks one call to the store, on the calling thread. Only a read can count as silent: after the
+/// last byte of a write, a slow network may take long to drain.
 class MonitoredStore::Call {
  public:
   Call(MonitoredStore& store, std::optional<uint64_t> bytes_to_read)
@@ -112,7 +113,7 @@ auto MonitoredStore::monitored(std::optional<uint64_t> bytes_to_read, Body body)
 }
 
 std::optional<Bytes> MonitoredStore::get(const std::string& key, const ReadOptions& options) {
-  // For anything but an object, the length is only a limit.
+  // For any key but an object's, `length` is only a limit, and does not tell how much will be read.
   const uint64_t expected = key.starts_with("objects/") ? options.length : 0;
   try {
     std::optional<Bytes> bytes = monitored(expected, [&] { return inner_->get(key, options); });
@@ -177,7 +178,7 @@ Seconds MonitoredStore::time_away() {
   const auto now = Clock::now();
   Clock::time_point since = failing_since_.value_or(now);
   if (!reads_.empty() && progressed_ + kUsualSilence < since) {
-    // Reads that begin once another is overdue must not put off the verdict.
+    // Reads that begin after another read is overdue must not delay noticing the outage.
     const Clock::time_point first =
         std::max(std::ranges::min(reads_, {}, &Read::due).due, progressed_ + kUsualSilence);
     Clock::time_point last = first;

@@ -8,7 +8,8 @@
 
 namespace weightpulse {
 
-// A store tells any monitor on its thread what happens within one call.
+// A store calls these functions to tell the MonitoredStore that called it, if any, what happens
+// during the call. They act on the current thread's call.
 
 /// Bytes have moved.
 void note_progress();
@@ -16,11 +17,12 @@ void note_progress();
 void note_answer();
 /// A try has failed, and another will follow.
 void note_retry(const std::string& cause);
-/// The server may rightly say nothing for this long.
+/// The server may stay silent for `wait` without being at fault, as in a long poll.
 void expect_silence(Seconds wait);
 
-/// Passes calls to another store, and knows whether that is answering. It logs an outage once, and
-/// its end. It also tells a 403 that means "missing" from one that means "keep out".
+/// Passes calls to an inner store, and tracks whether the inner store is answering. Logs each
+/// outage once, and also its end. Tells a 403 that means "no such key" from a 403 that means "no
+/// access".
 class MonitoredStore final : public Store {
  public:
   /// A shorter outage is not logged.
@@ -34,30 +36,31 @@ class MonitoredStore final : public Store {
   bool create(const std::string& key, const Blob& bytes) override;
   void remove(const std::string& key) override;
   std::vector<std::string> list(const std::string& folder) override;
-  /// For the head. Until one has been read, a 403 counts as none yet, with a warning.
+  /// Watches the head. Until a head has been read, a 403 counts as "no head yet", with a warning.
   std::optional<Bytes> watch(const std::string& key, uint64_t limit,
                              const std::optional<Bytes>& known, Seconds timeout) override;
   std::string name() const override { return inner_->name(); }
   bool is_local() const override { return inner_->is_local(); }
 
-  /// For whoever may outlive this.
+  /// The inner store, for callers that may outlive this MonitoredStore.
   const std::shared_ptr<Store>& inner() const { return inner_; }
 
   /// How many connections to spend on a large download.
   unsigned connections() const { return connections_; }
-  /// Before any download.
+  /// Sets `connections()`. Call it before any download starts.
   void limit_connections(unsigned most) { connections_ = most; }
   /// How many connections to spend on `count` small reads. A store that has answered quickly gains
-  /// little from several, and a crowd that is a little behind would open them all at once.
+  /// little from several, and many workers that are a little behind would all open theirs at once.
   unsigned connections_for(uint64_t count) const;
 
-  /// For how long it has been failing or silent; zero if it answers. Logs that in time.
+  /// How long the store has been failing or silent; zero if it answers. Logs the outage once it has
+  /// lasted kBriefOutage.
   Seconds time_away();
-  /// For a caller that will try again by itself.
+  /// Records a failure, for a caller that will retry by itself.
   void note_failure(const std::string& cause);
   /// Logs any outage now, however brief, and returns whether there is one.
   bool report_outage();
-  /// What is wrong, while it is unavailable.
+  /// A message that says what is wrong. Meaningful only while the store is unavailable.
   std::string describe_outage() const;
   /// The 403 that `watch` is waiting out, if any.
   std::optional<std::string> refusal() const;
@@ -67,7 +70,7 @@ class MonitoredStore final : public Store {
  private:
   struct Read {
     Clock::time_point started;
-    Clock::time_point due;  ///< Until then, it may stay silent.
+    Clock::time_point due;  ///< The read may stay silent until this time.
   };
 
   template <typename Body>
@@ -79,7 +82,7 @@ class MonitoredStore final : public Store {
   OutageLog refusals_;
   std::atomic<bool> has_read_head_ = false;
 
-  mutable BriefMutex mutex_;  ///< Guards the rest.
+  mutable BriefMutex mutex_;  ///< Guards the members below.
   std::list<Read> reads_;
   Clock::time_point progressed_;
   Seconds last_duration_{0};

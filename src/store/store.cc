@@ -24,7 +24,8 @@ std::shared_ptr<Store> named_memory_store(std::string_view name) {
   return store;
 }
 
-/// A stream in a folder by such a name would be published where no worker looks.
+/// Refuses a path that looks like a mistyped URL, since the stream would be published to a local
+/// folder where no worker looks.
 void refuse_mistyped_url(const fs::path& path) {
   if (is_present(path / kHeadKey)) return;
   refuse_url(path);

@@ -5,7 +5,7 @@
 
 namespace weightpulse {
 
-/// A read got 403. Some hosts answer so for a key that is merely missing.
+/// A read got status 403. Some hosts give that status for a key that is merely missing.
 struct Forbidden : StoreError {
   using StoreError::StoreError;
 };
@@ -19,24 +19,25 @@ struct Unavailable : NotFound {
 /// With a 404, this header means Unavailable.
 inline constexpr const char* kAwayHeader = "weightpulse-upstream-away";
 
-/// The one key that whoever may read a store can always read.
+/// The only key that anyone with read access to a store can always read.
 inline constexpr const char* kHeadKey = "head";
 
-/// Whether a key is ever replaced, so that no cache may keep it: those at the top, and tags.
+/// Whether a key is ever replaced, so that no cache may keep it. Top-level keys and tags are.
 inline bool is_replaceable(std::string_view key) {
   return key.find('/') == std::string_view::npos || key.starts_with("tags/");
 }
 
-/// The one folder that workers write to. Over HTTP it lists one key, which has all its reports.
+/// The only folder that workers write to. Over HTTP, listing it gives only kAllReportsKey, which
+/// holds all the reports.
 inline constexpr const char* kReportsFolder = "workers";
 inline constexpr const char* kAllReportsKey = "workers/all";
 inline bool is_report_key(std::string_view key) { return key.starts_with("workers/"); }
 
-/// Whether a write failed for lack of space. Disks, buckets and Python's stores share no code for
-/// that, so it goes by their words.
+/// Whether a write failed for lack of space. Disks, buckets and Python's stores share no error code
+/// for a full store, so this goes by the words of the message.
 bool is_full(const Error& error);
 
-/// Store::watch, by reading every `period`.
+/// Implements Store::watch by reading the key every `period`.
 std::optional<Bytes> poll_key(Store& store, const std::string& key, uint64_t limit,
                               const std::optional<Bytes>& known, Seconds timeout, Seconds period);
 

@@ -12,14 +12,14 @@ struct Figures {
 
   /// The mean share of `group` that differs between weights that lie `gap` entries apart.
   double share(const Profile::Group& group, size_t gap = 1) const;
-  /// The bits per second at which sending `bytes` once in each stride leaves the chosen
-  /// utilisation.
+  /// The bandwidth, in bits per second, that keeps the chosen utilisation if `bytes` are sent once
+  /// every `stride` steps.
   double link_for(double bytes) const;
   /// The gaps that the reports show: 1, 2, 4 and so on, and the longest.
   std::vector<size_t> shown_gaps() const;
   /// How many of the trainer's steps lie between weights that are `gap` entries apart, on average.
   double span_of(size_t gap) const;
-  /// That span in words, such as "1 step" or "about 20 steps".
+  /// `span_of(gap)` in words, such as "1 step" or "about 20 steps".
   std::string steps_in(size_t gap) const;
   /// What lies between neighbouring entries: "a step", or `steps_in(1)`.
   std::string interval() const;
@@ -32,7 +32,8 @@ struct Figures {
   Profile::Group all;
   double stride = 1;    ///< The mean number of the trainer's steps from one entry to the next.
   bool is_even = true;  ///< Whether all neighbours lie equally far apart.
-  double relative_bytes = 0;  ///< Means over the steps.
+  /// The mean size of a patch under the relative codec, and under the absolute codec.
+  double relative_bytes = 0;
   double absolute_bytes = 0;
   std::optional<double> gradient_density;
 };

@@ -46,7 +46,8 @@ HttpClient::~HttpClient() { forget_parent(); }
 void HttpClient::forget_parent() {
   if (process_ == ::getpid()) return;
   process_ = ::getpid();
-  // Closing them would send goodbyes over the parent's connections.
+  // The connections are leaked: closing them in a forked child would shut down the parent's
+  // sessions.
   for (auto& connection : idle_) std::ignore = connection.release();
   idle_.clear();
 }
@@ -99,7 +100,7 @@ HttpResponse HttpClient::send(HttpRequest request, const Policy& policy) {
     // Only the first try is a long poll, so a server that is gone shows within the timeout.
     if (std::exchange(request.wait, Seconds(0)) > Seconds(0))
       patience = Patience(timeout_, request.wait);
-    // The silence may be a slow link draining its buffers.
+    // A slow network may only be draining its buffers, so the next try allows a longer silence.
     if (outcome.kind == Outcome::kStalled) stall *= 1.5;
     if (content.size() > held && request.range.immutable) backoff.reset();
     pause_for(std::min(backoff.next(), patience.left() / 2));

@@ -19,7 +19,7 @@ struct HttpRequest {
   /// A GET asks for this range, and gets it even from a server that ignores ranges.
   /// For any other method, `length` caps the reply.
   ReadOptions range = {};
-  /// How long the server may rightly stay silent.
+  /// How long the server may stay silent without being at fault, as in a long poll.
   Seconds wait{0};
 };
 
@@ -36,7 +36,7 @@ class HttpClient {
   struct Policy {
     /// Called before each try, to add headers that must be fresh.
     std::function<void(const HttpRequest&, Headers&)> sign = {};
-    /// Why a reply that came whole must be asked for again, if it must.
+    /// Looks at a complete reply. Returns the reason to send the request again, or nullopt.
     std::function<std::optional<std::string>(const HttpResponse&)> retry = {};
     bool follow_redirects = false;
     bool once = false;  ///< Makes one try, and returns whatever the server answers.
@@ -64,7 +64,8 @@ class HttpClient {
   int process_;
 };
 
-/// Those of a request with a JSON body, and with any bearer `key`. Throws InvalidArgument.
+/// The headers for a request with a JSON body, with `key` as the bearer token unless it is empty.
+/// Throws InvalidArgument.
 Headers json_headers(const std::string& key);
 
 bool is_success(const HttpResponse& response);

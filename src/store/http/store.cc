@@ -13,11 +13,11 @@
 namespace weightpulse {
 namespace {
 
-// A server that has frozen looks like one with no news for this long.
+// The longest single long poll. For this long, a frozen server looks like a server with no news.
 constexpr Seconds kMaxPoll{4};
 constexpr Seconds kPollPeriod{0.5};
 
-/// Reads from any static web server. One that honours `Prefer: wait` is long-polled.
+/// Reads from any static web server. A server that honours `Prefer: wait` is long-polled.
 class HttpStore final : public Store {
  public:
   HttpStore(std::string_view url, const StoreOptions& options)
@@ -42,7 +42,8 @@ class HttpStore final : public Store {
     while (true) {
       const auto started = Clock::now();
       HttpRequest request = request_for(key, {.length = limit});
-      // The header counts whole seconds; what is left of the last one is polled.
+      // `Prefer: wait` counts whole seconds, so the last fraction of a second is covered by plain
+      // polls.
       request.wait = Seconds(
           std::floor(std::clamp<Seconds>(deadline - started, Seconds(0), kMaxPoll).count() + 0.01));
       if (known) request.headers["if-none-match"] = concat('"', to_hex(sha256(*known)), '"');
@@ -60,7 +61,7 @@ class HttpStore final : public Store {
     }
   }
 
-  /// It makes one try, since the next report is newer anyway.
+  /// Sends a worker's report, with no retry, since the next report will be newer anyway.
   void put(const std::string& key, const Blob& bytes) override {
     if (!is_report_key(key)) refuse();
     const Bytes body = bytes.read_all();

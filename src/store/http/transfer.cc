@@ -57,7 +57,7 @@ class Receiver {
     return true;
   }
 
-  /// Where in the object the body starts. It goes by Content-Range, whatever the status.
+  /// Where in the object the body starts, going by Content-Range whatever the status.
   std::optional<uint64_t> body_start() const {
     const auto header = response_.headers.find("content-range");
     if (header == response_.headers.end())
@@ -82,7 +82,7 @@ class Receiver {
         return false;
       }
       to_skip_ = asked_ - *start;
-      // Growing by steps would hold a chunk twice.
+      // Letting the buffer grow by reallocation would briefly hold a chunk twice.
       if (range_.length <= kMaxReservedBytes) content_.reserve(range_.length);
     }
     const size_t skipped = std::min<uint64_t>(*to_skip_, data.size());
@@ -173,7 +173,7 @@ Outcome HttpClient::Connection::perform(const HttpRequest& request, const Header
                                         const Settings& settings, Patience& patience,
                                         Bytes& content, HttpResponse& response) {
   const bool is_get = request.method == "GET";
-  // Empty values stop libcurl from adding these two.
+  // Empty values stop libcurl from adding its own Expect and Content-Type headers.
   std::vector<std::string> lines = {"expect:",
                                     is_get ? range_header(request.range, content.size()) : ""};
   if (!headers.contains("content-type")) lines.emplace_back("content-type:");

@@ -8,8 +8,8 @@
 
 namespace weightpulse {
 
-/// The clock of one request across its tries. Only new ground counts as progress, so a transfer
-/// that keeps starting over still runs out of time.
+/// The deadline of one request across its tries. Only getting further than every earlier try counts
+/// as progress, so a transfer that keeps starting over still runs out of time.
 class Patience {
  public:
   Patience(Seconds timeout, Seconds wait)
@@ -55,8 +55,8 @@ class HttpClient::Connection {
     Seconds stall;  ///< Gives up after this much silence.
   };
 
-  /// Makes one try. Bytes of the wanted range are appended to `content`, even if the try breaks,
-  /// and it asks only for those still missing. Any other body goes to `response`.
+  /// Makes one try, asking only for the part of the range that `content` lacks. Bytes of the range
+  /// are appended to `content`, even if the try breaks. The body of an error goes to `response`.
   Outcome perform(const HttpRequest& request, const Headers& headers, const Settings& settings,
                   Patience& patience, Bytes& content, HttpResponse& response);
 

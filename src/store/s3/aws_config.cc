@@ -69,7 +69,8 @@ AwsConfig::Profile AwsConfig::read_profile() {
   if (!found)
     throw InvalidArgument(
         concat("the AWS profile ", quote(name), " is in neither ", config, " nor ", credentials));
-  // A profile may keep its endpoints in a section of their own. Without them, data would go to AWS.
+  // A profile may keep its endpoints in a [services] section. If that section were ignored or
+  // missing, data would go to AWS instead.
   if (const std::string services = profile["services"]; !services.empty()) {
     Profile endpoints;
     if (!read_section(config, "services " + services, endpoints))
@@ -113,7 +114,8 @@ void AwsConfig::refresh() {
   Credentials found = {first_of({"AWS_ACCESS_KEY_ID"}, ""), first_of({"AWS_SECRET_ACCESS_KEY"}, ""),
                        first_of({"AWS_SESSION_TOKEN"}, "")};
   if (found.access_key.empty()) {
-    // The keys beside a role are for assuming it, and would act as somebody else.
+    // The keys in a profile with a role are only for assuming the role. Using them directly would
+    // act as another identity.
     if (profile.contains("role_arn") || profile.contains("sso_session") ||
         profile.contains("sso_start_url")) {
       throw StoreError(

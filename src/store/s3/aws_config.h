@@ -9,7 +9,8 @@
 
 namespace weightpulse {
 
-/// The AWS settings of this process: its variables first, then the chosen profile.
+/// The AWS settings of this process: from environment variables first, then from the chosen
+/// profile.
 class AwsConfig {
  public:
   explicit AwsConfig(const StoreOptions& options);
@@ -21,10 +22,10 @@ class AwsConfig {
   const std::string& addressing() const { return addressing_; }
   const std::string& ca_file() const { return ca_file_; }
 
-  /// Empty if there are none, in which case requests go unsigned. Files are read again every
-  /// minute, and a `credential_process` is run again before its answer expires.
+  /// Empty if there are no credentials, in which case requests go unsigned. Files are read again
+  /// every minute, and a `credential_process` is run again before its answer expires.
   std::optional<Credentials> credentials();
-  /// Makes the next call look again.
+  /// Makes the next call to `credentials` look the credentials up again.
   void expire();
 
  private:

@@ -51,7 +51,8 @@ class S3Store final : public Store {
       if (!part.empty()) prefix_ += concat(part, "/");
     }
     std::string endpoint = config_.endpoint();
-    // AWS's certificate does not cover a dotted name.
+    // A bucket with a dot in its name cannot go in the host name: AWS's certificate does not cover
+    // it.
     const bool suits_host = endpoint.empty() && bucket.find('.') == std::string::npos;
     if (endpoint.empty()) {
       endpoint = concat("https://s3.", config_.region(), ".amazonaws.com",
@@ -151,7 +152,8 @@ class S3Store final : public Store {
   HttpResponse expect_success(std::string_view action, const std::string& key,
                               HttpResponse response) {
     if (is_success(response)) return response;
-    // Only the code is repeated, since servers quote signatures and tokens in the rest.
+    // The message quotes only the error's code, since servers put signatures and tokens in the rest
+    // of the reply.
     std::string message =
         concat("cannot ", action, " ", name_, name_.ends_with('/') ? "" : "/", key,
                ": the server answered ", response.status, " ", error_code(response).substr(0, 64));
@@ -180,7 +182,7 @@ class S3Store final : public Store {
   /// Returns false if the condition failed.
   bool write(const std::string& key, const Blob& bytes, const Headers& condition) {
     Headers headers = condition;
-    // A CDN would otherwise keep it for a day.
+    // Without this header, a CDN would cache a replaceable key for a day.
     if (is_replaceable(key)) headers["cache-control"] = "no-cache";
     HttpResponse response;
     if (bytes.size() <= 2 * kPartBytes) {
@@ -189,7 +191,8 @@ class S3Store final : public Store {
     } else {
       response = write_in_parts(key, bytes, condition);
     }
-    // A try whose reply was lost makes the next one fail on our own object.
+    // If a try succeeded but its reply was lost, the retry fails on the object that we wrote
+    // ourselves.
     if (!is_success(response) && response.retried &&
         (response.status == 412 || response.status == 404) && holds(key, bytes)) {
       return true;
@@ -248,7 +251,8 @@ class S3Store final : public Store {
     return text.str();
   }
 
-  /// One short try, even when interrupted: the parts cost money, but the first error matters more.
+  /// Tries briefly to abort the upload, even when interrupted. Parts left behind cost money, but
+  /// reporting the first error matters more.
   void abort_upload(const std::string& key, const std::string& id) noexcept {
     try {
       const InterruptScope brief([deadline = deadline_after(Seconds(2))] {
