@@ -42,7 +42,7 @@ class IoError(Error, OSError):
 
 
 class StoreError(Error):
-    """The store refused, or stayed away past the deadline."""
+    """The store refused, or was unavailable past the deadline."""
 
 
 class Conflict(Error):

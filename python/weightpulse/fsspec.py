@@ -25,8 +25,8 @@ def _abandon(file: Any) -> None:
 class FsspecStore:
     """Pass `FsspecStore("gs://bucket/run")` in place of a URL. `options` go to fsspec.
 
-    It suits object stores, where a write appears whole. They differ in whether create-only writes
-    are enforced, so run `weightpulse.doctor` on yours; if that fails, use `single_writer=True`.
+    This class suits object stores, where a write appears whole. Not all enforce create-only writes,
+    so run `weightpulse.doctor` on yours; if that fails, use `single_writer=True`.
     """
 
     def __init__(self, url: str, **options: Any) -> None:

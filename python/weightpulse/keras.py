@@ -49,8 +49,8 @@ def weights_of(variables: Any) -> Iterator[tuple[str, Any]]:
 class PublishCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Publishes when `fit` starts, every `every` steps, and at the end.
 
-    `variables` defaults to the model. `options` go to the Publisher, and `published` tells what the
-    last step came to.
+    `variables` defaults to the model. `options` go to the Publisher, and `published` is the result
+    of the last step.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class PublishCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def _end_with_publishing(callbacks: Any, logs: object = None) -> None:
-    """Early stopping and weight averaging change the weights at the end, so ours must go last."""
+    """Run PublishCallback last, since early stopping and weight averaging change the weights."""
     callbacks.callbacks.sort(key=lambda each: isinstance(each, PublishCallback))
     _STOCK_ON_TRAIN_END(callbacks, logs)
 
@@ -97,7 +97,7 @@ keras.callbacks.CallbackList.on_train_end = _end_with_publishing
 
 
 class Subscriber(subscriber.Subscriber):
-    """Keeps variables in step with a stream. It patches a copy on the host, and assigns from that.
+    """Keeps variables in step with a stream, by patching a host copy and assigning from it.
 
     Args:
         convert: Given a name and the stream's array, returns the variable's: transposed, say, or
@@ -155,7 +155,7 @@ class _VariableMirror(WeightsMirror):
     def stage(self, names: list[str], update: _core.Update | None) -> Callable[[], None]:
         arrays = {name: self._converted(name, self._updated(name, update)) for name in names}
 
-        # The update writes to this copy, so it must last as long.
+        # The update writes to `self._copy`, so the default argument keeps that copy alive.
         def write(_copy: object = self._copy) -> None:
             for name, array in arrays.items():
                 self._variables[name].assign(array)
@@ -163,7 +163,7 @@ class _VariableMirror(WeightsMirror):
         return write
 
     def _updated(self, name: str, update: _core.Update | None) -> Any:
-        """A new array, since TensorFlow may keep the one that it is given."""
+        """Return the updated tensor as a new array, since TensorFlow may keep what it is given."""
         array = self._copy[name].copy()
         if update:
             positions, values = positions_and_values(update.changes(name), "numpy")

@@ -87,7 +87,7 @@ def _leaves(state: Any) -> Iterator[Any]:
 
 
 def _stretches(task: Any, rows: int, config: Any, saved: Any) -> list[tuple[str, int]]:
-    """The checkpoint tensor of each stretch of Megatron's rows in turn, and its length."""
+    """Split Megatron's rows into stretches, and return each one's checkpoint name and length."""
     mapping, kind = task.mapping, type(task.mapping).__name__
     if kind in _AS_THEY_ARE and not getattr(mapping, "permute_dims", None):
         # Megatron pads the vocabulary, so that it divides among the ranks.

@@ -97,7 +97,7 @@ class _ActorStore:
 
 @dataclass(frozen=True)
 class _Reference:
-    """Travels in place of a module's weights. `step` is RLlib's number for them."""
+    """Is sent in place of a module's weights. `step` is RLlib's sequence number for them."""
 
     keeper: Any
     step: int
@@ -145,7 +145,7 @@ class _Receiver:
 
 
 class _Learner:
-    """Checkpoints ask for the full state, and so are left as they are."""
+    """Replaces inference-only weights by references. Checkpoints still get the full state."""
 
     _weightpulse_cast: dict[str, Any]
 
@@ -178,7 +178,7 @@ class _Runner:
         return {}
 
     def sample(self, *arguments: Any, **keywords: Any) -> Any:
-        """RLlib drops an update for a runner that is busy, so each looks for itself as well."""
+        """Fetch before sampling, since RLlib drops an update for a runner that is busy."""
         receivers = {} if self.config.in_evaluation else self._weightpulse_receivers
         newer = {
             module: update
@@ -188,7 +188,8 @@ class _Runner:
         for update in newer.values():
             update.commit()
         if newer:
-            # Modules are published one by one, so they load whatever their numbers are.
+            # Modules are published one by one and their steps may differ. Sequence number 0 makes
+            # RLlib load them regardless.
             step = max(update.version.step for update in newer.values())
             self.set_state(
                 {

@@ -26,7 +26,7 @@ __all__ = ["PublishCallback"]
 
 
 class _Figures:
-    """Adds the means since the last log to the next one."""
+    """Collects each step's figures, and adds their means to the Trainer's next log."""
 
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
@@ -53,7 +53,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
     """Publishes the model when training starts, every `every` steps, and at the end.
 
     The config and tokenizer travel with it. Under FSDP2 or ZeRO-3 each rank sends its own share.
-    `options` go to the publisher, and `published` tells what the last step came to.
+    `options` go to the publisher, and `published` is the result of the last step.
     The Trainer's logs get `weightpulse/bytes`, `/sparsity` and `/stall_seconds`.
     For a PEFT model, pass `peft`. Without it the state dict is sent, which no folder can hold.
     """
@@ -109,7 +109,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         self._close()
 
     def _start(self, model: Any, processor: Any, is_live: bool) -> None:
-        """If it `is_live`, it sends the state dict in place of the model."""
+        """Create the publisher. With `is_live`, the state dict is sent in place of the model."""
         in_ranks = Group(None).size > 1 or any(hasattr(p, "ds_id") for p in model.parameters())
         live = Live(in_ranks=in_ranks) if is_live else None
         self._live, self._files = live, tempfile.TemporaryDirectory()
@@ -146,7 +146,10 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 def _log_with_figures(
     handler: Any, args: Any, state: Any, control: Any, logs: Any, **more: Any
 ) -> Any:
-    """The Trainer calls W&B's callback before the user's, so `on_log` would come too late."""
+    """Add the figures before any callback sees the logs.
+
+    The Trainer calls W&B's callback before the user's, so our own `on_log` would come too late.
+    """
     for callback in handler.callbacks:
         if isinstance(callback, PublishCallback):
             callback._figures.add_to(state, logs)

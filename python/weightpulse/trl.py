@@ -30,10 +30,11 @@ def use(
     """Return a subclass of GRPOTrainer, RLOOTrainer or AsyncGRPOTrainer that syncs through `url`.
 
     Args:
-        worker: Keywords for weightpulse.vllm.Client, and "url" if the server reads from another.
+        worker: Keywords for weightpulse.vllm.Client, with a "url" if the server reads the stream
+            from another URL.
         options: Keywords for Publisher. The codec is "absolute" unless `worker` has a "host_copy".
 
-    The trainer's `published` tells what the last sync came to, on the main process.
+    The trainer's `published` is the result of the last sync, on the main process.
     """
     reading = {"url": url, **(worker or {})}
     writing = {"codec": "relative" if reading.get("host_copy") else "absolute", **options}
@@ -49,7 +50,7 @@ def use(
             self._link = Group(None).together(self._connect)
 
         def _init_lora_sync(self, model: Any) -> bool:
-            """With --enable-lora, the asynchronous trainer would send adapters past the stream."""
+            """With --enable-lora, the asynchronous trainer's adapters would bypass the stream."""
             return False
 
         def train(self, *arguments: Any, **keywords: Any) -> Any:
@@ -78,7 +79,7 @@ def use(
         def _send(self, weights: Iterator[tuple[str, Any]]) -> None:
             def send() -> None:
                 if not self._link:
-                    for _ in weights:  # Gathering each one takes every rank.
+                    for _ in weights:  # Every rank must take part in gathering each tensor.
                         pass
                     return
                 publisher, client = self._link

@@ -40,7 +40,8 @@ _UNMERGED = "verl exports the frozen base without its LoRA adapter; set lora.mer
 class _Engine(base.CheckpointEngine):  # type: ignore[misc]
     """verl makes one for each rank of the trainer, with `is_master`, and of each rollout server.
 
-    It cannot show a server's memory, so every update loads all tensors from the proved host copy.
+    verl does not expose a server's memory, so every update loads all tensors from the proved host
+    copy.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
         self._fetched = None
 
     def download(self, sequence: int) -> int:
-        """Return how many bytes that took."""
+        """Download a version, and return the number of bytes downloaded."""
         self.init_process_group(sequence)
         self._fetched = self._subscriber.fetch(self._timeout, sequence=sequence, complete=True)
         assert self._fetched
@@ -156,7 +157,10 @@ def _unless_unmerged(pair: tuple[str, Any]) -> tuple[str, Any]:
 
 
 def _has_plain_shards(engine: Any) -> bool:
-    """Whether its shards are boxes of the tensors that it would gather. It casts all to BF16."""
+    """Whether the engine's shards are boxes of the tensors that it would gather.
+
+    The engine casts every shard to BF16, so no tensor may need float32.
+    """
     return (
         any(kind.__name__ == "FSDPEngine" for kind in type(engine).__mro__[:2])
         and not getattr(engine, "_qat_enabled", False)
@@ -176,8 +180,10 @@ def _shards_of(engine: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Manager(base.CheckpointEngineManager):  # type: ignore[misc]
-    """Name it as `checkpoint_manager_class`. Each trainer rank then sends only its shards, and
-    servers go on generating until they have downloaded. What fails is tried three times.
+    """A checkpoint engine manager, to name as verl's `checkpoint_manager_class`.
+
+    Each trainer rank then sends only its shards, and servers go on generating until they have
+    downloaded. A replica's download or load is tried up to three times.
     """
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -216,7 +222,7 @@ class Manager(base.CheckpointEngineManager):  # type: ignore[misc]
             return await asyncio.gather(*map(with_retries, self.replicas))
 
         async def load(worker: Any) -> None:
-            if retries:  # It may have been restarted since its download.
+            if retries:  # The worker may have been restarted since its download.
                 await worker.execute_checkpoint_engine.remote("download", sequence)
             await worker.update_weights.remote(global_steps=global_steps)
 

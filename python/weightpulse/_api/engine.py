@@ -24,7 +24,7 @@ Rename = Callable[[str], str | None]
 
 @dataclass(frozen=True, eq=False)
 class TensorChanges:
-    """New `values` for rising `positions` of a flat tensor. With no positions, all of it."""
+    """New `values` for rising `positions` of a flat tensor. With no positions, the whole tensor."""
 
     name: str
     shape: tuple[int, ...]
@@ -38,8 +38,8 @@ class Proof:
 
     Attributes:
         proved: The model's real bytes match the version's checksum.
-        reloaded: They matched it when they were handed to the model's own loader.
-        unused: The model does not take them.
+        reloaded: The tensor matched that checksum when it was handed to the model's own loader.
+        unused: The model does not take the tensor.
     """
 
     proved: list[str]
@@ -51,12 +51,13 @@ class EngineUpdate:
     """A version that is downloaded and checked, for the engine's own loader to write.
 
     Attributes:
-        changed_tensors: The wanted ones that change, in natural order, which keeps layers together.
-        is_complete: It has every wanted tensor whole, as the first update does.
-        verified: "patches" if these are the stream's, and start from the version last committed
-            here; "tensors" if each tensor also matched its checksum in the digest; "digest" if the
-            real bytes of the host copy have the version's digest. The engine's own tensors are
-            checked only if you pass them to `check`.
+        changed_tensors: The wanted tensors that change, in natural order, which keeps layers
+            together.
+        is_complete: The update has every wanted tensor whole, as the first update does.
+        verified: "patches" if the patches are the stream's, and start from the version last
+            committed here; "tensors" if each tensor also matched its checksum in the digest;
+            "digest" if the real bytes of the host copy have the version's digest. The engine's own
+            tensors are checked only if you pass them to `check`.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class EngineUpdate:
             )
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
-        """Yield each tensor whole. That takes a host copy, or a complete update."""
+        """Yield each tensor whole, which needs a host copy or a complete update."""
         for name, stored in self._stored.items():
             yield name, positions_and_values(self._native.changes(stored, True), self._framework)[1]
 

@@ -11,9 +11,9 @@ from weightpulse._errors import InvalidArgument
 class WorkerStatus:
     """What a worker with a name last said of itself.
 
-    It got version `sequence` at `time` by its own clock, and is `lag` versions behind. `sequence`
-    is 0 if it holds no version of this stream, by its digest. `error` has any fault of its report,
-    and its last error since then.
+    The worker got version `sequence` at `time` by its own clock, and is `lag` versions behind.
+    `sequence` is 0 if the worker's digest is that of no version of this stream. `error` has any
+    fault in the report, and the worker's last error since it got that version.
 
     Workers that share a name show as the one that is furthest behind. Reports that cannot be read,
     or are past the limit, show as a worker with no version.

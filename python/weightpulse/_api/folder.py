@@ -36,7 +36,7 @@ def sync(
     `step` names the newest version with that label, `sequence` one by its number, and `tag` one
     by its tag. With a `name`, the folder's version is reported, as a Subscriber's is.
     `as_published` gives back a published checkpoint's own shards and index, byte for byte.
-    `in_place` writes only what changed, into the files that are there. Nothing may be reading them.
+    `in_place` writes only what changed, into the existing files, which nothing may be reading.
     For a stream of GGUF files, `folder` is the path of the first, which ends in ".gguf".
     Weights that are not from the stream are kept, in the subfolder "replaced-model".
     """
@@ -72,7 +72,7 @@ def follow(
 
     After each version it calls `after_sync`, runs `command` and posts to `post_url`, as
     `weightpulse sync --follow` does. `post_key` goes with the post as a bearer token. The folder
-    stays locked until they have ended. `before_command` runs before each version is written.
+    stays locked until these hooks have ended. `before_command` runs before each version is written.
     With a `name`, each version is reported once its hooks have run. `probe` is a HOST:PORT at which
     to answer liveness probes.
     """

@@ -49,7 +49,7 @@ class Profiler:
         quantize: Views the weights as a Publisher would with this recipe.
         max_gap: Compares weights up to this many steps apart: 1 to 32.
         learning_rate: Reports the weights too large to show an update of this size.
-        step_time: With `utilisation`, the seconds of a step for which to size the link.
+        step_time: With `utilisation`, the seconds of a step for which to size the network link.
     """
 
     def __init__(

@@ -56,12 +56,14 @@ def knows_bytes(published: Published) -> bool:
 
 @dataclass(frozen=True)
 class Published:
-    """What one step came to. It gets `sequence`, unless a later step replaces it while it waits.
+    """The result of one step, which gets `sequence` unless a later step replaces it in the queue.
 
-    Reading `bytes` waits for any coding that is still going on in the background. It is 0 if that
-    fails or a later step overtakes it, and while another rank's share is over 30 seconds late.
-    The call's time went to waiting for earlier steps, comparing with any coding that is not left to
-    the background, and any upload in the foreground.
+    Reading `bytes` waits for any coding that is still going on in the background. The value is 0 if
+    that coding fails or a later step overtakes it, and while another rank's share is over 30
+    seconds late.
+
+    The call spent `wait_seconds` waiting for earlier steps, `encode_seconds` comparing and on any
+    coding that is not left to the background, and `upload_seconds` on any upload in the foreground.
     """
 
     sequence: int
@@ -101,7 +103,7 @@ def _finalize(native: _core.Publisher, ending: Callable[[], object], process: in
 
 
 class Publisher:
-    """Publishes weights step by step, holding one snapshot of them at the wire dtype.
+    """Publishes weights step by step, holding one snapshot of them at the published dtype.
 
     On a stream that has versions, it carries on from the newest, whatever step it is given.
 
@@ -111,14 +113,16 @@ class Publisher:
         peft: For a model with a PEFT adapter: "merged", the default, or "adapter" alone.
         quantize: Publishes the FP8 or integer checkpoint that this recipe gives: a Hugging Face
             `quantization_config`, or the folder of a rollout checkpoint that has one.
-        transform: Given a name and a tensor of the state dict, returns those to publish for it.
+        transform: Given a name and a tensor of the state dict, returns the names and tensors to
+            publish in its place.
         diff_on_device: Keeps the snapshot on the NVIDIA GPU that has the weights, so that only
             changes leave it. Otherwise it lies in pinned host memory.
         files: A folder whose tokenizer and config files travel with the stream. A model's own
-            config does so anyway.
-        background: Uploads behind the trainer's back. By default, unless the store is local.
-        keep_every_step: Makes `publish` wait when uploads fall behind. With False it goes on, and
-            waiting steps become one patch.
+            config travels even without this option.
+        background: Uploads while the trainer goes on. The default is True unless the store is
+            local.
+        keep_every_step: Makes `publish` wait when uploads fall behind. With False, `publish`
+            returns, and waiting steps become one patch.
         retention: What to keep when pruning; None keeps everything. By default, what the stream
             remembers.
         single_writer: Promises that nobody else publishes, so that the store needs no
@@ -180,8 +184,9 @@ class Publisher:
         """Publish a step, returning once the weights may be changed again.
 
         `weights` is a torch module, which travels as `save_pretrained` would write it, or a mapping
-        from names to tensors. It may also be an iterator of those. That is always read to its end,
-        and each tensor may be freed or reused as soon as the next is asked for.
+        from names to tensors. It may also be an iterator of (name, tensor) pairs. An iterator is
+        always read to its end, and each tensor may be freed or reused as soon as the next is asked
+        for.
         `anchor` sends all the weights, which is also how a stream changes its set of tensors.
         `metadata` is any JSON value of up to 4,096 bytes, which the version keeps.
         A background upload that failed is raised here or by `flush`; the next call carries on.
@@ -208,9 +213,9 @@ class Publisher:
     ) -> bool:
         """Return True once that many `workers` hold `sequence` or a newer version, or else False.
 
-        By default all that report must, and at least one. Only a worker that reports this
-        publisher's digest counts. It raises a failed upload, and Conflict once the stream is
-        another's.
+        By default, every worker that reports must hold it, and at least one must report. Only a
+        worker that reports this publisher's digest counts. The call raises the error of a failed
+        upload, and Conflict once another publisher has taken over the stream.
         """
 
         def wait() -> bool:

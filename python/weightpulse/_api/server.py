@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 class Server:
     """Serves a stream over HTTP at `self.url` until closed, as `weightpulse serve` does.
 
-    In front of a store that is not local, it is a caching relay. Port 0 takes a free one.
-    `keep_cache` leaves the cache in `cache_folder`, for the next relay of the same URL.
-    Without `reports`, it refuses those of workers. With a certificate chain in PEM, it speaks TLS.
+    In front of a store that is not local, the server is a caching relay. Port 0 takes a free port.
+    `keep_cache` leaves the cache in `cache_folder`, for the next relay of the same URL. With
+    `reports=False`, workers' reports are refused. With a certificate chain in PEM, the server
+    speaks TLS.
     A `host` beyond loopback needs a `token`. In its place, `public` lets anyone who reaches the
     port read the stream, and takes no reports.
     """

@@ -29,7 +29,7 @@ class Store(Protocol):
         """Store the chunks, one after another, as one object."""
 
     def create(self, key: str, chunks: Iterable[bytes]) -> bool:
-        """Do the same unless the key exists. Of racing calls, exactly one returns True."""
+        """Like `put`, unless the key exists. Of racing calls, exactly one returns True."""
 
     def remove(self, key: str) -> None:
         """Delete the key if it exists."""
@@ -65,7 +65,7 @@ class BuiltInStore:
 
 
 def _keys_of(session: Any) -> tuple[str, str, str | None]:
-    """The session refreshes them when they are about to expire."""
+    """Return the session's current keys, which it refreshes when they are about to expire."""
     try:
         found = session.get_credentials()
         keys = found and found.get_frozen_credentials()

@@ -121,7 +121,7 @@ class Retention:
     """Keep at least the newest `versions`, and all since the `anchors`-th newest anchor.
 
     Older versions are withdrawn at once, and deleted by a prune at least `grace` seconds later.
-    A stream remembers its last publisher's retention, and each field that is None keeps to that.
+    A stream remembers its last publisher's retention, which fills in each field that is None.
     A new stream starts with 100 versions, 2 anchors and 600 seconds.
     """
 
@@ -202,7 +202,7 @@ def merge(
 ) -> list[Link]:
     """Add a patch across each run of `spans` versions, and an anchor once joining is costly.
 
-    Run it near the store; the publisher then sends no anchors. Returns what it added.
+    Run this near the store; the publisher then sends no anchors. Returns the links that were added.
     """
     settings = _core.MergeOptions(spans=spans, anchor=anchor, stream=stream_options(options))
     return [Link(**link) for link in _core.merge(native_store(url), settings)]
@@ -230,7 +230,8 @@ def prune(
 ) -> Pruned:
     """Withdraw old versions, and delete those whose grace period has passed.
 
-    What tags that raced, failed or were killed have left is deleted after the same period.
+    Objects left behind by `tag` calls that raced, failed or were killed are deleted after the same
+    period.
     """
     kept = native_retention(retention)
     return Pruned(**_core.prune(native_store(url), kept, stream_options(options), dry_run))

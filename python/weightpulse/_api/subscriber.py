@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Synced:
     """How a worker reached a version. `repaired` means that its weights had been altered.
 
-    The times are of its stages. The pause is 0 until the commit.
+    The `_seconds` fields time the stages of the sync. `pause_seconds` is 0 until the commit.
     """
 
     version: Version
@@ -90,7 +90,7 @@ class StreamUpdate:
 class Subscriber:
     """Keeps `weights` in step with a stream, in place, on the host or on a GPU.
 
-    Start-up, catch-up and repair all take the cheapest route from the bytes that it holds.
+    Start-up, catch-up and repair all take the cheapest route from the bytes in `weights`.
     A call that fails leaves the weights as they were. Warnings go to the "weightpulse" logger.
 
     Args:
@@ -101,7 +101,7 @@ class Subscriber:
         after_commit: Called once after each new version or repair, to reset caches, for example.
             If it raises, the next `sync` calls it again.
         downloads: A folder in which an unfinished download outlives the process.
-        name: Reports the version that it holds under this name, for `status` and `wait_for`.
+        name: Reports the worker's version under this name, for `status` and `wait_for`.
     """
 
     def __init__(

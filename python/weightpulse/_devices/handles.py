@@ -12,13 +12,19 @@ from weightpulse._errors import logger
 
 
 def on_nvidia(tensor: torch.Tensor) -> tuple[int, int] | None:
-    """The GPU's number and the address. torch calls AMD's GPUs "cuda" too, but DLPack does not."""
+    """Return the GPU's number and the tensor's address, or None unless the GPU is NVIDIA's.
+
+    torch calls AMD's GPUs "cuda" too, but DLPack does not.
+    """
     return _core.cuda_place(to_dlpack(as_integers(tensor))) if tensor.is_cuda else None
 
 
 @functools.cache
 def has_backend(gpu: int) -> bool:
-    """Raises IoError if the GPU is too full to tell, so that the next call asks again."""
+    """Whether the CUDA backend works on this GPU.
+
+    Raises IoError if the GPU is too full to tell. Errors are not cached, so the next call retries.
+    """
     if fault := _core.cuda_fault(gpu):
         logger.warning(
             "%s. GPU %d takes the portable path, which is far slower and ignores diff_on_device",
@@ -55,7 +61,7 @@ class Devices:
     def join_streams(self) -> None:
         """Have the core's next work follow all that is on this thread's current streams.
 
-        It waits for them too, since another thread may choose other streams meanwhile.
+        This call also waits for those streams, since another thread may choose others meanwhile.
         """
         for device, handle in self._gpus.values():
             handle.use_stream(wait_for(device))
@@ -63,7 +69,7 @@ class Devices:
             wait_for(device)
 
     def suspend(self, is_suspended: bool) -> None:
-        """While it is suspended, as when a sleeping engine has unmapped it, nothing touches it."""
+        """Forbid or allow access to the devices' memory, which a sleeping engine unmaps."""
         for _, handle in self._gpus.values():
             handle.suspend(is_suspended)
         for portable, _ in self._others.values():

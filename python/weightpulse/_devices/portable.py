@@ -10,12 +10,12 @@ from weightpulse._errors import Conflict
 
 Pair = tuple[int, int]
 
-# Not every device has flat addresses, so storages get made-up ones, which are no host's.
+# Not every device has flat addresses, so storages get made-up ones, above any host address.
 _FIRST_ADDRESS = 1 << 62
 
 
 def wait_for(device: torch.device) -> int:
-    """Wait for all that is on this thread's current stream, and return CUDA's handle for that."""
+    """Wait for this thread's current stream. Return its CUDA handle, or 0 on other devices."""
     if device.type == "cuda":
         stream = torch.cuda.current_stream(device)
         stream.synchronize()
@@ -26,7 +26,7 @@ def wait_for(device: torch.device) -> int:
 
 
 class PortableDevice:
-    """The storages of some tensors on one device. It keeps them alive."""
+    """Reads and writes the storages of some tensors on one device, and keeps them alive."""
 
     def __init__(self) -> None:
         self._start_of: dict[int, int] = {}

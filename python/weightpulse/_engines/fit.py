@@ -22,7 +22,7 @@ _CODED_PART = re.compile(r"weight(_packed|_scale|_scale_inv|_global_scale|_zero_
 def check_quantization(found: Trace, stream: Dtypes, first: Dtypes, needs_codes: bool) -> None:
     """Raise SchemaMismatch unless the stream is quantised as the model is.
 
-    A loader casts whatever it is given, and keeps or skips a scale without a word.
+    A loader silently casts whatever it is given, and silently keeps or skips a scale.
 
     Args:
         first: As in `Fit`.
@@ -64,7 +64,7 @@ def _coded_parts(dtypes: Dtypes) -> dict[str, dict[str, str]]:
 
 
 def _sort_of(part: str, dtype: torch.dtype) -> str:
-    """A cast within a sort keeps the meaning."""
+    """Return "float" or the dtype's name. A cast between dtypes of one sort keeps the meaning."""
     is_plain = dtype.is_floating_point and (dtype.itemsize > 1 or "scale" in part)
     return "float" if is_plain else dtype_name(dtype)
 
@@ -75,11 +75,11 @@ def _spelt(parts: dict[str, str]) -> str:
 
 @dataclass(frozen=True)
 class Fit:
-    """A stream beside a model.
+    """Compares a stream's tensors with a model's.
 
     Attributes:
-        first: The checkpoint that the model started from, which shows what a whole one has and
-            what the loader takes. Empty if that is not known.
+        first: The shapes in the checkpoint that the model started from. They show what a whole
+            checkpoint has and what the loader takes. Empty if that checkpoint is not known.
         found: The trace of the stream's tensors.
         lacking: The trace of the tensors that only `first` has.
         is_derived: Whether post-processing made a layer's parameter, so that nothing loads it.
@@ -111,7 +111,7 @@ class Fit:
         return self.lacking.written.keys() - self.found.written.keys()
 
     def _check_tensors(self, is_converted: bool) -> None:
-        # Loaders cut and pad tensors to size without a word.
+        # Loaders silently cut and pad tensors to size.
         for name, shape in self.stream.items():
             if self.first.get(name, shape) != shape:
                 raise SchemaMismatch(
@@ -124,7 +124,10 @@ class Fit:
                 raise SchemaMismatch(f'the model\'s loader refuses tensor "{name}": {error!r}')
 
     def _check_neighbours(self, whole_layers: Iterable[torch.nn.Module]) -> None:
-        """An engine would clear the tensor that a layer lacks, or rearrange it a second time."""
+        """Refuse a stream that has only some of a layer's tensors.
+
+        An engine would clear the missing tensor, or rearrange it a second time.
+        """
         absent: set[str] = set()
         if self.stream.keys() <= self.first.keys():
             blocks = set(map(_block_of, self.found.untraced))
@@ -196,7 +199,7 @@ class Fit:
         return [each for each in self._parameters() if not self.found.writers.get(each.storage)]
 
     def _parameters(self) -> list["_Parameter"]:
-        """One for each storage. Scalars are left out, since checkpoints may leave them out."""
+        """One entry for each storage. Scalars are left out, since checkpoints may lack them."""
         found: dict[int, _Parameter] = {}
         for name, parameter in self.module.named_parameters():
             if parameter.numel() <= 1:

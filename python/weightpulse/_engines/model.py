@@ -83,7 +83,7 @@ class PlacedModel:
 class TracedModel(PlacedModel):
     """A module with a `load_weights` method. An engine's adapter says how that engine loads."""
 
-    # The engine moves its weights about, so none has a place.
+    # The engine moves its weights between devices, so no tensor has a placement.
     is_offloaded = False
     # See `Fit.check`.
     is_converted = False
@@ -162,7 +162,7 @@ class TracedModel(PlacedModel):
         ]
         self._unused = list(meta_tensors.keys() - found.boxes.keys() - by_loader)
         self._tables = [t for m in self.module.modules() for t in (m._parameters, m._buffers) if t]
-        # The step of a layer that the stream leaves out would rearrange it a second time.
+        # Post-processing a layer that the stream leaves out would rearrange it a second time.
         self._steps = [
             (layer, method)
             for layer, method in self.post_processors()
@@ -193,7 +193,7 @@ class TracedModel(PlacedModel):
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Post-processing left the placed tensors as they were, so it is safe to run again."""
+        """Run post-processing again, which is safe since it left the placed tensors unchanged."""
         with self._at_the_same_addresses():
             for layer, method in self._steps:
                 vars(layer).pop("_already_called_process_weights_after_loading", None)

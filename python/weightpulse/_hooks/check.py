@@ -20,7 +20,7 @@ def require(needed: Mapping[str, Sequence[str]]) -> None:
 
 
 def _has(owner: Any, name: str) -> bool:
-    """A class has an attribute also if its constructor sets it."""
+    """Whether `owner` has the attribute. One that a class's constructor sets counts too."""
     if hasattr(owner, name):
         return True
     constructor = getattr(inspect.unwrap(owner.__init__), "__code__", None)

@@ -76,7 +76,7 @@ def save_adapter_config(model: Any, folder: str) -> None:
 
 
 class Merger:
-    """Gives the tensors of the model without its wrappers. It merges into a copy of one layer."""
+    """Gives the model's tensors with the adapter merged in, copying one layer at a time."""
 
     def __init__(self, model: Any) -> None:
         if any(each.is_prompt_learning for each in getattr(model, "peft_config", {}).values()):
@@ -102,8 +102,9 @@ class Merger:
             ) from error
 
     def merged_tensors(self, tensors: Tensors) -> Tensors:
-        """Return the merged model's tensors. Those that `get` must compute have no elements."""
-        self._layers = adapted_layers(self._base)  # One may have been replaced since.
+        """Return the merged model's tensors. A meta tensor stands for each that `get` computes."""
+        # A layer may have been replaced since the last call.
+        self._layers = adapted_layers(self._base)
         inner = tuple(self._prefix + prefix for prefix in self._layers)
         own = {
             name.removeprefix(self._prefix): t
@@ -152,7 +153,10 @@ class Merger:
 
 
 def _copy_of(module: Any, sharded: set[torch.Tensor]) -> Any:
-    """Copy without hooks or gradients. Only the `sharded` tensors stay so; an adapter is small."""
+    """Copy a module without its hooks or gradients.
+
+    Only the tensors in `sharded` stay sharded. The adapter's are small, and are replicated.
+    """
 
     def copied(tensor: Any) -> Any:
         made = tensor.detach()

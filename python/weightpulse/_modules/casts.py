@@ -26,7 +26,7 @@ def cast_for(
     dtypes: Mapping[str, torch.dtype],
     stream: Mapping[str, Mapping[str, Any]],
 ) -> _core.Cast:
-    """Extend `asked` by what the model and the stream keep in float32.
+    """Extend `asked` to spare the tensors that the model or the stream keeps in float32.
 
     A pattern may match a name in memory, and the result then has the checkpoint's name for it.
     """
@@ -58,7 +58,7 @@ def cast_for(
 
 
 def kept_wide(model: Any, names: list[str], dtype: torch.dtype) -> set[str]:
-    """Return those of `names` that are float32 in this model when it is loaded as `dtype`."""
+    """Return the `names` that are float32 in this model when it is loaded as `dtype`."""
     patterns = [each.replace("*", ".*") for each in _declared_wide(model, dtype)]
     built = _built_dtypes(model, dtype)
     return {
@@ -69,7 +69,10 @@ def kept_wide(model: Any, names: list[str], dtype: torch.dtype) -> set[str]:
 
 
 def wide_patterns(model: Any, narrow: str) -> list[str]:
-    """Return globs for the same tensors, which also match under another prefix or wrapper."""
+    """Return globs for the tensors that stay float32 when the model is loaded as `narrow`.
+
+    The globs also match under another prefix or wrapper.
+    """
     model = next(filter(is_transformer, model.modules()), model)
     dtype = getattr(torch, narrow)
     built = _built_dtypes(model, dtype)
@@ -83,7 +86,7 @@ def wide_patterns(model: Any, narrow: str) -> list[str]:
 
 
 def _endings(name: str) -> list[str]:
-    """Such as ".weight" and ".norm.weight", the shortest first."""
+    """Return the name's suffixes, such as ".weight" and ".norm.weight", the shortest first."""
     return [name[at:] for at in reversed(range(len(name))) if name[at] == "."]
 
 
@@ -95,7 +98,10 @@ def _declared_wide(model: Any, dtype: torch.dtype) -> list[str]:
 
 
 def _built_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """What the constructor makes of `dtype`. A subclass whose constructor needs more tells none."""
+    """Return each tensor's dtype when the model is built as `dtype`.
+
+    The result is empty if the build fails, as for a subclass that needs more than a config.
+    """
     if not is_transformer(model):
         return {}
     kind: Any = next(each for each in type(model).__mro__ if not each.__name__.startswith("FSDP"))
@@ -103,7 +109,7 @@ def _built_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
         contextlib.suppress(Exception),
         torch.random.fork_rng([]),
         torch.device("meta"),
-        # Under ZeRO-3 it would otherwise be a second real model.
+        # Under ZeRO-3, the constructor would otherwise allocate a second real model.
         replaced(
             sys.modules["transformers.modeling_utils"], "is_deepspeed_zero3_enabled", lambda: False
         ),
@@ -116,7 +122,7 @@ def _built_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
 
 
 def _patterns_for(kept: set[str], names: list[str]) -> list[str]:
-    """Few globs that match `kept` and no other of `names`, since every step tests each."""
+    """Return globs that match `kept` and no other of `names`: few, as every step tests each."""
 
     def ending(name: str) -> str:
         return "".join(name.rpartition(".")[1:])

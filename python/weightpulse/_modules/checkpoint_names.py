@@ -27,7 +27,7 @@ class Form:
     unties: bool = False
 
     def model_of(self, module: Any) -> Any:
-        """The model whose config goes with it."""
+        """Return the model whose config is published with this form."""
         return unwrapped(module) if self.is_adapter else adapters.base_of(unwrapped(module))
 
     def memory(self, tensors: Tensors) -> Tensors:
@@ -66,14 +66,17 @@ def saved_forms(
     peft: Peft | None,
     may_drop: Callable[[str, str], bool] = lambda *_: True,
 ) -> Iterator[Form]:
-    """Yield what saving gives, and then the same with its tied names, as some checkpoints have."""
+    """Yield the form that saving gives, then the same with the tied names that saving drops.
+
+    Some checkpoints have those names.
+    """
     if peft == "adapter":
         yield Form(adapters.adapter_views(model, tensors), is_adapter=True)
         return
     base = adapters.base_of(model)
     merger = adapters.Merger(model) if adapters.has_adapter(model) else None
     memory = merger.merged_tensors(tensors) if merger else tensors
-    # An adapter on the head or the embeddings alone sets them apart.
+    # Merging an adapter into the head or the embeddings makes the two differ, so unties them.
     unties = merger is not None and any(
         merger.computes(name) for pair in pretrained.declared_ties(base).items() for name in pair
     )
@@ -84,7 +87,7 @@ def saved_forms(
 
 
 def _saved_views(model: Any, tensors: Tensors, may_drop: Callable[[str, str], bool]) -> Views:
-    """Return the views of the checkpoint. It leaves out a tied name if `may_drop` the pair."""
+    """Return the checkpoint's views. A tied name is left out if `may_drop` allows its pair."""
     if not pretrained.is_transformer(model):
         return Views()
     quantiser = getattr(model, "hf_quantizer", None)

@@ -1,4 +1,4 @@
-"""One rank's share of a tensor on the wire, taken from its own rows of a DTensor."""
+"""One rank's share of a checkpoint's tensor, taken from the rank's own rows of a DTensor."""
 
 import math
 from typing import Any
@@ -27,7 +27,10 @@ def first_element(tensor: Any) -> int:
 
 
 def _slices_within(box: Box, start: int, end: int) -> range | None:
-    """Those along the box's first axis that lie in this range; None if one is partly in it."""
+    """Return the indices on the box's first axis whose slices lie between `start` and `end`.
+
+    Returns None if a slice lies only partly in that range.
+    """
     count, step = (box.size[0], max(1, box.stride[0])) if box.size else (1, 1)
     reach = 1 + sum((n - 1) * each for n, each in zip(box.size[1:], box.stride[1:], strict=True))
     first = max(0, (start - box.offset - reach) // step + 1)
@@ -56,7 +59,7 @@ def splits_cleanly(saved: SavedTensor, tensor: Any) -> bool:
 
 
 def own_run(saved: SavedTensor, tensor: Any) -> Placed | None:
-    """For a wire that splits cleanly. None if this rank has none of it."""
+    """Return this rank's run of `saved`, which must split cleanly. None if the rank holds none."""
     if tensor.device_mesh.get_coordinate() is None:
         return None
     box, local = saved.boxes[0], tensor.detach().to_local().contiguous()

@@ -21,7 +21,7 @@ class Kind(str, enum.Enum):
 
 class Layer(NamedTuple):
     kind: Kind
-    names: tuple[str, ...]  # In the checkpoint, and then in memory if that differs.
+    names: tuple[str, ...]  # The layer's name in the checkpoint, then in memory if different.
 
 
 _KINDS_BY_NAME = {
@@ -32,7 +32,7 @@ _KINDS_BY_NAME = {
 
 
 def layer_by_name(name: str, shape: Shape) -> Layer | None:
-    """For a tensor that comes without its module. None unless it is a layer's matrix."""
+    """Guess the layer of a tensor that has no module. None unless the tensor is its matrix."""
     layer, _, last = name.rpartition(".")
     if len(shape) == 3 and "experts" in layer.split("."):
         return Layer(Kind.FUSED_EXPERTS, (layer,))
@@ -44,7 +44,7 @@ def layer_by_name(name: str, shape: Shape) -> Layer | None:
 
 
 def layers_of(model: Any, tensors: Mapping[str, tuple[Shape, str]]) -> dict[str, Layer]:
-    """`tensors` gives each one of the checkpoint its shape, and its name in `model`."""
+    """Return each matrix's layer. `tensors` maps checkpoint names to (shape, name in `model`)."""
     modules = dict(walk(model))
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     delicate = [
@@ -75,6 +75,6 @@ def _kind_of(module: Any) -> Kind:
         module = inner
     if isinstance(module, torch.nn.Embedding):
         return Kind.EMBEDDING
-    # A subclass computes in its own way, so loaders leave it as it is.
+    # A subclass of Linear computes in its own way, so loaders do not quantise it.
     own = next(each for each in type(module).__mro__ if not each.__name__.startswith("FSDP"))
     return Kind.LINEAR if own is torch.nn.Linear else Kind.OTHER

@@ -39,7 +39,7 @@ def walk(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def is_flattened(module: Any, *, across_ranks: bool = False) -> bool:
-    """Whether the first FSDP holds the parameters, so that a state dict has only copies."""
+    """Whether FSDP1 holds the parameters, so that a state dict has only copies."""
     return any(
         type(each).__name__ == "FullyShardedDataParallel"
         and (
@@ -52,7 +52,7 @@ def is_flattened(module: Any, *, across_ranks: bool = False) -> bool:
 def _clean_name(module: Any, name: str) -> str:
     parts = []
     for part in name.split("."):
-        # Some wrappers take their part out of the names themselves.
+        # Some wrappers remove their own attribute from the state dict's names.
         while module is not None and (inner := _wrapped_name(module)) and inner != part:
             module = getattr(module, inner)
         if module is None or _wrapped_name(module) != part:
@@ -62,7 +62,7 @@ def _clean_name(module: Any, name: str) -> str:
 
 
 def local_if_whole(tensor: Any) -> Any:
-    """The plain tensor within a DTensor, if that is all of it."""
+    """Return a DTensor's local tensor if that is the whole tensor, and else `tensor` itself."""
     if not is_distributed(tensor) or tensor.device_mesh.get_coordinate() is None:
         return tensor
     sizes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
@@ -81,9 +81,9 @@ def _places(tensors: list[Any]) -> object:
 
 
 class Live:
-    """Looks at one module again and again. It keeps no tensor alive.
+    """Looks up one module's tensors at each step, and keeps none of them alive.
 
-    If it looks `in_ranks`, it gives stand-ins for the parameters of ZeRO-3.
+    With `in_ranks`, the parameters of ZeRO-3 are replaced by stand-ins.
     """
 
     def __init__(self, *, in_ranks: bool = False) -> None:
@@ -93,7 +93,7 @@ class Live:
         self._places: object = None
 
     def look(self, module: Any) -> tuple[Tensors, object]:
-        """Return the tensors, and something that stays equal while they keep their memory."""
+        """Return the tensors, and a key that stays equal while they keep their memory."""
         state = {
             name: tensor
             for name, tensor in module.state_dict(keep_vars=True).items()

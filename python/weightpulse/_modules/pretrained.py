@@ -28,7 +28,7 @@ def declared_ties(model: Any) -> dict[str, str]:
 
 
 def settings_of(model: Any) -> list[object]:
-    """What the files depend on."""
+    """Return the state of the configs from which the model's files are saved."""
     parts = [getattr(model, name, None) for name in ("config", "generation_config")]
     return [vars(part) for part in parts if hasattr(part, "save_pretrained")]
 
@@ -64,7 +64,7 @@ def save_configs(
 
 
 def under_given(files: dict[str, bytes], given: Path) -> dict[str, bytes]:
-    """Let the files in `given` stand, apart from a config's dtype."""
+    """Drop the `files` that the folder `given` has too, but correct its config.json's dtype."""
     result = {name: data for name, data in files.items() if not (given / name).exists()}
     for name in {"config.json"} & files.keys() - result.keys():
         ours, result[name] = json.loads(files[name]), (given / name).read_bytes()

@@ -49,7 +49,7 @@ class ModulePlan:
 def plan_module(
     module: Any, settings: Settings, earlier: ModulePlan | None
 ) -> tuple[ModulePlan, Tensors]:
-    """Return the plan and the live tensors. All that still holds of `earlier` is reused."""
+    """Return the plan and the live tensors, reusing whatever is still valid in `earlier`."""
     plan = earlier if earlier and earlier.module() is module else None
     if not plan and is_flattened(module, across_ranks=True):
         _allow_gathering("FullyShardedDataParallel has flattened the parameters", settings)
@@ -77,7 +77,7 @@ class Layout:
     """How a module's tensors become the published ones. It is traced once, and never changes.
 
     Attributes:
-        cast: The settings' cast, with what the module keeps in float32.
+        cast: The settings' cast, extended to spare the tensors that the module keeps in float32.
         views: The JSON that tells a worker where the published tensors lie in its own module.
         buffers: The published names of the module's buffers.
         is_all_views: No published tensor needs to be computed, copied or gathered.
@@ -128,14 +128,14 @@ class Layout:
         self._dtype = getattr(torch, self.cast.dtype) if usual == torch.float32 else usual
 
     def weights(self, tensors: Tensors) -> Weights | Iterator[tuple[str, Any]]:
-        """Return views if they will do, and else an iterator that copies a tensor at a time."""
+        """Return a mapping of views if those will do, else an iterator that copies one by one."""
         pairs = self._pairs(tensors)
         return dict(pairs) if self.is_all_views else pairs
 
     def strided(self, tensors: Tensors) -> Weights | None:
-        """Return the tensors where they lie, if strided views on a device take the place of copies.
+        """Return the tensors as strided views of device memory, or None if `weights` must be used.
 
-        The GPU can then compare them all in one pass.
+        Such views take the place of copies, so the GPU can compare all the tensors in one pass.
         """
         if self.is_all_views or self._form.merger:
             return None
@@ -163,7 +163,7 @@ class Layout:
         return [*pretrained.settings_of(model), self._form.is_adapter and model.peft_config]
 
     def files_of(self, module: Any) -> dict[str, bytes]:
-        """Return the config files to lay over those in the settings' folder."""
+        """Return the config files that override the files in the settings' folder."""
         form, model, given = self._form, self._form.model_of(module), self._settings.files
         if form.is_adapter:
             save = functools.partial(adapters.save_adapter_config, model)

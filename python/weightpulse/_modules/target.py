@@ -31,9 +31,9 @@ Wanted = Mapping[str, Mapping[str, Any]]
 
 
 class _Copy:
-    """Stands on the host for a tensor that the module holds widened, twice, or without its padding.
+    """A host copy of a tensor that the module holds widened, twice, or without its padding.
 
-    It passes the tensor on whole.
+    The core patches the copy, and `write` then copies all of it into the module.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class _Copy:
         self._places = places
 
     def read_back(self) -> bool:
-        """Copy the module's elements to the host. Return whether the copy cannot show them all."""
+        """Copy the module's elements to the host. Return True if the two still differ."""
         for box, tensor in self._places:
             _copy(box.in_saved(self.host), box.in_memory(tensor.detach().contiguous()))
         is_one_to_one = len(self._places) == 1 and self._places[0][1].dtype == self.host.dtype
@@ -72,7 +72,10 @@ def _copy(to: torch.Tensor, source: torch.Tensor) -> None:
 
 
 class ViewedTarget(Target):
-    """`tensors` seen through `views`. Those in `widened` are wider here than on the wire."""
+    """`tensors` seen through `views`.
+
+    `widened` gives the stream's dtype for each tensor that has a wider one in memory.
+    """
 
     def __init__(
         self, tensors: Weights, views: Views, widened: Mapping[str, torch.dtype] | None = None
@@ -151,7 +154,7 @@ def _refuse_ambiguous(views: Views, remedy: str) -> None:
 def fit_mapping(
     tensors: Weights, wanted: Wanted, text: bytes, is_state_dict: bool
 ) -> Target | None:
-    """Return None if the tensors need no views, or those of the stream are not for them."""
+    """Return None if the tensors need no views, or if the stream's views do not fit them."""
     views = Views.parse(text)
     if not views.shapes or not _covers(views, tensors, wanted):
         return None
@@ -172,7 +175,7 @@ class ModuleTarget:
         self._check(*self._look()[:2])
 
     def places(self) -> object:
-        """Equal for as long as the tensors keep their memory, and the model uses them alike."""
+        """Return a key that changes when a tensor moves, or an adapter is merged or unmerged."""
         _, _, places = self._look()
         return places, [layer.merged for layer in self._layers if hasattr(type(layer), "merged")]
 

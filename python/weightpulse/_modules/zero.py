@@ -37,7 +37,10 @@ def is_stand_in(tensor: object) -> bool:
 
 
 def own_run(stand_in: Any, saved: SavedTensor | None = None) -> Placed | None:
-    """This rank's run of a `saved` that is a view, or of all of it. None if it has none."""
+    """Return this rank's run of the parameter, or of `saved`, which must be a view of it.
+
+    Returns None if this rank holds none of those elements.
+    """
     parameter = stand_in.partitioned
     local = parameter.ds_tensor.detach()
     start = dist.get_rank(parameter.ds_process_group) * len(local)
@@ -49,7 +52,7 @@ def own_run(stand_in: Any, saved: SavedTensor | None = None) -> Placed | None:
 
 
 def gathered(stand_in: Any) -> torch.Tensor:
-    """Every rank of the parameter's group must call it."""
+    """Gather the whole parameter. Every rank of the parameter's group must call this."""
     parameter = stand_in.partitioned
     local, group = parameter.ds_tensor.detach().to(parameter.device), parameter.ds_process_group
     whole = local.new_empty(dist.get_world_size(group), len(local))

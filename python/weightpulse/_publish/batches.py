@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 
 class Ranks:
-    """The processes that publish together. This class is a lone trainer."""
+    """The processes that publish together. This base class stands for a lone trainer."""
 
     group: _core.Group | None = None
     checks_replicas = False
@@ -56,7 +56,7 @@ def opened(plan: Plan, tensors: Any, *, takes_strided: bool = False) -> Weights 
 def batches(
     plan: Plan, weights: Weights | Pairs, ranks: Ranks = _ALONE, *, is_streaming: bool = False
 ) -> Iterator[Weights]:
-    """Transform, reshard and quantise what `opened` gave. Tied tensors stay in one batch."""
+    """Transform, reshard and quantise the result of `opened`. Tied tensors stay in one batch."""
     given: Iterable[Weights]
     if not isinstance(weights, Mapping):
         given = map(_alone, weights)
@@ -113,7 +113,10 @@ def _converted(plan: Plan, batch: Weights) -> Weights:
 
 
 def _tie_key(tensor: Any) -> object:
-    """Empty shards all look tied, but any rank with elements can tell."""
+    """Like `tie_key`, but for DTensors too.
+
+    Empty shards of one shape all look tied, so only a rank with elements can tell.
+    """
     if not is_distributed(tensor):
         return tie_key(tensor)
     local = tensor.to_local()

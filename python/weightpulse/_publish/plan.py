@@ -50,7 +50,8 @@ def settings_for(
 class Gathered(Iterator[tuple[str, Any]]):
     """The names and tensors that a framework gathers from `model`.
 
-    `dtype` spares the tensors that the model keeps in float32. With no model, it spares all.
+    The publisher's `dtype` does not round the tensors that `model` keeps in float32. If `model` is
+    None, no tensor is rounded.
     """
 
     def __init__(self, pairs: Pairs, model: Any) -> None:
@@ -74,9 +75,10 @@ class Plan:
     """How the weights of one step become tensors.
 
     Attributes:
-        names: Those that the stream or the rollout checkpoint has, if any.
+        names: The tensor names of the stream, or else of the rollout checkpoint. May be empty.
         is_first: No step has succeeded since the start or an anchor, so all checks must run.
-        gathered_cast: The settings' cast, with what the model behind Gathered keeps in float32.
+        gathered_cast: The settings' cast, extended to spare the tensors that the model of a
+            Gathered keeps in float32.
         memory_key: Stays equal while the step's tensors are the same views of the same memory.
     """
 
@@ -94,7 +96,7 @@ class Plan:
 
     @property
     def cast(self) -> _core.Cast:
-        """The rounding that is left to the core. A quantizer does its own."""
+        """The rounding that is left to the core: none if a quantizer does the rounding."""
         return _core.Cast() if self.settings.recipe else self.asked_cast
 
     @property

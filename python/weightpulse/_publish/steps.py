@@ -16,13 +16,16 @@ from weightpulse._tensors.settings import Settings
 class _Mode(enum.IntEnum):
     """How a step reaches the core. All ranks use the highest mode that any of them needs."""
 
-    UNMOVED = 0  # The tensors are described as they were at the last step.
+    UNMOVED = 0  # The tensors have not moved, so the last step's description is reused.
     AT_ONCE = 1
     STREAMING = 2
 
 
 class _Described(NamedTuple):
-    """A large MoE has 100,000 tensors, which are described again only if their memory moves."""
+    """The last step's tensors, as described to the core.
+
+    A large MoE has 100,000 tensors, so they are described again only if their memory moves.
+    """
 
     memory_key: object
     borrowed: Borrowed
@@ -42,7 +45,11 @@ class Steps:
         anchor: bool,
         label: Callable[[], tuple[int, _core.PublishOptions]],
     ) -> dict[str, Any]:
-        """`label` gives the step and its options, and fails on all ranks if it fails on one."""
+        """Publish one step.
+
+        `label` returns the step's number and options. It is called inside `together`, so that an
+        error on one rank is raised on all.
+        """
         unread: Iterator[Any] = given if isinstance(given, Iterator) else iter(())
 
         def publish() -> dict[str, Any]:

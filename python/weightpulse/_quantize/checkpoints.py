@@ -34,7 +34,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def list_tensors(folder: Path) -> dict[str, Stored]:
-    """Only the headers are read. It is empty if the folder has no weights."""
+    """List the tensors from the files' headers. The result is empty if there are no weights."""
 
     def describe(file: Any, name: str) -> Stored:
         entry = file.get_slice(name)
@@ -45,7 +45,7 @@ def list_tensors(folder: Path) -> dict[str, Stored]:
 
 
 def map_tensors(path: Path) -> Tensors:
-    """Of a folder or a single file."""
+    """Return the tensors of a folder or of a single file."""
     files = _files_in(path) if path.is_dir() else [path]
     if not files:
         raise NotFound(f"{path} has no model.safetensors, and no index of shards")

@@ -32,10 +32,10 @@ class Method(Protocol):
     skip_list: str
 
     def scheme_for(self, layer: Layer) -> Scheme | None:
-        """None for a layer that is left as it is."""
+        """Return the layer's scheme, or None if the layer is not quantised."""
 
     def unlisted(self, left: Iterable[Layer]) -> set[str]:
-        """Of the layers that are left, the names that some loader would expect to be quantised."""
+        """Name the unquantised layers in `left` that some loader would expect to be quantised."""
 
     def config(self, also_skipped: set[str]) -> Config:
         """The `quantization_config` of the result."""
@@ -66,7 +66,7 @@ def _refuse(key: str, value: object, reason: str = "") -> NoReturn:
 def _check_keys(
     config: Config, free: set[str], choices: dict[str, tuple[object, ...]], within: str = ""
 ) -> None:
-    """Any other key must ask for nothing."""
+    """Refuse any key that is set, unless it is in `free` or has one of its `choices`."""
     for key, value in config.items():
         if value and key not in free and value not in choices.get(key, ()):
             known = " or ".join(map(repr, choices.get(key, ())))
@@ -103,7 +103,8 @@ class _Fp8:
             ):
                 _refuse(key, config[key], "give a list of names")
         self._skipped = tuple(dict.fromkeys(name for key in self._lists for name in config[key]))
-        # To transformers, each is a name's ending, or a pattern for its first whole parts.
+        # transformers reads each entry as a name's ending, or as a pattern for its first whole
+        # parts.
         either = "|".join(f"(?:{each})" for each in self._skipped) or "(?!)"
         self._beginning = re.compile(rf"(?:{either})(?:$|\.|(?<=\.))")
 

@@ -1,4 +1,4 @@
-"""The last stage of a step: it decides each tensor's dtype on the wire, and codes it."""
+"""The last stage of a step: chooses each tensor's published dtype, and quantises or rounds it."""
 
 import collections
 import functools
@@ -41,11 +41,12 @@ class Quantizer:
     """Quantises and rounds the steps of one model. It never changes once it is made.
 
     Args:
-        layers: Those of a module. Other tensors get theirs by name.
-        tied: A module's tied names that its checkpoint leaves out, each with the one that stays.
-            Only those that are `wanted` are sent.
+        layers: A module's layers, by tensor name. Any other tensor's layer is guessed from its
+            name.
+        tied: Maps each tied name that a module's checkpoint leaves out to the name that stays. A
+            left-out name is sent only if it is in `wanted`.
         files: The model's own config files, or None if no files travel.
-        given: The step's tensors, where they are all at hand.
+        given: The step's tensors if they are all at hand, and else empty.
 
     Attributes:
         files: The same files, with the config of the quantised model if a config is known.
@@ -105,11 +106,11 @@ class Quantizer:
     def encode(
         self, batches: Iterable[Weights], exchange: Exchange, *, is_lasting: bool, is_first: bool
     ) -> Iterator[Weights]:
-        """Yield what stands for the batches, a tensor at a time, with any that are tied to it.
+        """Yield the batches' quantised or rounded tensors, one at a time, with tied ones together.
 
         Rows that share a block with another rank's wait until the end, where the ranks meet once.
-        They are copied, unless the batches' memory `is_lasting`. A step that `is_first` is also
-        checked as a whole against the recipe.
+        Those rows are copied, unless the batches' memory lasts that long (`is_lasting`). With
+        `is_first`, the step as a whole is also checked against the recipe.
         """
         seen: dict[str, Layer | None] = {}
         waiting: list[Rows] = []
@@ -119,7 +120,7 @@ class Quantizer:
             for name, given in group.items():
                 tensor = _as_torch(name, given)
                 if not (isinstance(name, str) and hasattr(tensor, "shape")):
-                    made[name] = given  # The core's description will say what is wrong with it.
+                    made[name] = given  # Not a named tensor, which `Borrowed` will report.
                     continue
                 seen[name] = self._layers.get(name) or layer_by_name(name, tensor.shape)
                 if scheme := self._scheme_for(name, tensor, seen[name]):
@@ -198,7 +199,10 @@ class Quantizer:
         return self._method.unlisted(layer for layer in layers if not self._scheme_of(layer))
 
     def _dtype_before(self, name: str, tensor: Any) -> torch.dtype:
-        """The weights are rounded to this first, which hides what the wire dtype would hide."""
+        """Return the dtype to which a matrix is rounded before it is quantised.
+
+        Rounding first hides the small changes that an unquantised stream would hide too.
+        """
         if tensor.dtype == torch.float32 and self._cast.keeps(name):
             raise InvalidArgument(
                 f'tensor "{name}" must stay float32, but the recipe quantises it; '
@@ -235,7 +239,7 @@ class Quantizer:
         return made
 
     def _judge(self, seen: Mapping[str, Layer | None]) -> None:
-        """Every rank comes to the same verdict, since `seen` is what they all saw."""
+        """Check the step against the recipe. `seen` covers all ranks, so all reach one verdict."""
         for pattern in self._cast.keep:
             if not any(map(_core.Cast(keep=[pattern]).keeps, seen)):
                 raise InvalidArgument(f'no tensor matches the keep pattern "{pattern}"')

@@ -21,12 +21,12 @@ _CALIBRATED = re.compile(r"(input|output|activation|k|v|kv)_(global_)?scale|(wei
 @dataclass
 class Recipe:
     method: Method
-    model_config: Config | None = None  # The whole config that it was a part of.
+    model_config: Config | None = None  # The model's whole config, if the recipe came from one.
     folder: Path | None = None
     tensors: dict[str, Stored] = field(default_factory=dict)  # Of the folder, if it has weights.
 
     def usual_dtype(self) -> torch.dtype | None:
-        """That of the layers which the rollout model does not quantise, if it is 16 bits wide."""
+        """The dtype of the rollout model's unquantised layers, if that is 16 bits wide."""
         narrow = [
             (math.prod(each.shape), each.dtype)
             for name, each in self.tensors.items()
@@ -64,7 +64,7 @@ def read_recipe(given: object) -> Recipe:
 
 
 def _plain(value: Any) -> object:
-    """What a library's config holds beside JSON's types: enums, dtypes and its own models."""
+    """Make JSON of the other values in a library's config: enums, dtypes and pydantic models."""
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json")
     return getattr(value, "value", str(value))

@@ -24,7 +24,7 @@ def local_part(tensor: Any) -> Any:
 class Rows:
     """`tensor` is a plain matrix, or one rank's run of its elements.
 
-    Of a band that straddles ranks, only the bounds pass between them.
+    If a band straddles ranks, those ranks exchange only the bounds of its blocks.
     """
 
     def __init__(self, name: str, tensor: Any, scheme: Scheme, dtype: torch.dtype) -> None:
@@ -59,7 +59,7 @@ class Rows:
         self._local = self._local.to(self._dtype, copy=True)
 
     def shared_bounds(self) -> dict[str, str]:
-        """What the other ranks need, as text."""
+        """Return, as text, this rank's bounds for each band that it shares with other ranks."""
         bounds = {
             f"{top} {self.name}": self._scheme.bounds(self._padded(top, top + self._scheme.band))
             for top in self._shared_bands
@@ -94,7 +94,7 @@ class Rows:
         return {stem + part: share for part, share in shares.items() if share is not None}
 
     def _runs(self) -> Iterator[tuple[int, int]]:
-        """Whole bands, a few at a time. A shared one comes alone."""
+        """Yield ranges of rows, each of a few whole bands. A shared band is a range of its own."""
         band = self._scheme.band
         most = _ELEMENTS_AT_ONCE_ON_HOST if self._local.is_cpu else _ELEMENTS_AT_ONCE_ON_DEVICE
         step = band * max(1, most // self._shape[1] // band)
@@ -104,14 +104,17 @@ class Rows:
         return zip(sorted(cuts), sorted(cuts)[1:], strict=False)
 
     def _padded(self, top: int, bottom: int) -> torch.Tensor:
-        """These rows of the matrix, with zeros for those of other ranks."""
+        """Return the matrix's rows from `top` to `bottom`, with zeros for other ranks' rows."""
         bottom = min(bottom, self._height)
         own = self._local[max(0, top - self._first) : bottom - self._first].to(self._dtype)
         padding = (0, 0, max(0, self._first - top), max(0, bottom - self._end))
         return torch.nn.functional.pad(own, padding) if any(padding) else own
 
     def _share(self, part: str, pieces: list[torch.Tensor]) -> Any:
-        """A row that stands for several goes to the rank that holds the first of those."""
+        """Return this rank's share of the quantised tensor `part`, or None if it has none.
+
+        A row of `part` that covers several rows of the matrix goes to the rank with the first.
+        """
         if part == "weight_shape":
             return torch.tensor(self._shape, device="cpu") if self._first == 0 else None
         coded = torch.cat(pieces) if len(pieces) > 1 else pieces[0]

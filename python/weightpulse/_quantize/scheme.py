@@ -43,14 +43,17 @@ class Scheme:
     def encode(
         self, rows: torch.Tensor, bounds: torch.Tensor, scale_dtype: torch.dtype | None
     ) -> Tensors:
-        """Return the tensors by the last part of their names. `scale_dtype` is a checkpoint's."""
+        """Quantise `rows`, and return the tensors by the last part of their names.
+
+        `scale_dtype` is the dtype of the scales in the rollout checkpoint, if there is one.
+        """
         below, above = bounds.to(scale_dtype if scale_dtype in FLOATS else rows.dtype)
         scale, zero = calculate_qparams(-below, above, self._weights)
         given = {"weight": rows, "weight_scale": scale, "weight_zero_point": zero}
         return dict(self._compressor.compress(given, self._scheme))
 
     def rows_for_each(self, part: str) -> Fraction:
-        """How many rows that tensor has for each row of the matrix."""
+        """How many rows the quantised tensor `part` has for each row of the matrix."""
         if part == "weight_zero_point" and self._packs_zeros:
             return Fraction(self._weights.num_bits, 32)
         return Fraction(1, 1 if part in ("weight", "weight_packed") else self._height)

@@ -29,7 +29,7 @@ _FOR_EVER = datetime.timedelta(days=3650)
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What a client asks for. Unless it has an `id`, asking again after a failure tries again."""
+    """What a client asks for. A failed request is tried anew if repeated, unless it has an `id`."""
 
     settings: Settings
     sequence: int | None = None
@@ -56,12 +56,14 @@ class _Job:
 
 
 class Agent(TracedModel):
-    """The engine's thread calls `answer`. The work goes to a thread with a group of its own, since
-    a rank that waited on the engine's thread could block another's step, and so itself.
+    """Answers a client's requests. The engine's thread calls `answer`.
+
+    The work runs on another thread, with a process group of its own. A rank that waited on the
+    engine's thread could block another rank's step, and so deadlock.
     """
 
     def __init__(self, module: torch.nn.Module, started_from: str | None, config: Any) -> None:
-        """`started_from` is a folder or a name on the Hub, and `config` that of transformers."""
+        """`started_from` is a folder or a name on the Hub; `config` is the transformers config."""
         super().__init__(module)
         if isinstance(recipe := getattr(config, "quantization_config", None), dict):
             self.stored_as = recipe.get("quant_method")
@@ -83,7 +85,10 @@ class Agent(TracedModel):
         return {}
 
     def answer(self, method: str, request: str) -> Reply:
-        """It never raises, since an engine would then leave the other ranks' replies unread."""
+        """Return the reply. An error is returned too, never raised.
+
+        After an exception, the engine would leave the other ranks' replies unread.
+        """
         try:
             self.check()
             if isinstance(self._failure, UnsupportedFormat):
@@ -103,12 +108,12 @@ class Agent(TracedModel):
             }
 
     def lend_memory(self, is_lent: bool) -> None:
-        """Call it before the engine gives its memory back, and once it has it again."""
+        """Call with True before the engine releases its memory, and with False once it is back."""
         self.devices.suspend(is_lent)
         self._job = None
 
     def place(self, tensors: Listed, started_from: Listed) -> Any:
-        """Tracing swaps the model's attributes about, so it waits for the engine's thread."""
+        """Trace on the engine's thread, since tracing briefly changes the model's attributes."""
         if threading.current_thread() is not self._thread:
             return super().place(tensors, started_from)
         result: Future[Any] = Future()
@@ -161,7 +166,8 @@ class Agent(TracedModel):
             self._ranks = None if is_alone else dist.new_group(backend="gloo", timeout=_FOR_EVER)
             group = Group(self._ranks)
             while True:
-                # A rank may have seen a request that the others never will. All take their latest.
+                # A rank may have seen a request that the others never will, so each takes its
+                # latest.
                 while not self._jobs.empty():
                     job = self._jobs.get()
                 key = repr(dataclasses.replace(job.request, settings={})).encode()
@@ -205,7 +211,8 @@ class Agent(TracedModel):
                 f"version {update.version.sequence} of the server's stream has other weights"
             )
         if update.is_empty:
-            # No pause comes for it, and a serving engine's thread must never wait for other ranks.
+            # An empty update gets no pause, and a serving engine's thread must never wait for other
+            # ranks, so the commit runs here.
             update.commit()
         else:
             job.update = update
@@ -233,7 +240,7 @@ def _settle(future: Future[Result], work: Callable[[], Result]) -> None:
 
 
 def _folder_of(model: str | None) -> Path | None:
-    """None unless the engine's checkpoint is on this host, as safetensors."""
+    """Return the folder of the engine's checkpoint, or None unless it is local safetensors."""
     try:
         config = model and cached_file(model, "config.json", local_files_only=True)
     except (OSError, ValueError):

@@ -17,9 +17,9 @@ class ServerUpdate:
     """How a server reached a version.
 
     Attributes:
-        pause: Seconds from the request to pause until it had resumed.
-        was_complete: It loaded every tensor, and not only the changes.
-        proof: Of its memory after the update.
+        pause: Seconds from the request to pause until the server had resumed.
+        was_complete: The server loaded every tensor, and not only the changes.
+        proof: The proof of the server's memory after the update.
     """
 
     info: Synced
@@ -32,7 +32,7 @@ class Client:
     """Brings the vLLM or SGLang server at `address` to a version of `url`.
 
     Args:
-        url: The stream, as the server's workers reach it. So are the paths in `options`.
+        url: The stream, as the server's workers reach it. Paths in `options` are the workers' too.
         timeout: Seconds for the download, and for each request.
         api_key: Sent with each request as a bearer token.
         options: For each worker's PlacedSubscriber, such as `host_copy`, `trust` and `secret`.

@@ -34,9 +34,11 @@ def _once_each(pairs: list[tuple[str, Any]]) -> Settings:
 
 
 def choose_settings(fixed: Settings, asked: Settings, has_digest: bool) -> Settings:
-    """Fixed settings stand. A request that names its digest may spell its own otherwise.
+    """Return the operator's `fixed` settings if there are any, and else the request's.
 
-    A forger can match a digest, so the protection that a request asks for is never dropped.
+    A request that names its digest may differ from the fixed settings, as by another URL for the
+    same stream. A forger can match a digest, though, so a `trust` or `secret` that a request asks
+    for is never dropped.
     """
     if not fixed:
         return asked

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class WeightsMirror:
-    """`target` is the weights as they were last fitted to the stream."""
+    """Gives the core a worker's memory. `target` is the weights as last fitted to the stream."""
 
     def __init__(self, weights: Model, transform: Transform | None = None) -> None:
         self._module: ModuleTarget | None = None
@@ -63,7 +63,7 @@ class WeightsMirror:
         if not self._module and target is self._given:
             return pass_on
 
-        # This keeps the memory that the update writes to alive.
+        # The closure holds `target`, and so keeps alive the memory that the update writes to.
         def write() -> None:
             if pass_on:
                 pass_on()

@@ -36,8 +36,8 @@ class TensorSpec(NamedTuple):
 class Borrowed:
     """The memory of some weights, kept alive for as long as this object is.
 
-    A source that is not plain row-major memory is copied, where it lies. A target never is: it is
-    refused.
+    A tensor that is not plain row-major memory is copied on its own device, or is refused if it
+    must be `writable`.
     """
 
     def __init__(self, weights: Weights, *, writable: bool) -> None:
@@ -52,14 +52,17 @@ class Borrowed:
         self.join_streams()
 
     def let_go(self) -> bool:
-        """Leave it to the caller to keep the weights alive, if `tensors` needs nothing else."""
+        """Drop the references to the weights, which the caller must then keep alive.
+
+        Returns False, and drops nothing, if `tensors` also needs memory that this object holds.
+        """
         if self._copies or (self._devices and self._devices.holds_memory):
             return False
         self._owners = []
         return True
 
     def join_streams(self) -> None:
-        """Call it before each later use of `tensors`."""
+        """Wait for the devices' current streams. Call this before each later use of `tensors`."""
         if self._devices:
             self._devices.join_streams()
 
@@ -182,7 +185,7 @@ def has_memory(tensor: Any) -> bool:
             and tensor.data_ptr()
             and storage.nbytes()
         )
-    except (RuntimeError, ValueError):  # As subclasses do that wrap other tensors.
+    except (RuntimeError, ValueError):  # Raised by tensor subclasses that wrap other tensors.
         return False
 
 
@@ -221,7 +224,7 @@ def is_on_device(tensor: Any) -> bool:
 
 
 def where_it_lies(tensor: Any) -> Any:
-    """Spare a tensor on a device the copy that would make it contiguous."""
+    """Return a strided tensor on a device as a Placed, so that it needs no contiguous copy."""
     if not (is_torch(tensor) and is_on_device(tensor)) or tensor.is_contiguous():
         return tensor
     if tensor.is_conj() or tensor.is_neg():
@@ -231,7 +234,7 @@ def where_it_lies(tensor: Any) -> Any:
 
 
 def tie_key(tensor: Any) -> object:
-    """Equal for tensors that show the same memory in the same way."""
+    """Return a key that is equal for tensors that view the same memory in the same way."""
     if has_memory(tensor):
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         return view, tensor.is_conj(), tensor.is_neg()
@@ -248,7 +251,7 @@ def tied_groups(weights: Weights) -> list[Weights]:
 
 
 def stored_shape(tensor: Any) -> tuple[int, ...]:
-    """torch counts packed pairs of 4-bit values, and safetensors single ones."""
+    """The shape in safetensors, which counts single 4-bit values where torch counts pairs."""
     shape = tuple(tensor.shape)
     if dtype_name(tensor.dtype) == "float4_e2m1fn_x2":
         return (*shape[:-1], 2 * shape[-1]) if shape else (2,)

@@ -37,7 +37,7 @@ def _packed_shape(info: dict[str, Any]) -> tuple[int, ...]:
 
 
 def torch_dtype_and_shape(info: dict[str, Any]) -> tuple[Any, tuple[int, ...]]:
-    """Those that `positions_and_values` gives a whole tensor."""
+    """The dtype and shape that `positions_and_values` gives a whole tensor in torch."""
     return _flat(bytearray(), info["dtype"], "torch").dtype, _packed_shape(info)
 
 

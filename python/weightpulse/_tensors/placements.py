@@ -61,7 +61,8 @@ class Shard:
 class Placed:
     """A tensor of `shape`, of which these boxes hold all, or one rank's run of elements.
 
-    The boxes lie on one device. They may be cut from the tensor reshaped, and all have that shape.
+    The boxes lie on one device. They may be boxes of a reshaped form of the tensor, and then each
+    box's `shape` is the shape of that form.
     """
 
     shape: Shape

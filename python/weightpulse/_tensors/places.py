@@ -1,6 +1,6 @@
-"""Tells whether tensors still lie where they did.
+"""Tells whether tensors are still at the same addresses.
 
-A large MoE has 100,000, so each question is put to all at once, with no Python code between.
+A large MoE has 100,000 tensors, so each property is read with one `map`, not a Python loop.
 """
 
 import sys
@@ -15,9 +15,9 @@ _size_of = attrgetter("nbytes")
 
 
 def places_of(tensors: list[Any]) -> object:
-    """Equal only while the tensors show the same memory in the same way.
+    """Return a key that stays equal only while the tensors view the same memory in the same way.
 
-    None unless they are all plain tensors of torch, or all of NumPy.
+    Returns None unless all are plain torch tensors, or all are NumPy arrays.
     """
     kinds = set(map(type, tensors))
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
@@ -31,7 +31,7 @@ def places_of(tensors: list[Any]) -> object:
     questions += [plain.data_ptr, plain.stride, plain.get_device, plain.is_neg, plain.is_conj]
     try:
         return _storage_sizes(tensors), [list(map(question, tensors)) for question in questions]
-    except RuntimeError:  # Sparse and nested tensors have no such answers.
+    except RuntimeError:  # Sparse and nested tensors lack some of these properties.
         return None
 
 
@@ -46,7 +46,7 @@ class Addresses:
     def __init__(self, tensors: dict[str, Any] | None = None) -> None:
         numpy = sys.modules.get("numpy")
         self._tensors: dict[str, Any] = {}
-        self._arrays: dict[str, Any] = {}  # Those that own the memory.
+        self._arrays: dict[str, Any] = {}  # The NumPy arrays that own the memory.
         for name, tensor in (tensors or {}).items():
             owner = tensor
             while numpy and isinstance(owner, numpy.ndarray) and tensor.nbytes:

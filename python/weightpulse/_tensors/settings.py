@@ -1,4 +1,4 @@
-"""What a caller has asked for, for all the steps that it will pass."""
+"""A publisher's settings, which hold for all of its steps."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

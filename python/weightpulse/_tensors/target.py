@@ -17,7 +17,7 @@ from weightpulse._tensors.places import Addresses
 class Target:
     """Gives the core the memory of every tensor.
 
-    `read_back` and `stage` are those of the core's Mirror, for a subclass that keeps copies.
+    `read_back` and `stage` implement the core's Mirror, for a subclass that keeps copies.
     """
 
     def __init__(self, weights: Weights, transform: Transform | None = None) -> None:
@@ -35,7 +35,7 @@ class Target:
         self._borrowed.join_streams()
 
     def own_names(self, names: list[str]) -> list[str]:
-        """What the caller calls the tensors that hold these of the stream."""
+        """Translate the stream's `names` into the caller's names for the tensors that hold them."""
         return names
 
     def read_back(self) -> list[str]:

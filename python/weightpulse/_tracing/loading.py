@@ -23,14 +23,14 @@ aten = torch.ops.aten
 
 @dataclass
 class Trace:
-    """What the loader does with each name. One that is in none of these, it ignores."""
+    """What the loader does with each name. The loader ignores a name that is in no field."""
 
     boxes: dict[str, dict[object, tuple[Shape, torch.Tensor]]] = field(default_factory=dict)
     computed: set[str] = field(default_factory=set)
     casts: dict[str, tuple[torch.dtype, torch.dtype]] = field(default_factory=dict)  # From, to.
-    kept: set[str] = field(default_factory=set)  # It holds on to the tensor, or was not tried.
+    kept: set[str] = field(default_factory=set)  # Held on to by the loader, or not tried.
     failed: dict[str, Exception] = field(default_factory=dict)
-    # For each storage of the model, the bytes of each view that is written, and who writes any.
+    # For each storage of the model: the size of each written view, and the names that write to it.
     written: dict[int, dict[object, int]] = field(default_factory=dict)
     writers: dict[int, set[str]] = field(default_factory=dict)
 
@@ -56,7 +56,8 @@ class _Tracer(TorchDispatchMode):
             set, {storage_of(t): {n} for n, t in meta_tensors.items()}
         )
         self._live = {storage_of(each) for each in tensors_in(tensor_tables(module))}
-        # What a storage is a contiguous copy of: the tensor of that name, or a view of another.
+        # For each storage, what it is a contiguous copy of: a checkpoint's tensor, by name, or a
+        # view.
         self._origins: dict[int, tuple[Shape, str | torch.Tensor]] = {
             storage_of(meta): (tuple(meta.shape), name) for name, meta in meta_tensors.items()
         }
@@ -129,7 +130,7 @@ class _Tracer(TorchDispatchMode):
         return self.sources.get(storage_of(tensor), set())
 
     def _place(self, source: torch.Tensor, target: torch.Tensor) -> bool:
-        """Note the boxes of a plain copy. Return False if it is something else."""
+        """Note the boxes of a plain copy. Return False for any other copy."""
         if storage_of(source) not in self._origins or target.is_meta:
             return False
         if not target.numel():
@@ -148,7 +149,7 @@ class _Tracer(TorchDispatchMode):
 
 
 def trace(module: torch.nn.Module, load: Load, meta_tensors: Mapping[str, torch.Tensor]) -> Trace:
-    """`meta_tensors` are meta tensors, in the order of a checkpoint."""
+    """Trace `load` on `meta_tensors`, which are in the order of a checkpoint."""
     tracer = _Tracer(module, meta_tensors)
     found = tracer.trace
 
@@ -172,7 +173,8 @@ def trace(module: torch.nn.Module, load: Load, meta_tensors: Mapping[str, torch.
             # The loader may read ahead, so either of the last two names may be at fault.
             alone = {name: fault for name in consumed[-2:] if (fault := run_loader([name])[1])}
             found.failed |= alone or {consumed[-1]: error}
-            # A failure costs a few calls of the loader, so other layers do not repeat it.
+            # A failure costs a few calls of the loader, so the same tensor of other layers is
+            # skipped.
             kinds = set(map(_without_numbers, found.failed))
             remaining = remaining[len(consumed) :]
             found.kept.update(name for name in remaining if _without_numbers(name) in kinds)
@@ -180,7 +182,8 @@ def trace(module: torch.nn.Module, load: Load, meta_tensors: Mapping[str, torch.
     finally:
         for tensor in backup.restore():
             found.kept |= tracer.sources.get(storage_of(tensor), set())
-    # A loader skips a name that it ties to another, so the stream's two must be equal.
+    # A loader skips a name that it ties to another, so both of the stream's tensors get the same
+    # placements, and must be equal.
     for name, parameter in module.named_parameters(remove_duplicate=False):
         writers = found.writers.get(storage_of(parameter), set())
         if name in meta_tensors and name not in found.boxes and len(writers) == 1:
@@ -188,7 +191,7 @@ def trace(module: torch.nn.Module, load: Load, meta_tensors: Mapping[str, torch.
             if other in found.boxes and meta_tensors[other].shape == meta_tensors[name].shape:
                 found.boxes[name] = found.boxes[other]
                 writers.add(name)
-    # A fused layer has one place for the shapes of all its packed parts, and the last one stays.
+    # A fused layer has one `weight_shape` for all its packed parts, so the last write wins.
     for writers in found.writers.values():
         if len(writers) > 1:
             found.computed.update(name for name in writers if name.endswith(".weight_shape"))

@@ -122,7 +122,7 @@ def trace(tensors: Tensors, convert: Convert) -> Views:
 def _by_numbers(
     meta_tensors: Tensors, wanted: list[str], convert: Convert
 ) -> dict[str, SavedTensor]:
-    """Convert tensors whose elements are their own numbers. Padding shows as 0."""
+    """Find boxes by converting tensors whose elements are numbered from 1. Padding shows as 0."""
     starts, end = {}, 1
     for name, meta in meta_tensors.items():
         starts[name], end = end, end + meta.numel()
@@ -150,7 +150,11 @@ def _by_numbers(
 
 
 def _box_of(memory: str, places: torch.Tensor) -> Box | None:
-    """`places` has a row for memory and one for the wire. Axes are peeled off from the last."""
+    """Return the box that has these elements, or None if no strides describe them.
+
+    `places` has two rows: the elements' positions in memory, and in the checkpoint's tensor. The
+    axes are found from the last to the first.
+    """
     size: list[int] = []
     steps: list[list[int]] = []
     while (count := places.shape[1]) > 1:

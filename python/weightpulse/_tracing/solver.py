@@ -22,7 +22,8 @@ def boxes_of(
 ) -> list[tuple[Shape, torch.Tensor]] | None:
     """Return each box's offset in `shape`, and a view of `target` that is shaped like the box.
 
-    `source` is a view of a contiguous tensor of `shape`. None means that no few boxes will do.
+    `source` is a view of a contiguous tensor of `shape`. Returns None if the copy cannot be
+    described by a few boxes.
     """
     source, target = source.squeeze(), target.squeeze()
     if source.shape != target.shape or 0 in source.stride():
@@ -47,7 +48,10 @@ def boxes_of(
 
 
 def shape_for(sources: list[torch.Tensor], shape: Shape) -> Shape:
-    """Reshape a tensor so that these views of it become few boxes, if their strides nest."""
+    """Return a reshaping of `shape` in which the views `sources` are few boxes.
+
+    If their strides do not nest, `shape` is returned unchanged.
+    """
     used = {step for each in sources for step in each.squeeze().stride() if step}
     pairs = list(itertools.pairwise(sorted({math.prod(shape), 1, *used}, reverse=True)))
     if any(outer % inner for outer, inner in pairs):
@@ -56,7 +60,10 @@ def shape_for(sources: list[torch.Tensor], shape: Shape) -> Shape:
 
 
 def _one_box(axes: list[_Axis], offset: Shape, shape: Shape) -> tuple[list[int], list[int]] | None:
-    """The sizes and target strides, if the axes, innermost first, run along those of `shape`."""
+    """Return the box's sizes and target strides, or None unless `axes` run along `shape`'s.
+
+    `axes` are sorted innermost first.
+    """
     sizes, strides = [1] * len(shape), [1] * len(shape)
     rest = axes[::-1]
     for dim, step in reversed(list(enumerate(row_major(shape)))):

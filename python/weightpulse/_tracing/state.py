@@ -36,7 +36,7 @@ def storages_under(layer: torch.nn.Module) -> set[int]:
 
 
 class AttributeBackup:
-    """Which objects the attributes of the modules and of their tensors name."""
+    """Remembers the attributes of a module tree and of its tensors, so as to restore them."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         tables = tensor_tables(module)
@@ -44,7 +44,7 @@ class AttributeBackup:
         self._tables = [(table, dict(table)) for table in tables]
 
     def restore(self) -> list[torch.Tensor]:
-        """Return the tensors that had been put there since."""
+        """Put the attributes back, and return the tensors that were assigned since the backup."""
         added = [
             each
             for table, before in self._tables

@@ -28,7 +28,10 @@ def _strided(tensor: torch.Tensor, size: Shape, stride: Shape, offset: int) -> t
 
 
 class Box(NamedTuple):
-    """Elements that a tensor in memory and one on the wire share. Both count as row-major."""
+    """Elements that a module's tensor, named `memory`, shares with a checkpoint's tensor.
+
+    Strides and offsets count elements, as if both tensors were row-major.
+    """
 
     memory: str
     size: Shape
@@ -55,7 +58,7 @@ class Box(NamedTuple):
 
 @dataclass
 class SavedTensor:
-    """A tensor on the wire. What no box covers is zero."""
+    """A checkpoint's tensor, made of boxes of a module's. Elements that no box covers are zero."""
 
     shape: Shape
     boxes: list[Box]
@@ -74,7 +77,10 @@ class SavedTensor:
         return SavedTensor(shape, [Box(name, shape, row_major(shape), 0, row_major(shape), 0)])
 
     def placed(self, places: list[tuple[Box, torch.Tensor]]) -> Placed | None:
-        """Return None unless views of the boxes' tensors, all alike, hold each element once."""
+        """Return this tensor as views of the tensors in `places`, which pairs each with its box.
+
+        Returns None unless the views have one dtype and device, and hold each element once.
+        """
         first, views = places[0][1], []
         for box, tensor in places:
             if (tensor.dtype, tensor.device) != (first.dtype, first.device):
@@ -102,7 +108,10 @@ class SavedTensor:
         return Placed(self.shape, first.dtype, shards)
 
     def read(self, get: Callable[[str], torch.Tensor]) -> torch.Tensor:
-        """Return a view of the tensors that `get` gives if there is one, and else a copy."""
+        """Return this tensor: a view of the module's if possible, else a copy.
+
+        `get` looks up a tensor of the module by name.
+        """
         first = get(self.boxes[0].memory)
         if self.is_view and first.shape == self.shape:
             return first
@@ -117,7 +126,10 @@ class SavedTensor:
 
 @dataclass
 class Views:
-    """A tensor in memory that is not among the `shapes` travels as it is, under its own name."""
+    """How a module's tensors become a checkpoint's.
+
+    A module's tensor that is not in `shapes` is published as it is, under its own name.
+    """
 
     shapes: dict[str, Shape] = field(default_factory=dict)
     tied: dict[str, str] = field(default_factory=dict)
@@ -158,7 +170,7 @@ class Views:
         raise CorruptData("the stream's views reach beyond their tensors")
 
     def fits(self, tensors: Mapping[str, Any]) -> bool:
-        """Whether `tensors` has all that the boxes lie in."""
+        """Whether `tensors` has every tensor that the boxes lie in, with the right shape."""
         used = {box.memory for saved in self.saved_tensors.values() for box in saved.boxes}
         return used <= tensors.keys() and all(
             tensors[name].shape == self.shapes[name]
@@ -166,7 +178,7 @@ class Views:
         )
 
     def all_saved(self, tensors: Mapping[str, Any]) -> dict[str, SavedTensor]:
-        """Those that travel as they are too, all in the order of `tensors`."""
+        """Return every tensor of the checkpoint, converted or not, in the order of `tensors`."""
         saved_tensors = {
             name: SavedTensor.whole(name, tuple(tensor.shape))
             for name, tensor in tensors.items()
@@ -183,7 +195,7 @@ class Views:
         } | {name: saved.shape for name, saved in self.saved_tensors.items()}
 
     def owners(self, saved_tensors: Mapping[str, SavedTensor]) -> dict[str, list[str]]:
-        """For each tensor on the wire, those in memory that hold some of it."""
+        """For each tensor of the checkpoint, name the module's tensors that hold some of it."""
         held = {
             name: dict.fromkeys(box.memory for box in saved.boxes)
             for name, saved in saved_tensors.items()

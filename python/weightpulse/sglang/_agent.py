@@ -39,7 +39,8 @@ class SglangAgent(Agent):
     def check(self) -> None:
         if get_exec().moe.enable_eplb:
             raise InvalidArgument("expert load balancing moves weights about; start without it")
-        # A stage passes a request on only once it has dealt with it, so stages cannot meet.
+        # A pipeline stage forwards a request only after handling it, so stages cannot join one
+        # collective.
         if get_parallel().pp_size > 1:
             raise InvalidArgument("with pipeline parallelism, reload a synced folder instead")
         if refusal := self._refusal("weightpulse"):
@@ -117,7 +118,10 @@ class SglangAgent(Agent):
                 layer.quant_method = method
 
     def _lasting_kv_store(self) -> str | None:
-        """SGLang reports any store as cleared, also one whose `clear` does nothing."""
+        """Name the KV store that cannot be cleared, if there is one.
+
+        SGLang reports every store as cleared, even one whose `clear` does nothing.
+        """
         scheduler, memory = self._manager.scheduler, get_memory()
         if memory.enable_flexkv or memory.radix_cache_backend == "flexkv":
             return "FlexKV"
@@ -128,7 +132,11 @@ class SglangAgent(Agent):
 
 
 def _can_be_reloaded(layer: Any, method: Any, parameters: list[torch.nn.Parameter]) -> bool:
-    """A packed layer needs a step that unpacks it, and that step gives no parameter its loader."""
+    """Whether a packed layer can be loaded again.
+
+    The layer needs its own step that unpacks it. That step gives no parameter a `weight_loader`, so
+    each must still have one.
+    """
     restore = getattr(
         type(getattr(layer, "scheme", None) or method), "restore_weights_before_loading", None
     )

@@ -22,7 +22,10 @@ def register() -> None:
 
 
 def _take_request(stock: Any, manager: Any, request: Any) -> Any:
-    """Every other route for weights waits until no request is running. This one returns numbers."""
+    """Take our requests through `get_weights_by_name`, and return the reply as a list of bytes.
+
+    SGLang's other routes for weights wait until no request is running.
+    """
     from sglang.srt.managers.io_struct import GetWeightsByNameReqOutput
 
     method, _, text = request.name.partition(":")

@@ -31,7 +31,8 @@ class Broadcaster:
 
     Args:
         src: The trainer's rank within `group`.
-        dtype: With `keep`, `codec` and `diff_on_device`, as for Publisher. Only the source's count.
+        dtype: With `keep`, `codec` and `diff_on_device`, as for Publisher. Only the source rank's
+            values are used.
     """
 
     def __init__(
@@ -60,8 +61,8 @@ class Broadcaster:
     def broadcast(self, weights: Model) -> Broadcast:
         """Every rank calls this: the source with its weights, the others with those to overwrite.
 
-        Each is a module or a mapping. No rank writes until all have verified the result. A fault on
-        one is raised on all.
+        `weights` is a module or a mapping. No rank writes until all have verified the result. An
+        error on one rank is raised on all.
         """
 
         def send() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Gives the core's Group the bytes of a process group, as uint8, which every backend takes."""
+"""Carries the core's messages over a process group, as uint8, which every backend takes."""
 
 import os
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class Transport:
         return [bytes(each[8:end]) for each, end in zip(received, ends, strict=True)]
 
     def transfer(self, source: int, data: Any, receivers: list[int]) -> None:
-        """Copy the source's `data` over that of the receivers. Other ranks have none."""
+        """Copy the source's `data` over each receiver's. The other ranks pass empty `data`."""
         for start in range(0, len(data), len(self._buffer)):
             host = torch.frombuffer(data[start : start + len(self._buffer)], dtype=torch.uint8)
             chunk = self._buffer[: len(host)]
@@ -64,7 +64,7 @@ class Transport:
                 host.copy_(chunk)
 
     def all_to_all(self, outgoing: Pieces, incoming: Pieces, meet: Callable[[], object]) -> None:
-        """Copy each outgoing tensor to its rank's next incoming one. Both lists go by rank.
+        """Copy each outgoing tensor into its rank's next incoming one. Both are in rank order.
 
         A failure inside the collective cannot be announced, so the ranks `meet` once all is ready.
         """
@@ -78,7 +78,7 @@ class Transport:
             as_integers(tensor).copy_(place)
 
     def _packed(self, pieces: Pieces) -> tuple[torch.Tensor, list[int], list[torch.Tensor]]:
-        """Return a buffer for them, how many of its bytes each rank has, and each one's place."""
+        """Return one buffer for `pieces`, its bytes for each rank, and its view for each piece."""
         sizes = [0] * self._size
         for rank, tensor in pieces:
             sizes[rank] += tensor.nbytes
@@ -111,7 +111,7 @@ class Group:
         )
 
     def together(self, work: Callable[[], Result]) -> Result:
-        """Run `work` on every rank. If it raises anything on any, raise on all."""
+        """Run `work` on every rank. If `work` raises on any rank, all ranks raise."""
         if self.size > 1:
             if os.getpid() != self._process:
                 raise InvalidArgument("a forked child cannot act as one of its parent's ranks")

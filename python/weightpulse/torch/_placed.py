@@ -28,7 +28,7 @@ class PlacedUpdate:
     """A version that is downloaded, decoded and proved, but not yet written.
 
     Attributes:
-        is_empty: The model already holds it, so `commit` needs no pause.
+        is_empty: The model already holds this version, so `commit` needs no pause.
         is_complete: `commit` has the model load every tensor, in place of writing the changes.
     """
 
@@ -40,7 +40,7 @@ class PlacedUpdate:
         self.is_complete: bool = native.is_complete()
 
     def commit(self) -> None:
-        """Write it, on every rank, while the model is not in use.
+        """Write the version. Call this on every rank, while the model is not in use.
 
         Raises Conflict, writing nothing, unless this is the update that was fetched last.
         """
@@ -56,11 +56,12 @@ class PlacedSubscriber:
 
     Args:
         model: Placements, which are taken as they are. Or a module with a `load_weights` method
-            that takes names and tensors: that is traced, and what it shows is used once proved.
+            that takes names and tensors. That method is traced, and each placement that the trace
+            finds is used once it has been proved.
         unused: With placements, the stream's tensors that no rank holds.
         started_from: The checkpoint that the model was loaded from, which spares an anchor.
-        host_copy: As for EngineSubscriber. The relative codec needs one only if a rank holds a
-            part of a tensor.
+        host_copy: As for EngineSubscriber. The relative codec needs a host copy only if a rank
+            holds a part of a tensor.
         name: As for Subscriber. The first rank reports for all.
     """
 
@@ -112,7 +113,7 @@ class PlacedSubscriber:
     ) -> PlacedUpdate | None:
         """As EngineSubscriber.fetch, but a named version always gives an update.
 
-        It reads all of the model, which may stay in use, and the update repairs any damage.
+        The call reads all of the model, which may stay in use, and the update repairs any damage.
         """
         if self._group.size > 1:
             self._group.transport.reserve()

@@ -19,7 +19,7 @@ class OptimizerProfiler(Profiler):
     def __init__(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, **options: Any
     ) -> None:
-        # A warm-up starts from nothing, and leaves the real rate under another key.
+        # A warm-up starts `lr` from zero, and keeps the real rate in `initial_lr`.
         rate = max(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups)
         super().__init__(**{"dtype": "bfloat16", "learning_rate": rate, **options})
         self._model = model
@@ -27,7 +27,8 @@ class OptimizerProfiler(Profiler):
         self._step = 0
         try:
             self.add(model, self._step)
-        except InvalidArgument:  # What cannot be saved or merged can still be measured.
+        # A model that cannot be saved or merged is measured by its state dict.
+        except InvalidArgument:
             self._weights = model.state_dict
             self.add(model.state_dict(), self._step)
         self._hook = optimizer.register_step_post_hook(self._after_step)

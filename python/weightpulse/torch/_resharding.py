@@ -49,7 +49,8 @@ class ShardedRanks(Ranks):
     def reshard(self, given: Iterable[Weights], plan: Plan, is_lasting: bool) -> Iterator[Weights]:
         """Ranks may yield different tensors, so they can meet to trade boxes only at the end.
 
-        Unless the caller's memory `is_lasting`, a run goes on at once, and other boxes are copied.
+        If the caller's memory does not last for the whole step (`is_lasting`), a box that is
+        already a run is yielded at once, and other boxes are copied.
         """
         waiting: dict[str, Any] = {}
         published: dict[str, TensorSpec] = {}
@@ -118,7 +119,10 @@ def _is_boxed(value: object) -> bool:
 
 
 def _own_run(name: str, value: Any) -> dict[str, Any]:
-    """Take this rank's run of a ZeRO-3 parameter or of a DTensor's rows. Others pass unchanged."""
+    """Take this rank's run of a ZeRO-3 parameter, or of a DTensor that is sharded by rows.
+
+    Any other value passes unchanged.
+    """
     if zero.is_stand_in(value):
         return {name: run} if (run := zero.own_run(value)) else {}
     if not isinstance(value, dtensor.DTensor):
@@ -161,7 +165,10 @@ def _checked(shard: object) -> Shard:
 
 
 def _is_run(placed: Placed) -> bool:
-    """As the core decides it: one run of elements, which for a matrix is whole rows."""
+    """Whether `placed` is one run of elements, which for a matrix means whole rows.
+
+    This must agree with `is_run` in the core's resharding.cc.
+    """
     if len(placed.boxes) != 1:
         return False
     size = tuple(placed.boxes[0].tensor.shape)
@@ -190,7 +197,7 @@ def _part(tensor: torch.Tensor, offset: list[int], shape: list[int]) -> torch.Te
 def _redistributed(group: Group, tensors: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Have torch shard by rows the DTensors that are no plain boxes, such as partial sums.
 
-    Each goes only once it is sure that every rank of its mesh will join the collective.
+    A tensor is redistributed only once every rank of its mesh is sure to join the collective.
     """
     own = {
         name: [tuple(t.shape), str(t.placements), t.device_mesh.mesh.flatten().tolist()]
@@ -215,5 +222,5 @@ def _redistributed(group: Group, tensors: dict[str, Any]) -> Iterator[tuple[str,
                 tensor.device_mesh,
                 dtensor.Shard(0) if tensor.ndim else dtensor.Replicate(),
             )
-            # Its shard may be a view of all that was gathered.
+            # The new shard may be a view of the whole gathered tensor, which the clone frees.
             yield name, tensor.redistribute(mesh, [by_rows] * mesh.ndim).clone()

@@ -27,12 +27,13 @@ class ShardedPublisher(Publisher):
 
     Each rank snapshots, compares and uploads only its own shards, and replicas are sent once.
     Readers cannot tell how the weights were sharded. A fault on one rank is raised on all.
-    All get the same answers, but `backlog` involves no other rank, and only rank 0's is current.
+    All ranks get the same results, except from `backlog`: that property asks no other rank, and is
+    current only on rank 0.
     Call `close`, or the last step may not arrive; rank 0 then exits with status 1.
 
     Args:
-        keep_every_step: Makes `publish` wait for the upload of the step before. Otherwise it goes
-            on, and steps that pile up become one patch.
+        keep_every_step: Makes `publish` wait for the upload of the step before. With False,
+            `publish` returns, and steps that pile up become one patch.
         check_replicas: Compares replicas by checksum at every step, and not only at the first
             and at anchors. Any that differ raise BaseMismatch. A module's buffers may differ.
     """

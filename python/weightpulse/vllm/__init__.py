@@ -15,7 +15,7 @@ __all__ = ["Client", "ServerUpdate", "TrainerInitInfo", "WorkerExtension"]
 
 
 def __getattr__(name: str) -> Any:
-    """This one name needs vLLM, and registers the trainer's side of the backend with it."""
+    """Import TrainerInitInfo on demand: it needs vLLM, and registers the trainer's backend."""
     if name != "TrainerInitInfo":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from weightpulse.vllm._trainer import TrainerInitInfo

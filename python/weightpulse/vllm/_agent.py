@@ -82,7 +82,7 @@ class VllmAgent(Agent):
 
     def post_processors(self) -> Iterator[tuple[Any, Any]]:
         for _, layer in vars(self.module).get("_ckpt_modules") or self.module.named_modules():
-            # A LoRA wrapper only passes on that of its base layer.
+            # A LoRA wrapper only forwards the `quant_method` of its base layer.
             method = getattr(layer, "quant_method", None)
             if isinstance(method, QuantizeMethodBase) and not hasattr(layer, "base_layer"):
                 yield layer, method
@@ -92,7 +92,7 @@ class VllmAgent(Agent):
         return self.module.modules()
 
     def is_derived(self, layer: torch.nn.Module, name: str) -> bool:
-        """vLLM records the parameters that each layer was built with, except for those it skips."""
+        """vLLM records the parameters that each layer was built with, unless it skips them."""
         is_skipped = type(layer).__name__ in meta.SKIP_MODULES or name in meta.SKIP_TENSORS
         if is_skipped or getattr(layer, "_skip_layerwise_reload", False):
             return False
@@ -127,7 +127,7 @@ class VllmAgent(Agent):
 
 
 def _check_can_be_cleared(connector: Any) -> None:
-    """vLLM takes a connector that has no reset for one that was reset."""
+    """Refuse a KV connector that has no `reset_cache`, which vLLM would report as reset."""
     kind = type(connector)
     if (
         kind.reset_cache is KVConnectorBase_V1.reset_cache

@@ -1,7 +1,7 @@
 """The backend that --weight-transfer-config '{"backend": "weightpulse"}' picks.
 
-It gives the workers the extension's methods, since vLLM's routes for backends return nothing.
-Those routes work too, but the workers do not serve during the download.
+The backend gives the workers WorkerExtension's methods, since vLLM's routes for backends return
+nothing. Those routes work too, but the workers then do not serve during the download.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _INITIALISE = Worker.init_weight_transfer_engine
 
 
 def _initialise(worker: Any, init_info: dict[str, Any]) -> None:
-    """vLLM does not tell a backend whose it is."""
+    """Give the backend its worker, which vLLM does not pass to it."""
     worker.weight_transfer_engine.worker = worker
     _INITIALISE(worker, init_info)
 
@@ -42,7 +42,7 @@ class UpdateInfo(base.WeightTransferUpdateInfo):  # type: ignore[misc]
 
 
 class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
-    """Only initialising needs no pause, so that is repeated to download each version."""
+    """Downloads each version in `init_transfer_engine`, the only call that needs no pause."""
 
     init_info_cls = InitInfo
     update_info_cls = UpdateInfo
@@ -63,10 +63,10 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
             self._client().prefetch(*_arguments(init_info))
 
     def start_weight_update(self) -> None:
-        """Changes must stay outside vLLM's reload, so that starts only where it is needed."""
+        """Do nothing: changes must bypass vLLM's reload, so the agent starts one only if needed."""
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        """The commit has waited for the device, if there is one."""
+        """Skip vLLM's wait for the device, since the commit has already waited."""
         self.receive_weights(self.parse_update_info(update_info))
 
     def receive_weights(self, update_info: UpdateInfo) -> None:

@@ -30,7 +30,8 @@ class TrainerInitInfo(base.TrainerInitInfo):  # type: ignore[misc]
         url: The stream.
         options: Keywords for ShardedPublisher. The codec is "absolute" unless `worker` has a
             "host_copy".
-        worker: Keywords for each worker's PlacedSubscriber, and "url" if they read from another.
+        worker: Keywords for each worker's PlacedSubscriber, with a "url" if the workers read the
+            stream from another URL.
     """
 
     backend: ClassVar[str] = "weightpulse"
