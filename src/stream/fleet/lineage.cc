@@ -34,7 +34,7 @@ Standing judge_report(const Report& report, const Lineage* lineage) {
   return standing;
 }
 
-/// A worker that has ended gives way to any that is running, or that ended later.
+/// Drops the workers that have ended. If all have ended, keeps the worker that ended last.
 void drop_replaced(std::vector<const Report*>& namesakes) {
   const Report* last = std::ranges::max(namesakes, {}, &Report::made);
   std::erase_if(namesakes, [](const Report* report) { return report->has_ended; });

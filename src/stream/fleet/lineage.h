@@ -6,7 +6,7 @@
 
 namespace weightpulse {
 
-/// How a report names a digest. Reports are not encrypted, so with a secret it is a keyed hash.
+/// A digest as a report gives it. Reports are not encrypted, so with a secret this is a keyed hash.
 std::string reported_digest(const Keyring& keyring, const Digest& digest);
 
 /// The records of those `sequences` that the store can still give, in the same order.
@@ -14,13 +14,13 @@ std::vector<Record> read_kept_records(const StreamContext& context, const std::s
                                       const std::vector<uint64_t>& sequences);
 
 /// The versions against which reports are checked. A sequence number alone proves nothing, since a
-/// store that is rolled back gives it out again.
+/// store that is rolled back gives the number out again.
 struct Lineage {
-  /// It knows only the digest of `head`.
+  /// A new lineage knows only the digest of `head`.
   Lineage(const Keyring& keyring, const Record& head);
 
-  /// Adds the digests that it lacks for `reports`, of the versions from `first` to `last` that the
-  /// store still has.
+  /// Reads the missing digests that `reports` call for, among the versions from `first` to `last`
+  /// that the store still has.
   void read_digests(const StreamContext& context, const std::vector<Report>& reports,
                     uint64_t first = 1, uint64_t last = UINT64_MAX);
 
@@ -29,17 +29,18 @@ struct Lineage {
   std::map<uint64_t, std::string> digests;  ///< By sequence number, as reports name them.
 };
 
-/// What the reports under one name come to.
+/// The verdict on the reports under one worker name.
 struct Standing {
   WorkerStatus worker;
-  /// Its sequence number, if its digest is known to be that version's. Otherwise 0.
+  /// The worker's sequence number, if its reported digest is that version's. Otherwise 0.
   uint64_t proved = 0;
-  /// Why it may count for less than a worker has reported. The worker's `error` starts with this.
+  /// Why the worker may count for less than it has reported. `worker.error` starts with this text.
   std::string doubt = {};
 };
 
-/// One for each name, in natural order. Workers that share a name count as the one that is furthest
-/// behind. With no `lineage`, nothing is proved, and lags count from the furthest worker.
+/// A Standing for each name, in natural order. Workers that share a name count as the one that is
+/// furthest behind. With no `lineage`, nothing is proved, and lags count from the most advanced
+/// worker.
 std::vector<Standing> judge_reports(const std::vector<Report>& reports, const Lineage* lineage);
 std::vector<WorkerStatus> workers_of(const std::vector<Standing>& standings);
 

@@ -50,7 +50,7 @@ std::vector<Standing> ReportChecker::judge(const std::vector<Report>& reports, c
 void ReportChecker::check_stream_is_own(const std::optional<Record>& last,
                                         const std::optional<Record>& head) const {
   const bool is_set_back = last && (!head || head->version.sequence < last->version.sequence);
-  // A late write can set the head back too, but that leaves the newer records in place.
+  // A late write can set the head back too, but unlike a wipe it leaves the newer records in place.
   const bool has_lost_versions =
       is_set_back && highest_listed(context_, key_names::kVersions) < last->version.sequence;
   if (has_lost_versions || (last && head && head->stream != last->stream)) throw_wiped(context_);
@@ -71,13 +71,13 @@ bool ReportChecker::have_reached(uint64_t sequence, std::optional<uint64_t> coun
   const std::optional<Record> last = last_commit();
   const std::optional<Record> head = stored_head();
   check_stream_is_own(last, head);
-  // Until its commit is confirmed, the number may belong to an earlier step that seemed to fail.
+  // Until the commit is confirmed, `sequence` may belong to an earlier step that seemed to fail.
   if (!last || last->version.sequence < sequence) return false;
 
   const std::vector<Standing> standings = judge(reports, newest_of(*last, head), sequence);
   const auto is_current = [&](const Standing& each) { return each.proved >= sequence; };
   const auto current = static_cast<uint64_t>(std::ranges::count_if(standings, is_current));
-  // A worker that did not fit may have the name of one that did.
+  // A worker that did not fit in a full registry may share its name with a worker that did.
   const bool has_all = std::ranges::none_of(reports, &Report::is_overflow);
   if (has_all && current >= count.value_or(std::max<size_t>(1, standings.size()))) return true;
 

@@ -8,11 +8,11 @@ namespace weightpulse {
 /// by now. It also tidies expired reports away. Threads may share it.
 class ReportChecker {
  public:
-  /// `writer` is what the publisher's records have in that field.
+  /// `writer` is the publisher's id, as in Record::writer.
   ReportChecker(const StreamContext& context, std::string writer)
       : context_(context), writer_(std::move(writer)), doubts_(context.logger()) {}
 
-  /// Takes the head that the publisher found at its start, and then each of its commits.
+  /// Call with the head that the publisher found at its start, and then with each of its commits.
   void note_commit(const Record& record);
 
   /// Empty if nothing has been published.
@@ -30,16 +30,16 @@ class ReportChecker {
   /// `last` must have been taken before `head` was read.
   void check_stream_is_own(const std::optional<Record>& last,
                            const std::optional<Record>& head) const;
-  /// The publisher's newest record. That is `head` if a commit has landed but is not yet noted.
+  /// The publisher's newest record: `last`, or `head` if a commit has landed but is not yet noted.
   Record newest_of(const Record& last, const std::optional<Record>& head) const;
 
   const StreamContext& context_;
   const std::string writer_;
   OutageLog doubts_;
 
-  mutable BriefMutex mutex_;  ///< Guards the rest.
+  mutable BriefMutex mutex_;  ///< Guards the members below.
   std::optional<Record> last_;
-  /// Of the recent commits, whose records a prune may delete while workers still hold them.
+  /// The digests of recent commits, whose records a prune may delete while workers still hold them.
   std::map<uint64_t, Digest> digests_;
 };
 

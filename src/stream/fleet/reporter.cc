@@ -13,7 +13,7 @@ namespace {
 
 constexpr HeartbeatSender::Pace kWorkerPace = {Seconds(0.02), Seconds(10)};
 
-/// It starts with a count, so that a simulated run lists its reports in the same order each time.
+/// An id starts with a counter, so that a simulated run always lists its reports in one order.
 std::string new_worker_id() {
   static std::atomic<uint8_t> count = 0;
   Bytes id = random_bytes(kWorkerIdBytes);
@@ -21,8 +21,8 @@ std::string new_worker_id() {
   return to_hex(id);
 }
 
-/// Machines that were cloned share their host name. Containers on one machine share its boot, and
-/// may share its name, but each has its own mounts.
+/// Identifies the machine by host name, boot id and mount namespace. Cloned machines share a host
+/// name. Containers on one machine share its boot id and maybe its name, but not their mounts.
 std::string describe_machine() {
   std::array<char, 256> host = {};
   ::gethostname(host.data(), host.size() - 1);
@@ -56,7 +56,7 @@ void Reporter::stand_for(const std::filesystem::path& path) {
   // A relative path would otherwise stay relative until the folder exists.
   const std::filesystem::path real =
       std::filesystem::weakly_canonical(std::filesystem::absolute(path, failure), failure);
-  // Without the last slash, a folder would be spelled in two ways.
+  // Always end the path with a slash, or a folder would have two spellings.
   const Sha256 hash = sha256(as_bytes(concat(describe_machine(), (failure ? path : real) / "")));
   report_.id = to_hex(ByteView(hash).first(kWorkerIdBytes));
   is_on_disk_ = true;
@@ -116,7 +116,7 @@ void Reporter::watch(const std::function<void()>& work) {
       is_news = std::exchange(report_.worker.error, text) != text;
       return is_news;
     });
-    // The error may end the process, and it is what an operator most needs to see.
+    // Wait for the report to go out: the error may end the process, and an operator needs it.
     constexpr Seconds kLongestWait{0.25};
     if (is_news && error.kind() != ErrorKind::kStoreError) heartbeats_->await_sent(kLongestWait);
     throw;

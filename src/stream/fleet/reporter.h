@@ -6,18 +6,18 @@
 
 namespace weightpulse {
 
-/// What one worker says of itself. With no name, it does nothing. Threads may share it.
-/// A forked child that goes on to fetch is another worker with the same name.
+/// Sends one worker's reports, or does nothing if the worker has no name. Threads may share it. A
+/// forked child that goes on to fetch is another worker with the same name.
 class Reporter {
  public:
   /// Throws InvalidArgument for a bad name.
   Reporter(const std::shared_ptr<Store>& store, const SubscriberOptions& options);
 
-  /// Before any report. The weights at `path` outlive this process, so every sync of that path on
-  /// this machine is one worker, and none of them ends it.
+  /// Call before any report. The weights at `path` outlive this process, so every sync of that path
+  /// on one machine reports as the same worker, and no sync reports that the worker has ended.
   void stand_for(const std::filesystem::path& path);
-  /// Until a stream has been seen, nothing is sent: it would create a mistyped folder.
-  /// `head_time` is that of the newest version, by the trainer's clock.
+  /// Nothing is sent until a stream has been seen, since a report would create a mistyped folder.
+  /// `head_time` is the time of the newest version, by the trainer's clock.
   void note_stream_seen(double head_time);
   /// `digest` is as `reported_digest` gives it.
   void note_version(const std::string& stream, uint64_t sequence, const std::string& digest,
@@ -35,10 +35,10 @@ class Reporter {
   void post(WorkerRegistry& registry);
 
   const bool is_secret_;
-  // The heartbeats guards the next three.
+  // The mutex of `heartbeats_` guards the next three members.
   Report report_;
   bool is_on_disk_ = false;
-  int process_ = 0;  ///< That which made the last report.
+  int process_ = 0;  ///< The id of the process that made the last report.
   std::optional<HeartbeatSender> heartbeats_;
 };
 

@@ -5,7 +5,7 @@
 
 namespace weightpulse {
 
-/// All of a status but its workers.
+/// The stream's status, without its workers.
 StreamStatus describe_head(const StreamContext& context, const Record& head);
 
 }  // namespace weightpulse

@@ -75,11 +75,11 @@ std::string shortened(std::string_view text, size_t limit) {
   return start;
 }
 
-/// Empty if the key is not for reports. A key that cannot be read gives a placeholder, since it may
-/// be that of a worker that is behind.
+/// Empty if the key is not for reports. A key that cannot be read gives a placeholder, since the
+/// key may belong to a worker that is behind.
 std::optional<WorkerRegistry> read_key(Store& store, const std::string& key) {
   const bool is_from_server = key == kAllReportsKey;
-  // A server passes this on to its readers, so it has none of the store's own words or paths.
+  // A server passes `cause` on to its readers, so it must not quote the store's messages or paths.
   std::string cause = "it is forbidden, or has just been deleted";
   try {
     if (const std::optional<Bytes> bytes = store.get(key, {.length = kMaxRegistryBytes}))
@@ -98,7 +98,7 @@ std::optional<WorkerRegistry> read_key(Store& store, const std::string& key) {
   return registry;
 }
 
-/// A report that lands just before this is lost, and is sent again with the next heartbeat.
+/// A report that lands just before the deletion is lost, and is sent again with the next heartbeat.
 void tidy_away(Store& store, const std::string& key) {
   try {
     store.remove(key);
@@ -177,7 +177,7 @@ std::vector<Report> WorkerRegistry::reports() const {
   std::vector<Report> current;
   if (overflow_ && !has_expired(*overflow_, now)) current.push_back(*overflow_);
   for (const auto& [key, report] : reports_) {
-    // Readers refuse any more, so the placeholder takes the place of one worker.
+    // Readers refuse more than kMaxWorkers reports, so the placeholder displaces one worker.
     if (current.size() < kMaxWorkers && !has_expired(report, now)) current.push_back(report);
   }
   return current;

@@ -15,21 +15,22 @@ inline constexpr size_t kMaxRegistryBytes = 6 << 20;
 
 struct Report {
   WorkerStatus worker;
-  std::string stream;  ///< Empty if it holds no version.
-  double made = 0;     ///< By the worker's clock, which orders its reports.
-  double heard = 0;    ///< By our clock, which makes them expire.
+  std::string stream;  ///< Empty if the worker holds no version.
+  /// When the report was made, by the worker's clock. Orders that worker's reports.
+  double made = 0;
+  double heard = 0;  ///< When the report was heard, by the local clock. Decides when it expires.
   /// Tells apart the workers that have one name.
   std::string id = {};
-  /// Of the version, as `reported_digest` gives it. An older worker or relay leaves it out.
+  /// The version's digest, as `reported_digest` gives it. An older worker or relay leaves it out.
   std::string digest = {};
   /// The worker has stopped, so another may take its name at once.
   bool has_ended = false;
 
-  /// A report that takes the place of some that are missing. It holds no version, so every reader
-  /// sees a worker that is behind.
+  /// A report that stands in for missing reports. It holds no version, so every reader sees a
+  /// worker that is behind.
   static Report placeholder(std::string_view name, std::string_view why);
   bool is_placeholder() const;
-  /// Whether it is the placeholder for the workers that did not fit on a registry.
+  /// Whether this report is the placeholder for the workers that did not fit in a registry.
   bool is_overflow() const;
 };
 
@@ -40,8 +41,8 @@ std::string as_worker_error(std::string_view message);
 /// The newest report of each worker, until it expires.
 class WorkerRegistry {
  public:
-  /// Returns whether it says more than that the worker is still there. A full registry keeps one
-  /// placeholder for all the workers that do not fit.
+  /// Returns whether `report` says more than that the worker is still there. A full registry keeps
+  /// one placeholder for all the workers that do not fit.
   bool add(const Report& report);
   bool add(const WorkerRegistry& other);
   void expire();
@@ -49,10 +50,10 @@ class WorkerRegistry {
   /// The reports that have not expired.
   std::vector<Report> reports() const;
 
-  /// All times are written as by a clock that is `lead` ahead of this machine's.
+  /// The times for expiry are written as if the local clock were `lead` ahead.
   Bytes encode(Seconds lead = {}) const;
-  /// If it `was_just_sent`, the sender's clock may be wrong without harm. Otherwise a report that
-  /// is dated ahead counts as heard just now. Throws CorruptData.
+  /// With `was_just_sent`, times are shifted to the local clock, so the sender's may be wrong.
+  /// Otherwise a report that is dated ahead counts as heard just now. Throws CorruptData.
   static WorkerRegistry decode(ByteView bytes, bool was_just_sent);
 
  private:
@@ -62,8 +63,8 @@ class WorkerRegistry {
   std::optional<Report> overflow_;
 };
 
-/// All the reports in a store, with a placeholder for each key that cannot be read. It `tidies`
-/// away keys that hold only expired reports.
+/// All the reports in a store, with a placeholder for each key that cannot be read. With `tidies`,
+/// deletes the keys that hold only expired reports.
 WorkerRegistry read_registry(Store& store, bool tidies = false);
 
 }  // namespace weightpulse

@@ -127,8 +127,8 @@ Attachment attach(const StreamContext& context, ByteView content,
   if (is_same) {
     const ObjectRef& lost = previous->object;
     context.warn(context.label(lost.key) + " is missing or damaged; storing it again");
-    // Under its old key it mends the earlier versions too. Another zstd may give other bytes, and
-    // those must not be stored with the old salt.
+    // Storing the attachment under its old key repairs the earlier versions too. Another release of
+    // zstd may give other bytes, which must not be stored with the old salt.
     const uint64_t number = *key_names::number_of(lost.key);
     if (const Upload again = upload_with(lost.salt); again.ref(number).key == lost.key)
       return {again.send(context.store(), number), hash};

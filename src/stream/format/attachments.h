@@ -17,12 +17,13 @@ struct FolderFiles {
 
 Bytes encode_attachment(const Schema& schema);
 Bytes encode_attachment(const FolderFiles& files);
-/// Empty if readers would refuse its names or its size.
+/// Empty if readers would refuse the plan's file names or its size.
 std::optional<Bytes> encode_attachment(const FilePlan& plan);
 Schema decode_schema(ByteView content);
 
 /// Stores `content` for version `sequence`, unless `previous` already holds it. If the store has
-/// lost that, it is stored again. Only a `thorough` call reads it all, and so notices damage.
+/// lost `previous`, the content is stored again. Only a `thorough` call downloads all of
+/// `previous`, and so notices damage.
 Attachment attach(const StreamContext& context, ByteView content,
                   const std::optional<Attachment>& previous, uint64_t sequence,
                   bool thorough = false);
@@ -30,13 +31,13 @@ Attachment attach(const StreamContext& context, ByteView content,
 Buffer<uint8_t> read_attachment(const StreamContext& context, const Attachment& attachment);
 
 Schema read_schema(const StreamContext& context, const Record& record);
-/// Refuses any name that would not have been sent, so nothing can land outside the folder.
+/// Refuses any file name that a publisher would not send, so nothing can land outside the folder.
 FolderFiles read_folder_files(const StreamContext& context, const Record& record);
-/// The same for a record that has `headers`.
+/// The layout of the published files, with names checked likewise. `record` must have `headers`.
 FilePlan read_file_plan(const StreamContext& context, const Record& record);
 
 bool is_schema_of(const Record& record, const Schema& schema);
-/// Throws SchemaMismatch unless `schema` is that of `record`. Downloads nothing if it is.
+/// Throws SchemaMismatch unless `record` has `schema`. Downloads nothing if they match.
 void check_stream_schema(const StreamContext& context, const Record& record, const Schema& schema);
 
 }  // namespace weightpulse

@@ -36,7 +36,8 @@ void Background::finish() {
 
 void Background::stop() {
   std::unique_lock lock(mutex_);
-  // Another thread may be in `finish`, and the next must not start before this one has ended.
+  // Keep `left_` set: another thread may be in `finish`, and the next step must not start before
+  // this step has ended.
   const std::shared_ptr<Task> task = left_;
   lock.unlock();
   if (task) task->stop();

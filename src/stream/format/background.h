@@ -7,19 +7,19 @@
 
 namespace weightpulse {
 
-/// Thrown by an InterruptScope to stop waiting for a store, without ending what is being read.
+/// Thrown by an InterruptScope to stop waiting for a store, while the download itself goes on.
 struct GaveUp : std::exception {};
 
-/// Runs one reader's downloads on a thread of their own, so that their caller can give up on a
-/// store that is unavailable while they go on.
+/// Runs one reader's downloads on a thread of their own, so that the caller can give up on a store
+/// that is unavailable while the downloads go on.
 class Background {
  public:
-  /// While it is off, steps run on the caller's thread.
+  /// Turns the thread on or off. While it is off, steps run on the caller's thread.
   void turn(bool on) { is_on_ = on; }
 
-  /// Returns what `step` does. If the wait is interrupted, `step` is left behind, so it must own
-  /// what it uses. It is then cancelled, unless the caller merely GaveUp. Any `meanwhile` runs
-  /// on the caller's thread, as the first part of the wait.
+  /// Returns the result of `step`. If the wait is interrupted, `step` is left running, so it must
+  /// own what it uses. `step` is then cancelled, unless the interrupt was GaveUp. `meanwhile`, if
+  /// given, runs on the caller's thread as the first part of the wait.
   template <typename Step>
   std::invoke_result_t<Step> run(Step step, const std::function<void()>& meanwhile = {}) {
     if (!is_on_ && !meanwhile) return step();
@@ -28,9 +28,9 @@ class Background {
     return std::move(**result);
   }
 
-  /// Waits for a step that was left behind. What came of it is ignored.
+  /// Waits for any step that `run` left running, and ignores its result.
   void finish();
-  /// Ends such a step.
+  /// Stops any step that `run` left running.
   void stop();
 
  private:

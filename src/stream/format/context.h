@@ -8,7 +8,7 @@
 
 namespace weightpulse {
 
-/// Whether the stored bytes are missing, damaged or forged, so that others may serve instead.
+/// Whether the stored bytes are missing, damaged or forged, so that another route may still work.
 bool is_bad_data(const Error& error);
 
 /// What every operation on a stream needs: its store, the keyring and the caller's options.
@@ -21,7 +21,7 @@ class StreamContext {
   Background& background() const { return background_; }
   const Keyring& keyring() const { return keyring_; }
   const Execution& execution() const { return options_.execution; }
-  /// The only stream to accept, unless it is empty.
+  /// The id of the only stream to accept. If empty, any stream is accepted.
   const std::string& required_id() const { return options_.stream_id; }
   void warn(const std::string& message) const;
   const Warn& logger() const { return options_.warn; }

@@ -15,10 +15,10 @@ constexpr size_t kHashDigits = 2 * sizeof(Sha256);
 
 uint64_t chunk_count(const ObjectRef& object) { return divide_up(object.size, kChunkBytes); }
 
-/// The bytes of `range`, which must be as long as it says and have this hash.
+/// Gets the bytes of `range`, which must have the range's full length and the SHA-256 `hash`.
 Bytes get_checked(const StreamContext& context, const std::string& key, ReadOptions range,
                   std::string_view hash) {
-  // A cache may hold a bad copy or a stale "not found", so the second try goes past it.
+  // A cache may hold a bad copy or a stale "not found", so the second try bypasses caches.
   for (range.immutable = true;; range.immutable = false) {
     std::optional<Bytes> bytes = context.store().get(key, range);
     if (bytes && bytes->size() == range.length && to_hex(sha256(*bytes)) == hash)
@@ -30,13 +30,13 @@ Bytes get_checked(const StreamContext& context, const std::string& key, ReadOpti
   }
 }
 
-/// One object's share of a download.
+/// The download of one object.
 class Fetch {
  public:
   Fetch(const StreamContext& context, const ObjectRef& object, DownloadArea& area)
       : context_(context), object_(object), place_(area.place_of(object)) {}
 
-  /// The plain bytes of a whole chunk.
+  /// How many plain bytes a whole chunk holds.
   uint64_t unit() const { return kChunkBytes - tag_bytes(object_.salt); }
   /// All the plain bytes, as far as they have been fetched.
   Slice plain() const { return {place_.spool, place_.bytes, plain_size(object_)}; }
@@ -49,7 +49,7 @@ class Fetch {
                   : to_hex(get_checked(context_, object_.keys().back(), list, named));
   }
 
-  /// Returns its size.
+  /// Returns the chunk's stored size.
   uint64_t fetch_chunk(uint64_t chunk) {
     const uint64_t offset = chunk * kChunkBytes;
     const ReadOptions range = {.offset = offset,
@@ -71,7 +71,7 @@ class Fetch {
     throw TrustError(context_.label(object_.key) + " does not decrypt");
   }
 
-  /// A chunk that came earlier, as the store has it.
+  /// A chunk that was downloaded earlier, encrypted again if the store has it encrypted.
   Bytes as_stored(uint64_t chunk) const {
     Bytes kept = read_range(plain(), {chunk * unit(), unit()});
     if (object_.salt.empty()) return kept;
@@ -83,7 +83,7 @@ class Fetch {
   const StreamContext& context_;
   ObjectRef object_;
   DownloadArea::Place place_;
-  std::string hashes_;  ///< In hex.
+  std::string hashes_;  ///< The SHA-256 of each chunk, in hex.
 };
 
 class LazyObject final : public Blob {
@@ -141,7 +141,7 @@ std::vector<Downloaded> download(const StreamContext& context, std::span<const O
                                  DownloadArea& area) {
   std::vector<Fetch> fetches;
   uint64_t total = 0;
-  // The first chunk of each object, counting through them all.
+  // The number of each object's first chunk, when the chunks of all objects are numbered in a row.
   std::vector<uint64_t> firsts = {0};
   for (const ObjectRef& object : objects) {
     fetches.emplace_back(context, object, area);

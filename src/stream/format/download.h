@@ -18,11 +18,11 @@ struct Downloaded {
 /// missing or damaged object does not stop the others; a failing store throws.
 std::vector<Downloaded> download(const StreamContext& context, std::span<const ObjectRef> objects,
                                  DownloadArea& area);
-/// One object. Throws its fault.
+/// Downloads one object, and throws if it is missing or damaged.
 std::shared_ptr<const Blob> download(const StreamContext& context, const ObjectRef& object);
 
-/// A chunk is fetched only when it is first read, and faults are thrown then. `fetched` counts the
-/// bytes. `context` must outlive the results.
+/// As `download`, but a chunk is fetched only when first read, and any fault is thrown by that
+/// read. `fetched` counts the downloaded bytes. `context` must outlive the results.
 std::vector<Downloaded> download_lazily(const StreamContext& context,
                                         std::span<const ObjectRef> objects, DownloadArea& area,
                                         const std::shared_ptr<std::atomic<uint64_t>>& fetched);

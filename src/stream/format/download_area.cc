@@ -23,7 +23,7 @@ bool DownloadArea::Place::is_marked(uint64_t chunk) const {
 
 void DownloadArea::Place::mark(uint64_t chunk) const { spool->write(marks + chunk, Bytes{1}); }
 
-/// Takes over the file, as far as it makes sense.
+/// Locks the file, and adopts its entries up to the first malformed one.
 void DownloadArea::open_file() {
   create_folders(folder_);
   File file = File::open_private(path());
@@ -78,7 +78,7 @@ DownloadArea::Place DownloadArea::place_of(const ObjectRef& object) {
     store(&header[kKeyBytes], object.size);
     const uint64_t start = spool_->size();
     spool_->grow(header.size() + object.size);
-    // A file then has its whole length, so that no read falls short.
+    // Writing the last byte gives a file its whole length, so that no read falls short.
     spool_->write(spool_->size() - 1, Bytes(1));
     spool_->write(start, header);
     entries_[object.key] = {object.size, start + kHeaderBytes};

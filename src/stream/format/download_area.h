@@ -8,10 +8,10 @@
 
 namespace weightpulse {
 
-/// Where objects lie while they are downloaded, so that a later try finds the chunks that came.
-/// Nothing in it is trusted: a chunk's mark only says that it is worth checking.
+/// Holds objects while they are downloaded, so that a later try finds the chunks that arrived.
+/// Nothing in the area is trusted: a chunk's mark only says that the chunk is worth checking.
 ///
-/// For each object it holds the key, the size, a mark for each chunk, and then the plain bytes.
+/// For each object the area holds the key, the size, a mark for each chunk, and the plain bytes.
 class DownloadArea {
  public:
   struct Place {
@@ -23,20 +23,20 @@ class DownloadArea {
     void mark(uint64_t chunk) const;
   };
 
-  /// With a `folder`, anything more than one chunk goes to a file there, which outlives the
-  /// process. Whoever finds that file in use does without it.
+  /// With a `folder`, a download of more than one chunk goes to a file there, which outlives the
+  /// process. An area that finds the file in use by another works without it.
   explicit DownloadArea(fs::path folder = {}) : folder_(std::move(folder)) {}
 
   /// From now on, anything but a small download waits in a file, even if there is no `folder`.
   void spare_memory() { memory_limit_ = Spool::kMemoryLimit / 16; }
   /// About how much of each object has come, by key.
   std::map<std::string, uint64_t> progress();
-  /// Comes before the download of `route`. What else is here goes if the route has a new anchor,
-  /// or once it passes `spare` bytes.
+  /// Call before downloading `route`. Clears the area if the route has a new anchor, or if objects
+  /// that are not on the route take more than `spare` bytes.
   void make_room(std::span<const StoredLink> route, uint64_t spare);
-  /// Not while other threads use a Place.
+  /// Must not be called while other threads use a Place.
   Place place_of(const ObjectRef& object);
-  /// Keeps nothing more. Places stay valid.
+  /// Forgets every object, and deletes the file. Existing Places stay valid.
   void clear();
 
  private:

@@ -15,8 +15,8 @@ struct Draft {
   Draft(const StreamContext& context, Codec codec, const Source* before, const Source& after,
         int64_t step);
 
-  /// Stores it as the way from version `from`, or from nothing, to version `to`. It belongs to
-  /// version `number`.
+  /// Stores the draft as the link from version `from`, or from nothing, to version `to`. The object
+  /// is named for version `number`, and is pruned with that version.
   StoredLink send(Store& store, uint64_t from, uint64_t to, uint64_t number) const;
 
   Upload upload;

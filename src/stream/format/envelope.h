@@ -5,7 +5,7 @@
 /// The four lines around every commit record and catalog: format, body, signature and checksum.
 namespace weightpulse {
 
-/// Encrypts `body`, one line of text, and then signs it, as far as `keyring` can.
+/// Encrypts `body`, one line of text, if `keyring` has a secret, and signs it if `keyring` can.
 Bytes seal(std::string_view body, const Keyring& keyring);
 
 struct Unsealed {
@@ -13,8 +13,8 @@ struct Unsealed {
   bool is_signed;
 };
 
-/// Checks the checksum and signature before anything else is read. `label` names it in errors.
-/// Throws CorruptData, UnsupportedFormat or TrustError.
+/// Checks the checksum and signature before anything else is read. `label` names the record in
+/// errors. Throws CorruptData, UnsupportedFormat or TrustError.
 Unsealed unseal(ByteView sealed, const Keyring& keyring, const std::string& label);
 
 }  // namespace weightpulse

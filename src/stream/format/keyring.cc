@@ -23,8 +23,8 @@ constexpr size_t kSignatureBytes = 64;
 constexpr size_t kSecretBytes = 32;
 constexpr uint64_t kMaxKeyFileBytes = 1 << 20;
 
-/// Whether a public key is a point of small order. No private key belongs to one, and OpenSSL lets
-/// anyone sign for it.
+/// Whether a public key is a point of small order. Such a point has no private key, and OpenSSL
+/// lets anyone sign for it.
 bool is_weak(ByteView key) {
   // The y coordinates 0, 1, p - 1, p, p + 1, and the two of order 8.
   constexpr std::array<std::string_view, 7> kWeak = {
@@ -84,7 +84,7 @@ Keyring::Keyring(const StreamOptions& options) {
     signer_ = read_keys(options.sign_key, PEM_read_bio_PrivateKey,
                         "an Ed25519 private key, such as PREFIX.key")
                   .front();
-    // Otherwise a writer would build on forged records, and then sign the result.
+    // A signer checks signatures too, or it would build on forged records and sign the result.
     trusted_.push_back(signer_);
   }
   for (const fs::path& path : options.trust) {

@@ -6,12 +6,12 @@
 
 namespace weightpulse {
 
-/// What encryption adds to each chunk.
+/// How many bytes encryption adds to each chunk.
 inline size_t tag_bytes(const Bytes& salt) { return salt.empty() ? 0 : kTagBytes; }
-/// The size of an object without that.
+/// The size of an object without the bytes that encryption adds.
 uint64_t plain_size(const ObjectRef& object);
 
-/// An object on its way to the store: encrypted and hashed as it is written, a chunk to a thread.
+/// An object on its way to the store, encrypted and hashed as it is written, one chunk per thread.
 class Upload {
  public:
   /// With the `salt` of a stored object, the same bytes make that object again.
@@ -25,8 +25,8 @@ class Upload {
   void finish();
   uint64_t size() const { return stored_.size(); }
 
-  /// What it is called once stored. It may be deleted once version `number` is, unless a later
-  /// version shares it.
+  /// The reference that the object has once stored. The object may be deleted with version
+  /// `number`, unless a later version shares it.
   ObjectRef ref(uint64_t number) const;
   ObjectRef send(Store& store, uint64_t number) const;
 
@@ -36,7 +36,7 @@ class Upload {
   Bytes salt_;
   Sha256 key_ = {};
   unsigned threads_;
-  std::vector<Bytes> chunks_;  ///< They keep their memory from one round to the next.
+  std::vector<Bytes> chunks_;  ///< One buffer for each thread, reused from round to round.
   size_t full_ = 0;
   Bytes hashes_;
   Spool stored_;

@@ -8,13 +8,13 @@ namespace weightpulse {
 /// Far beyond any model, and small enough that sums of sizes cannot overflow.
 inline constexpr uint64_t kMaxObjectBytes = uint64_t{1} << 45;
 
-/// An immutable object. Its key holds its hash, so whoever has this can check what arrives.
+/// An immutable object. The key contains the object's hash, so a download can be checked.
 struct ObjectRef {
   std::string key;
   uint64_t size = 0;  ///< As stored.
-  Bytes salt = {};    ///< Of its cipher key, if it is encrypted.
+  Bytes salt = {};    ///< The salt of the object's cipher key. Empty if it is not encrypted.
 
-  /// Its own, and that of any list of its chunks.
+  /// The object's key, and the key of its list of chunk hashes if it has one.
   std::vector<std::string> keys() const;
 };
 
@@ -25,14 +25,14 @@ struct StoredLink {
   Digest base = {};
   Digest target = {};
   ObjectRef object = {};
-  /// With any, the patch is spliced from these as `object` says.
+  /// If there are parts, `object` is the splice that says how they join into the patch.
   std::vector<ObjectRef> parts = {};
 
   /// `object`, then the parts.
   std::vector<ObjectRef> objects() const;
   uint64_t bytes() const;
   Link summary() const { return {from, to, bytes()}; }
-  /// The bytes that taking it costs: its own, and about those of finding it.
+  /// The link's cost in a route: its bytes, plus roughly the bytes needed to find it.
   uint64_t cost() const { return bytes() + 2048; }
 };
 
@@ -42,10 +42,10 @@ struct Attachment {
   std::string content;  ///< The start of the SHA-256 of its plain bytes.
 };
 
-/// As `Retention::versions`, this keeps every one.
+/// The value of `Retention::versions` that keeps every version.
 inline constexpr uint64_t kKeepAll = UINT64_MAX;
 
-/// A Retention with every field settled. The defaults are those of a record that names none.
+/// A Retention with every field settled. The defaults apply to a record that names no retention.
 struct RetentionPolicy {
   uint64_t versions = 100;
   uint64_t anchors = 2;
@@ -62,21 +62,23 @@ struct Record {
   Codec codec = Codec::kRelative;
   Attachment tensors;
   std::optional<Attachment> files;
-  std::optional<Attachment> headers;  ///< Of the files of a checkpoint that was published.
-  bool has_views = false;             ///< Among `files`.
+  std::optional<Attachment> headers;  ///< The file headers, if a checkpoint was published.
+  bool has_views = false;             ///< Whether `files` includes the model's views.
   uint64_t dense_bytes = 0;
-  /// About what a new worker downloads to get here. The publisher times anchors by it.
+  /// About how many bytes a new worker downloads to reach this version. The publisher uses the
+  /// number to decide when an anchor is due.
   uint64_t join_bytes = 0;
-  RetentionPolicy retention = {};  ///< The publisher's, which later writers keep to.
+  RetentionPolicy retention = {};  ///< The publisher's policy, which later writers follow.
   bool single_writer = false;      ///< The store may have no create-only writes.
-  std::string tag;                 ///< If it is no commit but a tag, with an anchor of its own.
+  /// The tag's name, if the record is a tag with its own anchor instead of a commit.
+  std::string tag;
 
-  // These describe the stored record, and are not in it.
+  // These two fields describe the stored record, and are not stored in it.
   std::string hash;
   bool is_signed = false;
 
   std::vector<ObjectRef> attachments() const;
-  /// Those, and the link's.
+  /// The attachments' objects, and the link's objects.
   std::vector<ObjectRef> objects() const;
 };
 
@@ -98,12 +100,12 @@ struct Catalog {
   uint64_t oldest() const { return withdrawals.empty() ? 1 : withdrawals.back().oldest; }
 };
 
-/// Throws InvalidArgument unless it is empty, or JSON that a record may hold.
+/// Throws InvalidArgument unless `metadata` is empty, or is JSON that a record may hold.
 void check_metadata(std::string_view metadata);
 
 std::string to_json(const Record& record);
 std::string to_json(const Catalog& catalog);
-/// Both throw CorruptData, naming `label`.
+/// Both parsers throw CorruptData, naming `label`.
 Record parse_record(std::string_view text, const std::string& label,
                     std::string_view kind = "version");
 Catalog parse_catalog(std::string_view text, const std::string& label);

@@ -54,8 +54,8 @@ Bytes seal_within_limit(const StreamContext& context, Catalog& catalog) {
   }
 }
 
-/// Deletes old generations. Returns false if `own` is one: its writer was so slow that its number
-/// had been freed, and nobody has seen its change.
+/// Deletes old generations. Returns false if generation `own` is itself old: the caller was so slow
+/// that the number had been freed, and nobody has seen the caller's change.
 bool remove_old_generations(const StreamContext& context, uint64_t own) {
   const std::vector<std::string> keys = context.store().list(key_names::kCatalogs);
   uint64_t newest = own;
@@ -97,7 +97,7 @@ bool look_past(const StreamContext& context, Catalog& known) {
 
 Catalog newest_catalog(const StreamContext& context, const std::string& stream) {
   const uint64_t generation = highest_listed(context, key_names::kCatalogs);
-  // The copy stands in for a generation that is lost or damaged.
+  // The copy under the `catalog` key stands in for a generation that is lost or damaged.
   Catalog copy = read_catalog(context, stream);
   if (generation == 0 || copy.generation > generation) return copy;
   try {
@@ -124,7 +124,7 @@ Catalog change_catalog(const StreamContext& context, const Record& head,
           !remove_old_generations(context, changed.generation))
         continue;
     }
-    // Another writer may move the copy meanwhile, so it is checked again after each write.
+    // Another writer may overwrite the `catalog` key meanwhile, so check it again after each write.
     for (; tries < kMaxTries && read_catalog(context, head.stream).generation != changed.generation;
          ++tries) {
       const Bytes sealed = seal(to_json(changed), context.keyring());
@@ -139,7 +139,7 @@ Catalog change_catalog(const StreamContext& context, const Record& head,
 void add_link(const StreamContext& context, const Record& head, const StoredLink& link) {
   const uint64_t first = link.from != 0 ? link.from : link.to;
   change_catalog(context, head, [&](Catalog& catalog) {
-    // A prune may have passed it meanwhile, and will then delete the object.
+    // A prune may have withdrawn the link's version meanwhile, and will then delete the object.
     if (first < catalog.oldest()) return false;
     std::erase_if(catalog.links, [&](const StoredLink& old) {
       return old.from == link.from && old.to == link.to;

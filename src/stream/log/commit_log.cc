@@ -78,7 +78,7 @@ Record read_head(const StreamContext& context) {
 Record read_record(const StreamContext& context, const std::string& stream, uint64_t sequence,
                    bool afresh) {
   const std::string key = numbered(key_names::kVersions, sequence);
-  // A cache may hold a bad copy or a stale "not found", so the second try goes past it.
+  // A cache may hold a bad copy or a stale "not found", so the second try bypasses caches.
   for (bool cached = !afresh;; cached = false) {
     try {
       const std::optional<Bytes> sealed = get_sealed(context, key, cached);

@@ -9,7 +9,7 @@ namespace weightpulse {
 
 /// Parses and checks the bytes of the head.
 Record open_head(const StreamContext& context, ByteView sealed);
-/// What the head says, which may lag. Throws NotFound if there is none.
+/// The record that the head holds, which may lag. Throws NotFound if there is no head.
 Record read_head(const StreamContext& context);
 /// The record that was really committed last, found by looking past the head. Repairs the head.
 std::optional<Record> find_newest(const StreamContext& context);
@@ -20,18 +20,18 @@ Record read_record(const StreamContext& context, const std::string& stream, uint
 /// Throws NotFound if the store was rolled back or replaced after `head` was read from it.
 void check_not_rolled_back(const StreamContext& context, const Record& head);
 
-/// Makes `record` the commit of its version, or returns the record that got there first.
-/// Throws StoreError if it is unknown whether that happened. Does not move the head.
+/// Makes `record` the commit of its version, or returns the record that got there first. Throws
+/// StoreError if the outcome is unknown. Does not move the head.
 Record commit_record(const StreamContext& context, const Record& record, Bytes& sealed);
-/// Writes a key of either log, and returns false if it exists. With `single_writer` it only looks
-/// first, which catches all but a true race.
+/// Creates a key of the commit log or the catalog, and returns false if the key exists. With
+/// `single_writer` it reads and then writes, which catches everything but a true race.
 bool create_sealed(const StreamContext& context, const std::string& key, ByteView sealed,
                    bool single_writer);
 
-/// Throws TrustError if what we write would break a signed stream for its readers.
+/// Throws TrustError if the stream is signed and `context` has no signing key.
 void check_can_write(const StreamContext& context, const Record& head);
 [[noreturn]] void throw_empty(const StreamContext& context);
-/// Both throw Conflict, for a publisher whose stream is no longer its own.
+/// Both functions throw Conflict, for a publisher whose stream was wiped or taken by a rival.
 [[noreturn]] void throw_wiped(const StreamContext& context);
 [[noreturn]] void throw_beaten(const StreamContext& context, const Record& rival);
 

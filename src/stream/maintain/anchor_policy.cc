@@ -6,8 +6,9 @@ namespace weightpulse {
 
 namespace {
 
-/// Joining may cost `share` of the dense size. Where patches are large, an anchor that often would
-/// cost more than it saves, so joining may always cost about an anchor and eight patches.
+/// An anchor is due once joining costs more than `share` of the dense size. With large patches,
+/// such frequent anchors would cost more than they save, so about an anchor and eight patches is
+/// always allowed.
 bool anchor_due(const Record& record, uint64_t join_bytes, double share) {
   const auto dense = static_cast<double>(record.dense_bytes);
   const auto patch = static_cast<double>(record.link.cost());

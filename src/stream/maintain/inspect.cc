@@ -45,7 +45,7 @@ StreamInfo verify(const std::shared_ptr<Store>& store, const StreamOptions& opti
   if (read_record(context, head.stream, head.version.sequence).hash != head.hash) {
     throw CorruptData("the head of " + store->name() + " differs from the record that it copies");
   }
-  // What others would work around is a finding here.
+  // Faults that other readers would work around are errors here.
   RouteFinder routes(context, head, read_catalog_strictly(context, head.stream));
   const History& history = routes.read_all();
   routes.throw_any_fault();

@@ -53,7 +53,7 @@ class Merger {
   }
 
  private:
-  /// Each version starts from the one rebuilt last, so a steady merge downloads no anchors.
+  /// Rebuilds each version from the version rebuilt last, so a steady merge downloads no anchors.
   std::shared_ptr<const SpooledVersion> rebuild(RouteFinder& routes, const Version& version) {
     if (!last_ || last_->digest() != version.digest) {
       last_ = std::make_shared<SpooledVersion>(routes, version, last_.get(), context_.execution());

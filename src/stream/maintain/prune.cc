@@ -32,7 +32,7 @@ Pruned prune_stream(const StreamContext& context, const Record& head,
   const Catalog newest = newest_catalog(context, head.stream);
   RouteFinder routes(context, head, newest);
   History history = routes.read_all();
-  // An anchor that has gone missing must not be counted on, nor one from before a rollback.
+  // Do not count on an anchor that has gone missing, or that dates from before a rollback.
   for (const StoredLink& link : history.links()) {
     if (link.from != 0) continue;
     const auto is_there = [&](const ObjectRef& object) { return is_stored(store, object); };
@@ -64,8 +64,8 @@ Pruned prune_stream(const StreamContext& context, const Record& head,
     remove(plan_removals(keys, *floor, catalog.generation));
   };
 
-  // A withdrawal has to be written, so on a full disk something must go first: what has expired
-  // anyway, or else the records that are being withdrawn.
+  // A withdrawal has to be written, so on a full disk something must be deleted first: what has
+  // expired anyway, or else the records that are being withdrawn.
   Catalog catalog = newest;
   const auto withdraw_unless_full = [&] {
     try {

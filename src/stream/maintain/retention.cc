@@ -57,7 +57,8 @@ std::vector<std::string> plan_removals(const std::vector<std::string>& keys, con
   const std::vector<ObjectRef> kept = floor.attachments();
   for (const std::string& key : keys) {
     const std::optional<uint64_t> number = key_names::number_of(key);
-    // A version inherits attachments only from the one before, so the floor has all that live on.
+    // A version inherits attachments only from its predecessor, so the floor's record names every
+    // older attachment that is still in use.
     if (!number || std::ranges::any_of(
                        kept, [&](const ObjectRef& object) { return key.starts_with(object.key); }))
       continue;

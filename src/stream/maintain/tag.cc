@@ -34,8 +34,8 @@ class TagCopy {
     if (record.headers) headers_ = read_attachment(context, *record.headers);
   }
 
-  /// Stores the objects, and returns the tag that would name them. Their number is random so that
-  /// two tags share nothing, even if they are made at once.
+  /// Stores the objects, and returns the tag record that names them. The objects' number is random,
+  /// so that two tags share nothing even if they are made at once.
   Record send() const {
     constexpr uint64_t kFirst = key_names::kFirstTagNumber;
     const uint64_t number = kFirst + WireReader(random_bytes(8)).fixed<uint64_t>() % (kFirst / 9);
@@ -56,7 +56,7 @@ class TagCopy {
   Buffer<uint8_t> headers_;
 };
 
-/// With `force`, a tag that cannot be read counts as none. A prune later deletes its objects.
+/// With `force`, a tag that cannot be read counts as absent. A later prune deletes its objects.
 std::optional<Record> read_present(const StreamContext& context, const std::string& stream,
                                    const std::string& name, bool force) {
   try {
@@ -80,16 +80,16 @@ bool is_sound(const StreamContext& context, const Record& tag) {
   return is_kept(context, tag);
 }
 
-/// Writes a tag, unless it names another version and there is no `force`. Returns the version that
-/// it then names, which a rival may have chosen. Adds to `numbers` each one that it has named or
-/// was to name.
+/// Writes a tag, unless it already names another version and `force` is off. Returns the version
+/// that the tag then names, which a rival may have chosen. Adds to `numbers` the number of every
+/// set of objects that the tag has named or was meant to name.
 Version write_tag(const StreamContext& context, const TagCopy& copy, bool force, bool single_writer,
                   std::set<uint64_t>& numbers) {
   constexpr int kMaxTries = 5;
   for (int tries = 0; tries < kMaxTries; ++tries) {
     const Record own = copy.send();
     numbers.insert(number_of_objects(own));
-    // A good tag must not give way to one whose objects are known to be going.
+    // Never replace a good tag with a tag whose objects are being deleted.
     if (!is_kept(context, own)) continue;
     const std::optional<Record> old = read_present(context, own.stream, own.tag, force);
     if (old && old->version != own.version && !force) return old->version;
@@ -130,7 +130,7 @@ Version tag(const std::shared_ptr<Store>& store, const std::string& name,
   }
   relist_tags(context);
   free_tag_objects(context, head.stream, name, numbers);
-  // Of two moves, both succeed and the later one stands.
+  // If two forced moves race, both succeed and the later move stands.
   if (named != wanted.version && !options.force) {
     throw Conflict(concat("tag ", quote(name), " already names version ", named.sequence, " (step ",
                           named.step, "); to move it, use force (--force)"));

@@ -8,7 +8,7 @@
 namespace weightpulse {
 namespace {
 
-/// The keys of one number.
+/// The objects and marks that have one tag number.
 struct Numbered {
   std::vector<std::string> objects;
   std::vector<std::string> marks;
@@ -32,7 +32,7 @@ ByNumber list_marks(Store& store) {
   return found;
 }
 
-/// Marks are listed first. One whose objects are not listed afterwards has then done its work.
+/// Marks are listed first, so a mark whose objects are not listed afterwards is no longer needed.
 ByNumber list_marks_and_objects(Store& store) {
   ByNumber found = list_marks(store);
   for (const std::string& key : store.list(key_names::kObjects)) {
@@ -58,8 +58,8 @@ void mark_all(Store& store, ByNumber& found, double now, bool dry_run) {
   }
 }
 
-/// Takes out of `found` what the tag with this key names. That may be anything, if it is
-/// unreadable.
+/// Removes from `found` the objects that the tag at `key` names. An unreadable tag might name any
+/// objects, so it clears `found`.
 void spare_named(const StreamContext& context, const std::string& stream, const std::string& key,
                  ByNumber& found) {
   try {
@@ -67,7 +67,7 @@ void spare_named(const StreamContext& context, const std::string& stream, const 
       for (const ObjectRef& object : tag->objects())
         found.erase(key_names::number_of(object.key).value_or(0));
     } else if (std::ranges::count(context.store().list(key_names::kTags), key) != 0) {
-      // A key that may not be read looks like one that is missing.
+      // A key that we are forbidden to read looks like a missing key.
       found.clear();
     }
   } catch (const Error& error) {
@@ -79,7 +79,7 @@ void spare_named(const StreamContext& context, const std::string& stream, const 
 
 void spare_all_named(const StreamContext& context, const std::string& stream, ByNumber& found) {
   if (found.empty()) return;
-  // Either list may lag.
+  // Both the tag list and the store's listing may lag, so use both.
   std::set<std::string> keys = read_tag_list(context);
   std::ranges::copy_if(context.store().list(key_names::kTags), std::inserter(keys, keys.end()),
                        key_names::is_tag);
@@ -112,7 +112,7 @@ void free_tag_objects(const StreamContext& context, const std::string& stream,
   std::erase_if(found, [&](const auto& entry) { return !numbers.contains(entry.first); });
   spare_named(context, stream, tag_key(name), found);
   if (found.empty()) return;
-  // Deleting a tag is how one makes room, so this goes on even if there is none for a mark.
+  // Users delete tags to make room, so go on even if the store is too full for a mark.
   mark_all(context.store(), found, wall_time(), false);
   spare_named(context, stream, tag_key(name), found);
   remove_all(context.store(), found);
@@ -136,7 +136,7 @@ std::vector<std::string> prune_tag_objects(const StreamContext& context, const s
     std::ranges::copy(keys.objects, std::back_inserter(removed));
   if (dry_run) return removed;
   remove_all(context.store(), found);
-  // A tag that was killed may have been written, but not listed.
+  // A process that was killed may have written a tag without adding it to the tag list.
   relist_tags(context);
   return removed;
 }

@@ -17,12 +17,12 @@ namespace weightpulse {
 /// The number that the objects of `tag` share.
 uint64_t number_of_objects(const Record& tag);
 
-/// Whether the objects of `tag` are unmarked and stored. If the tag was in the store before this
-/// call, they then stay for as long as it does.
+/// Whether the objects of `tag` are stored and not marked for deletion. If so, and the tag was in
+/// the store before this call, the objects stay for as long as the tag does.
 bool is_kept(const StreamContext& context, const Record& tag);
 
-/// Deletes the objects with these numbers, which were made for the tag `name`, unless it names
-/// them.
+/// Deletes the objects with these `numbers`, which were made for the tag `name`, except those that
+/// the tag now names.
 void free_tag_objects(const StreamContext& context, const std::string& stream,
                       const std::string& name, const std::set<uint64_t>& numbers);
 

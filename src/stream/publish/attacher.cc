@@ -38,7 +38,7 @@ std::optional<FolderFiles> Attacher::read_from(const Record& head) const {
 
 FolderFiles Attacher::compose(const Schema& schema, const ModelDescription& model) const {
   FolderFiles files = folder_.value_or(FolderFiles());
-  // A loader goes by which of these it finds.
+  // A loader tells a model from an adapter by which config it finds, so keep only one.
   if (!model.files.empty())
     files.side_files.erase(model.files.contains(kAdapterConfigName) ? kConfigName
                                                                     : kAdapterConfigName);
@@ -64,7 +64,7 @@ FolderFiles Attacher::compose(const Schema& schema, const ModelDescription& mode
 
 void Attacher::attach_to(Record& record, const Draft& draft, const std::optional<Record>& head,
                          const std::shared_ptr<const ModelDescription>& model) {
-  // An anchor shares nothing with earlier versions, so publishing one repairs any damage.
+  // An anchor shares no attachment with earlier versions, so publishing an anchor repairs damage.
   const Record* shared = draft.base ? &*head : nullptr;
   record.tensors = attach(context_, draft.tensors,
                           shared != nullptr ? std::optional(shared->tensors) : std::nullopt,
@@ -77,7 +77,8 @@ void Attacher::attach_to(Record& record, const Draft& draft, const std::optional
   if (!files_ || model != model_ || record.tensors.content != tensors_ ||
       had_files != folder_.has_value()) {
     ModelDescription described = model ? *model : ModelDescription();
-    // A checkpoint has the layout that a model's views lead to.
+    // A checkpoint with the same tensors has the layout that the stream's views describe, so the
+    // views are kept.
     if (is_checkpoint_ && head && head->has_views &&
         head->tensors.content == record.tensors.content)
       described.views = read_from(*head).value_or(FolderFiles()).views;

@@ -13,10 +13,10 @@ class Attacher {
   /// `files` is as in PublisherOptions.
   Attacher(const StreamContext& context, const fs::path& files);
 
-  /// Says that the steps come from a checkpoint with these `headers`. Any side files of the options
-  /// take the place of those in `folder`.
+  /// Declares that the steps come from a checkpoint with these `headers`. Any side files from
+  /// PublisherOptions::files replace the side files in `folder`.
   void set_checkpoint(std::optional<FolderFiles> folder, std::optional<Bytes> headers);
-  /// Makes the next call read the attachments back, and so notice damage.
+  /// Makes the next `attach_to` read the attachments back, and so notice damage.
   void doubt() { is_thorough_ = true; }
 
   /// `model` may be null.
@@ -28,15 +28,16 @@ class Attacher {
   FolderFiles compose(const Schema& schema, const ModelDescription& model) const;
 
   const StreamContext& context_;
-  /// The publisher's own, or else the stream's, which it can then store again.
+  /// The publisher's side files, or else a copy of the stream's, so that they can be stored again.
   std::optional<FolderFiles> folder_;
-  std::vector<std::string> weights_beside_files_;  ///< In subfolders.
+  /// Weights files in the subfolders of PublisherOptions::files.
+  std::vector<std::string> weights_beside_files_;
   bool has_weights_names_ = false;
   bool is_checkpoint_ = false;
   std::optional<Bytes> headers_;
   bool is_thorough_ = true;
 
-  // The `files` attachment, and what it was made for.
+  // The encoded `files` attachment, and the model and tensors that it was made for.
   std::optional<Bytes> files_;
   bool has_views_ = false;
   std::shared_ptr<const ModelDescription> model_;

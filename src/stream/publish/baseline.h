@@ -17,22 +17,22 @@ class Baseline {
   /// A flat tensor for each of `plan().own()`.
   virtual const Source& source() const = 0;
 
-  /// Becomes the weights in `share`, for an anchor.
+  /// Sets the baseline to the weights in `share`, for an anchor.
   virtual void take(const StreamContext& context, ShardPlan plan, const Share& share) = 0;
-  /// Becomes the version `head`, which has the tensors of `plan`. Collective. Throws an error that
-  /// `is_bad_data` if the stream cannot give that version back.
+  /// Sets the baseline to the version `head`, which has the tensors of `plan`. Collective. Throws
+  /// an error that `is_bad_data` accepts if the stream cannot give that version back.
   virtual void resume(const StreamContext& context, Group& group, ShardPlan plan,
                       const Share& share, const Record& head) = 0;
 
-  /// Whether it lasts from step to step, and so needs each step's edits.
+  /// Whether the baseline lasts from step to step, and so needs each step's edits.
   virtual bool is_kept() const = 0;
-  /// Moves on by one step. Where it is kept, a second call with the same `edits` undoes the first.
+  /// Moves on by one step. In a kept baseline, applying the same `edits` again undoes the step.
   virtual void advance(const StreamContext& context, Edits& edits) = 0;
 
-  /// What `source` is now, for another thread to read while steps go on. Only one that is kept
-  /// has that. `take` and `resume` wait until it is dropped.
+  /// A frozen view of `source()`, for another thread to read while steps go on. Null unless the
+  /// baseline is kept. `take` and `resume` wait until the view is released.
   virtual std::shared_ptr<const Source> freeze() { return nullptr; }
-  /// Waits until it is dropped, if another step would make it keep too much.
+  /// Waits until the frozen view is released, if another step would make the view too large.
   virtual void bound_frozen() {}
 
  protected:
@@ -42,7 +42,7 @@ class Baseline {
   std::shared_ptr<const ShardPlan> plan_ = std::make_shared<ShardPlan>();
 };
 
-/// A copy in memory. `is_on_gpus` is as for a Snapshot.
+/// A baseline that is a copy in memory. `is_on_gpus` is as for a Snapshot.
 std::unique_ptr<Baseline> snapshot_baseline(bool is_on_gpus);
 
 }  // namespace weightpulse

@@ -7,8 +7,8 @@
 namespace weightpulse {
 namespace {
 
-/// `files` under the names of a stream that has `wanted`, if those differ only by ties. With
-/// `top_only`, the subfolders are left out. Null if `files` will do as they are.
+/// `files` with the tensor names of the stream's schema `wanted`, if the names differ only by ties.
+/// With `top_only`, the subfolders are left out. Null if `files` need no change.
 std::unique_ptr<CheckpointFiles> fitted(const CheckpointFiles& files, const Schema& wanted,
                                         const SideFiles& side_files, bool top_only) {
   if (!top_only && (wanted.empty() || std::ranges::equal(files.schema(), wanted, {},
@@ -39,10 +39,10 @@ void warn_of_unsent_weights(const CheckpointFiles& files, const StreamOptions& o
   }
 }
 
-/// Serves for one step, and holds nothing in memory: the stream's version is rebuilt as it is read.
+/// A baseline for one step, with nothing in memory: the stream's version is rebuilt as it is read.
 class RebuiltBaseline final : public Baseline {
  public:
-  /// `earlier`, if any, may be a version from which to start. It must outlive this.
+  /// `earlier`, if set, may hold a version to rebuild from. It must outlive the baseline.
   explicit RebuiltBaseline(const std::optional<CastSource>& earlier) : earlier_(earlier) {}
 
   const Source& source() const override { return *(before_ ? before_.get() : after_.get()); }
@@ -92,7 +92,7 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
   Writer writer(store, std::make_shared<Group>(), in_foreground, Writer::Backlog::kNone,
                 std::make_unique<RebuiltBaseline>(earlier));
 
-  // A stream that began before subfolders travelled goes on without them.
+  // A stream that began before subfolders were published goes on without them.
   const Schema none;
   const Schema& wanted = step_options.anchor ? none : writer.found_tensors();
   const bool top_only =

@@ -49,7 +49,8 @@ void Committer::refresh() {
   head_ = newest;
 }
 
-/// Pruning frees old numbers, so a create-only write alone would let a long-idle publisher win.
+/// Refreshes if the head has changed. Pruning frees old numbers, so a create-only write alone would
+/// let a long-idle publisher win.
 void Committer::check_unchanged() {
   const std::optional<Bytes> sealed =
       context_.store().get(key_names::kHead, {.length = key_names::kMaxRecordBytes});
@@ -64,7 +65,8 @@ void Committer::check_schema(const Schema& schema) const {
   }
 }
 
-/// Each record carries an estimate, so the history is read only when that passes the limit.
+/// What a new worker downloads to reach `record`. Each record carries an estimate, so the history
+/// is read only when the estimate calls for an anchor or the route is in doubt.
 uint64_t Committer::join_bytes(const Record& record) {
   const uint64_t own = record.link.cost();
   maintenance_due_ = maintenance_due_ || (head_ && record.link.from == 0);

@@ -18,7 +18,7 @@ class Committer {
   /// The maintenance that a commit calls for. An anchor is followed by a prune.
   enum class Due : uint8_t { kNothing, kPrune, kAnchor };
 
-  /// Finds the newest version, and checks that the store can keep publishers apart.
+  /// Finds the newest version, and checks that the store honours create-only writes.
   Committer(const StreamContext& context, const PublisherOptions& options);
 
   const std::optional<Record>& head() const { return head_; }
@@ -34,15 +34,15 @@ class Committer {
                        const std::shared_ptr<const ModelDescription>& model = {});
 
   Due due() const;
-  /// Counts an anchor of the head at once, at the size of the last one that was noted. Otherwise
-  /// every step during its upload would find another one due.
+  /// With `has_anchor`, counts the head's anchor as stored already, at the size of the last noted
+  /// anchor. Otherwise every step during the anchor's upload would find another anchor due.
   void note_maintenance_started(bool has_anchor);
-  /// Any thread may call this.
+  /// Remembers the anchor's size. Any thread may call this.
   void note_anchor(const Draft& anchor) { anchor_bytes_ = anchor.summary.bytes; }
   /// Makes the next commit work out the real cost of joining, in case an anchor never landed. Any
   /// thread may call this.
   void doubt_join_cost() { join_in_doubt_ = true; }
-  /// Maintenance that keeps failing is tried ever more seldom. Any thread may call this.
+  /// Maintenance that keeps failing is tried less and less often. Any thread may call this.
   void note_maintenance_ended(bool succeeded);
 
  private:

@@ -26,7 +26,7 @@ class CopyingIntake final : public StepIntake {
  public:
   explicit CopyingIntake(const PublisherOptions& options) : StepIntake(options) {}
 
-  /// Throws InvalidArgument if a scale was rounded before its quantised tensor could mark it.
+  /// Throws InvalidArgument if a scale was rounded because it came apart from its quantised tensor.
   Share finish();
 
  private:
@@ -35,14 +35,14 @@ class CopyingIntake final : public StepIntake {
 
   std::vector<TensorInfo> given_;
   SpooledSource copy_;
-  /// Each tensor's whole, offset and GPU.
+  /// By name: the whole tensor's dtype and shape, this rank's offset in it, and its GPU.
   std::map<std::string, std::tuple<TensorInfo, uint64_t, Gpu*>> places_;
 };
 
 /// Compares each tensor with the snapshot as it arrives.
 class ComparingIntake final : public StepIntake {
  public:
-  /// `diff` compares with this rank's ranges of `plan`. Any `replicas` are shown each tensor too.
+  /// `diff` compares with this rank's ranges of `plan`. `replicas`, if given, sees each tensor too.
   ComparingIntake(const PublisherOptions& options, const ShardPlan& plan, Diff& diff,
                   ReplicaCheck* replicas)
       : StepIntake(options),
@@ -63,8 +63,8 @@ class ComparingIntake final : public StepIntake {
   Diff& diff_;
   ReplicaCheck* replicas_;
   std::vector<bool> is_awaited_;
-  /// The CRCs that ranges must have, from tied tensors that came without their first.
-  std::vector<std::tuple<size_t, size_t, uint64_t>> tied_crcs_;  ///< A twin, a range and a CRC.
+  /// The CRCs that ranges must have, from tensors that came without the tensor they are tied to.
+  std::vector<std::tuple<size_t, size_t, uint64_t>> tied_crcs_;  ///< A tied tensor, a range, a CRC.
 };
 
 }  // namespace weightpulse

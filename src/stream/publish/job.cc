@@ -54,7 +54,7 @@ std::vector<ObjectRef> read_manifest(WireReader in, Part& part) {
   return objects;
 }
 
-/// Lists the objects of all ranks in `all`, and makes the runs count among those.
+/// Lists the objects of all ranks in `all`, and turns runs of ranks into runs that index `all`.
 std::vector<Run> runs_of_objects(const std::vector<Run>& of_ranks,
                                  const std::vector<std::vector<ObjectRef>>& by_rank,
                                  std::vector<ObjectRef>& all) {
@@ -77,7 +77,7 @@ std::vector<Run> runs_of_objects(const std::vector<Run>& of_ranks,
   return runs;
 }
 
-/// Joins what all the ranks encoded. The runs then count among `objects`.
+/// Joins what all the ranks encoded. The runs of the result index `objects`.
 Joined join_ranks(const ShardPlan& plan, const std::vector<Bytes>& manifests,
                   std::vector<ObjectRef>& objects) {
   std::vector<Part> parts;
@@ -169,7 +169,7 @@ Job::~Job() {
   if (size_) size_->note_ended();
 }
 
-/// A small patch is one object. A large one that starts early is parts, and a splice of them.
+/// A small patch is one object. A large patch that starts early is several parts and a splice.
 void Job::draft_alone(const Encode& encode) {
   std::vector<ObjectRef> parts;
   draft_.emplace(context_, label_.step, [&](const Sink& sink) {
@@ -238,7 +238,7 @@ void Job::finish_draft(std::vector<ObjectRef> parts) {
   size_->set(bytes);
 }
 
-/// Each rank posts its manifest, but for rank 0, which joins them and posts the size of the result.
+/// Every other rank posts its manifest. Rank 0 joins the manifests, and posts the patch's size.
 void Job::exchange_by_mail() {
   coder_->await();
   Store& store = context_.store();

@@ -13,30 +13,30 @@
 
 namespace weightpulse {
 
-/// One patch or anchor on its way to the store, as one rank has it.
+/// One rank's share of a patch or anchor on its way to the store.
 ///
-/// Each of several ranks stores its segments as parts, and so does a lone one that starts early.
-/// Rank 0 needs the others' *manifests*, which name their parts and segments, and then watches the
-/// store for those parts. So no thread but the caller's ever takes part in a collective.
+/// With several ranks, each stores its segments as parts, and so does a lone rank that starts
+/// early. Rank 0 needs the other ranks' *manifests*, which name their parts and segments, and then
+/// watches the store for those parts. So only the caller's thread ever takes part in a collective.
 class Job {
  public:
-  /// Writes the segments of this rank's ranges, and lists their changes in any `edits`.
+  /// Writes the segments of this rank's ranges, and lists their changes in `edits` if asked to.
   using Encode = std::function<Encoded(const Sink& sink, Edits& edits)>;
   struct Label {
     uint64_t sequence;
     int64_t step;
     Codec codec;
     bool is_anchor;
-    bool starts_early;  ///< A large one is stored while it is encoded.
+    bool starts_early;  ///< Whether a large patch is uploaded while it is still being encoded.
   };
   /// What all the ranks together have found, before any coding.
   struct Outcome {
-    Digest base;  ///< It means nothing for an anchor.
+    Digest base;  ///< Meaningless for an anchor.
     Digest target;
     uint64_t changed = 0;
   };
 
-  /// Encodes, and exchanges the manifests. A lone rank leaves `group` alone, here and below.
+  /// Encodes, and exchanges the manifests. A lone rank never uses `group`, in either constructor.
   Job(const StreamContext& context, Group& group, std::shared_ptr<const ShardPlan> plan,
       const Label& label, const Encode& encode);
   /// A *deferred* job encodes on a thread of its own, and the manifests go through the store.
@@ -58,10 +58,11 @@ class Job {
   void await_edits();
   Edits& edits() { return edits_; }
 
-  /// Stores this rank's parts. Rank 0 then waits until it sees the others', and has the `draft`.
+  /// Stores this rank's parts. Rank 0 then waits until the other ranks' parts are in the store,
+  /// after which its `draft` is ready.
   void store_parts();
   const Draft& draft() const { return *draft_; }
-  /// Tells rank 0 that what it does not see in the store by now will never come.
+  /// Tells rank 0 that the other ranks have finished, so a part still missing will never come.
   void note_others_ended() { others_ended_ = true; }
 
  private:
@@ -86,7 +87,7 @@ class Job {
   std::optional<Draft> draft_;
   std::atomic<bool> others_ended_ = false;
 
-  // The rest is for a deferred job.
+  // The members below are for a deferred job.
   std::shared_ptr<PendingSize> size_;
   std::optional<Mailbox> mailbox_;
   Bytes manifest_;

@@ -24,7 +24,7 @@ std::set<std::string> JoinAudit::list() const {
   return listed;
 }
 
-/// A listing may lag.
+/// A listing may lag, so a key that is not listed is also requested directly.
 bool JoinAudit::is_there(const std::set<std::string>& listed, const std::string& key) const {
   return listed.contains(key) || context_.store().get(key, {.length = 1});
 }

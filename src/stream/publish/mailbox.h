@@ -7,8 +7,8 @@
 
 namespace weightpulse {
 
-/// Lets each rank leave one message for the others in the store, from any thread. Collectives will
-/// not do for that, since only the caller's thread may take part in them.
+/// Lets each rank leave one message for the others in the store, from any thread. Collectives
+/// cannot do this, since only the caller's thread may take part in them.
 ///
 /// The messages are encrypted under a key that never leaves the ranks, so the store can neither
 /// read nor forge them. They are objects of their version, and are pruned with it.
@@ -18,7 +18,7 @@ class Mailbox {
   Mailbox(Group& group, uint64_t sequence);
 
   void post(Store& store, unsigned rank, ByteView message) const;
-  /// Empty until that rank has posted. Throws CorruptData.
+  /// The message of `rank`. Empty until that rank has posted. Throws CorruptData.
   std::optional<Bytes> look(Store& store, unsigned rank) const;
 
  private:

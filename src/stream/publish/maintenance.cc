@@ -43,7 +43,7 @@ void Maintenance::start(Committer* committer, const std::shared_ptr<Job>& anchor
     } catch (const Error& error) {
       report(committer, error.what());
     } catch (const std::exception& error) {
-      // On the caller's thread, this may be the caller's own way of interrupting.
+      // On the caller's thread, this exception may be the caller's own way of interrupting.
       if (!background_) throw;
       report(committer, error.what());
     }

@@ -6,17 +6,18 @@
 
 namespace weightpulse {
 
-/// Stores the anchors that keep joining cheap, and prunes. It runs beside the patches, which would
-/// otherwise wait for it. Versions stand without it, so its failures are warnings.
-/// Threads may share it.
+/// Stores the anchors that keep joining cheap, and prunes. Maintenance runs beside the uploads of
+/// patches, which would otherwise wait for it. Versions are valid without maintenance, so its
+/// failures are only warnings. Threads may share this object.
 class Maintenance {
  public:
   Maintenance(const StreamContext& context, bool background)
       : context_(context), background_(background) {}
 
-  /// Whether nothing is running, by the end of `timeout`.
+  /// Waits up to `timeout` for running maintenance to end, and returns whether none is running.
   bool is_idle(Seconds timeout = Seconds(0)) const;
-  /// Starts on the head of `committer`, which only rank 0 has. `anchor` may be null.
+  /// Starts maintenance for the head of `committer`, which is null except on rank 0. `anchor` may
+  /// be null.
   void start(Committer* committer, const std::shared_ptr<Job>& anchor);
   void report(Committer* committer, std::string_view cause) const;
   /// See Job::note_others_ended.

@@ -10,7 +10,7 @@ void Parts::append(ByteView bytes) {
   while (!bytes.empty()) {
     if (!open_) {
       open_ = std::make_unique<Upload>(context_);
-      // Records list every part, so they grow: 100 GB take 25.
+      // A record lists every part, so later parts are larger: 100 GB take 25 parts.
       room_ =
           is_early_ ? std::max<uint64_t>(written_ / 2 / kFirstBytes, 1) * kFirstBytes : UINT64_MAX;
     }
@@ -41,7 +41,7 @@ const std::vector<ObjectRef>& Parts::finish() {
   return names_;
 }
 
-/// Goes on until the writing has ended.
+/// Uploads the parts as they are closed, until the writing has ended.
 void Parts::store_closed() {
   while (true) {
     std::unique_lock lock(mutex_);

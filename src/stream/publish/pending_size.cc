@@ -27,7 +27,8 @@ bool PendingSize::is_known() const {
 }
 
 uint64_t PendingSize::wait() {
-  // A rank that has failed cannot say so until the next collective, which this one is holding up.
+  // Bound the wait: a rank that has failed cannot say so until the next collective, which this
+  // waiting rank is holding up.
   constexpr Seconds kPatience{30};
   if (!is_known()) check_not_forked(process_);
   std::unique_lock lock(mutex_);
@@ -40,7 +41,7 @@ uint64_t PendingSize::wait() {
     try {
       if (const std::optional<uint64_t> found = look_ ? look_() : std::nullopt) set(*found);
     } catch (const Error& error) {
-      // The upload meets the same fault, and `publish` or `flush` throws it.
+      // The upload meets the same fault, so `publish` or `flush` will throw it.
       if (error.kind() == ErrorKind::kCancelled) throw;
     }
     lock.lock();

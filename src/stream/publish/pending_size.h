@@ -10,10 +10,10 @@ namespace weightpulse {
 /// The size of a patch or anchor that is coded in the background. Threads may share it.
 class PendingSize {
  public:
-  /// Finds the size that another rank has worked out, if it has yet. It may throw Error.
+  /// Looks up the size that another rank works out; empty until that rank has. May throw Error.
   using Look = std::function<std::optional<uint64_t>()>;
 
-  /// With no `look`, this rank is the one to `set` it.
+  /// With no `look`, this rank works out the size and calls `set`.
   explicit PendingSize(Look look) : look_(std::move(look)) {}
 
   void note_coded() { advance(Stage::kCoded); }

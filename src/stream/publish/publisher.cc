@@ -4,7 +4,7 @@ namespace weightpulse {
 
 class Publisher::Impl : public Writer {
  public:
-  /// `in_order` is what `publish` does behind an upload if the stream must keep every step.
+  /// `in_order` is the Backlog policy to use if the stream must keep every step.
   Impl(std::shared_ptr<Store> store, std::shared_ptr<Group> group, const PublisherOptions& options,
        Backlog in_order)
       : Writer(std::move(store), std::move(group), options,

@@ -16,7 +16,7 @@ class ReplicaCheck {
 
   /// Hashes the shards of `share` that another rank holds too.
   void add(const Share& share, const ShardPlan& plan);
-  /// Hashes the only tensor of `share` as a numbered piece of a numbered tensor.
+  /// Hashes the only tensor of `share`, as piece number `piece` of tensor number `tensor`.
   void add(const Share& share, size_t tensor, uint64_t piece);
   /// Every rank calls this, and all throw BaseMismatch if any replicas differ.
   void finish(Group& group, const Schema& schema) const;

@@ -1,4 +1,4 @@
-// Plans how the ranks trade their boxes of a tensor for whole rows, which a publisher takes.
+// Plans how the ranks trade their boxes of a tensor for whole rows, which a publisher needs.
 #include <weightpulse/internal/access.h>
 
 #include <map>
@@ -13,8 +13,8 @@ namespace {
 /// A box that one rank or several hold.
 struct OwnedBox {
   Placement box;
-  unsigned rank;  ///< The lowest rank with the box, which sends it.
-  size_t number;  ///< Among that rank's placements of the tensor.
+  unsigned rank;  ///< The lowest rank that holds the box, and so its sender.
+  size_t number;  ///< The box's index among that rank's placements of the tensor.
   bool is_published = false;
   bool has_replicas = false;
 };
@@ -27,7 +27,8 @@ struct SpreadTensor {
   bool is_sharded = true;                ///< Each rank holds at most one run of elements.
 };
 
-/// A run within one row does not count, since quantising takes whole rows.
+/// Whether `box` is one contiguous run of the tensor. A run within one row does not count, since
+/// quantising takes whole rows.
 bool is_run(const Placement& box, const Extents& shape) {
   const auto first = std::ranges::find_if(box.shape, [](uint64_t size) { return size != 1; });
   if (shape.size() > 1 && box.shape.back() != shape.back()) return false;

@@ -11,11 +11,12 @@ namespace {
 /// What the ranks say of one tensor.
 struct Held {
   TensorInfo info;
-  /// The lowest rank with each offset and size. Replicas may differ, as DDP's buffers do, and must
-  /// not be published as a blend.
+  /// The lowest rank that holds each shard, by offset and size. Replicas may differ, as DDP's
+  /// buffers do, and must not be published as a blend.
   std::map<std::pair<uint64_t, uint64_t>, size_t> owners = {};
-  size_t holders = 0;                 ///< How many ranks have any of its elements.
-  std::set<std::string> firsts = {};  ///< The names whose memory it shares, on each rank.
+  size_t holders = 0;  ///< How many ranks hold any of the tensor's elements.
+  /// From each rank, the first name that shares the tensor's memory.
+  std::set<std::string> firsts = {};
 };
 
 std::map<std::string, Held> read_descriptions(std::span<const Bytes> descriptions) {

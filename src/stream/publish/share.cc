@@ -86,7 +86,7 @@ Weights as_tensors(const std::vector<Shard>& shards) {
                                    quote(info.name), ", which is ", describe(info)));
     }
     auto boxes = std::make_shared<std::vector<Placement>>();
-    // The placements of a Tensor are only read.
+    // The const_cast is safe, since the placements of a Tensor are only read.
     if (!data.empty())
       boxes->emplace_back(flat_box(info, offset, data.size())).data =
           const_cast<uint8_t*>(data.data());

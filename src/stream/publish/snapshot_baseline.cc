@@ -12,10 +12,10 @@ namespace {
 
 // The ranks pass each other this many cells at a time, which bounds their memory.
 constexpr size_t kCellsPerExchange = 8;
-// A frozen snapshot keeps about this fraction of the weights at most.
+// A frozen snapshot keeps edits of at most about 1/kFrozenShare of the weights' size.
 constexpr uint64_t kFrozenShare = 8;
 
-/// New ranges, read from an earlier snapshot where that has them and from `fresh` elsewhere.
+/// The ranges of a new plan, read from an earlier snapshot where it has them, else from `fresh`.
 class CarriedRanges final : public Source {
  public:
   CarriedRanges(const ShardPlan& plan, const Source& fresh, const ShardPlan& earlier_plan,
@@ -49,7 +49,7 @@ class CarriedRanges final : public Source {
 
 /// The bytes that this rank holds of one cell of a tensor.
 struct OwnPart {
-  Cell cell;  ///< All of it.
+  Cell cell;  ///< The whole cell.
   Cell part;
   StridedSlice bytes;
 
@@ -66,7 +66,7 @@ bool is_straddled(const Chain& chain, const Cell& part) {
   });
 }
 
-/// Takes `own` through the chain, by replaying `range` from `old`.
+/// Patches the bytes of `own` through the chain, by replaying `range` from the bytes `old`.
 void replay(CellReplayer& replayer, const OwnPart& own, const Cell& range, ByteView old) {
   const CellReplayer::Result result = replayer.run(range, old);
   if (result.touched)
@@ -176,7 +176,7 @@ class SnapshotBaseline final : public Baseline {
     const Chain chain(patches);
     if (chain.last().schema != plan().schema)
       throw CorruptData("a patch has other tensors than its record");
-    // Tensors that the trainer ties may differ in that version.
+    // Tensors that the trainer ties now may have different contents in the head's version.
     const Ties ties =
         common_ties(plan().ties, {chain.last().crcs.begin(), chain.last().crcs.end()});
     lay_out(context, agree_on_plan(group, share, {plan().schema, ties}), share);
@@ -247,11 +247,11 @@ class SnapshotBaseline final : public Baseline {
 
   bool is_on_gpus_;
   std::unique_ptr<Snapshot> snapshot_;
-  std::mutex frozen_mutex_;  ///< Guards the rest.
+  std::mutex frozen_mutex_;  ///< Guards the members below.
   std::condition_variable thawed_;
   std::optional<FrozenSnapshot> frozen_;
-  uint64_t step_bytes_ = 0;    ///< Of the last edits.
-  uint64_t frozen_bytes_ = 0;  ///< Of all since it was frozen.
+  uint64_t step_bytes_ = 0;    ///< The size of the last step's edits.
+  uint64_t frozen_bytes_ = 0;  ///< The size of all edits since `freeze`.
 };
 
 }  // namespace

@@ -41,7 +41,7 @@ void UploadQueue::push(std::shared_ptr<Job> job, Hold hold) {
   const bool was_idle = status_.state == State::kIdle;
   if (was_idle) enter(State::kStarting);
   lock.unlock();
-  // The step that was replaced may still be reading the snapshot, which the hold keeps as it is.
+  // End the replaced step before releasing the hold, since it may still be reading the snapshot.
   job.reset();
   hold.reset();
   if (!was_idle) return;
@@ -56,7 +56,7 @@ void UploadQueue::push(std::shared_ptr<Job> job, Hold hold) {
   }
 }
 
-/// With the mutex held. A cancelled queue can only halt.
+/// Call with `mutex_` held. Throws Cancelled in kCancelling, from which the queue may only halt.
 void UploadQueue::enter(State state) {
   if (status_.state == State::kCancelling) throw Cancelled("the upload was abandoned");
   status_.state = state;
@@ -77,7 +77,8 @@ void UploadQueue::drain() {
   } catch (...) {
     failure = std::current_exception();
   }
-  // After the handler, so that this thread is done with the exception before another can have it.
+  // Halt outside the catch block, so that this thread is done with the exception before another
+  // thread can have it.
   if (failure) halt(std::exchange(failure, nullptr));
 }
 
@@ -85,8 +86,8 @@ std::shared_ptr<Job> UploadQueue::start_next() {
   std::unique_lock lock(mutex_);
   enter(waiting_ ? State::kStarting : State::kIdle);
   if (!waiting_) return nullptr;
-  // Rank 0 knows of each commit. Another rank would otherwise run ahead, with steps that the slower
-  // ones have yet to replace.
+  // Wait until the previous version is committed, which rank 0 always knows. Another rank would
+  // otherwise run ahead, and start a step that slower ranks have yet to replace.
   const uint64_t previous = waiting_->version().sequence - 1;
   Backoff backoff(Seconds(0.005), Seconds(0.25));
   while (!wait_until(
@@ -116,7 +117,8 @@ std::shared_ptr<Job> UploadQueue::start_next() {
 }
 
 void UploadQueue::confirm(const Version& committed) {
-  std::vector<std::shared_ptr<Job>> ended;  // Ending one may wait, so the lock goes first.
+  // Destroyed after the unlock, since ending a job may wait.
+  std::vector<std::shared_ptr<Job>> ended;
   const std::scoped_lock lock(mutex_);
   if (committed.sequence < status_.committed.sequence) return;
   status_.committed = committed;

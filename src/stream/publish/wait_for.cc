@@ -45,7 +45,7 @@ std::vector<WorkerStatus> Writer::workers() {
 
 bool Writer::wait_for(uint64_t sequence, std::optional<uint64_t> workers, Seconds timeout) {
   enum class Verdict : uint8_t { kWaiting, kReached, kTimedOut };
-  // Even with no time at all, the reports are read once, unless the store is unavailable.
+  // Even with a timeout of 0, the reports are read once, unless the store is unavailable.
   constexpr Seconds kLastLook{2};
   const Clock::time_point deadline = deadline_after(timeout);
   std::atomic<Verdict> own = Verdict::kWaiting;
@@ -60,7 +60,7 @@ bool Writer::wait_for(uint64_t sequence, std::optional<uint64_t> workers, Second
   std::optional<Task> watcher;
   Verdict verdict = Verdict::kWaiting;
   while (verdict == Verdict::kWaiting) {
-    // A lone writer waits outside the call, so that another thread can publish meanwhile.
+    // A lone writer waits outside `call`, so that another thread can publish meanwhile.
     if (watcher && size_ == 1) watcher->wait(kGroupPoll);
     call([&] {
       if (sequence == 0) throw InvalidArgument("sequence numbers start at 1");

@@ -99,7 +99,7 @@ void Writer::find_tensors() {
       if (committer_ && committer_->head())
         listed = read_attachment(*context_, committer_->head()->tensors);
     } catch (const Error& error) {
-      // The next commit stores a lost list again.
+      // If the list of tensors is lost, the next commit stores it again.
       if (!is_bad_data(error)) throw;
     }
   });
@@ -243,8 +243,8 @@ Published Writer::submit(bool routine, std::string_view metadata,
   job->metadata() = metadata;
   Published published = job->summary();
   published.wait = waited;
-  // After this exchange either every rank queues the step, or none does. An upload that it builds
-  // on may have failed meanwhile, and waiting for that throws the reason.
+  // After this exchange either every rank queues the step, or none does. An upload that the step
+  // builds on may have failed meanwhile, and `await` then throws the reason.
   if (std::ranges::any_of(exchange_status(), &UploadQueue::Status::is_stopped,
                           &RankStatus::queue)) {
     job.reset();
@@ -266,7 +266,8 @@ void Writer::note_caught_up() {
     backlog_log_.clear(concat("uploads to ", context_->store().name(), " have caught up"));
 }
 
-/// A step that comes during an upload starts an alarm, since the trainer may not call again soon.
+/// Starts a timer that warns if the current upload is slow. The trainer may not call again soon, so
+/// the warning cannot wait for the next step.
 void Writer::watch_backlog() {
   constexpr Seconds kSlowUpload{2};
   const UploadQueue::Status before = queue_->status();
@@ -305,7 +306,7 @@ std::vector<Writer::RankStatus> Writer::exchange_status() {
   return all;
 }
 
-/// Each rank waits briefly by itself and then compares notes, until all have reached `goal`.
+/// Each rank waits briefly by itself and then exchanges its status, until all have reached `goal`.
 UploadQueue::Hold Writer::await(Goal goal) {
   using Status = UploadQueue::Status;
   const auto has_reached = [&](const Status& own) {
@@ -349,7 +350,8 @@ UploadQueue::Hold Writer::await(Goal goal) {
   }
 }
 
-/// A rank must not hold its uploads until all ranks have come, since one may be waiting for them.
+/// A barrier. A rank must not hold its upload queue until all ranks have arrived, since another
+/// rank may be waiting for this rank's uploads.
 void Writer::meet_ranks() { group_->exchange(); }
 
 void Writer::throw_failed_upload() {
@@ -389,7 +391,7 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
   anchor_due_ = false;
   const auto plan_after = [&](const ShardPlan& earlier) {
     ShardPlan plan = agree_on_plan(*group_, share, earlier);
-    // The patterns that a model adds may match nothing that is published.
+    // Check only the user's `keep` patterns: those that a model adds may match no published tensor.
     Cast asked = options_.cast;
     std::erase_if(asked.keep, [&](const std::string& pattern) {
       return std::ranges::find(own_keep_, pattern) == own_keep_.end();
@@ -442,7 +444,8 @@ std::shared_ptr<Job> Writer::draft_patch(
   }
 }
 
-/// On the host, a cell is coded while the comparison has it in cache, and parts upload meanwhile.
+/// Only GPU steps are deferred. On the host, a cell is coded while the comparison has it in cache,
+/// and parts upload meanwhile.
 bool Writer::defers_patch(bool uses_gpus) { return background_ && on_any_rank(*group_, uses_gpus); }
 
 std::shared_ptr<Job> Writer::draft_patch(int64_t step, const Source& after) {
@@ -492,7 +495,8 @@ std::shared_ptr<const Source> Writer::borrow_baseline() const {
   return {std::shared_ptr<void>(), &baseline_->source()};
 }
 
-/// A step behind another would only take the link from it, and may yet be replaced.
+/// A step starts its upload early only if no step is ahead of it. Otherwise it would only take
+/// bandwidth from the earlier step, and might yet be replaced.
 Job::Label Writer::label(uint64_t sequence, int64_t step, bool is_anchor) const {
   return {sequence, step, options_.codec, is_anchor,
           !context_->store().is_local() && sequence <= queue_->status().committed.sequence + 1};
@@ -503,14 +507,15 @@ void Writer::advance(Job& job) {
   base_ = job.version();
 }
 
-/// On the uploader's thread.
+/// Runs on the uploader's thread, or on the caller's if there is none.
 void Writer::upload(Job& job) {
   job.store_parts();
   if (!committer_) return baseline_->bound_frozen();
   const Record& record = committer_->commit(job.draft(), job.model());
   report_checker_->note_commit(record);
   queue_->confirm(record.version);
-  // No step is compared meanwhile, so workers need not wait for the snapshot.
+  // In the foreground no step is compared meanwhile, so the snapshot advances after the commit, and
+  // workers get the version sooner.
   if (!is_on_threads()) advance(job);
   job.edits() = {};
   if (backlog_ == Backlog::kCoalesce && !queue_->status().has_waiting) note_caught_up();

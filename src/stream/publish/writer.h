@@ -10,34 +10,35 @@
 
 namespace weightpulse {
 
-/// The one way in which steps reach a stream, from one rank or many. It owns "resume, else anchor",
-/// the upload queue and maintenance. Every rank takes the same path through it, since each choice
-/// rests on an exchange. Threads may share it.
+/// Publishes steps to a stream, from one rank or many; every publisher uses this class. It handles
+/// resuming (or else publishing an anchor), the upload queue and maintenance. Every rank takes the
+/// same path, since each choice rests on an exchange. Threads may share a writer.
 class Writer {
  public:
   /// What `publish` does while an earlier step is uploading.
   enum class Backlog : uint8_t {
-    kNone,      ///< Waits for it.
-    kOneStep,   ///< Lets one step wait behind it.
-    kCoalesce,  ///< Replaces any step that is waiting behind it.
+    kNone,      ///< Waits for the upload to end.
+    kOneStep,   ///< Lets one step wait behind the upload.
+    kCoalesce,  ///< Replaces any step that is waiting behind the upload.
   };
 
   Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, PublisherOptions options,
          Backlog backlog, std::unique_ptr<Baseline> baseline);
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
-  /// Logs any step that it abandons, since nobody is left to throw that to.
+  /// Logs any step that is abandoned, since no caller is left to throw an error to.
   ~Writer();
 
-  /// Such a child has none of the threads that the destructor waits for.
+  /// A forked child has none of the threads that the destructor waits for.
   bool in_forked_child() const { return process_ != ::getpid(); }
-  /// Null except on rank 0. Others may use it only before the first step.
+  /// Null except on rank 0. The writer's owner may use the committer only before the first
+  /// step.
   Committer* committer() { return committer_ ? &*committer_ : nullptr; }
   const Schema& found_tensors() const { return found_tensors_; }
   void describe(ModelDescription model);
 
-  /// A failure of `make_share` is thrown on every rank. It is not called if a routine step had the
-  /// same `identity`, as `identity_of` gives it, just before.
+  /// A failure of `make_share` is thrown on every rank. `make_share` is skipped if the last step
+  /// was routine (see `is_routine`) and had the same `identity`, as `identity_of` gives it.
   Published publish(const std::function<Share(const Cast&)>& make_share, int64_t step,
                     const PublishOptions& options, Bytes identity = {});
   Published publish_streaming(const std::function<void(Intake&)>& fill, int64_t step,
@@ -45,19 +46,21 @@ class Writer {
   std::optional<Version> flush();
   uint64_t backlog() const;
 
-  // These two are in wait_for.cc.
+  // These two functions are in wait_for.cc.
   std::vector<WorkerStatus> workers();
   bool wait_for(uint64_t sequence, std::optional<uint64_t> workers, Seconds timeout);
 
  private:
   enum class State : uint8_t {
-    kLost,    ///< At first, and after a failure. To kInStep, by resuming or by an anchor.
+    /// The baseline is unknown, at first and after a failure, until a resume or an anchor.
+    kLost,
     kInStep,  ///< The baseline is the version `base_`.
   };
   /// What to wait for, on every rank.
   enum class Goal : uint8_t { kReplaceable, kNoneWaiting, kNoUploads, kNoWork };
   struct RankStatus;
-  /// A share that fits the plan. With 100,000 tensors, making one costs more than a step.
+  /// A share that fits the plan, kept for the next step. With 100,000 tensors, making a share costs
+  /// more than the step itself.
   struct CachedShare {
     Bytes identity;
     std::unique_ptr<Share> share;
@@ -80,7 +83,7 @@ class Writer {
   void note_caught_up();
   UploadQueue::Hold await(Goal goal);
   void meet_ranks();
-  /// Only under a Hold, or a rank that is about to start a step would seem to have ended it.
+  /// Call only under a Hold, or a rank that is about to start a step would seem to have ended it.
   std::vector<RankStatus> exchange_status();
   void throw_failed_upload();
   [[noreturn]] void recover();
@@ -95,7 +98,7 @@ class Writer {
                                       bool is_deferred);
   /// Whether a patch's coding is left to the background. Collective.
   bool defers_patch(bool uses_gpus);
-  /// It is deferred if its `digest` is given.
+  /// The job is deferred, and so encodes on its own thread, if `digest` is given.
   std::shared_ptr<Job> draft_anchor(Group& group, std::shared_ptr<const Source> weights,
                                     uint64_t sequence, int64_t step,
                                     const std::optional<Digest>& digest);
@@ -103,13 +106,13 @@ class Writer {
   std::shared_ptr<const Source> borrow_baseline() const;
   Job::Label label(uint64_t sequence, int64_t step, bool is_anchor) const;
 
-  /// Several ranks upload on threads even in the foreground, to stay in touch meanwhile.
+  /// Several ranks upload on threads even in the foreground, so that keepalive exchanges can go on.
   bool is_on_threads() const { return background_ || size_ > 1; }
   void advance(Job& job);
   void upload(Job& job);
   void start_anchor(Group& group);
 
-  PublisherOptions options_;  ///< Only `describe` changes them, and only the cast.
+  PublisherOptions options_;  ///< Constant but for the cast, which `describe` changes.
   const std::vector<std::string> own_keep_ = options_.cast.keep;
   std::shared_ptr<const ModelDescription> model_;
   Schema found_tensors_;
@@ -120,18 +123,21 @@ class Writer {
   bool background_ = false;
   Mutex calls_;
   std::optional<StreamContext> context_;
-  std::optional<Committer> committer_;           ///< The uploader's while the queue is busy.
-  std::optional<ReportChecker> report_checker_;  ///< Rank 0's.
+  /// Belongs to the uploader's thread while the queue is busy.
+  std::optional<Committer> committer_;
+  std::optional<ReportChecker> report_checker_;  ///< Set only on rank 0.
   std::unique_ptr<Baseline> baseline_;
   std::optional<CachedShare> cached_;
   std::vector<uint32_t> last_counts_;  ///< See Diff::Options.
   State state_ = State::kLost;
   Version base_;
   int64_t last_step_ = 0;
-  std::atomic<bool> anchor_due_ = false;  ///< And left to the next call, which can reach all ranks.
+  /// Maintenance needs an anchor. That takes all ranks, so the uploader leaves it to the next call.
+  std::atomic<bool> anchor_due_ = false;
   OutageLog backlog_log_;
   std::optional<Maintenance> maintenance_;
-  /// The uploader uses it until the queue's destructor has ended, when its owner is already empty.
+  /// Points into `queue_owner_`. The uploader uses the queue until the queue's destructor has
+  /// ended, by which time `queue_owner_` is already empty.
   UploadQueue* queue_ = nullptr;
   std::optional<UploadQueue> queue_owner_;
   std::optional<Task> backlog_alarm_;

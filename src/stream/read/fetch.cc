@@ -21,7 +21,7 @@ class Reader::Fetch {
         group_(group != nullptr ? *group : alone_),
         repairs_(repairs) {}
 
-  /// Past the request's timeout, this gives up on a store that is unavailable.
+  /// Once the request's timeout has passed, the fetch gives up on a store that is unavailable.
   std::optional<Ticket> run(Holder& holder) {
     const auto deadline = deadline_after(request_.timeout);
     const bool may_give_up = !context_.store().is_local() && patience_ != Seconds::max();
@@ -31,7 +31,7 @@ class Reader::Fetch {
       const InterruptScope scope([&, outer = interrupt_check()] {
         if (outer) outer();
         const bool is_away = may_give_up && context_.store().time_away() >= patience_;
-        // A new version goes to the thread that is already waiting for one.
+        // Another thread is already waiting for a new version, and will be the one to get it.
         const bool is_second = !lock && is_poll_ && reader_.is_awaiting_news_;
         if ((is_away || is_second) && Clock::now() >= deadline) throw GaveUp();
       });
@@ -113,7 +113,8 @@ class Reader::Fetch {
     return head;
   }
 
-  /// As `await_head`. Ranks that want the newest version settle on the newest that any has seen.
+  /// As `await_head`, for all ranks. If the request is for the newest version, the ranks settle on
+  /// the newest that any rank has seen.
   std::optional<Record> await_common_head() {
     constexpr Seconds kLongestRelayLag{30};
     std::optional<Record> head;
@@ -135,7 +136,7 @@ class Reader::Fetch {
     const std::vector<Record> kept = context_.background().run([=, &context = context_] {
       return read_kept_records(context, head.stream, {held.sequence});
     });
-    // Without its record, nothing shows that a rollback has not undone the version.
+    // If the record is gone, a rollback may have undone the version, so it counts as replaced.
     return kept.empty() || kept.front().version.digest != held.digest;
   }
 
@@ -185,8 +186,8 @@ class Reader::Fetch {
     reader_.relay_outages_.clear(context_.store().name() + " has what was missing again");
   }
 
-  /// Brings a host copy to `wanted`. Ranks on one host share the copy and take turns at its lock,
-  /// so no collective may run meanwhile.
+  /// Brings a host copy to `wanted`. Ranks on one host share the copy and hold its lock one at a
+  /// time, so no collective may run meanwhile.
   Synced sync_host_copy(std::unique_ptr<Holder> copy, const Version& wanted) {
     const VersionSelector pinned =
         request_.version.tag ? request_.version : VersionSelector{.sequence = wanted.sequence};
@@ -217,8 +218,8 @@ class Reader::Fetch {
   Repairs& repairs_;
 };
 
-/// One try at start-up, catch-up or repair. It first trusts what the weights are believed to be,
-/// since preparing proves that anyway, and measures them only if it must.
+/// One try at start-up, catch-up or repair. The attempt first assumes that the weights hold the
+/// believed version, since preparing proves that anyway, and measures them only if it must.
 class Reader::Attempt {
  public:
   Attempt(Fetch& fetch, Holder& holder, const Fetch::Routes& routes,
@@ -241,7 +242,8 @@ class Reader::Attempt {
   }
 
  private:
-  /// While a commit is expected, downloads stay outside `work`, so that no pause includes one.
+  /// Runs `work`, which a commit may have to wait for. While a commit is expected, callers keep
+  /// downloads outside `work`, so that no pause includes a download.
   void read_weights(const std::function<void()>& work) {
     note_ ? work() : reader_.read_weights(epoch_, work);
   }
@@ -276,7 +278,7 @@ class Reader::Attempt {
     std::optional<Digest> held;
     read_weights([&] {
       held = holder_.measure();
-      // Neither the version nor an update that builds on it can be trusted now.
+      // If the digest is wrong, neither the version nor an update built on it can be trusted.
       if (!note_ && believed && held != believed->digest) epoch_ = reader_.forget();
     });
     return held;
@@ -325,7 +327,7 @@ class Reader::Attempt {
     read_weights([&] { fetch_.group_.together([&] { holder_.prepare(patches); }); });
   }
 
-  /// Decodes the patches while the rest of them arrives. Returns false if that rest is bad.
+  /// Decodes the patches while their remaining chunks arrive. Returns false if a chunk is bad.
   bool prepare(const std::vector<Patch>& patches) {
     bool is_done = false;
     std::exception_ptr mismatch;
@@ -365,7 +367,7 @@ std::optional<Reader::Ticket> Reader::Fetch::run_locked(Holder& holder) {
   if (!head) return std::nullopt;
   const std::optional<Holder::Note> note = holder.lock();
   if (note && note->stream == head->stream && note->highest > head->version.sequence) {
-    // Either another process has gone further since we looked, or the store has gone back.
+    // Either another process has synced past the head that we read, or the store was rolled back.
     tracker_.remember(note->stream, note->highest, note->version);
     head = current_head(Seconds(0));
   }

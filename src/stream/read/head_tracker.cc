@@ -40,13 +40,13 @@ std::string HeadTracker::describe_rollback() const {
                 highest_, " was seen before: a stale cache or a rollback");
 }
 
-/// A stale cache serves a head that was committed before the newest. After a rollback, a new
-/// trainer commits the old numbers again, later. Under one number, the later of two versions is
-/// followed.
+/// Tells a rollback from a stale cache. A stale cache serves a head that was committed before the
+/// newest, while after a rollback a new trainer commits the old numbers again at a later time. Of
+/// two versions with one number, the later is followed.
 bool HeadTracker::has_diverged(const Record& offered) const {
   const Version& version = offered.version;
   if (!highest_time_ || version.sequence > highest_) return false;
-  // One writer never goes back, whatever its clock does.
+  // A single writer never reuses a number, whatever its clock does.
   if (newest_ && newest_->writer == offered.writer) return false;
   if (version.sequence < highest_) return version.time > *highest_time_;
   return newest_ && version.digest != newest_->version.digest && version.time < *highest_time_;
@@ -98,7 +98,7 @@ std::optional<Record> HeadTracker::wait(uint64_t after, Seconds timeout,
            (version.sequence == after && held && version.digest != *held);
   };
   const auto deadline = deadline_after(timeout);
-  // If we already know of a newer version, we only look whether there is a newer one still.
+  // If a newer version is already known, check for a still newer version without waiting.
   Seconds left = has_news() ? Seconds(0) : timeout;
   do {
     if (max_age_) left = std::min(left, *max_age_);

@@ -12,7 +12,7 @@ namespace weightpulse {
 /// every rank gets the same calls, and must give the same answers to all but `needs`.
 class Holder {
  public:
-  /// What weights that outlive a process remember of their stream.
+  /// What is remembered about the stream beside weights that outlive the process, such as files.
   struct Note {
     std::string stream;
     uint64_t highest = 0;  ///< The newest version that was ever seen.
@@ -21,17 +21,17 @@ class Holder {
 
   virtual ~Holder() = default;
 
-  /// If the weights are shared with other processes, keeps those processes out and returns the
-  /// weights' note. Otherwise the weights are the ones that the Reader's commits write.
+  /// If the weights are shared with other processes, locks those processes out and returns the
+  /// weights' note. Empty for weights that only the Reader's commits write.
   virtual std::optional<Note> lock() { return std::nullopt; }
   /// Gets ready for `wanted`, and checks its tensors. `committed` is the Reader's version.
   virtual void attach(const Record& wanted, const std::optional<Version>& committed) = 0;
-  /// The real digest; empty if there are no usable weights. Skipped while the version is trusted.
+  /// Hashes the weights; empty if none are usable. Skipped while the believed version is trusted.
   virtual std::optional<Digest> measure() = 0;
   /// Decodes and proves the patches, changing nothing. Throws BaseMismatch. Skipped if there are
   /// no patches and no host copy.
   virtual void prepare(const std::vector<Patch>& patches) = 0;
-  /// Does whatever else can be done before the pause. `highest` is for a Note.
+  /// Does any other work that can come before the pause. `highest` is the value for Note::highest.
   virtual void finish(const Synced& synced, uint64_t highest) = 0;
 
   /// Whether `prepare` may be tried on the committed version, with no `measure` before it.
@@ -40,11 +40,11 @@ class Holder {
   virtual bool needs_anchor() const { return false; }
   /// The segments to download, if not all. The result may outlive the holder.
   virtual RouteFinder::Needs needs() const { return {}; }
-  /// The holder of any copy that gets the patches in this holder's place. Each rank brings that
-  /// copy up to date by itself, and `prepare` then takes the version from the copy.
+  /// A holder for the host copy, if the patches go to such a copy instead of to these weights. Each
+  /// rank updates the copy by itself, and `prepare` then takes the version from the copy.
   virtual std::unique_ptr<Holder> host_copy() { return nullptr; }
-  /// After `measure` or `prepare`: which tensors were altered since the last commit, if the holder
-  /// can tell that any were.
+  /// After `measure` or `prepare`: names the tensors that were altered since the last commit. Empty
+  /// if none were, or if the holder cannot tell.
   virtual std::string describe_damage() const { return ""; }
 };
 

@@ -16,7 +16,7 @@ SubscriberOptions reporting_options(SubscriberOptions options, const Group* grou
 
 }  // namespace
 
-/// Has the weights to itself.
+/// Holds exclusive access to the weights while it lives. Waiting commits go before readers.
 class Reader::Using {
  public:
   Using(Reader& reader, Use use) : reader_(reader) {
@@ -46,7 +46,7 @@ Reader::Reader(std::shared_ptr<Store> store, SubscriberOptions options, const fs
       reporter_(store, reporting_options(options, group_.get())),
       context_(std::move(store), std::move(options.stream)),
       tracker_(context_, options.max_age),
-      // What a local store holds is as quick to read again as a copy would be.
+      // A local store is as quick to read as a copy would be, so its downloads are not kept.
       downloads_(context_.store().is_local()
                      ? fs::path()
                      : local_path(options.downloads.empty() ? folder : options.downloads)),

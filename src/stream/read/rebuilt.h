@@ -6,11 +6,11 @@
 
 namespace weightpulse {
 
-/// A version of a stream that is rebuilt a cell at a time whenever it is read.
-/// Whoever reads it must check the digest of what they got.
+/// A version of a stream that is rebuilt a cell at a time whenever it is read. The caller must
+/// check the digest of the bytes that it reads.
 class Rebuilt {
  public:
-  /// `base`, if any, holds weights with the digest `held`, and must outlive this.
+  /// `base`, if given, holds weights with the digest `held`, and must outlive this object.
   Rebuilt(RouteFinder& routes, const Version& wanted, const Source* base = nullptr,
           const std::optional<Digest>& held = {});
 

@@ -4,12 +4,13 @@
 
 namespace weightpulse {
 
-/// Counts the repairs in a row. Endless ones would hide something that keeps altering the weights.
+/// Counts consecutive repairs. Endless repairs would hide whatever keeps altering the
+/// weights.
 class Repairs {
  public:
-  /// Warns of `finding`, or throws it as a BaseMismatch if there have been too many.
+  /// Warns of `finding`, or throws it as a BaseMismatch after too many consecutive repairs.
   void note(const StreamContext& context, const std::string& finding);
-  /// An update found the weights as they had been left.
+  /// Call when an update has found the weights unaltered.
   void clear() { count_ = 0; }
 
  private:

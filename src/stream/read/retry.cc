@@ -25,7 +25,7 @@ void repeat_forever(const StreamContext& context, const std::function<void(Secon
       const bool may_pass =
           is_bad_data(error) || kind == ErrorKind::kStoreError || kind == ErrorKind::kIoError;
       if (!may_pass || (first && kind == ErrorKind::kTrustError)) throw;
-      // Ages and counts differ from try to try.
+      // Drop the numbers, which differ from try to try, so that one fault is logged once.
       std::string cause = error.what();
       std::erase_if(cause, [](char c) { return c == '.' || (c >= '0' && c <= '9'); });
       if (kind != ErrorKind::kStoreError || !context.store().report_outage())

@@ -7,10 +7,10 @@
 
 namespace weightpulse {
 
-/// What is known of a stream. Routes, merges and prunes are planned by pure functions of it.
+/// What is known of a stream. Routes, merges and prunes are planned by pure functions of a History.
 struct History {
   Catalog catalog;
-  /// The records that have been looked for. An empty one could not be read.
+  /// The records that were requested, by sequence number. An empty entry could not be read.
   std::map<uint64_t, std::optional<Record>> records = {};
   /// The keys of objects that turned out to be missing or damaged.
   std::set<std::string> unusable = {};
@@ -18,7 +18,7 @@ struct History {
   std::map<std::string, uint64_t> at_hand = {};
   std::vector<StoredLink> tagged = {};  ///< The anchors of tags that were asked for.
 
-  /// What taking `link` still costs.
+  /// The cost of `link` in bytes, less the bytes that are already downloaded.
   uint64_t cost(const StoredLink& link) const;
   /// Every known patch and anchor that leads to an offered version.
   std::vector<StoredLink> links() const;
@@ -33,8 +33,8 @@ struct Route {
   uint64_t cost() const;
 };
 
-/// The cheapest way to `wanted` from weights with the digest `held`, or from nothing.
-/// It searches backwards, so it never needs a record that could not be part of the answer.
+/// The cheapest route to `wanted` from weights with the digest `held`, or from nothing. The search
+/// runs backwards, so it never needs a record that could not be part of the answer.
 Route plan_sync(const History& history, const std::optional<Digest>& held, const Version& wanted);
 
 }  // namespace weightpulse

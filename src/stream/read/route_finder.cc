@@ -12,18 +12,19 @@ namespace weightpulse {
 namespace {
 
 constexpr uint64_t kMaxBatch = 32;
-// Without a catalog, this is how the start of a pruned stream shows.
+// After this many unreadable records in a row, assume that the earlier ones were pruned. Without a
+// catalog, nothing else shows where a pruned stream starts.
 constexpr uint64_t kMaxGap = 1024;
-// Opening a patch takes its first and last chunks anyway.
+// A smaller patch is downloaded at once, since opening a patch reads its first and last chunks.
 constexpr uint64_t kLargeBytes = 2 * key_names::kChunkBytes;
-// No chunk holds fewer plain bytes, but for an object's last.
+// Every chunk but an object's last holds at least this many plain bytes.
 constexpr uint64_t kTouchBytes = key_names::kChunkBytes - kTagBytes;
 
 std::string label_of(const StoredLink& link) {
   return link.from == 0 ? concat("anchor ", link.to) : concat("patch ", link.from, "->", link.to);
 }
 
-/// Opens the patch of `link` from the results for its objects.
+/// Opens the patch of `link` from the downloads of the link's objects.
 Patch open_link(const StoredLink& link, std::span<const Downloaded> results) {
   std::vector<std::shared_ptr<const Blob>> blobs;
   for (const Downloaded& result : results) {
@@ -48,7 +49,7 @@ void read_needed(const Container& patch, const RouteFinder::Needs& needs, unsign
       if (needs(index.schema[t].name, segment.range)) needed.push_back(&segment);
     }
   }
-  // Neighbours share a chunk, so each connection takes a stretch of its own.
+  // Neighbouring segments share a chunk, so each connection takes a contiguous run of segments.
   parallel_for(threads, threads, [&](size_t stretch, unsigned /*worker*/) {
     Buffer<uint8_t> scratch;
     for (size_t i = stretch * needed.size() / threads; i < (stretch + 1) * needed.size() / threads;
@@ -66,7 +67,7 @@ RouteFinder::RouteFinder(const StreamContext& context, const Record& head,
       history_{{head.stream}},
       chained_(newest_),
       has_catalog_(catalog),
-      // Far away, a round trip costs more than a few records that turn out not to be needed.
+      // With a remote store, a round trip costs more than reading a few records needlessly.
       batch_(context.store().is_local() ? 1 : 4) {
   if (catalog) history_.catalog = std::move(*catalog);
   history_.records[newest_] = head;
@@ -122,7 +123,7 @@ void RouteFinder::check_predecessor() {
   std::optional<Record>& record = history_.records[sequence];
   if (!record || (successor && successor->previous == record->hash)) return;
   try {
-    // Below a record that is lost, only the store itself can say which one is right.
+    // Read past any cache. If the successor is lost, only the store can say which record is right.
     record = read_record(context_, history_.catalog.stream, sequence, true);
     if (successor && successor->previous != record->hash) {
       throw TrustError(concat("version ", sequence, " of ", context_.store().name(),
@@ -143,7 +144,8 @@ void RouteFinder::read_chain(uint64_t sequence) {
     read_records(chained_ - 1, std::min(kMaxBatch, chained_ - sequence));
 }
 
-/// On a full disk, prune deletes the records before an anchor, and only then has room to say so.
+/// Treats missing records just before an anchor as withdrawn. On a full disk, prune deletes those
+/// records first, and only then has room to write the withdrawal to the catalog.
 void RouteFinder::note_pruned_start() {
   const uint64_t start = missing_record_ + 1;
   const auto is_earlier = [&](const auto& entry) { return entry.first < start && entry.second; };
@@ -191,7 +193,7 @@ const Record& RouteFinder::find_step(int64_t step) {
   const uint64_t oldest = std::min(history_.catalog.oldest(), newest_);
   for (uint64_t sequence = newest_; sequence >= oldest; --sequence) {
     if (!history_.records.contains(sequence)) read_records(sequence, kMaxBatch);
-    // An unreadable record might be the answer, so the search may not pass one.
+    // An unreadable record might have the step, so the search throws instead of skipping it.
     if (const Record& candidate = record(sequence); candidate.version.step == step)
       return candidate;
   }
@@ -248,7 +250,7 @@ void RouteFinder::strike_out(const StoredLink& link, const Error& error) {
   if (!is_bad_data(error)) throw;
   if (history_.unusable.empty()) {
     context_.warn_once(error, "looking for another route");
-    // A bad object on the route says more than a bad record beside it.
+    // A bad object on the route explains a failure better than an earlier bad record does.
     fault_ = std::current_exception();
     missing_record_ = 0;
   }
@@ -329,13 +331,14 @@ std::vector<Patch> RouteFinder::fetch(const std::optional<Digest>& held, const V
 
 std::vector<Patch> RouteFinder::start_fetch(const std::optional<Digest>& held,
                                             const Version& wanted) {
-  // Whoever reads a patch early takes a connection too.
+  // A thread that decodes a patch during its download needs a connection of its own.
   return fetch_route(held, wanted, {},
                      !context_.store().is_local() && context_.store().connections() > 1);
 }
 
 bool RouteFinder::finish_fetch() {
-  // A chain is replayed a cell at a time, so all its patches are wanted from their start.
+  // A chain is replayed a cell at a time, so all its patches are downloaded side by side. A Touch
+  // is a one-byte read that fetches a chunk.
   struct Touch {
     double share;
     const StoredLink* link;
@@ -350,7 +353,7 @@ bool RouteFinder::finish_fetch() {
   };
   for (const auto& [link, objects] : arriving_) {
     add(link, patches_.at(link.object.key).blob(), 0);
-    // Where the runs of several ranks alternate, that passes over some chunks.
+    // Where the parts of several ranks alternate, the pass above skips some chunks.
     for (const Downloaded& object : objects) add(link, *object.blob, 2);
   }
   std::ranges::stable_sort(touches, {}, &Touch::share);

@@ -103,7 +103,7 @@ void EngineUpdate::check(const Tensor& written) const {
 void EngineUpdate::commit(const std::function<void()>& write) const {
   EngineSubscriber::Impl& subscriber = *state_->subscriber;
   subscriber.reader.commit(state_->ticket, [&] {
-    // Changes cannot be trusted to repair what was written halfway, so a failure spends the ticket.
+    // Sparse changes cannot repair a half-written model, so a failed write makes the ticket stale.
     const uint64_t epoch = std::exchange(state_->ticket.epoch, 0);
     write();
     const std::scoped_lock lock(subscriber.mutex);

@@ -22,7 +22,7 @@ class DirectHolder final : public Holder {
     };
   }
 
-  /// The engine's memory cannot be read, so it is taken on trust.
+  /// The engine's memory cannot be read, so the last committed version is assumed.
   std::optional<Digest> measure() override {
     return load_.held ? std::optional(load_.held->version.digest) : std::nullopt;
   }

@@ -8,7 +8,7 @@
 
 namespace weightpulse {
 
-/// A version, as far as it can be known without its bytes.
+/// What is known of a version without its bytes: the tensors and their CRCs.
 struct VersionManifest {
   Version version;
   Schema schema;
@@ -19,31 +19,33 @@ struct VersionManifest {
 struct EngineLoad {
   Execution execution;
   std::function<bool(const std::string&)> wants;
-  std::shared_ptr<const VersionManifest> held;  ///< Null if it needs every tensor whole.
+  /// The engine's version. Null if the engine needs every tensor whole.
+  std::shared_ptr<const VersionManifest> held;
   VersionManifest target;
   Verified verified = Verified::kPatches;
   std::optional<Chain> changes;           ///< Absolute patches from `held`.
-  std::unique_ptr<const Source> weights;  ///< All of the target, if that is at hand.
+  std::unique_ptr<const Source> weights;  ///< The target's whole tensors, if they are available.
   std::vector<TensorInfo> tensors;
   std::map<size_t, TensorChanges> sparse;
-  std::unique_ptr<PathLock> lease;  ///< Keeps a host copy from being patched under `weights`.
+  /// Stops other ranks from patching the host copy that `weights` reads.
+  std::unique_ptr<PathLock> lease;
 
-  /// Starts again, towards `wanted`. Throws SchemaMismatch.
+  /// Resets the load, to go from `from` to `wanted`. Throws SchemaMismatch.
   void start(const StreamContext& context, const Record& wanted,
              const std::shared_ptr<const VersionManifest>& from);
-  /// Takes the route to the target, which gives `weights` if it starts with an anchor.
+  /// Sets `changes` to the route's patches, and `weights` too if the route starts with an anchor.
   void take_patches(const std::vector<Patch>& patches);
-  /// Lists the tensors, and decodes or proves each now, so that none fails during the pause.
+  /// Lists the tensors to load, and decodes or proves each now, so that none fails in the pause.
   void select();
-  /// Reads tensors whole, showing them to any `visit`, and proves each against the digest.
+  /// Reads whole tensors and proves each against the target's CRC. Any `visit` sees each cell.
   void prove(const std::vector<Range>& ranges,
              const std::function<void(const Cell&, ByteView)>& visit = {}) const;
   TensorChanges whole(size_t t) const;
-  /// Throws NotFound.
+  /// The index of a tensor in the target's schema. Throws NotFound.
   size_t find(std::string_view name) const;
 };
 
-/// What the engine holds, given the version that was last committed.
+/// Returns the manifest of what the engine holds, given the version that was last committed.
 using HeldOutline =
     std::function<std::shared_ptr<const VersionManifest>(const std::optional<Version>&)>;
 

@@ -40,7 +40,7 @@ void FileHolder::begin_writing(const SetAside& aside, const SyncedFolder::Note& 
 }
 
 void FileHolder::end_writing() {
-  // A journal is left only if the files that it was for could not be read.
+  // A journal remains here only if the files that it belongs to could not be read.
   if (is_present(folder_.journal_path())) remove_file(folder_.journal_path());
   folder_.end_writing();
 }
@@ -57,7 +57,8 @@ FileHolder::Stamps FileHolder::stamp_weights() {
 
 void FileHolder::check_unchanged() {
   Stamps now = stamp_weights();
-  // A folder that shared a file by a hard link touches it as it replaces its own link.
+  // When another folder replaces its hard link to a file, the file's link count falls and its
+  // change time moves. Ignore that, since the content is the same.
   for (auto& [path, stamp] : now) {
     const auto before = stamps_.find(path);
     if (!stamp || before == stamps_.end() || !before->second) continue;
@@ -110,7 +111,7 @@ void FileHolder::prepare_journal(const std::vector<Patch>& patches) {
 bool FileHolder::holds_unknown_model(const Synced& synced) const {
   if (!note_.stream.empty() || !synced.from_anchor) return false;
   if (!measured_) return true;
-  // A route may start from an anchor only because that is cheaper.
+  // A route may start from an anchor merely to save bytes, so look for the measured digest.
   RouteFinder routes(folder_.context(), read_head(folder_.context()));
   return std::ranges::none_of(routes.read_all().records, [&](const auto& entry) {
     return entry.second && entry.second->version.digest == measured_;

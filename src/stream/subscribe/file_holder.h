@@ -15,14 +15,14 @@ struct FileWriting {
   std::function<void()> before = [] {};
 };
 
-/// The holder for weights in files, which it keeps locked while it lives. A subclass gives the
-/// layout: a Hugging Face folder, or the files of a GGUF model. No reader has to pause for a
-/// rename, and readers leave before a write in place, so `finish` already puts the new version in
-/// place. Other programs may change the files at any moment, so `finish` throws FilesChanged unless
-/// they are still the ones that were proved.
+/// The holder for weights in files, which stay locked while the holder lives. A subclass gives the
+/// layout: a Hugging Face folder, or the files of a GGUF model. `finish` itself puts the new
+/// version in place, since programs that read the files need no pause for a rename, and are drained
+/// before a write in place. Other programs may change the files at any moment, so `finish` throws
+/// FilesChanged unless the files are still the ones that were proved.
 class FileHolder : public Holder {
  public:
-  /// Removes a folder that the holder made and never filled.
+  /// Removes the folder if the holder created it and left it empty.
   ~FileHolder() override;
 
   std::optional<Note> lock() final;
@@ -38,22 +38,22 @@ class FileHolder : public Holder {
 
   /// The weights as they are now. Null if they are missing or damaged.
   virtual std::unique_ptr<CheckpointFiles> open_weights() = 0;
-  /// Every path at which a loader might find weights, whether or not those can be read.
+  /// Every path at which a loader might find weights, even if the file cannot be read.
   virtual std::vector<fs::path> list_weights() = 0;
   /// Proves patches that fit `old_`, and either writes `new_files_` or sets `write_in_place_`.
   virtual void stage(const std::vector<Patch>& patches) = 0;
 
   const Execution& execution() const { return folder_.context().execution(); }
-  /// Opens `old_`. If a write in place was cut short, it ends that write and returns its digest.
-  /// A journal that does not fit the files is dropped.
+  /// Opens `old_`. If a write in place was cut short, completes that write and returns the new
+  /// digest. A journal that does not fit the files is deleted.
   std::optional<Digest> open_old();
   /// Proves `patches` against `old_`, and sets `write_in_place_` to make their changes.
   void prepare_journal(const std::vector<Patch>& patches);
-  /// Whether no sync has written here, and what is here is no version that the stream offers.
+  /// Whether no sync has written here, and the files hold no version that the stream offers.
   bool holds_unknown_model(const Synced& synced) const;
   /// Throws FilesChanged if any weights have been written, linked or replaced since `open_old`.
   void check_unchanged();
-  /// Comes once the new files are durable, just before the first change to the model.
+  /// Call once the new files are durable, just before the first change to the model.
   void begin_writing(const SetAside& aside, const SyncedFolder::Note& note);
   void end_writing();
 
@@ -65,11 +65,11 @@ class FileHolder : public Holder {
   Record wanted_;
   std::unique_ptr<CheckpointFiles> old_;
   std::vector<PendingFile> new_files_;
-  /// If it is set, it changes `old_` to the wanted version, and no new weights files are needed.
+  /// If set, changes `old_` in place to the wanted version, and no new weights files are needed.
   std::function<void()> write_in_place_;
 
  private:
-  /// By the path that each file has once all links are followed.
+  /// The stamp of each weights file, by its path with all symbolic links resolved.
   using Stamps = std::map<fs::path, std::optional<FileStamp>>;
   Stamps stamp_weights();
 

@@ -19,7 +19,7 @@ std::set<std::string> tensors_listed(const FilePlan& plan) {
   return names;
 }
 
-/// Files may leave out a tensor only if they hold its twin.
+/// Files may leave out a tensor only if they hold another with the same CRC, as tied tensors have.
 void check_lists_all(const FilePlan& plan, const Schema& schema,
                      const std::vector<uint64_t>& crcs) {
   const std::set<std::string> listed = tensors_listed(plan);
@@ -43,12 +43,12 @@ std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() {
     files = std::make_unique<CheckpointFiles>(folder_.path(), names,
                                               CheckpointFiles::kEvenIfUnfinished);
   } catch (const Error& error) {
-    // A failed read says nothing about a file, and only files that a sync wrote can be replaced.
+    // A failed read does not show that a file is damaged, so replace it only if a sync wrote it.
     if (error.kind() == ErrorKind::kIoError && note_.stream.empty()) throw;
     return nullptr;
   }
   if (is_schema_of(wanted_, files->schema())) return files;
-  // Any guess will do here, since the digest has to prove it.
+  // Accept any guess at the ties, since the digest has to prove the result.
   const auto any = [](const auto&... /*unused*/) { return true; };
   try {
     is_foreign_ = files->fit(read_schema(folder_.context(), wanted_), any, any);
@@ -88,7 +88,8 @@ void FolderHolder::stage(const std::vector<Patch>& patches) {
   write(source, prover(source, old_.get(), execution()), index.crcs, index.ties, from_old);
 }
 
-/// A loader gives a tensor that it does not find random values, unless it ties that itself.
+/// The tied tensors that the files may leave out. A loader gives a missing tensor random values,
+/// unless the loader ties that tensor itself.
 Omitted FolderHolder::choose_omitted(const Schema& schema, const std::vector<uint64_t>& crcs,
                                      const Ties& tied, bool from_old) {
   const std::optional<bool> ties = ties_head(folder_.files(wanted_).side_files);
@@ -134,7 +135,7 @@ void FolderHolder::write(const Source& source, const Prove& prove,
     check_lists_all(*published, schema, crcs);
     plan_ = *published;
   } else {
-    // A stream with no files of its own does not say that it holds an adapter, but the folder does.
+    // A stream without side files does not say that it holds an adapter, so go by the folder.
     const bool stays_adapter = !wanted_.files && old_ && old_->schema() == schema &&
                                old_->plan().weights_names.front() == kAdapterWeightsName;
     plan_ =
@@ -177,7 +178,7 @@ bool FolderHolder::hides_tensors() {
     return find_tensor(old_->schema(), tensor.name).has_value();
   };
   if (std::ranges::all_of(whole.schema(), is_shown)) return false;
-  // A hidden tensor that is only the twin of another is no loss.
+  // A hidden tensor is no loss if it equals a shown tensor, as a tied tensor does.
   const std::vector<uint64_t> crcs = scan_crcs(whole, execution());
   std::set<uint64_t> hidden(crcs.begin(), crcs.end());
   for (size_t t = 0; t < crcs.size(); ++t) {
@@ -203,7 +204,7 @@ SetAside FolderHolder::choose_set_aside(const Synced& synced) {
   std::ranges::copy(note_.weights_names, std::back_inserter(own));
   // A sync that was cut short, or damage, may have left shards that `old_` does not have.
   const bool owns_all_replaced = !is_first && (!note_.version || !old_);
-  // A file that stays may be only a link to another one in the folder.
+  // A file that stays may be only a symbolic or hard link to another file in the folder.
   const auto stays_in_use = [&](const std::string& name) {
     const std::optional<FileStamp> stamp = stamp_of(folder / name);
     return new_files_.empty() && stamp &&
@@ -272,7 +273,7 @@ void FolderHolder::finish(const Synced& synced, uint64_t highest) {
 
   const SideFiles& side_files = folder_.files(wanted_).side_files;
   SyncedFolder::Note note = {{wanted_.stream, highest, wanted_.version}, {}, plan_.weights_names};
-  // A version that has no side files at all leaves the earlier ones.
+  // A version that has no side files at all keeps the side files of earlier versions.
   std::set<std::string> names;
   if (!wanted_.files) names.insert(note_.side_files.begin(), note_.side_files.end());
   for (const auto& [name, bytes] : side_files) names.insert(name);

@@ -14,13 +14,14 @@ class FolderHolder : public FileHolder {
   void finish(const Synced& synced, uint64_t highest) override;
 
  protected:
-  /// The weights come under the stream's names, as far as they fit.
+  /// Gives the tensors the stream's names, where the folder's own names can be matched to those.
   std::unique_ptr<CheckpointFiles> open_weights() override;
   void stage(const std::vector<Patch>& patches) override;
-  /// Whether files that hold the right weights would still mislead a loader, or are not as asked.
+  /// Whether the files must be rewritten even with the right weights, because they would mislead a
+  /// loader or lack the requested layout.
   bool needs_rewriting();
 
-  bool is_foreign_ = false;  ///< `old_` has other names than its files, or lies elsewhere.
+  bool is_foreign_ = false;  ///< `old_` renames its files' tensors, or lies in another folder.
 
  private:
   std::vector<fs::path> list_weights() override;
@@ -29,13 +30,13 @@ class FolderHolder : public FileHolder {
              const Ties& tied, bool from_old);
   Omitted choose_omitted(const Schema& schema, const std::vector<uint64_t>& crcs, const Ties& tied,
                          bool from_old);
-  /// Whether the files of `old_` have more to them than the tensors that it shows.
+  /// Whether the files of `old_` hold tensors that `old_` does not show.
   bool hides_tensors();
-  /// The files that `plan_` would destroy and the stream cannot give back, and those that a loader
-  /// might prefer to the new ones.
+  /// Chooses the files that `plan_` would destroy and the stream cannot give back, and the files
+  /// that a loader might prefer to the new weights.
   SetAside choose_set_aside(const Synced& synced);
-  /// Adds the side files that a first sync would overwrite to `aside`. If that `keeps_model`, as
-  /// the weights of an unknown model, it gets all of the model's side files.
+  /// Adds to `aside` the side files that a first sync would overwrite. With `keeps_model`, `aside`
+  /// holds the weights of an unknown model, and gets all of that model's side files.
   void add_own_side_files(SetAside& aside, bool keeps_model);
 
   FilePlan plan_;  ///< The files that the folder is about to have.

@@ -11,7 +11,7 @@
 namespace weightpulse {
 namespace {
 
-/// The GGUF file that `target` names, if it is no folder.
+/// The GGUF file that `target` names. Empty if `target` names a folder.
 std::optional<fs::path> gguf_target(const fs::path& target) {
   const fs::path path = local_path(target);
   return has_gguf_name(path) && !is_folder(path) ? std::optional(fs::absolute(path)) : std::nullopt;
@@ -47,8 +47,8 @@ class FolderReader {
   }
 
  private:
-  /// A device that patches a GGUF file in place has its memory full of that, and each thread and
-  /// connection takes several megabytes.
+  /// A device that patches a GGUF file in place has its memory full of the model, and each thread
+  /// and connection takes several megabytes more.
   bool is_low_memory() const {
     return gguf_ && options_.in_place && options_.subscriber.stream.execution.threads == 0;
   }
@@ -59,8 +59,8 @@ class FolderReader {
   }
   const fs::path& path() const { return gguf_ ? *gguf_ : folder_.path(); }
 
-  /// Runs the hook before a write, unless this sync has done so. A hook that links or touches the
-  /// files makes the sync start again, and would otherwise do so for ever.
+  /// Runs the hook that comes before a write, at most once for each sync. A hook that hard-links or
+  /// touches the files makes the sync start again, so repeating the hook would never end.
   void drain() {
     if (is_drained_) return;
     run_hook_before(options_.hooks, path());
@@ -93,8 +93,8 @@ class FolderReader {
     }
   }
 
-  /// Runs the hooks that are owed, without the store. Anything may have happened to the files since
-  /// they were written, so the hooks hear only of a version that the files still hold.
+  /// Runs any hooks that have yet to succeed, without using the store. The files may have changed
+  /// since they were written, so the hooks run only if the files still hold the noted version.
   void run_owed_hooks(FileHolder& holder) {
     if (!are_hooks_owed_) return;
     holder.lock();
@@ -105,7 +105,8 @@ class FolderReader {
     are_hooks_owed_ = false;
   }
 
-  /// A GGUF file does not load until its write has ended, and the link may be down for long.
+  /// Completes an interrupted write in place without the store, which may be unavailable for long.
+  /// A GGUF file does not load until that write has ended.
   void recover_gguf() {
     if (!gguf_ || !is_present(folder_.journal_path())) return;
     GgufHolder holder(*gguf_, folder_, writing());
@@ -113,7 +114,7 @@ class FolderReader {
     run_owed_hooks(holder);
   }
 
-  /// Also runs the hooks, before the holder gives up its lock.
+  /// One try at a sync. The hooks run before the holder releases its lock.
   std::optional<Synced> try_sync(const Reader::Request& request) {
     recover_gguf();
     std::unique_ptr<FileHolder> holder;
@@ -146,7 +147,7 @@ class FolderReader {
     return ticket->synced;
   }
 
-  /// Starts again from what is there if something else changes the files before they are written.
+  /// Syncs, and starts again if another program changes the files before they are written.
   std::optional<Synced> sync(const Reader::Request& request) {
     constexpr int kMaxTries = 3;
     is_drained_ = false;
@@ -165,7 +166,8 @@ class FolderReader {
   Reader reader_;
   SyncedFolder folder_;
   bool is_drained_ = false;
-  bool are_hooks_owed_ = false;  ///< A version has come, or a server is drained and waits for one.
+  /// The hooks must still run: a version was written, or a drained server is waiting for them.
+  bool are_hooks_owed_ = false;
   Reader::Ticket last_ticket_;
   std::pair<std::vector<FileStamp>, Digest> scanned_;
 };

@@ -63,7 +63,7 @@ void GgufHolder::stage(const std::vector<Patch>& patches) {
     new_files_ = write_gguf_files(source, old_.get(), first_, execution());
     return;
   }
-  // A server that has the file mapped would go on with the old weights if it were replaced.
+  // Never fall back to replacing the file: a server that has it mapped would keep the old weights.
   if (const std::string obstacle = obstacle_to(plan_patched_gguf(source, first_, execution()));
       !obstacle.empty()) {
     source.prove(execution(), "verifying");  // Wrong weights or a wrong patch give a wrong plan.

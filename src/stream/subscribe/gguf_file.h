@@ -4,17 +4,17 @@
 
 namespace weightpulse {
 
-/// The hidden folder beside a GGUF file that has its note, its journal and any download.
+/// The hidden folder beside a GGUF file, which holds the file's note, journal and any download.
 fs::path state_folder_of(const fs::path& file);
 
 /// The layout of a GGUF model, which may be split into several files.
 class GgufHolder final : public FileHolder {
  public:
-  /// `first` is an absolute path, and `state` its hidden folder.
+  /// `first` is the absolute path of the model's first file, and `state` its hidden folder.
   GgufHolder(fs::path first, SyncedFolder& state, FileWriting writing)
       : FileHolder(state, first.parent_path(), std::move(writing)), first_(std::move(first)) {}
 
-  /// Ends a write in place that was cut short, which takes no store.
+  /// Completes a write in place that was cut short, without using the store.
   void recover();
 
   void attach(const Record& wanted, const std::optional<Version>& committed) override;
@@ -23,9 +23,9 @@ class GgufHolder final : public FileHolder {
  private:
   std::unique_ptr<CheckpointFiles> open_weights() override;
   std::vector<fs::path> list_weights() override;
-  /// Throws Conflict if the write is to be in place, and the file that is there cannot take that.
+  /// Throws Conflict if a write in place was requested, but the existing files do not allow one.
   void stage(const std::vector<Patch>& patches) override;
-  /// Empty if the files that are there can take `plan` in place.
+  /// Why the existing files cannot be changed to `plan` in place. Empty if they can.
   std::string obstacle_to(const FilePlan& plan) const;
 
   const fs::path first_;

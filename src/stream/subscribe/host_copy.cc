@@ -11,10 +11,10 @@ namespace {
 
 constexpr std::string_view kChangesName = ".weightpulse.patch";
 
-/// The files of a copy, while nobody else has a lease on them.
+/// The files of a host copy, mapped for writing and locked so that nobody else has a lease on them.
 class MappedCopy {
  public:
-  /// Null if they must be replaced instead.
+  /// Null if the files cannot be written in place, and must be replaced instead.
   static std::unique_ptr<MappedCopy> open(const CheckpointFiles& files) {
     if (!files.omitted().empty() || !can_write_in_place(files)) return nullptr;
     auto copy = std::make_unique<MappedCopy>();
@@ -40,7 +40,7 @@ class MappedCopy {
     write_changes(*target_, patches, path, execution, &edits_).replace();
   }
 
-  /// If this is cut short, `files` stay marked, and the next fetch repairs the copy.
+  /// If the write is cut short, `files` stay marked unfinished until the next fetch repairs them.
   void commit(const CheckpointFiles& files) const {
     mark(as_bytes(kUnfinishedMark));
     for (size_t i = 0; i < edits_.cells.size(); ++i)
@@ -84,7 +84,7 @@ class HostCopyHolder final : public FolderHolder {
     is_foreign_ = true;
   }
 
-  /// The rank that left the changes has just proved the copy.
+  /// Skips hashing if another rank left the changes, since that rank has just proved the copy.
   std::optional<Digest> measure() override {
     return left_for_us_ ? wanted_.version.digest : FolderHolder::measure();
   }
@@ -125,7 +125,7 @@ class HostCopyHolder final : public FolderHolder {
   }
 
  private:
-  /// The patch in the folder, if it is sound and leads from the engine's version to the wanted one.
+  /// The folder's patch, if it is intact and leads from the engine's version to the wanted one.
   std::optional<Patch> fitting_changes() const {
     if (!load_.held) return std::nullopt;
     try {

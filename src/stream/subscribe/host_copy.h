@@ -4,9 +4,9 @@
 
 namespace weightpulse {
 
-/// The holder for an engine with a host copy. The first rank to come advances the copy, and leaves
-/// the changes there for the others. It fills `load`. An empty copy starts from any checkpoint at
-/// `seed`.
+/// The holder for an engine with a host copy, which fills `load`. The first rank to arrive updates
+/// the copy, and leaves the changes in the folder for the other ranks. An empty copy starts from
+/// the checkpoint at `seed`, if there is one.
 std::unique_ptr<Holder> host_copy_holder(SyncedFolder& folder, EngineLoad& load, HeldOutline held,
                                          fs::path seed = {});
 

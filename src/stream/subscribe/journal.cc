@@ -8,7 +8,7 @@
 namespace weightpulse {
 namespace {
 
-/// Writes the pages of `file` in which `fresh` differs from `old`. Those lie at `offset`.
+/// Writes only the pages of `file` in which `fresh` differs from `old`. Both start at `offset`.
 void write_changed_pages(const File& file, uint64_t offset, ByteView old, ByteView fresh) {
   size_t start = 0;
   for (size_t at = 0; at < old.size();) {
@@ -27,7 +27,8 @@ struct Replayed {
   Digest after;
 };
 
-/// Writes the result only if there are `targets`, which are `files` opened for that.
+/// Replays `journal` over `files`. Writes the result only if given `targets`, which are the same
+/// files opened for writing.
 Replayed replay_journal(const CheckpointFiles& files, const Patch& journal,
                         const std::vector<File>& targets, const Execution& execution) {
   const Chain chain({&journal, 1});
@@ -57,7 +58,7 @@ Replayed replay_journal(const CheckpointFiles& files, const Patch& journal,
   return {digest(before), digest(after)};
 }
 
-/// Opens the very file that was read, whatever has happened to its path since.
+/// Opens the same file that was read. Throws FilesChanged if its path now leads to another file.
 File reopen_to_write(const CheckpointFiles& files, size_t number) {
   File file = File::open_to_write(files.file(number).path());
   if (file.stamp().identity != files.stamps()[number].identity) throw FilesChanged(file.path());
@@ -89,7 +90,7 @@ PendingFile write_changes(const Source& base, const std::vector<Patch>& patches,
     if ((needed && index.base != needed) || index.target != patches.back().target())
       throw CorruptData(concat(path.parent_path(), " changed while it was read"));
   } catch (const CorruptData&) {
-    patched.prove(execution, "verifying");  // It tells wrong weights from a wrong patch.
+    patched.prove(execution, "verifying");  // Tells wrong weights from a wrong patch.
     throw;
   }
   file.close();

@@ -3,28 +3,28 @@
 #include "checkpoint/files.h"
 #include "patch/encode.h"
 
-/// Changes weights files where they lie. The changes first go into a *journal*: an absolute
-/// patch, which gives its target from any mixture of the old bytes and the new.
+/// Changes weights files in place. The changes first go into a *journal*: an absolute patch, which
+/// gives its target from any mixture of the old bytes and the new.
 namespace weightpulse {
 
-/// Whether each tensor lies in one place, in a file that has no other name.
+/// Whether each tensor is stored only once, in a file with no symbolic or hard link.
 bool can_write_in_place(const CheckpointFiles& files);
 
-/// Proves `patches` against `base`, and codes what they change as one absolute patch. Fills any
-/// `edits` too. Throws BaseMismatch or CorruptData.
+/// Proves `patches` against `base`, and codes their changes as one absolute patch. Also fills
+/// `edits`, if given. Throws BaseMismatch or CorruptData.
 PendingFile write_changes(const Source& base, const std::vector<Patch>& patches,
                           const fs::path& path, const Execution& execution, Edits* edits = nullptr);
 
 /// Writes the changes of the journal at `path` to `files`, and removes the journal once they are
-/// durable. Meanwhile the files are marked, so that nothing loads them. Nothing interrupts it.
-/// Throws FilesChanged unless each path still leads to the file that was opened, and no other does.
+/// durable. Meanwhile the files are marked, so that nothing loads them. The call ignores
+/// interrupts. Throws FilesChanged if any file has been replaced, or has gained another name.
 void write_in_place(const CheckpointFiles& files, const fs::path& path, const Execution& execution);
 
-/// The target of the journal at `path`, if `files` are on their way there from its base.
+/// The target digest of the journal at `path`, if that journal was being written to `files`.
 std::optional<Digest> unfinished_target(const CheckpointFiles& files, const fs::path& path,
                                         const Execution& execution);
 
-/// Durably gives `files` the mark of a write in place, or takes it off.
+/// Durably marks `files` as being written in place, or removes the mark.
 void mark_unfinished(const CheckpointFiles& files, bool is_unfinished);
 
 /// Throws FilesChanged if any of `files` has been replaced or resized since it was opened.

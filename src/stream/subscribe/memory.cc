@@ -9,7 +9,7 @@
 
 namespace weightpulse {
 
-/// What lasts from one fetch to the next.
+/// What a Subscriber keeps from one fetch to the next.
 struct MemoryState {
   MemoryState(std::shared_ptr<Store> store, SubscriberOptions options, MutableWeights given,
               std::shared_ptr<Mirror> given_mirror)
@@ -20,20 +20,22 @@ struct MemoryState {
 
   Reader reader;
   const std::shared_ptr<Mirror> mirror;
-  /// Callers often still hold the last update while they fetch the next, and GPUs are full.
+  /// The last committed update. The next fetch frees its GPU memory, since callers often still hold
+  /// the update by then, and GPUs are full.
   std::weak_ptr<const Update> committed;
   BriefMutex committed_mutex;
-  // The rest belongs to whichever fetch the reader is running.
+  // The members below belong to whichever fetch the reader is running.
   MutableWeights weights;
   std::shared_ptr<const MemoryTarget> target;
-  std::string attached;  ///< The list of tensors that they were last checked against.
+  /// Identifies the stream's layout that `weights` were last checked against.
+  std::string attached;
 };
 
 /// The holder for tensors in memory, and the update that it prepares.
 struct MemoryHolder final : Holder {
   explicit MemoryHolder(std::shared_ptr<MemoryState> owner) : subscriber(std::move(owner)) {}
 
-  /// Checks all the tensors, changed or not, whenever the stream's list of them changes.
+  /// Checks all the tensors, changed or not, whenever the stream's list of tensors changes.
   void attach(const Record& wanted, const std::optional<Version>& committed) override {
     MemoryState& own = *subscriber;
     has_version = committed.has_value();
@@ -95,7 +97,7 @@ struct MemoryHolder final : Holder {
   }
 
   const std::shared_ptr<MemoryState> subscriber;
-  /// The tensors that differ from their host copy, once that is known.
+  /// The tensors that differ from their host copy. Empty until the mirror has been read back.
   std::optional<std::vector<std::string>> differing;
   std::optional<Update> update;  ///< Empty if the weights are already right.
   std::function<void()> pass_on;

@@ -31,7 +31,7 @@ Schema tensors_of(const fs::path& file) {
 void move_file(const fs::path& from, const fs::path& to) {
   create_folders(to.parent_path());
   std::error_code error;
-  // A relative link, as in a Hugging Face cache, would point elsewhere from its new place.
+  // A relative symbolic link, as in a Hugging Face cache, would point elsewhere once moved.
   if (fs::is_symlink(from)) {
     fs::create_symlink(fs::absolute(from.parent_path() / fs::read_symlink(from)), to, error);
     if (!error) remove_file(from);
@@ -42,8 +42,8 @@ void move_file(const fs::path& from, const fs::path& to) {
   sync_names(to.parent_path());
 }
 
-/// Makes the folder `target`, whole or not at all. The caller has locked `folder`, so the copies
-/// can wait under a fixed name, which the next try clears if this process is killed.
+/// Copies the named files to the new folder `target`, all or none. The caller has locked `folder`,
+/// so the copies can be staged under a fixed name, which the next try clears after a kill.
 void copy_files(const fs::path& folder, const std::vector<std::string>& names,
                 const fs::path& target) {
   const fs::path staging = folder / ".weightpulse.aside";
@@ -68,12 +68,12 @@ void copy_files(const fs::path& folder, const std::vector<std::string>& names,
   }
 }
 
-/// They are numbered from 1.
+/// The subfolder for files that are set aside. `number` counts from 1.
 fs::path aside_folder(const fs::path& folder, int number) {
   return folder / (number == 1 ? "replaced-model" : concat("replaced-model-", number));
 }
 
-/// Without such a file, a folder does not load.
+/// Whether `path` is a config file, without which a folder does not load.
 bool is_gate(const fs::path& path) {
   const fs::path name = path.filename();
   return name == kConfigName || name == kAdapterConfigName || name == kPipelineConfigName;
@@ -103,7 +103,8 @@ std::vector<std::string> weight_files_of(const fs::path& folder,
       if (shard.ends_with(".safetensors")) names.insert(subfolder_of(name) + shard);
     }
     std::ranges::copy(names, std::back_inserter(files));
-    // While the index stays, a model that has lost a shard does not load.
+    // The index comes last, so that it is removed last: with it, a model that lacks a shard does
+    // not load.
     files.push_back(name + ".index.json");
   }
   std::erase_if(files, [&](const std::string& name) { return !is_present(folder / name); });
@@ -152,7 +153,7 @@ void set_aside(const StreamContext& context, const fs::path& folder, const SetAs
   int number = 1;
   while (is_present(aside_folder(folder, number))) ++number;
   const fs::path aside = aside_folder(folder, number);
-  // Only the copies need room, so a full disk changes nothing.
+  // Only the copies need disk space. They come first, so that a full disk changes nothing.
   copy_files(folder, files.copied, aside);
   for (const std::string& name : files.moved) move_file(folder / name, aside / name);
   const size_t count = files.copied.size() + files.moved.size();
@@ -164,7 +165,7 @@ void set_aside(const StreamContext& context, const fs::path& folder, const SetAs
 void replace_model(const fs::path& folder, const Replacement& replacement) {
   const auto& [begin, weights, write_in_place, plan, side_files, old_weights_names,
                old_side_files] = replacement;
-  // All is written before anything is touched, so a full disk changes nothing.
+  // Write all new files before touching the old ones, so that a full disk changes nothing.
   std::vector<PendingFile> changed = write_side_files(side_files, folder);
   for (PendingFile& file : weights) file.close();
   std::vector<fs::path> dropped;
@@ -172,11 +173,12 @@ void replace_model(const fs::path& folder, const Replacement& replacement) {
     if (is_side_file(name) && !side_files.contains(name)) dropped.push_back(folder / name);
   }
 
-  // The folder's own config is the first to go, and the last to come.
+  // The top-level config is removed first and restored last.
   const auto turn_of = [&](const fs::path& file) {
     return !is_gate(file) ? 0 : file == folder / file.filename() ? 2 : 1;
   };
-  // Unless the weights or one other file are all that changes, the config is away meanwhile.
+  // If more changes than just the weights or one other file, the configs are removed meanwhile, so
+  // that no loader sees a mixture.
   std::vector<fs::path> gates;
   if (changed.size() + dropped.size() + (write_in_place || !weights.empty() ? 1 : 0) > 1) {
     for (const auto& [name, bytes] : side_files) {
@@ -203,7 +205,7 @@ void replace_model(const fs::path& folder, const Replacement& replacement) {
     for (const std::string& name : old_weights) remove_file(folder / name);
   }
   for (PendingFile& file : weights) file.replace();
-  // Some engines would prefer shards that a single file has replaced.
+  // Some engines would prefer leftover shards to the single file that has replaced them.
   for (const std::string& name : plan.names()) std::erase(old_weights, name);
   for (const std::string& name : old_weights) remove_file(folder / name);
   for (const fs::path& file : dropped) remove_file(file);

@@ -8,48 +8,50 @@
 // Changing the files of a model in a folder that somebody else may have filled.
 namespace weightpulse {
 
-/// Clears away what killed writers left in a subfolder. Throws InvalidArgument if it is a link,
-/// since writing through that would change another model.
+/// Removes what killed writers left in a subfolder. Throws InvalidArgument if the subfolder is a
+/// symbolic link, since writing through it would change another model.
 void tidy_subfolder(const fs::path& folder, const std::string& subfolder);
 
-/// The files that hold the weights under these names, and their indexes. Like every name below,
-/// each is a path within `folder`.
+/// The files that hold the weights named `weights_names`, and their indexes. Every file name in
+/// this header is a path within `folder`.
 std::vector<std::string> weight_files_of(const fs::path& folder,
                                          const std::vector<std::string>& weights_names);
-/// Those files, and any others beside them that a loader might take instead.
+/// The files of `weight_files_of`, and any others beside them that a loader might take instead.
 std::vector<std::string> loadable_files_of(const fs::path& folder,
                                            const std::vector<std::string>& weights_names);
-/// Whether the weights under one of these names share no tensor's name with `tensors`.
+/// Whether the weights under any of `weights_names` have no tensor name in common with `tensors`.
 bool holds_unrelated_model(const fs::path& folder, const std::vector<std::string>& weights_names,
                            const std::set<std::string>& tensors);
 
-/// Files that a sync did not write, and that it may neither destroy nor leave for a loader.
+/// Files that no sync wrote, and that a sync must neither destroy nor leave for a loader to find.
 struct SetAside {
   std::vector<std::string> copied;
-  std::vector<std::string> moved;  ///< In order.
+  std::vector<std::string> moved;  ///< Moved in this order.
   bool empty() const { return copied.empty() && moved.empty(); }
 };
 
-/// Throws Conflict if a file with one of these names was set aside before. Something that keeps
-/// making it, such as a hook, would otherwise fill the disk with a copy for each version.
+/// Throws Conflict if a file with one of `names` was set aside before. Something that keeps
+/// creating the file, such as a hook, would otherwise fill the disk with a copy for each version.
 void refuse_returning_files(const fs::path& folder, const std::vector<std::string>& names);
 
-/// Keeps any such files in a new subfolder, and warns.
+/// Copies or moves `files` to a new subfolder, and warns. Does nothing if there are none.
 void set_aside(const StreamContext& context, const fs::path& folder, const SetAside& files);
 
 struct Replacement {
   /// Called once all new files are on the disk, just before the first change to the folder.
   std::function<void()> begin;
-  std::vector<PendingFile>& weights;     ///< None if the folder already has those of `plan`.
-  std::function<void()> write_in_place;  ///< If set, it changes the weights that are there.
+  /// Empty if the folder already has the weights files of `plan`.
+  std::vector<PendingFile>& weights;
+  std::function<void()> write_in_place;  ///< If set, changes the existing weights files.
   const FilePlan& plan;
   const SideFiles& side_files;
-  // What an earlier sync wrote, and this one may remove.
+  // The files that an earlier sync wrote, which this sync may remove.
   std::vector<std::string> old_weights_names;
   std::vector<std::string> old_side_files;
 };
 
-/// Wherever this stops, the folder is the old one, the new one, or lacks a file that loaders need.
+/// However the call ends, the folder holds the old model or the new model, or lacks a file that
+/// loaders need.
 void replace_model(const fs::path& folder, const Replacement& replacement);
 
 }  // namespace weightpulse

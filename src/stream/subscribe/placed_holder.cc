@@ -144,8 +144,7 @@ void PlacedHolder::prepare(const std::vector<Patch>& patches) {
   }
   weights().check_ties(load_.target.crcs);
   if (plan_ == Plan::kPatchInPlace && !measured_.empty()) {
-    // Patches that start from the measured digest prove the placements as well as a checkpoint
-    // does.
+    // Patches that start from the measured digest prove the placements, as a checkpoint would.
     const bool is_found = !on_any_rank(*state_.group, load_.weights != nullptr);
     prove_placements(is_found ? nullptr : &load_.target.crcs);
   }
@@ -156,7 +155,7 @@ void PlacedHolder::prepare(const std::vector<Patch>& patches) {
 }
 
 bool PlacedHolder::stage() {
-  // A host copy is read only if the changes that lie beside it will not do.
+  // The host copy's tensors are read only if the patch stored beside them cannot be used.
   const bool has_changes =
       load_.changes && load_.changes->first().base && (!load_.weights || measured_.empty());
   const UpdateSource renewal = has_changes ? UpdateSource{.chain = &*load_.changes}
@@ -165,19 +164,19 @@ bool PlacedHolder::stage() {
   try {
     staged = &(staged_ = weights().memory().stage(renewal, context().execution()));
   } catch (const CorruptData&) {
-    // Against the wrong weights, a sound relative patch does not decode either.
+    // Even an intact relative patch may fail to decode against the wrong weights.
     if (!measured_.empty() || renewal.chain == nullptr) throw;
   }
   const std::optional<TensorCrcs> predicted = weights().predict(staged);
   if (!predicted || !weights().differing(*predicted, load_.target.crcs).empty()) return false;
   if (!measured_.empty()) return true;
-  // New bytes that do not depend on the old ones repair any damage in passing.
+  // New bytes that do not depend on the old bytes have repaired any damage, so find out how much.
   damaged_ = weights().differing(weights().held_before(staged_), state_.written->crcs);
   return 2 * damaged_.size() <= weights().schema().size();
 }
 
 void PlacedHolder::finish(const Synced& /*synced*/, uint64_t /*highest*/) {
-  // If there was nothing to download, what the model holds is the version.
+  // If there was nothing to download, the model already holds the wanted version.
   if (load_.target.schema.empty()) load_.target = {wanted_.version, weights().schema(), crcs_};
   if (plan_ != Plan::kFullReload) return;
   if (const TensorInfo* tensor = weights().first_rearranged()) {

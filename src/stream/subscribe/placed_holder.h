@@ -11,7 +11,7 @@ struct PlacedState {
   PlacedState(std::shared_ptr<Store> store, std::shared_ptr<PlacedModel> placed_model,
               PlacedOptions options, std::shared_ptr<Group> ranks);
 
-  /// Finds the model's placements, unless the known ones still hold. Collective.
+  /// Finds the model's placements, unless the known placements are still valid. Collective.
   void place(Schema schema);
 
   const std::shared_ptr<PlacedModel> model;
@@ -24,10 +24,11 @@ struct PlacedState {
   std::unique_ptr<CheckpointFiles> start;  ///< The checkpoint that the model started from.
   Findings findings;
   std::shared_ptr<PlacedWeights> weights;
-  std::shared_ptr<const VersionManifest>
-      written;  ///< The version of the last commit that ended well.
+  /// The version of the last commit that succeeded.
+  std::shared_ptr<const VersionManifest> written;
   bool has_failed_commit = false;
-  GpuReplay written_edits;  ///< Freeing a commit's edits would lengthen the pause, so they wait.
+  /// The last commit's GPU edits. The next call frees them, since freeing would lengthen the pause.
+  GpuReplay written_edits;
 };
 
 /// The holder for placed memory, and the update that it prepares.
@@ -39,7 +40,7 @@ class PlacedHolder final : public Holder {
       : state_(state), asks_for_reload_(asks_for_reload) {}
 
   Plan plan() const { return plan_; }
-  /// Writes the update to the model, and frees it. Collective.
+  /// Writes the update to the model, and frees the update's memory. Collective.
   void write();
 
   void attach(const Record& wanted, const std::optional<Version>& committed) override;
@@ -60,7 +61,7 @@ class PlacedHolder final : public Holder {
   /// Accepts the placements that `measured_` proves, and plans a reload if any remain unproved.
   void prove_placements(const std::vector<uint64_t>* crcs);
   void check_codec(Codec codec) const;
-  /// Returns whether the changes would give every rank the version.
+  /// Stages the changes, and returns whether they would give every rank the wanted version.
   bool stage();
   void write_in_place();
   void reload();
@@ -68,12 +69,12 @@ class PlacedHolder final : public Holder {
   PlacedState& state_;
   const bool asks_for_reload_;
   Record wanted_;
-  bool is_committed_ = false;  ///< The wanted version is the one that was last committed.
+  bool is_committed_ = false;  ///< Whether the wanted version is the last committed version.
   Plan plan_ = Plan::kPatchInPlace;
   std::weak_ptr<PlacedWeights> staged_for_;
   TensorCrcs measured_;  ///< Empty while the committed version is trusted.
-  std::vector<uint64_t>
-      crcs_;  ///< The measured CRCs, with those of the tensors that no rank holds.
+  /// The measured CRCs, completed with the known CRCs of the tensors that no rank holds.
+  std::vector<uint64_t> crcs_;
   std::vector<size_t> damaged_;
   EngineLoad load_;
   Staged staged_;

@@ -9,7 +9,7 @@ namespace {
 
 using nlohmann::json;
 
-/// Empty if `bytes` are no whole note.
+/// Empty unless `bytes` are a complete, valid note.
 std::optional<SyncedFolder::Note> parse_note(ByteView bytes) {
   if (is_nested_too_deeply(as_text(bytes))) return std::nullopt;
   try {
@@ -60,7 +60,7 @@ SyncedFolder::Note SyncedFolder::read_note(const fs::path& path) const {
 }
 
 SyncedFolder::Note SyncedFolder::note() const {
-  // In this order, a reader without the lock cannot miss a note that is being renamed.
+  // Read the next note first, so that a reader without the lock cannot miss it during its rename.
   Note next = next_note();
   Note note = read_note(note_path());
   if (!next.stream.empty()) {
@@ -93,7 +93,7 @@ const FolderFiles& SyncedFolder::files(const Record& record) {
   const std::string content = record.files ? record.files->content : "";
   if (content != files_content_) files_ = read_folder_files(context_, record);
   files_content_ = content;
-  // They may be programs, and whoever asks an engine for an update may choose the stream.
+  // Side files may be programs, and whoever asks an engine for an update may choose the stream.
   if (use_ == Use::kHostCopy) files_.side_files.clear();
   return files_;
 }

@@ -6,17 +6,17 @@
 namespace weightpulse {
 
 /// A Hugging Face folder that holds a version of a stream. Except in a host copy or on request,
-/// files are replaced and never changed, so whoever has one open keeps a whole version.
+/// files are replaced and never changed, so a program that has a file open keeps a whole version.
 class SyncedFolder {
  public:
-  /// A hint, and a guard against rollback. The weights themselves are always proved.
+  /// The version in a note is only a hint and a guard against rollback: weights are always proved.
   struct Note : Holder::Note {
     std::vector<std::string> side_files;
     std::vector<std::string> weights_names;
   };
   enum class Use : uint8_t { kModel, kAsPublished, kHostCopy };
 
-  /// `context` must outlive it.
+  /// `context` must outlive the SyncedFolder.
   SyncedFolder(const StreamContext& context, const fs::path& path, Use use = Use::kModel);
   const StreamContext& context() const { return context_; }
   const fs::path& path() const { return path_; }
@@ -24,22 +24,24 @@ class SyncedFolder {
   fs::path note_path() const;
   fs::path next_note_path() const { return path_ / kNextNoteName; }
   fs::path journal_path() const { return path_ / kJournalName; }
-  /// Its `stream` is empty if no sync has written here, and it has no `version` while the folder is
-  /// unfinished. A damaged note counts as none, but throws TrustError if signatures are checked.
+  /// The note's `stream` is empty if no sync has written here, and its `version` is empty while the
+  /// folder is unfinished. A damaged note counts as none, but throws TrustError if signatures are
+  /// checked.
   Note note() const;
-  /// Whether a sync is changing the model, or was cut short at that.
+  /// Whether a sync is changing the model, or was cut short while doing so.
   bool is_unfinished() const;
-  /// Comes before the first change to the model. The folder is unfinished until `end_writing`.
+  /// Call before the first change to the model. The folder is unfinished until `end_writing`.
   void begin_writing(const Note& next) const;
   /// The note that an unfinished folder is about to get.
   Note next_note() const { return read_note(next_note_path()); }
-  /// Makes the next note the folder's own.
+  /// Replaces the folder's note with the note that `begin_writing` was given.
   void end_writing() const { rename_file(next_note_path(), note_path()); }
-  /// What the folder needs beside the weights of `record`, downloaded unless it is at hand.
+  /// What the folder needs beside the weights of `record`. Downloaded only when it has changed.
   const FolderFiles& files(const Record& record);
-  /// The same for the files that `record` was published from. Null if there were none.
+  /// The layout of the files that `record` was published from, cached likewise. Null if there were
+  /// no such files.
   const FilePlan* published(const Record& record);
-  /// Where the weights of `record` go.
+  /// The names under which the folder stores the weights of `record`.
   const std::vector<std::string>& weights_names(const Record& record);
 
  private:
