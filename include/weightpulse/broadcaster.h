@@ -9,16 +9,17 @@ namespace weightpulse {
 
 struct Broadcast {
   Digest digest;
-  uint64_t bytes = 0;              ///< Of the patch that every rank was sent.
+  uint64_t bytes = 0;              ///< The size of the patch that every rank was sent.
   std::vector<unsigned> repaired;  ///< The ranks that were sent an anchor as well.
 };
 
-/// Keeps the weights of a group in step with one rank's, with no store. That rank holds a snapshot.
-/// No rank writes until all have proved the result, and what fails on one rank is thrown on all.
+/// Keeps every rank's weights equal to the source rank's, with no store. The source rank holds a
+/// snapshot. No rank writes until all have proved the result, and a failure on one rank is thrown
+/// on all ranks.
 class Broadcaster {
  public:
-  /// Called on every rank. Copies the source's `bytes` over those of the `receivers`. On the other
-  /// ranks, `bytes` is empty.
+  /// Called on every rank. Copies the source rank's `bytes` into the `bytes` of each of the
+  /// `receivers`. On the remaining ranks, `bytes` is empty.
   using Transfer =
       std::function<void(MutableByteView bytes, const std::vector<unsigned>& receivers)>;
 

@@ -8,7 +8,7 @@
 
 namespace weightpulse {
 
-/// The Python bindings' way in to the classes that name it as a friend.
+/// Gives the Python bindings access to the classes that declare this struct a friend.
 struct [[gnu::visibility("hidden")]] Internal;
 
 #pragma GCC visibility push(default)
@@ -25,7 +25,7 @@ inline std::string_view as_text(ByteView bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-/// `text` made safe for a terminal: controls, marks of direction and stray bytes are escaped.
+/// `text` made safe for a terminal: controls, bidirectional marks and invalid UTF-8 are escaped.
 std::string printable(std::string_view text);
 
 /// Bytes that may be larger than memory. Any number of threads may read at once.

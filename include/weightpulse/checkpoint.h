@@ -12,7 +12,7 @@ class CheckpointFiles;
 #pragma GCC visibility push(default)
 
 /// Weights on disk: a safetensors file, a Hugging Face folder with or without shards, or a GGUF
-/// file. Of a split GGUF model, inputs and outputs name the first file.
+/// file. For a split GGUF model, input and output paths name the first file.
 /// Tensors in a subfolder that the folder's manifest names are called "SUBFOLDER/NAME".
 /// Files are read a piece at a time and never written, so they may exceed memory.
 /// A read throws IoError if something has written to the file since it was opened.
@@ -25,7 +25,8 @@ class Checkpoint {
 
   /// In order of name.
   const std::vector<TensorInfo>& tensors() const;
-  /// What its file calls the type of one of those, such as "Q4_K" for blocks that count as U8.
+  /// The file's own name for the type of `tensors()[tensor]`, such as "Q4_K" for quantised blocks
+  /// that the library treats as U8.
   std::string_view stored_type(size_t tensor) const;
 
   /// For the library's own use.
@@ -47,14 +48,14 @@ Patch diff(const Checkpoint& before, const Checkpoint& after, const std::filesys
 Patch anchor(const Checkpoint& checkpoint, const std::filesystem::path& out,
              const DiffOptions& options = {});
 
-/// Writes what `patches` make of `base`: a file for a file, and for a folder a new folder with
-/// the same shards, subfolders, config and tokenizer files. Returns the digest, proved from the
-/// written bytes.
+/// Writes the result of applying `patches` to `base`: a file if `base` is a file, and otherwise a
+/// new folder with the same shards, subfolders, config and tokenizer files. Returns the digest,
+/// proved from the written bytes.
 Digest apply(const Checkpoint& base, std::span<const Patch> patches,
              const std::filesystem::path& out, const Execution& execution = {});
 
-/// The same for patches that start with an anchor. Writes a safetensors file, or the GGUF that the
-/// anchor was made of.
+/// As above, for patches that start with an anchor and so need no base. Writes a safetensors file,
+/// or the GGUF file that the anchor was made from.
 Digest apply(std::span<const Patch> patches, const std::filesystem::path& out,
              const Execution& execution = {});
 

@@ -21,30 +21,31 @@ struct StridedRows {
 };
 
 /// Memory that the host cannot address. With these three calls, the library can take a tensor on
-/// any device, by reading it to the host piece by piece. They come from any thread, each must be
-/// done when it returns, and none moves more than 16 MiB.
+/// any device, by reading the tensor to the host piece by piece. The calls come from any thread,
+/// each must finish its work before returning, and none moves more than 16 MiB.
 class Device {
  public:
   virtual ~Device() = default;
 
   /// Copies the elements to `out`, row by row.
   virtual void read(const StridedRows& from, MutableByteView out) = 0;
-  /// The reverse.
+  /// Copies `bytes` into the elements, row by row.
   virtual void write(const StridedRows& to, ByteView bytes) = 0;
   /// Puts value i, of `width` bytes, at `data + positions[i] * width`.
   virtual void scatter(uint8_t* data, unsigned width, std::span<const int64_t> positions,
                        ByteView values) = 0;
 };
 
-/// An NVIDIA GPU. The library compares, hashes and patches its tensors where they lie, and moves
-/// only the changes. When the GPU fails, calls throw IoError, and when it is full OutOfMemory.
+/// An NVIDIA GPU. The library compares, hashes and patches tensors on the GPU itself, and moves
+/// only the changes. Calls throw IoError when the GPU fails, and OutOfMemory when its memory is
+/// full.
 class CudaDevice : public Device {
  public:
-  /// The `cudaStream_t` on which the caller uses the tensors. The library works on streams of its
-  /// own, each pass after whatever this one has when the pass starts.
+  /// Sets the `cudaStream_t` on which the caller uses the tensors. The library works on streams of
+  /// its own; each pass starts after the work that is queued on the caller's stream at that time.
   virtual void use_stream(void* stream) = 0;
-  /// Waits for any pass that is under way. While it is suspended, as when an engine has unmapped
-  /// its weights, whatever would touch them throws Conflict.
+  /// Suspends or resumes the device, after waiting for any pass that is under way. While the device
+  /// is suspended, as when an engine has unmapped its weights, calls that need them throw Conflict.
   virtual void suspend(bool is_suspended) = 0;
 };
 
@@ -52,7 +53,7 @@ class CudaDevice : public Device {
 /// there is no plug-in, driver or such GPU, and IoError if the check fails. After OutOfMemory,
 /// a later call checks again.
 /// From then on, an allocation that fails on any GPU calls `make_room`, from any thread, and is
-/// tried once more. That is the time to empty a framework's cache. It must not call this library.
+/// tried once more. `make_room` should empty the framework's cache, and must not call this library.
 std::shared_ptr<CudaDevice> cuda_device(int index, void* stream = nullptr,
                                         void (*make_room)() = nullptr);
 

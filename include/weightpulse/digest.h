@@ -11,8 +11,8 @@ namespace weightpulse {
 
 #pragma GCC visibility push(default)
 
-/// The identity of weights. It depends on names, dtypes, shapes and bytes, and on nothing else.
-/// It catches accidents; signed streams stop forgery.
+/// The identity of weights: a hash of their names, dtypes, shapes and bytes, and of nothing else. A
+/// digest detects accidental damage; stopping forgery takes a signed stream.
 struct Digest {
   std::array<uint8_t, 32> bytes = {};
 

@@ -8,10 +8,10 @@ namespace weightpulse {
 
 struct GpuReport {
   std::string name;
-  std::vector<Check> checks;  ///< The detail of one that passed is its speed.
+  std::vector<Check> checks;  ///< For a check that passed, `detail` is the measured speed.
 };
 
-/// Gives each GPU every pass to run, on synthetic weights, and compares the results with the CPU's.
+/// Runs every kind of pass on each GPU, on synthetic weights, and checks it against the CPU.
 /// Throws NotFound if there is no plug-in, driver or GPU.
 std::vector<GpuReport> doctor_gpus();
 

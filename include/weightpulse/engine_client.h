@@ -12,7 +12,7 @@ struct EngineClientOptions {
   std::string settings = "{}";
   /// Sent with each request as a bearer token.
   std::string api_key = {};
-  /// For the download, and for each request.
+  /// The time limit for the download, and for each request.
   Seconds timeout{1800};
   std::function<void(const std::string&)> warn = {};
 };
@@ -20,9 +20,9 @@ struct EngineClientOptions {
 /// How a server reached a version.
 struct ServerUpdate {
   Synced synced;
-  Seconds pause{0};           ///< From the request to pause until it had resumed.
-  bool was_complete = false;  ///< It loaded every tensor, and not only the changes.
-  Proof proof;                ///< Of its memory after the update.
+  Seconds pause{0};           ///< From the request to pause until the server had resumed.
+  bool was_complete = false;  ///< The server loaded every tensor, and not only the changes.
+  Proof proof;                ///< The proof of the server's memory after the update.
 };
 
 /// Walks a vLLM or SGLang server that has weightpulse's adapter through updates.
@@ -30,14 +30,14 @@ class EngineClient {
  public:
   explicit EngineClient(const std::string& address, EngineClientOptions options = {});
 
-  /// Has the server download and prove the version while it serves, pauses it to clear its caches
-  /// and write, and has it prove its memory again. If the download fails, it goes on with its last
-  /// version. If writing fails twice, it stays paused until a call succeeds.
+  /// The server downloads and proves the version while still serving, pauses to clear its caches
+  /// and write, and then proves its memory again. If the download fails, the server keeps serving
+  /// its last version. If writing fails twice, the server stays paused until a call succeeds.
   /// `version` must have a field set. `complete` has the server load every tensor. With a `digest`,
   /// a version with other weights is a Conflict.
   ServerUpdate update(const VersionSelector& version, bool complete = false,
                       const std::optional<Digest>& digest = {});
-  /// What the server reports. After an update, that is the sequence number.
+  /// The weight version that the server reports: after an update, the sequence number.
   std::string weight_version();
 
  private:
@@ -49,7 +49,7 @@ class EngineClient {
 
 struct ServersOptions {
   VersionSelector version = {};
-  /// Goes on until interrupted, through any error of a server and any transient one of the store.
+  /// Keeps updating until interrupted, despite errors of servers and transient errors of the store.
   /// A server that reports another version, as after a restart, is updated again.
   bool follow = false;
   bool complete = false;
@@ -59,8 +59,8 @@ struct ServersOptions {
   SubscriberOptions subscriber = {};
 };
 
-/// Updates all the servers at once; none waits for another. Unless it follows, it throws the first
-/// server's failure when all have ended.
+/// Updates all the servers concurrently; no server waits for another. Without `options.follow`,
+/// throws the first server's failure once all the updates have ended.
 void update_servers(const std::shared_ptr<Store>& store, const std::vector<std::string>& addresses,
                     const ServersOptions& options);
 

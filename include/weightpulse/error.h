@@ -12,7 +12,7 @@ namespace weightpulse {
 enum class ErrorKind {
   kInvalidArgument = 2,    ///< Fix the call.
   kNotFound = 3,           ///< The file, stream or version does not exist.
-  kBaseMismatch = 4,       ///< These are not the weights that the patch starts from.
+  kBaseMismatch = 4,       ///< The weights are not the patch's base.
   kSchemaMismatch = 5,     ///< Tensor names, dtypes, shapes or ties differ.
   kCorruptData = 6,        ///< The bytes are damaged; fetch them again.
   kUnsupportedFormat = 7,  ///< Another kind of file, or a newer format.

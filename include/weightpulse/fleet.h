@@ -6,17 +6,17 @@ namespace weightpulse {
 
 #pragma GCC visibility push(default)
 
-/// What a worker with a name last said of itself. Workers that share a name show as the one that is
-/// furthest behind. Reports that cannot be read, or are past the limit, show as a worker with no
-/// version.
+/// The latest report of a named worker. Of workers that share a name, the furthest behind is shown.
+/// Reports that cannot be read, or are past the limit, show as a worker with no version.
 struct WorkerStatus {
   std::string name;
-  uint64_t sequence = 0;  ///< 0 if it holds no version of this stream, by its digest.
-  uint64_t lag = 0;       ///< How many versions it is behind.
-  double time = 0;        ///< When it got that version, by its own clock.
+  uint64_t sequence = 0;  ///< 0 if the worker's digest matches no version of this stream.
+  uint64_t lag = 0;       ///< How many versions the worker is behind.
+  double time = 0;        ///< When the worker got that version, by its own clock.
   Seconds pause{0};
-  std::string error = {};  ///< Any fault of its report, and its last error since then.
-  Seconds silence{0};      ///< Since it was last heard of. After 30 s it is left out.
+  /// Any fault in the report, and the worker's last error since it got that version.
+  std::string error = {};
+  Seconds silence{0};  ///< Since the last report. After 30 s the worker is left out.
 };
 
 struct StreamStatus {
@@ -36,7 +36,7 @@ struct StreamStatus {
 /// Throws NotFound if nothing has been published.
 StreamStatus status(const std::shared_ptr<Store>& store, const StreamOptions& options = {});
 
-/// Calls `show` every two seconds, through any transient error, until interrupted.
+/// Calls `show` every two seconds until interrupted, despite transient errors.
 [[noreturn]] void watch_status(const std::shared_ptr<Store>& store, const StreamOptions& options,
                                const std::function<void(const StreamStatus&)>& show);
 

@@ -10,18 +10,18 @@ namespace weightpulse {
 struct Hooks {
   /// Run by the shell, with WEIGHTPULSE_DIR, _STEP, _SEQUENCE and _DIGEST set.
   std::string command = {};
-  /// Gets a POST of JSON. The reply must be 2xx, and must not say `"success": false`.
+  /// A URL that gets a POST of JSON. The reply must be 2xx, and must not say `"success": false`.
   std::string post_url = {};
   /// Replaces the default body. {dir}, {step}, {sequence} and {digest} are filled in.
   std::string post_body = {};
   /// Sent with the POST as a bearer token.
   std::string post_key = {};
   /// Run by the shell once a version is proved, before anything is written, with WEIGHTPULSE_DIR
-  /// set. It is the place to drain a server, and may run more than once for a version.
+  /// set. Use this hook to drain a server. It may run more than once for a version.
   std::string before_command = {};
 };
 
-/// Runs those that come after a version. Throws IoError if one fails.
+/// Runs `command` and the POST, which follow a new version. Throws IoError if a hook fails.
 void run_hooks(const Hooks& hooks, const std::filesystem::path& folder, const Version& version);
 
 struct FolderOptions {
@@ -30,9 +30,9 @@ struct FolderOptions {
   std::function<void(const Synced&)> synced = {};
   Hooks hooks = {};
   SubscriberOptions subscriber = {};
-  /// Gives back the files of a checkpoint that was published, byte for byte, shards and all.
+  /// Reproduces the files of the published checkpoint byte for byte, with the same shards.
   bool as_published = false;
-  /// Writes only what changed, into the files that are there. Nothing may be reading them.
+  /// Writes only the changes, into the existing files. No program may be reading those files.
   /// Throws Conflict if a GGUF file is there and cannot take the version in place.
   bool in_place = false;
 };
@@ -45,7 +45,7 @@ struct FolderOptions {
 Synced sync(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
             const FolderOptions& options = {});
 
-/// Syncs the folder to each newest version, through any transient error, until interrupted.
+/// Syncs the folder to each newest version until interrupted, despite transient errors.
 [[noreturn]] void follow(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
                          const FolderOptions& options = {});
 

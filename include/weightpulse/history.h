@@ -9,7 +9,7 @@ namespace weightpulse {
 
 struct TagOptions {
   VersionSelector version = {};
-  /// Moves a tag that names another version, which is otherwise a Conflict.
+  /// Allows moving a tag that already names another version. Without `force`, that is a Conflict.
   bool force = false;
   StreamOptions stream = {};
 };

@@ -39,10 +39,11 @@ class Patch {
   const std::vector<TensorInfo>& tensors() const;
   /// The bytes that this patch spends on `tensors()[index]`.
   uint64_t tensor_bytes(size_t index) const;
-  /// Elements whose bits differ between base and target, and all elements. Tied ones count once.
+  /// The number of elements whose bits differ between base and target, and the number of all
+  /// elements. Tied tensors count once.
   uint64_t changed() const;
   uint64_t elements() const;
-  /// The size of the weights that it stands for, tied tensors counted once.
+  /// The uncompressed size of the weights, with tied tensors counted once.
   uint64_t dense_bytes() const;
   /// The encoded patch.
   const Blob& blob() const;
@@ -71,13 +72,13 @@ Patch diff(const Weights& before, const Weights& after, const DiffOptions& optio
 /// All of `weights`, compressed.
 Patch anchor(const Weights& weights, const DiffOptions& options = {});
 
-/// New values for one tensor, in a form that needs none of the old ones.
+/// New values for one tensor, in a form that does not depend on the old values.
 struct TensorChanges {
   TensorInfo info;
   /// `values` is all of the tensor, and there are no positions.
   bool is_whole = false;
-  /// Rising, in the flat tensor. They count bytes where elements are narrower than that.
-  /// Some may get the value that they had.
+  /// Rising indices into the flattened tensor. Where elements are narrower than a byte, positions
+  /// count bytes. A listed position may get the value that it already had.
   std::vector<int64_t> positions = {};
   Bytes values = {};
 };
@@ -85,16 +86,16 @@ struct TensorChanges {
 /// Decoded and verified changes that have not been written yet.
 class [[nodiscard]] Update {
  public:
-  /// Writes the changes. Nothing else may use the weights meanwhile, and they must not have
-  /// changed since `prepare`. Repeating a commit is harmless. It can fail only if a device does, or
-  /// the file behind a patch becomes unreadable; the weights are then mixed until a commit
-  /// succeeds.
+  /// Writes the changes. Nothing else may use the weights meanwhile, and the weights must not have
+  /// changed since `prepare`. Repeating a commit is harmless. A commit can fail only if a device
+  /// fails or a patch's file becomes unreadable; the weights are then a mix of old and new until a
+  /// commit succeeds.
   void commit() const;
 
   Digest target() const;
   /// The names of the tensors that `commit` writes to.
   std::vector<std::string> changed_tensors() const;
-  /// What `commit` writes to one tensor; whole if that is smaller. Throws NotFound.
+  /// What `commit` writes to one tensor, or the whole tensor if that is smaller. Throws NotFound.
   TensorChanges changes(std::string_view name) const;
 
   /// For the library's own use.

@@ -7,16 +7,16 @@ namespace weightpulse {
 
 #pragma GCC visibility push(default)
 
-/// What one rank makes of a stream's tensors. Together, the ranks must account for all of each.
+/// How one rank holds a stream's tensors. Together, the ranks must account for all of each tensor.
 struct Placements {
   std::vector<Placement> boxes;
   /// Tensors that the model does not need.
   std::vector<std::string> unused = {};
-  /// The boxes are only claims, and the model has `load`. Nothing is written through a box until it
-  /// has been proved to hold what the model's own loader put there. Only then may the lists below
-  /// have names.
+  /// Set if the boxes are unverified and the model implements `load`. Nothing is written through a
+  /// box until the box is proved to hold what the model's own loader put there. The lists below
+  /// must be empty unless this is set.
   bool needs_proof = false;
-  /// Tensors that `load` must write, and can without the others.
+  /// Tensors that only `load` can write, but that `load` can write without the other tensors.
   std::vector<std::string> transformed = {};
   /// Tensors that only a complete `load` can write.
   std::vector<std::string> rearranged = {};
@@ -29,23 +29,25 @@ class PlacedModel {
 
   virtual ~PlacedModel() = default;
 
-  /// The memory must stay valid until the next call. `started_from` lists the tensors of the
-  /// checkpoint of that name in PlacedOptions, if there is one.
+  /// Returns this rank's placements, whose memory must stay valid until the next call.
+  /// `started_from` lists the tensors of the checkpoint PlacedOptions::started_from, if set.
   virtual Placements place(const std::vector<TensorInfo>& tensors,
                            const std::vector<TensorInfo>& started_from) = 0;
   /// Whether `place` must be called again.
   virtual bool has_moved() { return false; }
-  /// Loads tensors the model's own way. `read` gives each one whole.
+  /// Loads tensors with the model's own loader. `read` returns a whole tensor by name.
   virtual void load(const std::vector<std::string>& names, const Read& read, bool is_complete);
-  /// Ends each commit that was no complete load: renews what the model derives from its weights.
+  /// Called at the end of each commit that was not a complete load, to recompute whatever the model
+  /// derives from its weights.
   virtual void refresh() {}
 };
 
 struct PlacedOptions {
-  /// As in EngineOptions. The relative codec needs one if a rank holds only part of a tensor.
-  /// It also spares each complete load an anchor.
+  /// As in EngineOptions. The relative codec needs a host copy if a rank holds only part of a
+  /// tensor. With a host copy, a complete load does not have to download an anchor.
   std::filesystem::path host_copy = {};
-  /// The checkpoint that the model was loaded from. It proves the placements with no anchor.
+  /// The checkpoint that the model was loaded from. With it, the placements are proved without
+  /// downloading an anchor.
   std::filesystem::path started_from = {};
   SubscriberOptions subscriber = {};
 };
@@ -53,7 +55,7 @@ struct PlacedOptions {
 /// What is known of each tensor of the stream, over all ranks.
 struct Proof {
   std::vector<std::string> proved;    ///< The model's real bytes match the version's checksum.
-  std::vector<std::string> reloaded;  ///< They matched it when they were handed to its loader.
+  std::vector<std::string> reloaded;  ///< The bytes given to the loader matched the checksum.
   std::vector<std::string> unused;
 };
 
@@ -61,14 +63,14 @@ struct Proof {
 class [[nodiscard]] PlacedUpdate {
  public:
   const Synced& info() const;
-  /// The model already holds the version, so `commit` needs no pause.
+  /// Whether the model already holds the version, so that `commit` needs no pause.
   bool is_empty() const;
-  /// `commit` has the model load every tensor, in place of writing only the changes.
+  /// Whether `commit` has the model load every tensor, in place of writing only the changes.
   bool is_complete() const;
 
   /// Every rank calls this, while the model is not in use. Throws Conflict, writing nothing, unless
   /// this is the update that was fetched last. After any other failure no rank holds a version.
-  /// Throws UnsupportedFormat if the model's loader lays tensors out otherwise than at its start.
+  /// Throws UnsupportedFormat if the model's loader lays tensors out differently than at start-up.
   void commit() const;
 
  private:
@@ -77,10 +79,10 @@ class [[nodiscard]] PlacedUpdate {
   std::shared_ptr<State> state_;
 };
 
-/// The worker's end of a stream, for a model in any layout, over any number of ranks. It writes
-/// only the changes, and proves the model's own memory: each rank hashes its boxes, and together
-/// they must give each tensor's checksum. Every rank makes the same calls, which fail on all
-/// together. One thread uses it at a time.
+/// The worker's end of a stream, for a model in any layout, over any number of ranks. Writes only
+/// the changes, and proves the model's own memory: each rank hashes its boxes, and the hashes must
+/// combine into each tensor's checksum. Every rank makes the same calls, and a call that fails on
+/// one rank fails on all. One thread at a time may use the subscriber.
 class PlacedSubscriber {
  public:
   PlacedSubscriber(std::shared_ptr<Store> store, std::shared_ptr<PlacedModel> model,
@@ -93,7 +95,7 @@ class PlacedSubscriber {
                                     const VersionSelector& version = {}, bool complete = false);
   /// Reads all of the model. Throws BaseMismatch unless the model holds `version()`.
   Proof prove();
-  /// What was last committed. Empty at first, and once the model is found altered.
+  /// The version that was last committed. Empty at first, and once the model is found altered.
   std::optional<Version> version() const;
 
  private:

@@ -9,11 +9,12 @@ namespace weightpulse {
 
 struct ProfileOptions {
   Cast cast = {};
-  /// Weights are compared with those of up to this many steps before: 1 to 32.
+  /// Each step is compared with up to this many earlier steps: 1 to 32.
   unsigned max_gap = 32;
   /// Stands for the size of an update, since Adam moves a weight by about its learning rate.
   double learning_rate = 1e-6;
-  /// The link is sized so that a step of this length is `utilisation` of step plus transfer.
+  /// The report gives the bandwidth at which `step_time` is the share `utilisation` of the time for
+  /// a step plus its transfer.
   Seconds step_time{50};
   double utilisation = 0.9;
   Execution execution = {};
@@ -25,19 +26,20 @@ struct Profile {
   struct Step {
     /// Where labels read "step 70" and "step 80", the reports count ten steps between the two.
     std::string label;
-    /// Entry k - 1 counts the elements that differ from k steps before. Empty for the first.
+    /// Entry k - 1 counts the elements that differ from k steps before. Empty for the first step.
     std::vector<uint64_t> changed = {};
-    uint64_t relative_bytes = 0;  ///< Of the patch from the step before.
+    uint64_t relative_bytes = 0;  ///< The size of the patch from the step before.
     uint64_t absolute_bytes = 0;
     std::optional<double> gradient_density = {};
   };
-  /// Some tensors. Entry k - 1 of `changed` is summed over all the pairs that lie k apart.
+  /// A set of tensors. Entry k - 1 of `changed` is summed over all pairs of steps that are k apart.
   struct Group {
     std::string name;
     uint64_t elements = 0;
     std::vector<uint64_t> changed = {};
   };
-  /// Floats from 2^exponent up to twice that, before a step. Both are summed over the steps.
+  /// The floats whose magnitude before a step was from 2^exponent up to twice that. Both counts are
+  /// summed over the steps.
   struct Exponent {
     int exponent = 0;
     uint64_t elements = 0;
@@ -54,18 +56,19 @@ struct Profile {
   std::vector<Exponent> exponents;
   /// Entry i counts the floats that moved by 2^i to 2^(i+1) - 1 representable values in one step.
   std::vector<uint64_t> step_sizes;
-  /// The share of the last floats that an update of `options.learning_rate` cannot move by itself.
+  /// The share of the last step's floats that are too large for a single update of
+  /// `options.learning_rate` to change.
   double too_large = 0;
 };
 
-/// Takes two or more checkpoints in natural order, so checkpoint-9 precedes checkpoint-10.
-/// Each is read once, a piece at a time. Throws SchemaMismatch.
+/// Profiles two or more checkpoints in natural order, so checkpoint-9 precedes checkpoint-10. Each
+/// checkpoint is read once, a piece at a time. Throws SchemaMismatch.
 Profile profile(std::vector<std::filesystem::path> checkpoints, const ProfileOptions& options = {});
 
-/// Takes the retained versions of a stream, since its set of tensors last changed.
+/// Profiles the retained versions of a stream, since the stream's set of tensors last changed.
 Profile profile(const std::shared_ptr<Store>& store, const ProfileOptions& options = {},
                 const StreamOptions& stream = {});
-/// Takes two or more `versions` of it, in that order.
+/// Profiles two or more `versions` of a stream, in the order given.
 Profile profile_versions(const std::shared_ptr<Store>& store,
                          const std::vector<VersionSelector>& versions,
                          const ProfileOptions& options = {}, const StreamOptions& stream = {});
@@ -91,7 +94,7 @@ class Profiler {
 
 /// A few lines for a terminal, ending in a verdict.
 std::string to_text(const Profile& profile);
-/// One line.
+/// The profile as a single line of JSON.
 std::string to_json(const Profile& profile);
 /// Writes one self-contained page, whole or not at all.
 void write_html(const Profile& profile, const std::filesystem::path& path);

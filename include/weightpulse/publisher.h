@@ -15,17 +15,17 @@ struct PublisherOptions {
   Cast cast = {};
   /// A folder whose config and tokenizer files travel with the stream.
   std::filesystem::path files = {};
-  /// Uploads behind the caller's back. By default, unless the store is local.
+  /// Uploads on a background thread. By default, true unless the store is local.
   std::optional<bool> background = {};
-  /// When uploads fall behind, `publish` waits. With false, waiting steps become one patch.
+  /// If true, `publish` waits when uploads fall behind. If false, waiting steps become one patch.
   bool keep_every_step = true;
-  /// Empty keeps every version. The default keeps to what the stream remembers.
+  /// std::nullopt keeps every version. The default uses the retention that the stream remembers.
   std::optional<Retention> retention = Retention();
   /// Promises that nobody else publishes, so that a store needs no create-only writes.
   bool single_writer = false;
   StreamOptions stream = {};
-  /// Keeps the snapshot of a CudaDevice's tensors on that GPU, so that only changes leave it.
-  /// Otherwise it lies in the host's pinned memory, and crosses the bus at every step.
+  /// Keeps the snapshot of a CudaDevice's tensors on that GPU, so that only changes leave the GPU.
+  /// Otherwise the snapshot lies in the host's pinned memory, and crosses the bus at every step.
   bool diff_on_device = false;
   /// With several ranks, compares replicas at every step, and not only at the first and at anchors.
   bool check_replicas = false;
@@ -40,15 +40,15 @@ struct PublishOptions {
 
 /// One rank's share of a tensor: contiguous bytes of the tensor, which may be none or all.
 struct Shard {
-  TensorInfo info;  ///< Of the whole tensor.
+  TensorInfo info;  ///< Describes the whole tensor.
   uint64_t offset = 0;
   ByteView data;
   std::shared_ptr<Device> device = {};  ///< Where `data` lies. Null for the host.
 };
 
-/// The size of a patch or anchor. It converts to a number, and that waits for any coding that is
-/// still going on in the background. It is 0 if the coding fails or a later step overtakes it, and
-/// while another rank's share is over 30 s late.
+/// The size of a patch or anchor. Converting to a number waits for any coding that is still going
+/// on in the background. The number is 0 if the coding fails or a later step replaces this step,
+/// and also while another rank's share is over 30 s late.
 class ByteCount {
  public:
   /// For the library's own use.
@@ -56,7 +56,7 @@ class ByteCount {
 
   ByteCount(uint64_t bytes = 0) : bytes_(bytes) {}
   operator uint64_t() const;
-  /// Whether converting it would return at once.
+  /// Whether converting to a number would return without waiting.
   bool is_known() const;
 
  private:
@@ -65,7 +65,7 @@ class ByteCount {
 };
 
 struct Published {
-  /// The version that this step gets, unless a later step takes its place while it waits.
+  /// The version that this step gets, unless a later step replaces it in the upload queue.
   uint64_t sequence = 0;
   int64_t step = 0;
   Digest digest;
@@ -74,17 +74,18 @@ struct Published {
   uint64_t dense_bytes = 0;
   uint64_t changed = 0;
   uint64_t elements = 0;
-  /// The call's time: waiting for earlier steps, comparing with any coding that is not left to the
-  /// background, and any upload in the foreground.
+  /// Where the call's time went. `wait`: waiting for earlier steps. `encode`: comparing, and any
+  /// coding that is not left to the background. `upload`: any upload in the foreground.
   Seconds wait{0};
   Seconds encode{0};
   Seconds upload{0};
 };
 
-/// Takes one step's tensors a few at a time, in any order. Each must come exactly once.
+/// Takes one step's tensors a few at a time, in any order. Each tensor must be added exactly once.
 class Intake {
  public:
-  /// Both return once they are done with the memory. Only tensors that come together can be tied.
+  /// Both overloads return once they are done with the caller's memory. Only tensors that are added
+  /// in the same call can be tied.
   virtual void add(const Weights& tensors) = 0;
   void add(const std::vector<Shard>& shards);
 
@@ -92,9 +93,9 @@ class Intake {
   ~Intake() = default;
 };
 
-/// The trainer's end of a stream. It holds one snapshot of the weights at the wire dtype.
-/// On a stream that has versions, it carries on from the newest, whatever step it is given.
-/// Threads may share it, but a forked child may not use it.
+/// The trainer's end of a stream. A publisher holds one snapshot of the weights, after the cast. If
+/// the stream has versions, the publisher carries on from the newest, whatever step it is given.
+/// Threads may share a publisher, but a forked child may not use it.
 class Publisher {
  public:
   explicit Publisher(std::shared_ptr<Store> store, const PublisherOptions& options = {});
@@ -107,8 +108,9 @@ class Publisher {
   /// next `publish` or `flush`. After any failure, the next call builds on what was really
   /// committed. Conflict means that another publisher won.
   Published publish(const Weights& weights, int64_t step, const PublishOptions& options = {});
-  /// The same for weights that are never all at hand: `fill` passes them in. If `fill` throws,
-  /// nothing is published. A first step, an anchor and a step after a failure use a temporary file.
+  /// Streaming publish, for weights that never all exist at once: `fill` adds them to the Intake.
+  /// If `fill` throws, nothing is published. A first step, an anchor and a step after a failure use
+  /// a temporary file.
   Published publish(const std::function<void(Intake&)>& fill, int64_t step,
                     const PublishOptions& options = {});
 
@@ -117,9 +119,10 @@ class Publisher {
 
   /// The workers that have reported within the last 30 s.
   std::vector<WorkerStatus> workers();
-  /// Whether that many `workers` hold `sequence` or a newer version within `timeout`. By default
-  /// all that report must, and at least one. Only a worker that reports this publisher's digest
-  /// counts. Throws a failed upload, as `flush` does, and Conflict once the stream is another's.
+  /// Whether at least `workers` workers hold `sequence` or a newer version within `timeout`. By
+  /// default, waits for all workers that report, and for at least one. Only a worker that reports
+  /// this publisher's digest counts. Throws a failed upload, as `flush` does, and Conflict once
+  /// another publisher has taken over the stream.
   bool wait_for(uint64_t sequence, std::optional<uint64_t> workers = {},
                 Seconds timeout = Seconds::max());
   /// How many steps have been published, but are not committed yet.
@@ -139,7 +142,7 @@ class Publisher {
 };
 
 /// Publishes one checkpoint with no snapshot in memory. The previous version is rebuilt from the
-/// store, starting from `base` if that is an earlier version, which saves downloading an anchor.
+/// store. If `base` is an earlier version, rebuilding starts there, and downloads no anchor.
 Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& store, int64_t step,
                   const PublisherOptions& options = {}, const PublishOptions& step_options = {},
                   const std::optional<Checkpoint>& base = {});

@@ -21,7 +21,7 @@ class ShardedPublisher : public Publisher {
                    const PublisherOptions& options = {});
 
   using Publisher::publish;
-  /// Between them, the ranks must cover each tensor. Two shards are equal or do not overlap.
+  /// Together, the ranks must cover each tensor. Two shards must be replicas or not overlap.
   Published publish(const std::vector<Shard>& shards, int64_t step,
                     const PublishOptions& options = {});
 };

@@ -33,15 +33,15 @@ class Store {
   virtual bool create(const std::string& key, const Blob& bytes) = 0;
   /// A missing key is no error.
   virtual void remove(const std::string& key) = 0;
-  /// The sorted keys directly under `folder`, each starting with it.
+  /// The keys directly under `folder`, sorted. Each key starts with `folder`.
   virtual std::vector<std::string> list(const std::string& folder) = 0;
 
-  /// The first `limit` bytes of the object, as soon as they differ from `known` or when `timeout`
-  /// has passed. By default it polls.
+  /// Returns the first `limit` bytes of the object, as soon as those bytes differ from `known` or
+  /// when `timeout` has passed. The default implementation polls.
   virtual std::optional<Bytes> watch(const std::string& key, uint64_t limit,
                                      const std::optional<Bytes>& known, Seconds timeout);
 
-  /// For messages. Never holds a secret.
+  /// The store's name, for messages. Never contains a secret.
   virtual std::string name() const = 0;
   /// Whether calls are about as quick as a local disk.
   virtual bool is_local() const { return false; }
@@ -65,7 +65,7 @@ struct StoreOptions {
 };
 
 /// Takes a plain path, `file://`, `s3://bucket/prefix`, `http(s)://` (read-only), or
-/// `memory://name`, which lasts as long as the process. Touches nothing until it is used.
+/// `memory://name`, which lasts as long as the process. Does no I/O until the store is used.
 std::shared_ptr<Store> open_store(std::string_view url, const StoreOptions& options = {});
 
 /// A new, empty store in memory.
@@ -77,8 +77,9 @@ struct Check {
   std::string detail;
 };
 
-/// Tries what a publisher needs, or with `read_only` what a subscriber does. That includes racing
-/// create-only writes, which some servers accept and then ignore. Removes what it writes.
+/// Tries the operations that a publisher needs, or with `read_only` those that a subscriber needs.
+/// The publisher's checks include racing create-only writes, which some servers accept and then
+/// ignore. Removes every object that it writes.
 std::vector<Check> doctor(Store& store, bool read_only = false);
 
 #pragma GCC visibility pop

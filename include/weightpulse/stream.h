@@ -14,15 +14,15 @@ struct Version {
   uint64_t sequence = 0;  ///< From 1, never falling.
   Digest digest;
   int64_t step = 0;           ///< Only the trainer's label: it may repeat or go backwards.
-  double time = 0;            ///< Of the commit, in seconds since 1970 by the publisher's clock.
-  std::string metadata = {};  ///< The JSON that it was published with, if any.
+  double time = 0;            ///< Commit time: seconds since 1970, by the publisher's clock.
+  std::string metadata = {};  ///< The JSON that the version was published with, if any.
 
   /// The comparison leaves the metadata out.
   bool operator==(const Version&) const;
 };
 
-/// Names one version of a stream by at most one field, as in `{.tag = "best"}`. With no field, it
-/// names the newest version.
+/// Names one version of a stream by at most one field, as in `{.tag = "best"}`. With no field set,
+/// the selector names the newest version.
 struct VersionSelector {
   std::optional<std::string> tag = {};
   std::optional<int64_t> step = {};  ///< The newest retained version with this label.
@@ -33,18 +33,18 @@ struct VersionSelector {
   void check() const;
 };
 
-/// What every user of a stream may set.
+/// Options that apply to every operation on a stream.
 struct StreamOptions {
   /// An Ed25519 private key from `keygen`, with which to sign what is written.
   std::filesystem::path sign_key = {};
-  /// Files of public keys. With any, or with `sign_key`, only records signed by those are read.
+  /// Files of public keys. If any are given, or `sign_key` is, only records signed by one of these
+  /// keys are read.
   std::vector<std::filesystem::path> trust = {};
-  /// A secret from `keygen`. With it, all that is written is encrypted, and all that is read must
-  /// be.
+  /// A secret from `keygen`. If set, writes are encrypted, and unencrypted data is refused.
   std::filesystem::path secret = {};
-  /// Refuses every other stream, even one signed by the same key.
+  /// If set, a stream with any other id is refused, even one signed by the same key.
   std::string stream_id = {};
-  /// Hears of faults that were worked around. Called from any thread.
+  /// Called with a message for each fault that was worked around, from any thread.
   std::function<void(const std::string&)> warn = {};
   Execution execution = {};
 };
@@ -52,7 +52,7 @@ struct StreamOptions {
 /// Writes PREFIX.key, PREFIX.pub and PREFIX.secret. Throws InvalidArgument if any exists.
 void keygen(const std::filesystem::path& prefix);
 
-/// One stored way to reach a version.
+/// A stored patch or anchor, and the versions that it joins.
 struct Link {
   uint64_t start = 0;  ///< A sequence number, or 0 for an anchor.
   uint64_t end = 0;
@@ -74,27 +74,29 @@ struct StreamInfo {
 /// Throws NotFound if nothing has been published.
 StreamInfo inspect(const std::shared_ptr<Store>& store, const StreamOptions& options = {});
 
-/// Also checks every retained object, and rebuilds the newest version. Throws at the first fault.
+/// As `inspect`, but also checks every retained object and rebuilds the newest version. Throws at
+/// the first fault.
 StreamInfo verify(const std::shared_ptr<Store>& store, const StreamOptions& options = {});
 
 struct MergeOptions {
-  /// Each run of this many versions, counted from the first, gets one patch across it.
+  /// For each span, every run of that many versions, counted from the first, gets one merged patch.
   std::vector<uint64_t> spans = {8, 64};
-  /// Writes an anchor even if joining is still cheap.
+  /// Writes an anchor even if a new worker can still join cheaply.
   bool anchor = false;
   StreamOptions stream = {};
 };
 
-/// Adds merged patches and, when joining has become costly, an anchor; returns what it added.
-/// Run it near the store: the publisher then sends no anchors. It needs temporary disk space for
-/// about three copies of the weights, and is safe beside a publisher and other merges.
+/// Adds merged patches and, when joining has become costly for a new worker, an anchor. Returns the
+/// added links. Run `merge` near the store: the publisher then sends no anchors. Needs temporary
+/// disk space for about three copies of the weights, and is safe beside a publisher and other
+/// merges.
 std::vector<Link> merge(const std::shared_ptr<Store>& store, const MergeOptions& options = {});
 
-/// Merges again after each new version, through any transient error, until interrupted.
+/// Merges again after each new version until interrupted, despite transient errors.
 [[noreturn]] void merge_forever(const std::shared_ptr<Store>& store, const MergeOptions& options,
                                 const std::function<void(const Link&)>& added);
 
-/// A stream remembers its last publisher's retention, and each field that is empty keeps to that.
+/// A stream remembers its last publisher's retention; an empty field takes the remembered value.
 /// A new stream starts with 100 versions, 2 anchors and 600 s.
 struct Retention {
   /// At least the newest `versions` stay, and everything from the `anchors`-th newest anchor on.
@@ -106,11 +108,12 @@ struct Retention {
 
 struct Pruned {
   uint64_t oldest = 1;               ///< The first version that is still offered.
-  std::vector<std::string> removed;  ///< Keys.
+  std::vector<std::string> removed;  ///< The keys that were deleted.
 };
 
-/// Also deletes what tags that raced, failed or were killed have left. Safe beside a publisher,
-/// subscribers, merges and tags, and safe to kill.
+/// Deletes the versions that `retention` does not keep, and the leftovers of `tag` calls that
+/// raced, failed or were killed. Safe beside a publisher, subscribers, merges and tags, and safe to
+/// kill.
 Pruned prune(const std::shared_ptr<Store>& store, const Retention& retention = {},
              const StreamOptions& options = {}, bool dry_run = false);
 

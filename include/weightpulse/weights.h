@@ -40,7 +40,7 @@ enum class DType : uint8_t {
 /// The safetensors name, such as "BF16".
 std::string_view to_string(DType dtype);
 
-/// As torch and NumPy spell it, such as "bfloat16".
+/// The name that torch and NumPy use, such as "bfloat16".
 std::string_view framework_name(DType dtype);
 
 /// Takes a safetensors name ("BF16") or a framework's ("bfloat16"). Throws InvalidArgument.
@@ -82,7 +82,7 @@ struct BasicTensor {
   std::span<Byte> data;
   std::shared_ptr<Device> device = {};  ///< Where `data` lies. Null for the host.
   /// Placements on `device` take the place of `data` for a tensor that is not row-major memory,
-  /// such as a transposed one. Between them they must hold each element once.
+  /// such as a transposed tensor. Together, the placements must hold each element exactly once.
   std::shared_ptr<const std::vector<Placement>> placements{};  // With `= {}`, GCC 12 crashes.
 };
 
@@ -103,9 +103,11 @@ struct Cast {
   DType dtype = DType::kF32;           ///< kBF16, kF16, or kF32 for no cast.
   std::vector<std::string> keep = {};  ///< Names or glob patterns of tensors that stay F32.
 
-  /// Whether `keep` has the name, or a narrower `dtype` can tell it for a scale's.
+  /// Whether a tensor stays F32 by its name alone: the name matches `keep`, or `dtype` is narrower
+  /// than F32 and the name is that of a quantisation scale.
   bool keeps(const std::string& name) const;
-  /// The other scales among `tensors`, which only a quantised tensor beside them marks as such.
+  /// The names of the scales among `tensors` that `keeps` misses, and that are recognised only by a
+  /// quantised tensor beside them.
   std::vector<std::string> scales_by_context(const std::vector<TensorInfo>& tensors) const;
 };
 

@@ -12,8 +12,9 @@ double wall_time();
 /// An interruptible sleep.
 void pause_for(Seconds wait);
 
-/// While one lives, it stands in for the clock and the thread scheduler, on this thread and on the
-/// Tasks that start from it. That lets a simulation make time jump and replay an order of events.
+/// While a SimulatedClock lives, it replaces the clock and the thread scheduler, on this thread and
+/// on the Tasks that this thread starts. That lets a simulation make time jump and replay an order
+/// of events.
 class SimulatedClock {
  public:
   SimulatedClock();
@@ -21,14 +22,14 @@ class SimulatedClock {
   SimulatedClock& operator=(const SimulatedClock&) = delete;
   virtual ~SimulatedClock();
 
-  /// The one in force on this thread, or null.
+  /// The clock in force on this thread, or null.
   static SimulatedClock*& current();
   /// Lets other threads run, until `ready` or for a while.
   virtual void suspend(const std::function<bool()>& /*ready*/) {}
   /// Returns what a new thread should run in place of `body`.
   virtual std::function<void()> enrol(std::function<void()> body) { return body; }
-  /// Returns true if it has filled `bytes` in place of the system's generator. Random names decide
-  /// the order of keys, which a replay must keep.
+  /// Returns true if the simulation has filled `bytes` in place of the system's random generator.
+  /// Random names decide the order of keys, and a replay must keep that order.
   virtual bool draw(std::span<uint8_t> /*bytes*/) { return false; }
 
   double now = 1e9;

@@ -13,7 +13,7 @@ namespace weightpulse {
 namespace {
 
 constexpr int kTextLevel = 3;
-// A negative level is the stride of the match search. This one still finds long runs.
+// A negative level is the stride of the match search. This stride still finds long runs.
 constexpr int kNoiseLevel = -4096;
 
 size_t checked(size_t result) {

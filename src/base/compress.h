@@ -11,7 +11,7 @@ struct ZSTD_DCtx_s;
 
 namespace weightpulse {
 
-/// Standard zstd frames. Keeps its contexts between calls, so it belongs to one thread.
+/// Makes and reads standard zstd frames. Keeps zstd contexts, so it belongs to one thread.
 class Compressor {
  public:
   enum class Mode {
@@ -37,7 +37,7 @@ class Compressor {
 /// Appends the size of `text` and then its frame, both length-prefixed as WireWriter does.
 void write_packed(ByteView text, Buffer<uint8_t>& out);
 class WireReader;
-/// Reads what `write_packed` wrote. Throws CorruptData if it would be larger than `limit`.
+/// Reads what `write_packed` wrote. Throws CorruptData if the text would be larger than `limit`.
 Buffer<uint8_t> read_packed(WireReader& in, uint64_t limit);
 
 }  // namespace weightpulse

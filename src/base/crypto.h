@@ -25,8 +25,8 @@ bool same_secret(std::string_view a, std::string_view b);
 /// Whether `key` belongs to the first certificate of `chain`. Both are PEM with no passphrase.
 bool is_key_pair(std::string_view chain, std::string_view key);
 
-/// Throws unless `succeeded`. For OpenSSL calls that fail only when memory or the library is
-/// broken.
+/// Throws IoError unless `succeeded`. For OpenSSL calls that fail only when memory runs out or
+/// OpenSSL is broken.
 void check_openssl(bool succeeded, std::string_view action);
 
 }  // namespace weightpulse

@@ -93,7 +93,7 @@ fs::path local_path(const fs::path& path) {
 }
 
 fs::path temporary_folder() {
-  // /tmp is often in memory, which is what a temporary file is meant to spare.
+  // /tmp is often in memory, and the point of a temporary file is to save memory.
   return environment("TMPDIR").value_or(::access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp");
 }
 

@@ -10,7 +10,7 @@ namespace weightpulse {
 
 namespace fs = std::filesystem;
 
-/// Throws IoError for `errno`, or NotFound when that is what it says.
+/// Throws for the current `errno`: NotFound for ENOENT, and otherwise IoError.
 [[noreturn]] void throw_errno(std::string_view action, const fs::path& path);
 
 inline constexpr size_t kPageBytes = 4096;
@@ -20,7 +20,8 @@ struct FileStamp {
   std::pair<uint64_t, uint64_t> identity;  ///< The device and the inode.
   uint64_t size;
   std::pair<int64_t, int64_t> written;  ///< Seconds and nanoseconds.
-  std::pair<int64_t, int64_t> touched;  ///< Any change counts, also one that restores `written`.
+  /// The ctime, which also shows a change that restores `written`.
+  std::pair<int64_t, int64_t> touched;
   uint64_t links;
   bool operator==(const FileStamp&) const = default;
 };
@@ -34,9 +35,9 @@ class File : public Blob {
   /// Opens a regular file for reading, following links.
   static File open(const fs::path& path);
   static std::optional<File> open_if_exists(const fs::path& path);
-  /// Opens a file that exists for reading and writing. It follows no link.
+  /// Opens an existing file for reading and writing. Does not follow a symbolic link.
   static File open_to_write(const fs::path& path);
-  /// Opens a file that only its owner may see for reading and writing, creating it if need be.
+  /// Opens a file for reading and writing. A missing file is created, for its owner only.
   static File open_private(const fs::path& path);
   /// An empty, nameless file in `folder` or `temporary_folder()`, which vanishes when closed.
   static File temporary(const fs::path& folder = {});
@@ -52,14 +53,14 @@ class File : public Blob {
   void write(uint64_t offset, ByteView bytes) const;
   /// Writes all of `blob` from the start of the file.
   void write(const Blob& blob) const;
-  /// Shares a range of whole pages with the same range of `other`, until either is written.
-  /// Returns false where the file system cannot.
+  /// Shares a range of whole pages with the same range of `other`, copy-on-write. Returns false if
+  /// the file system cannot clone.
   bool clone(const File& other, uint64_t offset, uint64_t size) const;
   /// Starts writing a finished range to disk, so that little is left for `sync`.
   void write_back(uint64_t offset, uint64_t size) const;
   /// Makes all that was written durable.
   void sync() const;
-  /// Gives the space of a range back, where the file system can.
+  /// Frees the disk space of a range, if the file system can punch holes.
   void discard(uint64_t offset, uint64_t size) const;
 
  protected:
@@ -73,7 +74,7 @@ class File : public Blob {
 };
 
 /// A file that appears at its path whole and durable, or not at all. Where the file system
-/// allows, it has no name before that, so even a killed process leaves nothing behind.
+/// allows, the file has no name until then, so even a killed process leaves nothing behind.
 class PendingFile : public File {
  public:
   explicit PendingFile(const fs::path& path, unsigned permissions = 0666);
@@ -81,11 +82,12 @@ class PendingFile : public File {
   PendingFile& operator=(PendingFile&&) = delete;
   ~PendingFile() override;
 
-  /// Ends the writing, under a hidden name. Only `replace` may follow.
+  /// Ends the writing, and leaves the file under a hidden name. Only `replace` may follow.
   void close();
-  /// Takes the place and the permissions of any file there. Replaces a link, not its target.
+  /// Moves the file to its path, with the permissions of any file that it replaces. Replaces a
+  /// link, not the link's target.
   void replace();
-  /// Returns false, and changes nothing, if the path exists.
+  /// Gives the file its path. Returns false, and changes nothing, if the path exists.
   bool create();
 
  private:
@@ -114,14 +116,14 @@ class PendingFolder {
   fs::path staging_;
 };
 
-/// Throws InvalidArgument if `path` is a URL, or one that has lost a slash on its way.
+/// Throws InvalidArgument if `path` is a URL, also one that has lost a slash, as in "s3:/bucket".
 void refuse_url(const fs::path& path);
 /// The local path that a user means by `path`: a leading ~ is the home folder, as in a shell,
 /// unless the path exists as it is. Throws InvalidArgument for a URL.
 fs::path local_path(const fs::path& path);
 /// TMPDIR, or /var/tmp.
 fs::path temporary_folder();
-/// Clears away what killed writers left. Nobody may be writing to the folder.
+/// Removes the hidden files that killed writers left. Nobody may be writing to the folder.
 void remove_pending_files(const fs::path& folder);
 
 /// The whole of a small file. Throws InvalidArgument past `limit` bytes.
@@ -132,7 +134,7 @@ void replace_file(const fs::path& path, ByteView bytes);
 /// Durably takes the place of any file at `to`, in the same folder.
 void rename_file(const fs::path& from, const fs::path& to);
 void create_folders(const fs::path& folder);
-/// Makes it durable which names the folder has.
+/// Makes the folder's entries durable, by an fsync of the folder.
 void sync_names(const fs::path& folder);
 /// Removes a file or link if it is there.
 void remove_file(const fs::path& path);

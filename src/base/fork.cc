@@ -17,7 +17,8 @@ thread_local int own_delays = 0;
 
 void let_others_run() { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
 
-/// A signal's handler may fork within a delay of its own thread.
+/// 1 if this thread is inside a ForkDelay. A signal handler may fork there, and must not wait for
+/// its own thread.
 int own_share() { return own_delays != 0 ? 1 : 0; }
 
 void before_fork() {
@@ -37,7 +38,7 @@ void after_fork_in_child() {
 
 }  // namespace
 
-// Each side counts itself before it looks at the other, so they cannot both go on.
+// A fork and a delay each count themselves before checking the other, so both cannot go on.
 void ForkDelay::begin() {
   if (own_delays++ != 0) return;
   ++delaying_threads;

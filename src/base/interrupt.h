@@ -18,7 +18,7 @@ inline constexpr std::chrono::milliseconds kInterruptPeriod{50};
 /// Runs this thread's innermost InterruptScope, if any.
 void check_interrupt();
 
-/// A copy of that scope's check, for a new scope that adds to it. It may be empty.
+/// A copy of the innermost InterruptScope's check, for a new scope that extends it. May be empty.
 std::function<void()> interrupt_check();
 
 /// Now plus `wait`, which may be infinite.
@@ -28,20 +28,20 @@ Clock::time_point deadline_after(Seconds wait);
 bool wait_until(BriefCondition& changed, std::unique_lock<BriefMutex>& lock,
                 const std::function<bool()>& ready,
                 Clock::time_point deadline = Clock::time_point::max());
-/// The same wait, for objects that no forked child can reach.
+/// As above, for objects that no forked child can reach.
 bool wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                 const std::function<bool()>& ready,
                 Clock::time_point deadline = Clock::time_point::max());
 
-/// Throws InvalidArgument in a forked child of `process`, which has none of its other threads. For
-/// whoever is about to wait for one of those.
+/// Throws InvalidArgument in a forked child of `process`. Call this before waiting for another
+/// thread, since a child has none of its parent's other threads.
 void check_not_forked(int process);
 
 /// A mutex that may be held for long.
 class Mutex {
  public:
   Mutex();
-  /// Interruptible. Throws InvalidArgument if it was held when this process was forked.
+  /// Interruptible. Throws InvalidArgument if the mutex was held when this process was forked.
   std::unique_lock<std::timed_mutex> acquire();
 
  private:

@@ -6,10 +6,11 @@
 
 namespace weightpulse {
 
-/// Whether `path` is a writable file, and no link of either kind, so writing changes nothing else.
+/// Whether `path` is a writable file that is not a symbolic link and has no other hard link, so
+/// that writing to it changes no other path.
 bool is_sole_name(const fs::path& path);
 
-/// A file that is not empty, mapped for reading and writing. Nobody may shorten it meanwhile.
+/// A non-empty file, mapped for reading and writing. The file must not shrink while mapped.
 class MappedFile {
  public:
   explicit MappedFile(const fs::path& path);

@@ -10,14 +10,15 @@ namespace weightpulse {
 
 using Warn = std::function<void(const std::string&)>;
 
-/// Logs trouble when it begins and when it ends, however often it is met. Threads may share it.
+/// Logs an outage once when it begins and once when it ends, however many calls fail. Threads may
+/// share the log.
 class OutageLog {
  public:
   explicit OutageLog(Warn warn) : warn_(std::move(warn)) {}
 
   /// Logs `message`, unless that `cause` has been reported since the last `clear`.
   void report(const std::string& message, const std::string& cause = "");
-  /// Logs `message` if there was trouble.
+  /// Ends the outage, and logs `message` if anything had been reported.
   void clear(const std::string& message);
   bool has_outage() const;
 

@@ -6,8 +6,8 @@
 
 namespace weightpulse {
 
-/// Zeroed memory straight from the system, which takes it all back afterwards. It asks for huge
-/// pages: filling small ones costs more than everything else that is done with them.
+/// Zeroed memory from mmap, all of which returns to the system on destruction. Asks for huge pages,
+/// since faulting in small pages costs more than all other work on the memory.
 class Pages {
  public:
   Pages() = default;
@@ -23,7 +23,7 @@ class Pages {
   std::unique_ptr<uint8_t, Unmap> data_;
 };
 
-/// Memory that grows in extents, so that a large one is never moved or doubled.
+/// Memory that grows in extents, so that a large rope is never moved or doubled.
 class Rope final : public Blob {
  public:
   void append(ByteView bytes);

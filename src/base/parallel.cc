@@ -39,7 +39,7 @@ class Team {
         for (unsigned worker = 1; worker < threads; ++worker) {
           if (!try_start(helpers, worker)) break;
         }
-        // The caller's task may be waiting for one that a helper has just failed.
+        // The calling thread's task may be waiting for a task that has just failed on a helper.
         const InterruptScope scope([this, outer = interrupt_check()] {
           stop_if_failed();
           if (outer) outer();

@@ -16,7 +16,8 @@
 namespace weightpulse {
 namespace {
 
-/// Every descriptor that may hold a lock. A fork copies them, and a lock lasts while any copy does.
+/// Every descriptor that may hold a lock. A fork copies descriptors, and a lock lasts while any
+/// copy is open, so the child closes its copies.
 struct Descriptors {
   struct Holder {
     const PathLock* lock;

@@ -6,15 +6,15 @@
 
 namespace weightpulse {
 
-/// An exclusive lock on a file or folder, among processes. A forked child does not inherit it.
-/// On a file system without locks it keeps nobody out.
+/// An exclusive lock on a file or folder, among processes. A forked child does not inherit the
+/// lock. On a file system without locks, taking the lock always succeeds.
 class PathLock {
  public:
-  /// Waits for any other holder, unless that is this very thread.
+  /// Waits for the lock, unless this thread already holds it.
   static std::unique_ptr<PathLock> take(const fs::path& path);
-  /// Null if somebody holds it.
+  /// Null if the lock is already held.
   static std::unique_ptr<PathLock> try_take(const fs::path& path);
-  /// A lock that any number may hold, and that keeps the others out. Null if one of those is held.
+  /// Takes a shared lock, which keeps exclusive holders out. Null if an exclusive lock is held.
   static std::unique_ptr<PathLock> share(const fs::path& path);
 
   explicit PathLock(const fs::path& path);

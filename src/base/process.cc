@@ -36,7 +36,7 @@ pid_t spawn(const std::string& command, const std::map<std::string, std::string>
   block.reserve(entries.size() + 1);
   for (std::string& entry : entries) block.push_back(entry.data());
   block.push_back(nullptr);
-  // The shell writes the status down, since `waitpid` learns none where SIGCHLD is ignored.
+  // The shell writes the exit status to fd 3, since `waitpid` gets none if SIGCHLD is ignored.
   std::array<std::string, 4> words = {"sh", "-c", R"((eval "shift; $1") 3>&-; echo $? >&3)",
                                       command};
   const std::array<char*, 6> arguments = {words[0].data(), words[1].data(), words[2].data(),
@@ -47,7 +47,7 @@ pid_t spawn(const std::string& command, const std::map<std::string, std::string>
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&actions, status, 3);
-  // In its own process group, so that all that it starts can be ended with it.
+  // The shell gets its own process group, so that its children can be killed with it.
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   sigset_t restored;

@@ -33,7 +33,7 @@ void Spool::grow(uint64_t count) {
   }
   size_ += count;
   if (file_) return;
-  // Pages cost nothing until they are written, where doubling would touch twice the size.
+  // Reserved pages cost nothing until written, whereas doubling would touch twice the size.
   if (size_ > memory_limit_ / 16) memory_.reserve(memory_limit_);
   memory_.resize(size_);
 }

@@ -20,14 +20,14 @@ class Spool final : public Blob {
   static constexpr uint64_t kMemoryLimit = 16 << 20;
 
   Spool() = default;
-  /// Goes to a file sooner, past `memory_limit` bytes.
+  /// Moves to a file once the size passes `memory_limit`, in place of kMemoryLimit.
   explicit Spool(uint64_t memory_limit) : memory_limit_(memory_limit) {}
   /// Holds `bytes` in memory, however many they are.
   explicit Spool(Bytes bytes) : memory_(std::move(bytes)), size_(memory_.size()) {}
-  /// Goes on after the first `size` bytes of `file`.
+  /// Starts with the first `size` bytes of `file`, and appends after them.
   Spool(File file, uint64_t size) : file_(std::move(file)), size_(size) {}
 
-  /// Grows by `count` unset bytes, which threads may then `write` at once.
+  /// Grows by `count` unset bytes, which threads may then `write` concurrently.
   void grow(uint64_t count);
   void write(uint64_t offset, ByteView bytes);
   void append(ByteView bytes);
@@ -57,7 +57,7 @@ class Slice final : public Blob {
   uint64_t size_;
 };
 
-/// Up to `length` bytes of `whole` from `offset`; null if that is.
+/// Up to `length` bytes of `whole` from `offset`. Null if `whole` is null.
 std::shared_ptr<const Blob> slice_of(std::shared_ptr<const Blob> whole, uint64_t offset,
                                      uint64_t length);
 

@@ -8,7 +8,7 @@
 
 namespace weightpulse {
 
-/// Work on a thread of its own. Cancelling it interrupts the library's calls on that thread.
+/// Work on a thread of its own. Cancelling the task interrupts the library's calls on that thread.
 class Task {
  public:
   explicit Task(std::function<void()> work);
@@ -16,14 +16,14 @@ class Task {
   Task& operator=(const Task&) = delete;
   ~Task();
 
-  /// Cancels it, and waits until it has ended, as the destructor does.
+  /// Cancels the work and waits until it has ended, as the destructor does.
   void stop();
   void cancel() { cancelled_ = true; }
-  /// Whether it ended within `timeout`. In a forked child, it throws rather than wait.
+  /// Whether the work ended within `timeout`. In a forked child, throws rather than wait.
   bool wait(Seconds timeout);
-  /// Waits until it has ended, and throws what it threw.
+  /// Waits until the work has ended, and rethrows any exception from the work.
   void await();
-  /// What it threw, if it has ended so.
+  /// The exception that ended the work, or null.
   std::exception_ptr failure() const;
 
  private:

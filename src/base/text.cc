@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::string_view kHexDigits = "0123456789abcdef";
 
-/// Takes one UTF-8 character off `text`. Empty, having taken one byte, if there is none.
+/// Takes one UTF-8 character off `text`. If the UTF-8 is invalid, takes one byte and returns empty.
 std::optional<uint32_t> take_character(std::string_view& text) {
   constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
   const ByteView bytes = as_bytes(text);
@@ -87,7 +87,7 @@ std::optional<uint64_t> parse_number(std::string_view text) {
 }
 
 bool natural_less(std::string_view a, std::string_view b) {
-  // A number counts as the digit 0, and then by its length and digits without leading zeros.
+  // A run of digits sorts as '0', then by its length and digits without leading zeros.
   const auto take = [](std::string_view& text) {
     const size_t length = std::min(text.find_first_not_of("0123456789"), text.size());
     std::string_view digits = text.substr(0, length);

@@ -24,13 +24,13 @@ std::string to_hex(ByteView bytes);
 /// Takes lower-case digits only, so that bytes have one spelling.
 std::optional<Bytes> from_hex(std::string_view text);
 
-/// The value of a string of decimal digits, if it is one and fits.
+/// The value of `text`, if `text` is all decimal digits and fits in 64 bits.
 std::optional<uint64_t> parse_number(std::string_view text);
 
 /// Orders runs of digits by their value, so that "layers.9" precedes "layers.10".
 bool natural_less(std::string_view a, std::string_view b);
 
-/// Whether JSON passes this many levels, beyond which copying its tree could overflow the stack.
+/// The deepest JSON nesting that is accepted. Copying a deeper tree could overflow the stack.
 inline constexpr size_t kMaxNesting = 128;
 bool is_nested_too_deeply(std::string_view json);
 

@@ -49,7 +49,7 @@ void Changes::for_each_lane(uint8_t* range, Visit visit) const noexcept {
     constexpr size_t kBlockBytes = kBlockLanes * kWidth;
     const uint16_t* at = at_.data();
     uint8_t* values = values_.data();
-    // Nearly every write misses the cache, so the next block's lines are asked for meanwhile.
+    // Nearly every write misses the cache, so the next block's lines are prefetched meanwhile.
     size_t i = 0;
     for (size_t block = 0; block < block_ends_.size(); ++block) {
       uint8_t* lanes = range + block * kBlockBytes;

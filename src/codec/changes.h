@@ -40,7 +40,7 @@ class Changes {
   std::vector<uint32_t> block_ends_;
 };
 
-/// What to write over one cell: a few changes, or all of its bytes if those take less memory.
+/// What to write over one cell: a list of changes, or all the new bytes if that is smaller.
 class Edit {
  public:
   Edit() = default;
@@ -63,7 +63,7 @@ class Edit {
   Buffer<uint8_t> whole_;
 };
 
-/// Changes as a GPU gives and takes them; see gpu::Listing.
+/// Changes as the keys and values that GPU kernels produce and consume; see gpu::Listing.
 struct Listed {
   kernels::ClassRule rule;  ///< Only for steps.
   std::span<const uint32_t> keys;

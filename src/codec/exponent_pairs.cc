@@ -10,8 +10,8 @@ constexpr size_t kShortestPlane = 32 << 10;
 
 uint8_t depth(uint8_t top, uint8_t exponent) { return std::min<uint8_t>(top - exponent, kOutlier); }
 
-/// Calls `visit` with the index of each exponent that does not fit. They are rare, so whole
-/// stretches are ruled out by a loop that vectorizes.
+/// Calls `visit` with the index of each exponent that does not fit in a nibble. Such outliers are
+/// rare, so whole stretches are ruled out by a loop that vectorizes.
 template <typename Visit>
 void for_each_outlier(ByteView plane, uint8_t top, Visit visit) {
   constexpr size_t kStretch = 64;

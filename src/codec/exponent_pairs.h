@@ -10,12 +10,13 @@ namespace weightpulse {
 
 struct ExponentPairs {
   uint8_t top = 0;
-  /// Byte i holds `top` minus exponent i, and above it the same for the second half of the plane.
+  /// The low nibble of byte i is `top` minus exponent i. The high nibble is the same for exponent i
+  /// of the plane's second half.
   Buffer<uint8_t> pairs;
   /// In order, the exponents that did not fit, for which `pairs` says 15.
   Buffer<uint8_t> outliers;
 
-  /// Returns false if the plane is too short, odd in length or widely spread to gain from it.
+  /// Returns false if the plane is too short, odd in length or too widely spread for pairing.
   bool pack(ByteView plane);
   /// Throws CorruptData.
   void unpack(MutableByteView plane) const;

@@ -21,7 +21,7 @@ unsigned rice_order(uint64_t count, uint64_t sum) {
   return std::min<unsigned>(count << guess > total ? guess - 1 : guess, kMaxOrder);
 }
 
-/// Their expected size in that order, without looking at them.
+/// The expected Rice-coded size, in bits, of `count` geometric values with this sum.
 uint64_t estimate_bits(uint64_t count, uint64_t sum) {
   if (sum == 0) return 0;
   const unsigned order = rice_order(count, sum);
@@ -99,8 +99,8 @@ void put_quotients(std::span<const uint32_t> values, unsigned order, BitWriter::
   for (const uint32_t value : values) bits.put_unary(value >> order);
 }
 
-/// Calls `body` with stretches of `values` whose `order` low bits fit one read or write. Nearly all
-/// have a length that is known when compiling.
+/// Calls `body` with groups of `values` whose `order` low bits together fit one read or write. Each
+/// group's length is a compile-time constant.
 template <typename T, typename Body>
 void in_groups(std::span<T> values, unsigned order, Body body) {
   const auto take = [&]<size_t Size> {
@@ -122,7 +122,7 @@ void put_low_bits(std::span<const uint32_t> values, unsigned order, BitWriter::B
   });
 }
 
-// Where nearly all lanes change, nearly all gaps are zero, and are passed this many at a time.
+// Where nearly all lanes change, nearly all gaps are zero, and are skipped this many at a time.
 constexpr size_t kZeroGroup = 32;
 
 bool starts_with_zeros(std::span<const uint32_t> values) {
@@ -132,7 +132,7 @@ bool starts_with_zeros(std::span<const uint32_t> values) {
   return all_bits == 0;
 }
 
-/// `places` has just the room for them.
+/// Writes the indices of the nonzero `values` to `places`, which must be just that long.
 void find_nonzero(std::span<const uint32_t> values, std::span<uint32_t> places) {
   for (size_t first = 0, found = 0; found < places.size(); first += kZeroGroup) {
     if (starts_with_zeros(values.subspan(first))) continue;

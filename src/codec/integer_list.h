@@ -7,7 +7,7 @@
 
 /// Lists of unsigned integers whose length both sides know, coded close to their entropy if they
 /// are about geometric, as gaps between rare events are. The unary parts of all codes go to one
-/// bit stream and the binary parts to another, so that neither waits for the other in decoding.
+/// bit stream and the binary parts to another, so that decoding one never waits for the other.
 namespace weightpulse {
 
 /// A list that is mostly zeros is coded as two shorter lists, to this depth.
@@ -19,7 +19,7 @@ class ListWriter {
   /// One number; `order` is about its expected number of binary digits, less one.
   void put_number(uint32_t value, unsigned order = 0);
   void put_list(std::span<const uint32_t> values) { put_list(values, 0); }
-  /// Rising positions, as the list of how many are skipped before each.
+  /// Writes rising positions, as the list of gaps: how many positions are skipped before each.
   void put_positions(std::span<const uint32_t> positions);
   /// The sign bit of each value.
   void put_signs(std::span<const int32_t> values);
@@ -39,13 +39,14 @@ class ListWriter {
   std::array<std::array<Buffer<uint32_t>, 2>, kListDepth> parts_;
 };
 
-/// Throws CorruptData on a malformed stream. The values that it yields are still unchecked.
+/// Reads what ListWriter wrote. Throws CorruptData on a malformed stream, but leaves checking the
+/// values to the caller.
 class ListReader {
  public:
   void start(WireReader& in);
   uint32_t get_number(unsigned order = 0);
   void get_list(std::span<uint32_t> values) { get_list(values, 0); }
-  /// These are checked: they rise, and are below `limit`.
+  /// Unlike other values, positions are checked: they must rise, and be below `limit`.
   void get_positions(std::span<uint32_t> positions, uint64_t limit);
   /// Negates the values whose sign bit is set.
   void get_signs(std::span<int32_t> values);

@@ -8,11 +8,11 @@ namespace {
 // Planes are cut into strips that stay in cache between being split and being compressed.
 constexpr size_t kStripLanes = 128 << 10;
 
-/// Moving the sign to the other end gives an 8-bit exponent a byte to itself.
+/// Rotating the sign to the lowest bit gives an 8-bit exponent a byte to itself.
 unsigned rotation(DType dtype) { return traits(dtype).exponent_bits == 8 ? 1 : 0; }
 
-/// Whether a sample of a long plane has equal pairs of bytes about as seldom as chance does.
-/// Fractions do, and sparing zstd the look saves two copies of half the model.
+/// Whether a sample of a long plane has equal pairs of bytes about as seldom as random bytes do.
+/// Planes of float fractions do, and not passing them to zstd saves two copies of half the model.
 /// The plane is every `pitch`-th byte.
 bool looks_like_noise(ByteView plane, size_t pitch = 1) {
   constexpr uint64_t kSamples = 1024;

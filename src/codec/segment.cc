@@ -44,7 +44,7 @@ uint64_t SegmentCoder::count_changed_elements(ByteView before, DType dtype) {
 
 EncodedSegment SegmentCoder::encode(ByteView before, CellView after, DType dtype, Codec codec) {
   const Coding coding = sparse_coding(dtype, codec);
-  // Setting up a comparison costs more than a look at a small tensor.
+  // For a small tensor, a plain equality test costs less than setting up a comparison.
   constexpr size_t kSmall = 4096;
   if (before.size() <= kSmall && after.cast == nullptr &&
       std::ranges::equal(before, ByteView(after.data, after.size))) {
@@ -80,11 +80,12 @@ EncodedSegment SegmentCoder::code(Coding coding, ByteView before, DType dtype) {
   }
   segment.bytes = sparse_bytes_;
 
-  // Real weights never compress to half. Constant ones do, and arrive as a change of most lanes.
+  // Real weights never compress to half their size. Constant weights do, and show up as a change of
+  // most lanes.
   const bool mostly_changed = changes_.count() * changes_.width() > before.size() / 2;
   if ((mostly_changed || might_be_denser(segment.bytes.size(), before.size())) &&
       PlaneCoder::noise_in(changes_.values(), changes_.width()) < segment.bytes.size()) {
-    // Built from the changes, so that it holds the very bytes that were hashed.
+    // The dense segment is built from the changes, so it holds the very bytes that were hashed.
     patched_.clear();
     patched_.append(before);
     changes_.write_to(patched_.data());

@@ -17,13 +17,13 @@ enum class Coding : uint8_t {
 
 Coding sparse_coding(DType dtype, Codec codec);
 unsigned lane_width(DType dtype, Coding coding);
-/// Whether kDense is worth a try for `size` bytes whose changes took `coded`.
+/// Whether to try kDense for a range of `size` bytes whose changes were coded in `coded` bytes.
 inline bool might_be_denser(size_t coded, size_t size) { return coded > size / 2; }
 
 struct EncodedSegment {
   Coding coding = Coding::kDense;
   ByteView bytes = {};   ///< Empty if nothing changed.
-  uint64_t changed = 0;  ///< Elements.
+  uint64_t changed = 0;  ///< The number of changed elements.
   Remainders remainders = {};
 };
 
@@ -32,15 +32,15 @@ struct EncodedSegment {
 class SegmentCoder {
  public:
   EncodedSegment encode(ByteView before, CellView after, DType dtype, Codec codec);
-  /// The same for `absolute`, straight after an `encode` of the same bytes.
+  /// As `encode` with the absolute codec. Call straight after an `encode` of the same bytes.
   EncodedSegment encode_again(ByteView before, CellView after, DType dtype);
-  /// Gives only the coding and bytes for the changes that a GPU listed, and never kDense.
+  /// Codes the changes that a GPU listed. Sets only `coding`, which is never kDense, and `bytes`.
   EncodedSegment encode_listed(const Listed& listed, Coding coding, DType dtype);
   EncodedSegment encode_dense(ByteView bytes, DType dtype);
 
   /// Decodes any coding but kDense into `changes()`.
   Remainders decode(Coding coding, ByteView segment, ByteView before, DType dtype);
-  /// The same for a GPU, which finds the lanes itself. The range has `size` bytes.
+  /// Decodes into keys and values for a GPU, which finds the lanes. The range has `size` bytes.
   Listed list(Coding coding, ByteView segment, size_t size, DType dtype);
   void decode_dense(ByteView segment, DType dtype, MutableByteView out);
 

@@ -10,7 +10,7 @@ namespace weightpulse {
 class SparseCoder {
  public:
   enum class Values {
-    /// Both lanes of a 64-bit element are listed, so that it can be written without the old one.
+    /// Both lanes of a 64-bit element are listed, so that writing the element needs no old bytes.
     kNewBits,
     /// New minus old, for lanes of one byte. Integers move by small steps, and so do the two
     /// halves of a byte of packed 4-bit weights, so only a few differences are common.
@@ -26,7 +26,7 @@ class SparseCoder {
     ByteView values;
   };
   void write(Lanes lanes, DType dtype, WireWriter& out);
-  /// Reads the lists for a range of `size` bytes, which needs no old bytes.
+  /// Reads the positions and values for a range of `size` bytes, without needing the old bytes.
   Lanes read(WireReader& in, size_t size, DType dtype);
 
  private:

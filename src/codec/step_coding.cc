@@ -8,7 +8,7 @@ namespace {
 using kernels::kClasses;
 using kernels::kLowestTop;
 
-/// Neighbouring classes hold about as many changes as each other.
+/// The order with which to code a class's count: neighbouring classes have similar counts.
 unsigned count_order(size_t previous_count) { return std::bit_width(previous_count / 2); }
 
 bool is_dense(size_t changes, size_t lanes) { return changes > lanes / 2; }

@@ -7,12 +7,12 @@
 namespace weightpulse {
 
 /// The `relative` coding of floats. The old exponent predicts both how likely a lane is to change
-/// and how far it moves, so lanes are sorted into classes by it, and each class has its own lists.
+/// and how far it moves, so lanes are sorted into classes by exponent, each with its own lists.
 class StepCoder {
  public:
   /// Lists the changes, and remembers their ordinals and steps for `encode`.
   Remainders compare(ByteView before, CellView after, DType dtype, Changes& changes);
-  /// The same for changes that a GPU listed.
+  /// As `compare`, for changes that a GPU has already listed.
   void take(const Listed& listed, DType dtype);
   void encode(WireWriter& out);
   Remainders decode(WireReader& in, ByteView before, DType dtype, Changes& changes);
@@ -29,7 +29,8 @@ class StepCoder {
   kernels::ClassIndex& index();
 
   kernels::ClassRule rule_ = {};
-  bool was_dense_ = false;  ///< The last block that was compared. It only chooses the kernel.
+  /// Whether most of the last compared block changed. Only affects the choice of kernel.
+  bool was_dense_ = false;
   std::array<ClassLists, kernels::kClasses> classes_;
   std::unique_ptr<kernels::ClassIndex> index_;
   Buffer<uint32_t> sizes_;

@@ -5,10 +5,10 @@
 
 /// The kernel for a CompareTask. One block walks the region in *rounds* of 32 KiB. First its
 /// threads read neighbouring chunks of both sides, hash the new ones and mark the lanes that
-/// differ. Then each thread takes one marked lane, so that none waits for another's changes.
+/// differ. Then each thread takes one marked lane, so that the changes are shared out evenly.
 namespace weightpulse::gpu {
 
-/// The bytes that a block's threads read side by side.
+/// A *sweep*: the bytes that a block's threads read side by side, one chunk each.
 inline constexpr uint32_t kSweepBytes = kThreads * kChunkBytes;
 inline constexpr uint32_t kSweeps = 8;
 inline constexpr uint32_t kRoundBytes = kSweeps * kSweepBytes;
@@ -27,7 +27,7 @@ struct Multiplier {
     uint64_t product = 0;
     WEIGHTPULSE_UNROLL
     for (uint32_t half = 0; half < 2; ++half) {
-      // Each byte of these is a nibble times 8, which is an offset into a row.
+      // Each byte of `offsets` is a nibble times 8, which is a byte offset into a row.
       const auto bits = static_cast<uint32_t>(value >> (32 * half));
       const uint32_t offsets[2] = {bits << 3 & 0x78787878, bits >> 1 & 0x78787878};
       WEIGHTPULSE_UNROLL
@@ -41,9 +41,9 @@ struct Multiplier {
 struct CrcTables {
   Multiplier next_sweep;
   Multiplier next_round;
-  /// Multiplying by these gives the remainder of some bits that so many zero bytes follow.
+  /// Multiplying some bits by `followed_by[n]` gives the remainder of those bits and n zero bytes.
   uint64_t followed_by[kRoundBytes];
-  /// Multiplying by these takes so many zero bytes off the end.
+  /// Multiplying a remainder by `without[n]` takes n zero bytes off the end of its message.
   uint64_t without[kRoundBytes];
 
   void compute() {
@@ -67,7 +67,7 @@ struct CompareShared {
   Multiplier next_round;
   /// For each chunk of the round, a bit for each lane that belongs in the list.
   alignas(kChunkBytes) uint16_t marks[kSweeps * kThreads];
-  /// The marks before each stretch of kSweeps chunks.
+  /// The number of marks before each stretch of kSweeps chunks.
   uint32_t marks_before[kThreads];
   uint64_t sums[3][kThreads];
 };
@@ -98,8 +98,8 @@ class Comparison {
   static constexpr uint32_t kChunkLanes = kChunkBytes / sizeof(T);
 
   struct Sums {
-    uint64_t halves[2];  ///< Of the first and the last 8 bytes of the thread's chunks.
-    uint64_t flips;      ///< The remainder of its changes, up to the end of the round.
+    uint64_t halves[2];  ///< Running hashes of the first and last 8 bytes of the thread's chunks.
+    uint64_t flips;      ///< The remainder of the thread's changes, up to the end of the round.
     uint32_t changed;
   };
 
@@ -197,7 +197,7 @@ class Comparison {
     return (stretch * kSweeps + 2 * word + bit / 16) * kChunkLanes + bit % 16;
   }
 
-  /// The lane is read again here. If it has changed since it was hashed, the base comes out wrong.
+  /// Reads the lane again. If it has changed since it was hashed, the base digest comes out wrong.
   WEIGHTPULSE_DEVICE void list_change(uint32_t me, uint32_t start, uint32_t i) {
     const uint32_t lane = marked_lane(i);
     const uint32_t at = start + lane * sizeof(T);
@@ -216,7 +216,7 @@ class Comparison {
     sums_[me].changed += changed_elements(lane, flips);
   }
 
-  /// An element of several lanes counts at the first of them that is marked.
+  /// An element of several lanes is counted once, at its first marked lane.
   WEIGHTPULSE_DEVICE uint32_t changed_elements(uint32_t lane, T flips) const {
     if (task_.element_bits == 4) return (flips % 16 != 0 ? 1 : 0) + (flips / 16 != 0 ? 1 : 0);
     const uint32_t within = lane & (task_.element_bits / (8 * sizeof(T)) - 1);
@@ -224,7 +224,8 @@ class Comparison {
     return (marks & ((1U << within) - 1)) == 0 ? 1 : 0;
   }
 
-  /// The last round reached `padding` bytes beyond the region, of which its last sweep hashed some.
+  /// The last round reached `padding` bytes beyond the region. Only the padding within the last
+  /// sweep was hashed.
   WEIGHTPULSE_DEVICE void finish(uint32_t padding, CompareTask& result) {
     each_thread([&](uint32_t me) {
       const uint64_t* factors = &tables_.followed_by[kSweepBytes - (me + 1) * kChunkBytes];

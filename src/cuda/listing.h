@@ -69,7 +69,7 @@ class TileClasses {
     });
   }
 
-  /// The members of a class up to the end of the tile. Lanes beyond the bytes count too.
+  /// How many members a class has up to the end of the tile. Lanes past the data count too.
   WEIGHTPULSE_DEVICE uint32_t members(uint32_t c) const { return before_[kGroups][c]; }
 
   WEIGHTPULSE_DEVICE uint32_t ordinal_of(uint32_t lane, uint32_t c) const {
@@ -186,7 +186,7 @@ struct ApplyKernel {
     });
   }
 
-  /// Sixteen threads share each class's keys, and each of them takes every sixteenth.
+  /// Sixteen threads share each class's keys, and each thread takes every sixteenth key.
   template <typename T>
   WEIGHTPULSE_DEVICE static void take_steps(const ApplyTask& task, bool& has_stray,
                                             Shared& shared) {

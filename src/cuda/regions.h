@@ -45,7 +45,7 @@ WEIGHTPULSE_DEVICE void set(uint8_t* to, T bits) {
   for (uint32_t i = 0; i < sizeof(T); ++i) to[i] = bits >> (8 * i);
 }
 
-/// Calls `body` with a zero of the lane type that has `width` bytes, or of 4 bytes if it is wider.
+/// Calls `body` with a zero of the lane type that has `width` bytes, up to a limit of 4.
 template <typename Body>
 WEIGHTPULSE_DEVICE void with_lane(uint32_t width, const Body& body) {
   if (width == 1) return body(uint8_t{});
@@ -142,7 +142,8 @@ WEIGHTPULSE_DEVICE T* values_of(const ChangeList& list) {
   return as<T>(list.data + list.values_at());
 }
 
-/// The last index below `count` whose `value` is at most `wanted`. Values rise, from one that is.
+/// The last index below `count` whose `value` is at most `wanted`. The values must rise, and
+/// `value(0)` must be at most `wanted`.
 template <typename Value>
 WEIGHTPULSE_DEVICE uint32_t last_up_to(uint32_t wanted, uint32_t count, const Value& value) {
   uint32_t low = 0;

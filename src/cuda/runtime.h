@@ -4,18 +4,18 @@
 
 namespace weightpulse::gpu {
 
-/// Of every kernel's blocks.
+/// The number of threads in a block, for every kernel.
 inline constexpr uint32_t kThreads = 256;
 
-/// All that the backend asks of CUDA beside block.h. The tests have a strict stand-in for it.
-/// Calls throw IoError, and but for `count` and those that free they need a Scope.
+/// All that the backend asks of CUDA beside block.h. The tests have a strict stand-in for these
+/// calls. The calls throw IoError, and need a Scope, except for `count` and the `free` functions.
 namespace runtime {
 
 /// As Plugin::count.
 int count();
 
-/// Makes a GPU this thread's own, and keeps its calls from spoiling a CUDA graph that another
-/// thread is capturing. Afterwards it gives the thread back what it had.
+/// Selects a GPU for this thread, and keeps the thread's calls from spoiling a CUDA graph that
+/// another thread is capturing. The destructor restores the thread's context and capture mode.
 class Scope {
  public:
   explicit Scope(int index);
@@ -38,7 +38,7 @@ uint8_t* allocate(Stream stream, size_t size);
 uint8_t* allocate_pinned(size_t size);
 void copy(Stream stream, void* to, const void* from, size_t size);
 
-// A failure of these, as at exit, only leaves the thing to the process.
+// These ignore failures, as happen at exit: the resource then lasts until the process ends.
 void free_event(int index, void* event) noexcept;
 void free(int index, Stream stream, uint8_t* data) noexcept;
 void free_pinned(int index, uint8_t* data, size_t size) noexcept;

@@ -6,14 +6,14 @@
 
 #include "gpu/tasks.h"
 
-/// The seam between the library and a plug-in that runs kernels on a GPU. The plug-in only queues
-/// work. What to queue, and all entropy coding, stay on this side.
+/// The interface between the library and a plug-in that runs kernels on a GPU. The plug-in only
+/// queues work. The library decides what to queue, and does all entropy coding.
 namespace weightpulse::gpu {
 
 using Stream = void*;
 /// A point in a stream.
 using Event = std::shared_ptr<void>;
-/// It must be dropped only when no queued work uses it.
+/// GPU or pinned memory, which must be released only when no queued work uses it.
 using Memory = std::shared_ptr<uint8_t>;
 
 /// One GPU. Threads may share it. Only `wait` waits for the GPU. Calls throw IoError, which
@@ -21,7 +21,7 @@ using Memory = std::shared_ptr<uint8_t>;
 class Backend {
  public:
   virtual std::string name() const = 0;
-  /// A stream that waits for no other. It lasts as long as the process.
+  /// A stream that does not synchronise with any other stream. It lasts as long as the process.
   virtual Stream make_stream() = 0;
   virtual Event record(Stream stream) = 0;
   /// Later work on `stream` starts after `event`.
@@ -31,11 +31,11 @@ class Backend {
   /// The memory may be used once `stream` has got this far.
   virtual Memory allocate(Stream stream, size_t size) = 0;
   virtual Memory allocate_pinned(size_t size) = 0;
-  /// Between the GPU's memory and pinned memory.
+  /// Copies between the GPU's memory and pinned memory, in either direction.
   virtual void copy(Stream stream, void* to, const void* from, size_t size) = 0;
 
-  /// Each is one launch of at least one task. The tasks lie in the GPU's memory, and get their
-  /// results there.
+  /// Each `run` is one kernel launch, for at least one task. The tasks lie in the GPU's memory, and
+  /// the kernel writes its results into them.
   virtual void run(Stream stream, std::span<CompareTask> tasks) = 0;
   virtual void run(Stream stream, std::span<ListTask> tasks) = 0;
   virtual void run(Stream stream, std::span<ApplyTask> tasks) = 0;
@@ -48,9 +48,10 @@ class Backend {
   ~Backend() = default;
 };
 
-/// What a plug-in exports. Its name changes with every change to this file or to tasks.h.
+/// What a plug-in exports. The symbol's name, kPluginSymbol, changes with every change to the
+/// declarations in this file or in tasks.h.
 struct Plugin {
-  /// Throws NotFound, saying why, in place of returning 0.
+  /// The number of GPUs. Throws NotFound, saying why, in place of returning 0.
   int (*count)();
   /// The result is never freed, since CUDA may shut down before the library does.
   Backend* (*open)(int index);

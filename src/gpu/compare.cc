@@ -7,7 +7,7 @@
 namespace weightpulse {
 namespace {
 
-/// Has the `size` bytes of a cell written to `to`, cast and in the tensor's order.
+/// Queues copies that write the `size` bytes of a cell to `to`, cast and in the tensor's order.
 void gather(GpuPipeline& pipeline, const GpuCell& cell, uint8_t* to, uint32_t size) {
   const uint32_t wider = cell.narrowing != gpu::Narrowing::kNone ? 2 : 1;
   if (cell.pieces.empty())
@@ -54,7 +54,7 @@ void add_comparison(GpuPipeline& pipeline, const GpuComparison::Item& item) {
     gather(pipeline, item.fresh, gathered, size);
     task.fresh = gathered;
   }
-  // Any bytes that can be read will do for the old ones.
+  // A plain hash ignores the old bytes, so any readable memory will do for `held`.
   if (task.only_hashes) task.held.data = const_cast<uint8_t*>(task.fresh);
   pipeline.add(task);
 }

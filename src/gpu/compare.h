@@ -6,7 +6,7 @@ namespace weightpulse {
 
 /// Where a GPU has the bytes of a cell, or the F32 values that a cast turns into them.
 struct GpuCell {
-  /// Rows of the cell, the first of which starts at byte `offset` of it.
+  /// Rows of the cell. The first row starts at byte `offset` of the cell.
   struct Piece {
     gpu::Region rows;
     uint32_t offset;
@@ -18,15 +18,15 @@ struct GpuCell {
   std::vector<Piece> pieces = {};  ///< In place of `data`, for a tensor that is strided.
 };
 
-/// Compares regions on any GPUs. However many there are, it waits once for each GPU.
+/// Compares regions on any GPUs, with one wait for each GPU however many regions there are.
 class GpuComparison {
  public:
   struct Item {
-    gpu::CompareTask task;  ///< `run` gives it its `fresh`, and its list's `data`.
-    Gpu* holder;            ///< Of `task.held`, which is dense. It may be pinned memory.
+    gpu::CompareTask task;  ///< `run` sets `task.fresh` and `task.list.data`.
+    Gpu* holder;            ///< Holds `task.held`, which is dense and may be pinned memory.
     GpuCell fresh;
     size_t number;
-    gpu::Memory memory = {};  ///< `task.list` lies within this.
+    gpu::Memory memory = {};  ///< The allocation that holds `task.list`.
   };
 
   void add(Item item);
@@ -38,7 +38,7 @@ class GpuComparison {
   std::map<GpuContext*, std::vector<Item>> items_;
 };
 
-/// Copies cells on GPUs to memory that the library owns, there or pinned for them.
+/// Copies cells on GPUs to the library's own memory, on the same GPU or pinned on the host.
 class GpuFill {
  public:
   void add(GpuCell from, const Gpu& keeper, MutableByteView to);

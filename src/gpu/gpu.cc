@@ -74,7 +74,7 @@ gpu::Memory GpuContext::borrow_pinned(size_t size) {
 GpuContext::Channel GpuContext::take_channel() {
   const std::scoped_lock lock(mutex_);
   if (idle_.empty()) return {backend_.make_stream()};
-  // The one with the largest buffers, so that no more grow than are ever needed at once.
+  // Takes the channel with the largest buffers, so that as few channels as possible grow.
   std::swap(*std::ranges::max_element(idle_, {}, &Channel::size), idle_.back());
   Channel channel = std::move(idle_.back());
   idle_.pop_back();
@@ -121,7 +121,7 @@ gpu::Memory Gpu::allocate(size_t size) const {
 }
 
 void Gpu::suspend(bool is_suspended) {
-  // A GpuAccess that finds the lock taken fails, so only a real change may take it.
+  // GpuAccess fails while `in_use_` is locked exclusively, so only a real change may do that.
   if (const std::shared_lock reading(in_use_); is_suspended_ == is_suspended) return;
   const std::scoped_lock lock(in_use_);
   is_suspended_ = is_suspended;

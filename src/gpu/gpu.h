@@ -11,10 +11,10 @@
 
 namespace weightpulse {
 
-/// What a process has of one GPU. It is never freed. Threads may share it.
+/// A process's streams and buffers for one GPU. A context is never freed, and threads may share it.
 class GpuContext {
  public:
-  /// A stream of the library's own, and two buffers of one size between which it copies.
+  /// A stream of the library's own, with host and GPU buffers of equal size to copy between.
   struct Channel {
     gpu::Stream stream;
     size_t size = 0;
@@ -24,18 +24,18 @@ class GpuContext {
 
   explicit GpuContext(gpu::Backend& backend) : backend_(backend) {}
 
-  /// As for `cuda_device`. It holds for every GPU of the process.
+  /// Sets the `make_room` callback of `cuda_device`, for every GPU of the process.
   static void make_room_with(void (*make_room)());
 
   gpu::Backend& backend() const { return backend_; }
-  /// As Backend::allocate, but on a full GPU it has the framework make room and tries once more.
+  /// As Backend::allocate, but on a full GPU calls the `make_room` callback and tries once more.
   gpu::Memory allocate(gpu::Stream stream, size_t size) const;
   gpu::Memory allocate_pinned(size_t size) const;
-  /// Pinned memory that is kept for the next borrower of its size, up to 1 GiB in all. Pinning and
-  /// unpinning hold up the process's other work on the GPU.
+  /// Pinned memory that, once released, is kept for the next request of the same size, up to 1 GiB
+  /// in all. Pinning and unpinning would stall the process's other work on the GPU.
   gpu::Memory borrow_pinned(size_t size);
 
-  /// An idle channel, or a new one. Only an idle one may be given back.
+  /// An idle channel, or a new one. A channel may be given back only when it has no queued work.
   Channel take_channel();
   void give_back(Channel channel);
 
@@ -47,7 +47,7 @@ class GpuContext {
   size_t spare_bytes_ = 0;
 };
 
-/// Memory on one GPU, and the stream on which its owner uses it.
+/// Memory on one GPU, and the stream on which the memory's owner uses it.
 class Gpu final : public CudaDevice, public std::enable_shared_from_this<Gpu> {
  public:
   enum class Kind : uint8_t {
@@ -56,9 +56,9 @@ class Gpu final : public CudaDevice, public std::enable_shared_from_this<Gpu> {
     kPinned,   ///< The library's memory on the host, pinned for the GPU.
   };
 
-  /// How many the plug-in finds. Throws NotFound if that is none.
+  /// How many GPUs the plug-in finds. Throws NotFound if there are none.
   static int count();
-  /// It is not checked against the CPU. Throws NotFound or IoError.
+  /// Unlike `cuda_device`, does not check the GPU against the CPU. Throws NotFound or IoError.
   static std::shared_ptr<Gpu> open(int index, gpu::Stream stream);
   /// Null for the host, and for any other device.
   static Gpu* of(Device* device) { return dynamic_cast<Gpu*>(device); }
@@ -68,11 +68,12 @@ class Gpu final : public CudaDevice, public std::enable_shared_from_this<Gpu> {
       : shared_(shared), kind_(kind), stream_(stream) {}
 
   GpuContext& context() const;
-  /// The same GPU for the library's own memory. It lasts as long as the process.
+  /// The *keeper*: the Gpu object that stands for the library's own memory on this GPU, or pinned
+  /// for this GPU. A keeper lasts as long as the process.
   Gpu& keeper(bool is_pinned) const;
   bool is_pinned() const { return kind_ == Kind::kPinned; }
   bool is_beside(const Gpu& other) const { return &shared_ == &other.shared_; }
-  /// Of a keeper. The memory may be used at once.
+  /// Call only on a `keeper`. The memory may be used at once.
   gpu::Memory allocate(size_t size) const;
 
   void read(const StridedRows& from, MutableByteView out) override;
@@ -92,9 +93,9 @@ class Gpu final : public CudaDevice, public std::enable_shared_from_this<Gpu> {
   bool is_suspended_ = false;
 };
 
-/// Bytes side by side. A backend only writes them if `data` may be written.
+/// `size` contiguous bytes as one row. Write through the result only if `data` is writable.
 StridedRows flat_rows(const uint8_t* data, size_t size);
-/// All of `rows`, which start `pitch` elements apart in their tensor, or with 0 end to end.
+/// `rows` as a Region. The rows start `pitch` elements apart in their tensor; 0 means end to end.
 gpu::Region region_of(const StridedRows& rows, uint64_t pitch = 0);
 gpu::Region flat_region(const uint8_t* data, size_t size);
 

@@ -7,8 +7,8 @@ namespace weightpulse {
 /// A pass over any amount of memory on one GPU, which is all queued at once and waited for once.
 ///
 /// Bytes that are pinned on the host or strided pass through two *windows* on the GPU. Two queues
-/// take turns, each with its own window, so that one's kernels run while the other copies and the
-/// bus is never idle. What a window holds at one time is a *load*.
+/// take turns, each with its own window, so that one queue runs kernels while the other copies, and
+/// the bus is never idle. What a window holds at one time is a *load*.
 class GpuPipeline {
  public:
   /// All the loads together will need this much `room`.
@@ -19,10 +19,10 @@ class GpuPipeline {
   /// The pipeline keeps the memory alive until `wait`.
   gpu::Memory allocate(size_t size) { return first_.allocate(size); }
 
-  /// The calls that follow belong together, and need this much `room` in a window.
+  /// Starts a group of calls that share one load, and need this much `room` in its window.
   void begin(size_t room);
-  /// Each returns a place in the window. `bring` fills it before the tasks, and `take_to` empties
-  /// it after them.
+  /// Each returns a place in the current window. `bring` copies `pinned` to the place before the
+  /// load's tasks run, and `take_to` copies the place to `pinned` afterwards.
   uint8_t* scratch(size_t size);
   uint8_t* bring(uint8_t* pinned, size_t size) {
     return stretch(loads_.back().inward, pinned, size);
@@ -40,7 +40,7 @@ class GpuPipeline {
 
  private:
   static constexpr size_t kWindowBytes = 64 << 20;
-  /// A snapshot leaves less than this between its tensors, and that crosses the bus with them.
+  /// A snapshot's padding between tensors is below this size, and is copied along with the tensors.
   static constexpr size_t kPadding = 64;
 
   /// Bytes that cross the bus in one copy.
@@ -60,7 +60,7 @@ class GpuPipeline {
   uint8_t* stretch(std::vector<Stretch>& stretches, uint8_t* pinned, size_t size);
 
   GpuQueue first_;
-  GpuQueue second_;  ///< It ends first, since it uses memory that the other keeps alive.
+  GpuQueue second_;  ///< Destroyed first, since it uses memory that `first_` keeps alive.
   size_t window_size_;
   uint8_t* windows_ = nullptr;
   std::vector<Load> loads_;

@@ -8,7 +8,7 @@ namespace weightpulse {
 
 void GpuAccess::add(Gpu& gpu) {
   if (entries_.contains(&gpu)) return;
-  // Callers add several GPUs in any order, so they must not wait for one while they hold another.
+  // Callers add several GPUs in any order, so waiting for this lock could deadlock.
   std::shared_lock awake(gpu.in_use_, std::try_to_lock);
   if (!awake || gpu.is_suspended_) throw Conflict("the model's memory has been given back");
   const bool has_stream = gpu.kind_ == Gpu::Kind::kCallers;

@@ -7,15 +7,16 @@
 
 namespace weightpulse {
 
-/// Leave to use some GPUs' memory, which cannot be suspended meanwhile. It belongs to the thread
-/// that made it, though any thread may then make queues from it.
+/// Permission to use the memory of some GPUs, which cannot be suspended while the GpuAccess lives.
+/// It holds locks, so it belongs to the thread that made it, but any thread may make queues from
+/// it.
 class GpuAccess {
  public:
   GpuAccess() = default;
   explicit GpuAccess(Gpu& gpu) { add(gpu); }
 
-  /// Notes how far the owner's stream has got. Work starts after that, and never waits for what the
-  /// owner queues later. Throws Conflict if the memory is suspended.
+  /// Records how far the stream of the memory's owner has got. The library's work starts after that
+  /// point, and never waits for what the owner queues later. Throws Conflict if `gpu` is suspended.
   void add(Gpu& gpu);
 
  private:
@@ -34,8 +35,8 @@ struct Mirrored {
   std::span<T> on_gpu;
 };
 
-/// Work on one of the library's own streams. One thread uses it at a time. Only `wait`, `begin` and
-/// the destructor wait for the GPU, and only if work is queued.
+/// Work on one of the library's own streams. One thread at a time may use a queue. Only `wait`,
+/// `begin` and the destructor wait for the GPU, and only if work is queued.
 class GpuQueue {
  public:
   /// The buffers have at least this size, and grow if `begin` needs more.
@@ -47,12 +48,12 @@ class GpuQueue {
   ~GpuQueue();
 
   GpuContext& context() const { return context_; }
-  /// Later work starts after the owners' work that `access` noted.
+  /// Later work starts after the points that `access` recorded in the owners' streams.
   void follow(const GpuAccess& access);
   /// Later work starts after all that `other` has queued so far.
   void follow(const GpuQueue& other);
   void wait();
-  /// Waits for `others` too, in the same wait.
+  /// As `wait`, but the same single wait also covers the `others`.
   void wait_with(const std::vector<GpuQueue*>& others);
 
   /// The queue keeps the memory alive until its next wait.
@@ -70,9 +71,9 @@ class GpuQueue {
   static constexpr size_t room_for(size_t count) {
     return (count * sizeof(T) + kAlignment - 1) / kAlignment * kAlignment;
   }
-  /// Waits, and empties the buffers. They then have this much `room`.
+  /// Waits, empties the buffers, and grows them to at least `room` bytes.
   void begin(size_t room);
-  /// The same with no wait, for buffers that no queued work uses.
+  /// As `begin` without the wait, for buffers that no queued work uses.
   void make_room(size_t room);
   template <typename T>
   Mirrored<T> place(size_t count) {
@@ -94,11 +95,11 @@ class GpuQueue {
   void receive(const Mirrored<T>& values) {
     copy(values.on_host.data(), values.on_gpu.data(), values.on_host.size_bytes());
   }
-  /// Each is one copy of all that has been placed.
+  /// Each moves everything that has been placed in the buffers, in a single copy.
   void send_all() { copy(channel_.on_gpu.get(), channel_.on_host.get(), used_); }
   void receive_all() { copy(channel_.on_host.get(), channel_.on_gpu.get(), used_); }
 
-  /// Begins, sends some tasks and runs them.
+  /// Calls `begin`, sends `tasks` to the GPU and runs them.
   template <typename Task>
   Mirrored<Task> start(const std::vector<Task>& tasks) {
     begin(room_for<Task>(tasks.size()));
@@ -108,7 +109,7 @@ class GpuQueue {
     return placed;
   }
 
-  /// Both move the bytes of a region without gaps. The result of `read` lasts until `begin`.
+  /// For both, the region must have no gaps between rows. The result of `read` lasts until `begin`.
   ByteView read(const gpu::Region& from);
   void write(const gpu::Region& to, ByteView bytes);
 

@@ -10,7 +10,7 @@ namespace weightpulse::gpu {
 /// bytes of the tensor from the start of the first row.
 struct Region {
   uint8_t* data;
-  uint64_t row_stride;  ///< In memory, as is the next.
+  uint64_t row_stride;  ///< Both strides are distances in memory.
   uint64_t column_stride;
   uint32_t row;
   uint32_t pitch;   ///< From one row's start to the next, in the tensor.
@@ -48,9 +48,9 @@ struct ChangeList {
   static constexpr uint32_t kBlockLanes = 32768;
 
   uint8_t* data = nullptr;
-  uint32_t room = 0;  ///< The most changes that it can hold.
+  uint32_t room = 0;  ///< The most changes that the list can hold.
   uint16_t blocks = 0;
-  uint8_t width = 1;  ///< Of a lane.
+  uint8_t width = 1;  ///< The bytes of one lane.
 
   /// `data` starts with the number of changes up to the end of each block, in 32 bits.
   constexpr uint32_t positions_at() const { return 4 * blocks; }
@@ -60,14 +60,14 @@ struct ChangeList {
 
 enum class Narrowing : uint8_t { kNone, kToBf16, kToF16 };
 
-/// Hashes `fresh`, lists the lanes where it differs from `held`, and derives the remainder of
-/// `held` from those changes. Both count as zeros between the rows of `held`.
+/// Hashes `fresh`, lists the lanes where `fresh` differs from `held`, and derives the remainder of
+/// `held` from those changes. The gaps between the rows of `held` count as zeros on both sides.
 struct CompareTask {
   Region held;
-  /// The tensor's bytes over the extent of `held`, or with `narrowing` their F32 values. If this
+  /// The tensor's bytes over the extent of `held`, or with `narrowing` their F32 values. If `fresh`
   /// is null, `held` is only hashed.
   const uint8_t* fresh = nullptr;
-  ChangeList list = {};  ///< It is complete only if `count` is within its room.
+  ChangeList list = {};  ///< Complete only if `count` is at most `list.room`.
   Narrowing narrowing = Narrowing::kNone;
   uint8_t element_bits = 8;           ///< A power of two.
   bool lists_whole_elements = false;  ///< For elements of two lanes.
@@ -81,9 +81,9 @@ struct CompareTask {
 
 /// How the entropy coder sees a change: as a key of 32 bits, and a value as wide as a lane.
 enum class Listing : uint8_t {
-  kNewBits,      ///< Its position, and its bits.
-  kDifferences,  ///< Its position, and new minus old.
-  kSteps,        ///< Its class above kClassShift and its ordinal below, and its step.
+  kNewBits,      ///< The key is the position; the value is the new bits.
+  kDifferences,  ///< The key is the position; the value is new minus old.
+  kSteps,        ///< The key is class << kClassShift | ordinal; the value is the step.
 };
 inline constexpr unsigned kClassShift = 28;
 
@@ -98,7 +98,7 @@ struct ListTask {
   uint8_t* values;
 };
 
-/// The reverse: writes the changes that rising keys and their values stand for over dense bytes.
+/// The reverse of a ListTask: applies rising keys and their values to dense bytes.
 struct ApplyTask {
   uint8_t* bytes;
   uint32_t size;

@@ -24,7 +24,7 @@ class Broadcaster::Impl {
       share_views(views);
       const MemorySource given(weights);
       const CastSource fresh(given, options.cast);
-      // A new snapshot gives an empty patch, which ranks that loaded the same model pass.
+      // A new snapshot gives an empty patch, so ranks that loaded the same model need no anchor.
       if (!snapshot_ || snapshot_->source().schema() != fresh.schema() ||
           common_ties(snapshot_->source().ties(), fresh.ties()) != snapshot_->source().ties()) {
         snapshot_.reset();
@@ -87,7 +87,7 @@ class Broadcaster::Impl {
       throw InvalidArgument("the source rank must call send, and every other rank receive");
   }
 
-  /// They travel only when they change.
+  /// Gives every rank the source's views, which are sent only when they have changed.
   std::string share_views(const std::string& own) {
     const bool is_source = group_->rank() == source_;
     const std::vector<Sha256> hashes =
@@ -97,7 +97,7 @@ class Broadcaster::Impl {
     return views_;
   }
 
-  /// Takes the source's `bytes` to the `receivers`, or with none to all.
+  /// Sends the source rank's `bytes` to the `receivers`, or to all ranks if `receivers` is empty.
   Bytes deliver(Bytes bytes, std::vector<unsigned> receivers) {
     const std::vector<uint64_t> sizes = exchange_values<uint64_t>(*group_, bytes.size());
     if (source_ >= sizes.size()) throw InvalidArgument("the source is not a rank of the group");
@@ -107,7 +107,7 @@ class Broadcaster::Impl {
       }
     }
     if (std::ranges::binary_search(receivers, group_->rank())) bytes.resize(sizes[source_]);
-    // The transfer cannot carry a failure, so every rank has its memory before it starts.
+    // The transfer cannot report a failure, so all ranks first confirm that they have memory.
     group_->exchange();
     transfer_(bytes, receivers);
     return bytes;

@@ -30,7 +30,7 @@ void run_with_keepalive(Group& group, size_t size, const std::function<void()>& 
     work();
     return;
   }
-  // The others hear of a failure first, since the task may take a while to stop.
+  // The other ranks hear of a failure before the task stops, since stopping may take a while.
   Task task(work);
   group.together([&] {
     for (bool is_running = true; is_running;) {

@@ -19,7 +19,7 @@ inline constexpr Seconds kGroupPoll{0.1};
 /// Gives every rank what `write` wrote on each.
 std::vector<Bytes> exchange_written(Group& group, const std::function<void(WireWriter&)>& write);
 
-/// The same for a value that can be copied as bytes.
+/// Gives every rank each rank's `own` value, which must be trivially copyable.
 template <typename T>
 std::vector<T> exchange_values(Group& group, const T& own) {
   std::vector<T> all;
@@ -30,10 +30,11 @@ std::vector<T> exchange_values(Group& group, const T& own) {
 
 bool on_any_rank(Group& group, bool own);
 
-/// Throws InvalidArgument, naming `what`, unless all ranks write the same. Returns their number.
+/// Throws InvalidArgument, naming `what`, unless all ranks write the same. Returns the rank count.
 size_t agree(Group& group, std::string_view what, const std::function<void(WireWriter&)>& write);
 
-/// Runs work that may wait for a store. With several ranks, it runs beside short exchanges.
+/// Runs work that may wait for a store. If `size`, the number of ranks, is over 1, the work runs on
+/// a thread while the ranks keep exchanging short messages, so that no collective times out.
 void run_with_keepalive(Group& group, size_t size, const std::function<void()>& work);
 
 /// Runs `work` together, and returns whether it succeeded. If it fails, every rank calls `recover`

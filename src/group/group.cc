@@ -9,7 +9,8 @@
 namespace weightpulse {
 
 // A rank that fails anywhere in `together` takes part in one more exchange, with its error as the
-// message. That meets whichever exchange the others reach next, so all leave at the same one.
+// message. That exchange pairs with whichever exchange the other ranks reach next, so all ranks
+// leave at the same point.
 
 Group::Group()
     : ranks_{0, [](ByteView own) { return std::vector<Bytes>{Bytes(own.begin(), own.end())}; }} {}

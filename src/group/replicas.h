@@ -4,7 +4,7 @@
 
 namespace weightpulse {
 
-/// A checksum of one piece of a tensor. Pieces with the same two numbers are replicas.
+/// A checksum of one piece of a tensor. Pieces with the same `tensor` and `piece` are replicas.
 struct PieceChecksum {
   size_t tensor;
   uint64_t piece;
@@ -13,7 +13,7 @@ struct PieceChecksum {
 
 /// The checksums of all ranks.
 struct PooledChecksums {
-  /// Two ranks whose replicas of a tensor differ. They may be one rank that has both replicas.
+  /// Two ranks whose replicas of a tensor differ. The two are equal if one rank has both replicas.
   struct Difference {
     size_t tensor;
     size_t first_rank;
@@ -24,7 +24,7 @@ struct PooledChecksums {
   std::vector<Difference> differences;  ///< At most one for each tensor, in order.
 };
 
-/// Every rank calls this within Group::together. The result is empty if any rank passes none.
+/// Every rank calls this within Group::together. The result is empty if any rank's `own` is empty.
 std::optional<PooledChecksums> pool_checksums(Group& group,
                                               const std::optional<std::vector<PieceChecksum>>& own);
 

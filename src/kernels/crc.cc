@@ -29,7 +29,7 @@ constexpr auto kShifts = [] {
   return shifts;
 }();
 
-/// Blocks of 16-bit lanes are joined so often that their shift has a table, by nibble.
+/// `join` mostly appends one block of 16-bit lanes, so that shift has a table, by nibble.
 constexpr uint64_t kCommonSize = 2 * kernels::kBlockLanes;
 constexpr auto kCommonShift = [] {
   std::array<std::array<uint64_t, 16>, 16> products = {};

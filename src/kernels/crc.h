@@ -31,13 +31,13 @@ constexpr uint64_t x_to_the(uint64_t exponent) {
 /// Continues `remainder` over `bytes`, without SIMD.
 uint64_t extend(uint64_t remainder, ByteView bytes) noexcept;
 
-/// The remainder of two ranges in a row.
+/// The remainder of two consecutive ranges, from the remainder of each.
 uint64_t join(uint64_t first, uint64_t second, uint64_t second_size) noexcept;
 
 /// The standard CRC of `size` bytes with this remainder.
 uint64_t finish(uint64_t remainder, uint64_t size) noexcept;
 
-/// The standard CRC, by the fastest kernel.
+/// The standard CRC of `bytes`, computed by the fastest kernel.
 uint64_t of(ByteView bytes);
 
 }  // namespace weightpulse::crc

@@ -13,7 +13,7 @@
 /// Kernels neither allocate nor throw, and every target gives the same result as the reference.
 namespace weightpulse::kernels {
 
-/// A block stays in cache while it is used, and positions in it fit 15 bits.
+/// The lanes in a block. A block stays in cache while in use, and positions within it fit 15 bits.
 inline constexpr size_t kBlockLanes = 32768;
 
 /// Up to kBlockLanes lanes.
@@ -31,7 +31,7 @@ struct Found {
   uint8_t* values;
 };
 
-/// Where most lanes change, this many in a row are moved as one.
+/// Where most lanes change, a *stretch* of this many consecutive lanes is moved in one go.
 inline constexpr size_t kStretch = 16;
 
 /// Whether the next kStretch positions follow each other.
@@ -50,11 +50,11 @@ struct Scanned {
 struct ClassCursor {
   uint32_t* ordinal;
   int32_t* step;
-  uint32_t members;  ///< In the blocks so far. A short block must be the last.
+  uint32_t members;  ///< Members of the class seen so far. A short block must come last.
 };
 using ClassCursors = std::array<ClassCursor, kClasses>;
 
-/// kStretch of these end each list of ordinals that `locate` reads.
+/// The sentinel: each list of ordinals that `locate` reads ends in kStretch copies of this value.
 inline constexpr uint32_t kNoOrdinal = UINT32_MAX;
 /// The count that `locate` reports for an ordinal beyond the last lane.
 inline constexpr size_t kOutOfRange = SIZE_MAX;
@@ -62,12 +62,12 @@ inline constexpr size_t kOutOfRange = SIZE_MAX;
 /// Scratch for finding a lane from its ordinal and back. A word is 64 lanes.
 struct alignas(64) ClassIndex {
   static constexpr size_t kWords = kBlockLanes / 64;
-  /// Plane b holds bit b of each lane's class. Words are stored by their number modulo 4 first.
+  /// Plane b holds bit b of each lane's class. Word w is stored at w % 4 * (kWords / 4) + w / 4.
   struct {
     uint64_t words[kWords];
     uint64_t padding[8];  ///< Keeps the planes out of each other's cache sets.
   } planes[4];
-  /// The members of each class before each word, and in all.
+  /// How many members each class has before each word, and in the whole block.
   uint16_t before_word[kClasses * kWords];
   uint32_t members[kClasses];
 };
@@ -81,11 +81,11 @@ struct LaneKernels {
   /// Consumes the rising ordinals that fall in the block, and finds those changes, class by class.
   Scanned (*locate)(Block old, Found found, ClassRule rule, ClassCursors& classes,
                     ClassIndex& index) noexcept;
-  /// The last two again, for blocks in which most lanes change. Each list needs room for a whole
-  /// block. Changes are found in rising order.
+  /// Variants of `compare_by_class` and `locate` for blocks in which most lanes change. Each list
+  /// needs room for a whole block. Changes are found in rising order.
   decltype(compare_by_class) compare_dense;
   decltype(locate) locate_dense;
-  /// What `count` changes at distinct positions XOR into the block's remainder.
+  /// The value to XOR into the block's remainder for `count` changes at distinct positions.
   uint64_t (*remainder_change)(Block old, Found found, size_t count) noexcept;
   /// Rotates each lane left by `rotate` bits (0 or 1) and puts byte k of it in plane k.
   void (*split)(const uint8_t* lanes, size_t count, unsigned rotate, uint8_t* planes) noexcept;

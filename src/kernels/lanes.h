@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-/// What the format says about single lanes. It is all constexpr, so that a GPU runs it too.
+/// The format's rules for single lanes. All are constexpr, so that GPU kernels can use them too.
 namespace weightpulse::kernels {
 
 inline constexpr size_t kClasses = 16;
@@ -28,8 +28,9 @@ constexpr unsigned class_of(T bits, ClassRule rule) {
   return below < 0 ? 0 : below > kLast ? kLast : below;
 }
 
-/// Places the classes from a sample of the exponents. The largest weights hardly ever change, so
-/// they can share a class, which leaves more classes for the small weights that do.
+/// Chooses the class boundaries from a sample of the exponents. The largest weights hardly ever
+/// change, so they can share a class, which leaves more classes for the small weights that do
+/// change.
 template <typename LaneAt>
 constexpr ClassRule choose_rule(size_t lanes, unsigned exponent_bits, const LaneAt& lane_at) {
   constexpr size_t kSamples = 64;
@@ -42,7 +43,7 @@ constexpr ClassRule choose_rule(size_t lanes, unsigned exponent_bits, const Lane
     for (const uint8_t exponent : exponents) count += exponent >= least ? 1 : 0;
     return count;
   };
-  // The highest exponent that more than a quarter of the nonzero ones reach.
+  // The highest exponent that more than a quarter of the nonzero exponents reach.
   const unsigned quarter = count_from(1) / 4;
   unsigned top = 0;
   for (unsigned bit = 128; bit != 0; bit /= 2) top |= count_from(top | bit) > quarter ? bit : 0;

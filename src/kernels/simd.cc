@@ -41,7 +41,7 @@ HWY_INLINE void store_vector(hn::Vec<D> vector, D /*d*/, uint8_t* to) {
 #include "kernels/simd_count.inc"
 #include "kernels/simd_crc.inc"
 #include "kernels/simd_scan.inc"
-// It builds on those above.
+// simd_dense.inc builds on the files above, so it comes last.
 #include "kernels/simd_dense.inc"
 
 template <typename T>

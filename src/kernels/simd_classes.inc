@@ -90,7 +90,7 @@ class LaneSums {
   Indices earlier_[kSteps], last_;
 };
 
-/// The lanes whose two class bits, in planes `low` and `high`, spell `value`.
+/// A mask of the lanes whose two class bits, in planes `low` and `high`, equal `value`.
 HWY_INLINE hn::Vec<U64> spelling(size_t value, hn::Vec<U64> low, hn::Vec<U64> high) {
   if (value == 0) return hn::Not(hn::Or(low, high));
   if (value == 1) return hn::AndNot(high, low);
@@ -181,7 +181,7 @@ HWY_INLINE size_t select_bit(uint64_t bits, size_t ordinal) {
 #endif
 }
 
-/// The last of `Count` rising values that is at most `ordinal`.
+/// The index of the last of `Count` rising values that is at most `ordinal`.
 template <size_t Count>
 HWY_INLINE size_t last_at_most(const uint16_t* values, uint32_t ordinal) {
   const hn::CappedTag<int16_t, Count> d;

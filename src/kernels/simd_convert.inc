@@ -11,7 +11,7 @@ HWY_INLINE hn::Mask<U32> above(hn::Vec<U32> values, uint32_t limit) {
   return hn::RebindMask(U32(), hn::Gt(hn::BitCast(d, values), hn::BitCast(d, constant(limit))));
 }
 
-// Each rounding turns two vectors of F32 bits into one of 16-bit values.
+// Each `round` below turns two vectors of F32 bits into one vector of 16-bit values.
 struct ToBf16 {
   static constexpr auto kReference = &Kernels::to_bf16;
   static HWY_INLINE hn::Vec<U16> round(hn::Vec<U32> first, hn::Vec<U32> second) {
@@ -20,7 +20,7 @@ struct ToBf16 {
     const auto one = hn::Set(d, 1);
     const auto kept = hn::ConcatOdd(d, hn::BitCast(d, second), hn::BitCast(d, first));
     const auto dropped = hn::ConcatEven(d, hn::BitCast(d, second), hn::BitCast(d, first));
-    // An odd result counts as a little more than half, so the top bit says to round up.
+    // If `kept` is odd, a tie counts as just over half, so the top bit tells whether to round up.
     const auto up = hn::ShiftRight<15>(hn::SaturatedSub(hn::OrAnd(dropped, kept, one), one));
     const auto magnitude = hn::OrAnd(hn::Min(dropped, one), kept, hn::Set(d, 0x7FFF));
     const auto is_nan = hn::Gt(hn::BitCast(with_sign, magnitude), hn::Set(with_sign, 0x7F80));

@@ -1,6 +1,6 @@
 // A histogram of bytes. Included by simd.cc once per target.
 
-/// Counts the 16 values from the largest down in registers, and the stragglers one by one.
+/// Counts the 16 values from the largest down in registers, and any smaller values one by one.
 void count_run(const uint8_t* bytes, size_t vectors, ByteCounts& counts) noexcept {
   constexpr unsigned kWindow = 16;
   const U8 d;
@@ -32,7 +32,7 @@ void count_run(const uint8_t* bytes, size_t vectors, ByteCounts& counts) noexcep
 }
 
 void count_bytes(ByteView bytes, ByteCounts& counts) noexcept {
-  // A lane of a sum holds no more.
+  // The sums have 8-bit lanes, which would overflow after more vectors.
   constexpr size_t kMaxVectors = 255;
   while (const size_t vectors = std::min(kMaxVectors, bytes.size() / kVectorBytes)) {
     count_run(bytes.data(), vectors, counts);

@@ -65,7 +65,7 @@ uint64_t remainder(ByteView bytes) noexcept {
   return folder.finish(bytes.subspan(done));
 }
 
-/// For many changes, it costs less to hash the bits that they flip.
+/// As `remainder_change`, for many changes: hashing a whole block of flipped bits then costs less.
 template <typename T>
 HWY_NOINLINE uint64_t remainder_of_flips(Block old, Found found, size_t count) {
   T flips[kBlockLanes];
@@ -89,7 +89,8 @@ HWY_NOINLINE uint64_t remainder_of_flips(Block old, Found found, size_t count) {
   return remainder({reinterpret_cast<const uint8_t*>(flips), old.lanes * sizeof(T)});
 }
 
-/// Counts 8-byte words back from the end of the block. One product carries a change to the last.
+/// Numbers 8-byte words from the end of the block. One carry-less product moves each change to the
+/// last word, where all changes are summed.
 template <typename T>
 uint64_t remainder_change(Block old, Found found, size_t count) noexcept {
   if (count > old.lanes / 2) return remainder_of_flips<T>(old, found, count);

@@ -1,5 +1,5 @@
-// Classes for blocks in which most lanes change. Finding each change's ordinal would cost more than
-// dealing every lane out to its class, so these do that. Included by simd.cc once per target.
+// Class kernels for blocks in which most lanes change. They distribute every lane to its class,
+// which costs less than finding each change's ordinal. Included by simd.cc once per target.
 
 /// GCC would turn a memcpy of at most a batch into a string instruction, which is slow to start.
 template <typename T>
@@ -13,7 +13,8 @@ HWY_INLINE void classes_of(const T* lanes, size_t count, ClassRule rule, uint8_t
 }
 
 #if HWY_ARCH_X86_64 && HWY_TARGET <= HWY_AVX3
-/// AVX-512 moves 16 lanes of a class at once. That pays for the classes that hold nearly all.
+/// AVX-512 moves 16 lanes of a class at once, which pays only for the first classes: nearly all
+/// lanes are in those.
 constexpr size_t kCommonClasses = 8;
 
 /// Calls `move(c, quarter, mask)` for each common class of a word, and returns the other lanes.
@@ -31,7 +32,8 @@ HWY_INLINE uint64_t move_common(const uint8_t* class_at, Move move) {
   return _mm512_cmpge_epu8_mask(classes, _mm512_set1_epi8(kCommonClasses));
 }
 
-/// Both return how many lanes they have done.
+/// `deal_words` appends each step to its class's list, and `gather_words` does the reverse. Both
+/// take only whole words, and return how many lanes they have done.
 HWY_INLINE size_t deal_words(const uint8_t* class_at, const int32_t* steps, size_t count,
                              int32_t** ends) {
   int32_t* common[kCommonClasses];
@@ -87,8 +89,9 @@ HWY_INLINE bool has_zero(const int32_t* stretch) {
   return !hn::AllFalse(d, zeros);
 }
 
-/// Packs the `values` whose step is not zero, and their numbers, which start at `first`. Returns
-/// how many those are. `kept` may be `values`, and both outputs need room for `count`.
+/// Packs the `values` whose step is not zero into `kept`, and their indices plus `first` into
+/// `numbers`. Returns how many were packed. `kept` may be `values`; both outputs need room for
+/// `count`.
 template <typename T, typename Number>
 HWY_INLINE size_t keep_changed(const int32_t* steps, const T* values, size_t count, size_t first,
                                uint8_t* kept, Number* numbers) {
@@ -164,8 +167,8 @@ Scanned locate_dense(Block old, Found found, ClassRule rule, ClassCursors& class
   const uint8_t* following = old.data + old.lanes * sizeof(T);
   count_members(index, divide_up(old.lanes, kQuadLanes), {following, following});
 
-  // A step for every member, class after class. Should the weights be written meanwhile, a class
-  // may take more than it has, but no more than a block.
+  // A step for every member, class after class. If the weights are written meanwhile, a class may
+  // read past its own steps, but by at most a block, so the array holds two blocks.
   int32_t dealt[2 * kBlockLanes];
   std::fill_n(dealt,
               std::min(divide_up(old.lanes, kGroupWords * 64) * kGroupWords * 64, kBlockLanes), 0);

@@ -2,8 +2,8 @@
 
 constexpr size_t kQuadLanes = 256;
 
-/// The words of a block that have a changed lane. Which ones do cannot be predicted, so neither
-/// adding words nor reading them back takes a branch.
+/// The words of a block that have a changed lane. Which words change cannot be predicted, so both
+/// adding words and reading them back are branch-free.
 struct ChangedWords {
   uint64_t bits[ClassIndex::kWords + 1];
   uint32_t first_lane[ClassIndex::kWords + 1];
@@ -25,8 +25,8 @@ HWY_INLINE uint64_t differing(const uint8_t* before, const uint8_t* after) {
   return ~same;
 }
 
-/// Hashes the new lanes. With `Compare` it lists and counts the words that differ from the old
-/// ones, and with `Classify` it writes the class planes of the old ones.
+/// Hashes the new lanes. With `Compare`, also lists and counts the words that differ from the old
+/// lanes. With `Classify`, also writes the class planes of the old lanes.
 template <typename T, bool Compare, bool Classify>
 class Scanner {
  public:
@@ -114,7 +114,7 @@ HWY_NOINLINE void ordinal_batch(const uint8_t* old_lanes, Found found, size_t si
                                 ClassCursors& classes, const ClassIndex& index) {
   T old[kBatch];
   for (size_t i = 0; i < size; ++i) old[i] = load<T>(old_lanes + found.at[i] * sizeof(T));
-  // This loop vectorizes, so it does all that it can for the next.
+  // This loop vectorizes, so it precomputes all that it can for the scalar loop below.
   int32_t steps[kBatch];
   uint16_t class_at[kBatch];
   uint16_t slots[kBatch];

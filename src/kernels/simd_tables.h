@@ -13,13 +13,14 @@ namespace weightpulse::kernels {
 inline constexpr size_t kLine = 64;
 /// How far ahead of itself a plain pass over memory prefetches, in bytes.
 inline constexpr size_t kReadAhead = 4096;
-/// The same for a pass that does enough else to need no line in the innermost cache.
+/// The prefetch distance for a pass that computes enough not to need its data in the L1 cache.
 inline constexpr size_t kScanAhead = 8192;
 /// Changes go through several short loops in batches, so that many are in flight at once.
 inline constexpr size_t kBatch = 256;
 
-/// Pairs of factors that carry 16 bytes of a CRC's message on by 128, 112, ... 0 bytes.
-/// A carry-less product of reflected values is one power of x too high, so each is one too low.
+/// Pairs of factors that move 16 bytes of a CRC's message forward by 128, 112, ... 0 bytes. A
+/// carry-less product of reflected values is one power of x too high, so each factor is one power
+/// too low.
 alignas(16) inline constexpr auto kFoldFactors = [] {
   std::array<uint64_t, 18> factors = {};
   for (size_t i = 0; i < factors.size(); ++i) {
@@ -28,7 +29,7 @@ alignas(16) inline constexpr auto kFoldFactors = [] {
   return factors;
 }();
 
-/// A carry-less product with factor w carries an 8-byte word w words on in a CRC's message.
+/// A carry-less product with factor w moves an 8-byte word forward by w words in a CRC's message.
 inline const auto& word_factors() {
   static const auto factors = [] {
     constexpr std::array<uint8_t, 8> kZeros = {};
@@ -70,9 +71,9 @@ inline constexpr auto kSelectInByte = [] {
   return positions;
 }();
 
-/// Asks for a line, which need not be mapped, so the address is not formed as a pointer sum.
-/// Level 3 brings it all the way in, and level 2 leaves the innermost cache alone.
-/// Unless it is inlined early, GCC takes it for a function with no effect and drops the call.
+/// Prefetches a cache line. The line need not be mapped, so the address is not formed as a pointer
+/// sum. Level 3 fills every cache level, and level 2 leaves the L1 cache alone. Unless this
+/// function is inlined early, GCC finds it to have no effect and drops the call.
 template <int Level = 3>
 [[gnu::always_inline]] inline void prefetch(const uint8_t* base, size_t offset) noexcept {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -80,7 +81,7 @@ template <int Level = 3>
                      Level);
 }
 
-/// Asks for two ranges of memory a line at a time, while a loop that needs none is running.
+/// Prefetches two ranges of memory a line at a time, during a loop that only computes.
 struct ReadAhead {
   const uint8_t* first;
   const uint8_t* second;

@@ -31,7 +31,7 @@ class Collector {
 /// Whether `chain` gives all of a tensor without its old bytes.
 bool gives_whole(const Chain& chain, size_t tensor);
 
-/// The tensors for which `gives_whole` holds. The chain must outlive it.
+/// A source of the tensors for which `gives_whole` holds. The chain must outlive the source.
 class DenseTensors final : public Source {
  public:
   explicit DenseTensors(const Chain& chain);

@@ -15,7 +15,8 @@ class Container {
   /// Reads and checks the index. `label` names the patch in errors, as in "patch 41->42".
   /// Throws CorruptData or UnsupportedFormat.
   Container(std::shared_ptr<const Blob> blob, std::string label);
-  /// `whole` for the middle of a chain; see Index::like.
+  /// A copy of `whole` for the middle of a chain, sharing `like`'s list of tensors; see
+  /// Index::like.
   Container(const Container& whole, std::shared_ptr<const Index> like);
   static bool has_signature(const Blob& blob);
 
@@ -40,7 +41,8 @@ uint64_t encoded_size(const Index& index);
 
 Patch open_patch(std::shared_ptr<const Blob> blob, std::string label);
 
-/// `patch` for the middle of a chain, sharing the list of tensors of `other` if that is the same.
+/// A copy of `patch` for the middle of a chain, which shares `other`'s list of tensors if the two
+/// lists are equal.
 Patch share_schema(const Patch& patch, const Patch& other);
 
 /// A patch is `write_header`, its segments, then `write_tail`.
@@ -55,7 +57,7 @@ class SegmentWriter {
   /// Takes the result for the cell with this `number`; each number from 0 up must come once.
   /// A thread that has run far ahead waits here, which bounds memory.
   void add(size_t number, const Cell& cell, Coding coding, ByteView bytes);
-  /// Their places are left unset.
+  /// Returns the segments that were written, with `stored_at` left unset.
   std::vector<Segment> finish() { return std::move(segments_); }
 
  private:

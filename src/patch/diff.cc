@@ -17,7 +17,8 @@ size_t listed_room(const GpuEdits::Entry& entry) {
          GpuQueue::room_for<uint8_t>(size_t{entry.count} * entry.list.width);
 }
 
-/// The host has the old bytes of a pinned snapshot, and needs them to weigh the dense coding.
+/// Whether the GPU turns the entry into keys and values. Otherwise the host codes the cell, since
+/// the host has a pinned snapshot's old bytes anyway, or needs them to try the dense coding.
 bool is_coded_from_keys(const GpuEdits::Entry& entry) {
   return !entry.holder->is_pinned() && entry.count * entry.list.width <= entry.to.extent / 2;
 }
@@ -33,7 +34,7 @@ class Diff::Worker {
         new_reader_(after != nullptr ? after->reader() : nullptr),
         queues_(access) {}
 
-  /// Takes all that it needs from the cell `fresh` of the new weights.
+  /// Compares and codes, or else copies, the cell `fresh`, so the new weights may then change.
   void secure(size_t number, const Cell& fresh) {
     Found& found = diff_.found_[number];
     if (found.stage == Stage::kCounted) {
@@ -193,7 +194,7 @@ Diff::Given Diff::given(const Source& after, std::span<const size_t> tensors) co
   return given;
 }
 
-/// Returns `wanted`, or 0 if it costs less to copy the cell or the budget is spent.
+/// A list's room: up to `wanted`, or 0 if copying the cell costs less or the budget is spent.
 uint32_t Diff::allot_room(const gpu::CompareTask& task, uint32_t wanted) {
   constexpr uint32_t kSmallList = 64 << 10;
   gpu::ChangeList list = task.list;
@@ -285,8 +286,8 @@ Encoded Diff::summary() const {
   return {changed, tensor_crcs(schema, ties_, before), tensor_crcs(schema, ties_, after), {}};
 }
 
-/// Cells whose keys a GPU makes go in batches, each of which fills a queue at most. The host's own
-/// go one at a time. The last start is the end.
+/// The first cell of each batch, and then the number of cells. Cells whose keys a GPU makes go in
+/// batches that fit a queue's buffer. Cells that the host has yet to code go one at a time.
 std::vector<size_t> Diff::batch_starts(unsigned threads) const {
   const size_t most_cells = divide_up(found_.size(), size_t{2} * threads);
   std::vector<size_t> starts;

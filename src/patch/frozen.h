@@ -6,21 +6,22 @@
 
 namespace weightpulse {
 
-/// The weights that a snapshot has now, while edits take it further. It keeps what those overwrite,
-/// and so needs no second copy of the model. Threads may share it.
+/// A fixed view of a snapshot's present weights, while later edits advance the snapshot. The view
+/// keeps the bits that edits overwrite, so it needs no second copy of the model. Threads may share
+/// it.
 class FrozenSnapshot final : public Source {
  public:
-  /// `snapshot` must outlive this.
+  /// `snapshot` must outlive the FrozenSnapshot.
   explicit FrozenSnapshot(const Snapshot& snapshot);
   std::unique_ptr<Reader> reader() const override;
 
-  /// Takes the place of Snapshot::swap_with.
+  /// Call this in place of Snapshot::swap_with while the snapshot is frozen.
   void swap_with(Edits& edits, const Execution& execution);
 
  private:
   const Snapshot& snapshot_;
   mutable std::shared_mutex mutex_;
-  /// By tensor and offset, what each edit took out of a cell, the oldest first.
+  /// For each cell, by tensor and offset: the bits that each edit overwrote, the oldest edit first.
   std::map<std::pair<size_t, uint64_t>, std::vector<Edit>> overwritten_;
 };
 

@@ -17,7 +17,7 @@ namespace {
 /// Synthetic weights before and after a step that changes one byte in 200.
 class Specimen {
  public:
-  /// It has a tensor for each width of lane and each coding. Two have about `size` bytes.
+  /// Makes a tensor for each width of lane and each coding. Two of them have about `size` bytes.
   explicit Specimen(uint64_t size) {
     std::mt19937_64 random(1);
     const uint64_t rows = size / kRowBytes + 1;
@@ -101,7 +101,7 @@ class Examination {
                                       std::vector(weights.size(), &gpu_), true);
   }
 
-  /// It hashes on the host, so that a wrong hash on the GPU cannot hide a wrong write.
+  /// Hashes on the host, so that a wrong hash on the GPU cannot hide a wrong write.
   static bool holds(const Snapshot& held, const Weights& weights, const Cast& cast = {}) {
     return scan(held.source(), {}, "", [](const Cell&, ByteView) {}) == digest(weights, {}, cast);
   }
@@ -176,7 +176,7 @@ class Examination {
     return holds(held, host_.before);
   }
 
-  /// Takes the columns of the first tensor but the first and last three, stored transposed.
+  /// Places the first tensor without its first three and last three columns, stored transposed.
   bool placements() {
     const Tensor& old = host_.before.front();
     const Extents shape = {old.info.shape[0], old.info.shape[1] - 6};

@@ -12,7 +12,7 @@ void GpuEdits::Entry::read(GpuQueue& queue, Changes& out) const {
     queue.begin(GpuQueue::room_for<uint8_t>(bytes()));
     const MutableByteView near = queue.place<uint8_t>(bytes()).on_host;
     const auto fetch = [&](size_t at, size_t size) { queue.copy(&near[at], &all[at], size); };
-    // A list's unused room stays where it is.
+    // Only the used part of a list is copied.
     fetch(0, is_whole() ? bytes() : list.positions_at() + count * sizeof(uint16_t));
     if (!is_whole()) fetch(list.values_at(), size_t{count} * list.width);
     queue.wait();
@@ -55,8 +55,8 @@ void GpuEdits::get_ready() {
   for (const auto& [context, entries] : by_gpu) schedules_[context] = schedule(*context, entries);
 }
 
-/// There is a wave for each slab of pinned memory. The entries that are on the GPU already are
-/// dealt out among those waves, so that writing them hides the next slab's way across the bus.
+/// Makes a wave for each slab of pinned memory. Entries that are already on the GPU are spread over
+/// those waves, so that writing them overlaps with copying the next slab to the GPU.
 GpuEdits::Schedule GpuEdits::schedule(GpuContext& context,
                                       const std::vector<const Entry*>& entries) {
   std::vector<Wave> waves;

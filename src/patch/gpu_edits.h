@@ -4,20 +4,20 @@
 
 namespace weightpulse {
 
-/// Decoded changes to memory on GPUs. They wait on the GPU or in pinned memory until they are
-/// written, which takes one wait for each GPU and allocates nothing.
+/// Decoded changes to memory on GPUs. The changes wait on the GPU or in pinned memory until they
+/// are written. Writing takes one wait for each GPU, and allocates nothing.
 class GpuEdits {
  public:
   /// The changes to one region, which lies in one cell.
   struct Entry {
-    size_t number;    ///< Of the cell.
-    uint32_t offset;  ///< Of the region in the cell.
+    size_t number;    ///< The number of the cell.
+    uint32_t offset;  ///< Where the region starts in the cell.
     std::shared_ptr<Gpu> holder;
     gpu::Region to;
-    /// If it has no room, its `data` is all of the region's new bytes, row after row.
+    /// If `list.room` is 0, `list.data` holds all of the region's new bytes, row after row.
     gpu::ChangeList list;
-    uint32_t count;      ///< Of the changes in the list.
-    gpu::Memory memory;  ///< `list.data` lies within this.
+    uint32_t count;      ///< The number of changes in the list.
+    gpu::Memory memory;  ///< The allocation that holds `list.data`.
     bool is_pinned = false;
 
     bool is_whole() const { return list.room == 0; }
@@ -41,7 +41,7 @@ class GpuEdits {
   void swap() { scatter(true); }
 
  private:
-  /// Tasks that start together. Some first need a stretch of pinned memory in a window on the GPU.
+  /// Tasks that start together, after any `pinned` bytes are copied to `window` on the GPU.
   struct Wave {
     const uint8_t* pinned = nullptr;
     size_t size = 0;

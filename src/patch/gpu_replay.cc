@@ -8,10 +8,10 @@
 namespace weightpulse {
 namespace {
 
-/// All threads together replay in this much of a GPU's memory.
+/// The scratch memory on a GPU that all threads together may use for replaying.
 constexpr size_t kScratchBytes = 128 << 20;
 
-/// Null unless one GPU holds all of the slices.
+/// The context of the GPU that holds all of the slices, or null if no single GPU does.
 GpuContext* context_of(const std::vector<HeldSlice>& slices) {
   GpuContext* context = nullptr;
   for (const HeldSlice& held : slices) {
@@ -24,7 +24,7 @@ GpuContext* context_of(const std::vector<HeldSlice>& slices) {
 
 }  // namespace
 
-/// Gives the new bytes of cells that need no old ones. It belongs to one thread.
+/// Gives the new bytes of cells that are replaced outright. One instance for each thread.
 class GpuReplay::Replacements {
  public:
   explicit Replacements(const UpdateSource& update_source)
@@ -52,7 +52,7 @@ struct PlannedCell {
 
   size_t number;
   Fate fate;
-  Cell renewed;  ///< As the update source numbers its tensors.
+  Cell renewed;  ///< The same cell, with its tensor numbered as in the update source.
   std::vector<HeldSlice> slices;
   uint8_t* scratch = nullptr;
 };
@@ -89,8 +89,8 @@ std::optional<size_t> UpdateSource::find_in_source(const TensorInfo& tensor) con
 /// Finds room for the changes until they are written. Threads may share it.
 class GpuReplay::Budget {
  public:
-  /// Counts weights that lie on a GPU. An engine's caches fill the GPU, so only a share of their
-  /// size may wait there.
+  /// Adds `bytes` of weights on a GPU to that GPU's budget. An engine's caches fill the GPU, so
+  /// changes may take only a share of the weights' size there.
   void count(GpuContext& context, uint64_t bytes) {
     Account& account = accounts_[&context];
     account.on_gpu += bytes / 16;
@@ -142,7 +142,7 @@ class GpuReplay::Budget {
   std::map<GpuContext*, Account> accounts_;
 };
 
-/// Takes one batch after another. It belongs to one thread.
+/// Replays one batch of cells after another. One instance for each thread.
 class GpuReplay::Worker {
  public:
   Worker(GpuReplay& replay, const Layout& layout, Budget& budget, const GpuAccess& access,
@@ -170,7 +170,7 @@ class GpuReplay::Worker {
     queue.wait();
   }
 
-  /// Adds what it has found to the replay's own lists.
+  /// Moves the worker's entries and postponed cells to the replay.
   void hand_over() {
     for (GpuEdits::Entry& entry : entries_) replay_.edits_.add(std::move(entry));
     std::ranges::move(postponed_, std::back_inserter(replay_.postponed_));
@@ -178,7 +178,7 @@ class GpuReplay::Worker {
 
  private:
   using Fate = PlannedCell::Fate;
-  /// A slice that the patches change, and the task that found so.
+  /// A slice that the patches change, and the comparison that found the changes.
   struct Changed {
     GpuEdits::Entry entry;
     gpu::CompareTask task;
@@ -203,13 +203,14 @@ class GpuReplay::Worker {
             .count = task.count};
   }
 
-  /// As in an Edit, new bytes are kept whole if a list would be larger. Its room is then 0.
+  /// The room for a list of `count` changes, or 0 if the whole new bytes are smaller, as in an
+  /// Edit.
   static uint32_t room_for(uint32_t count, const gpu::CompareTask& task) {
     return count * (sizeof(uint16_t) + task.list.width) <= held_bytes(task.held) ? count : 0;
   }
 
-  /// One patch tells how many changes a cell of one slice has. Its list can then be made by the
-  /// same comparison that measures it. Returns the memory of those lists.
+  /// If a cell has one slice and one patch touches it, the patch tells the number of changes. The
+  /// measuring comparison can then fill the cell's list too. Returns the memory for such lists.
   gpu::Memory foresee(GpuQueue& queue, const CellBatch& batch, std::span<gpu::CompareTask> tasks) {
     size_t size = 0;
     gpu::CompareTask* task = tasks.data();
@@ -228,7 +229,7 @@ class GpuReplay::Worker {
     return memory;
   }
 
-  /// Hashes every slice and counts its changes. Returns those that are not in a list yet.
+  /// Hashes every slice and counts its changes. Returns the changed slices that have no list yet.
   std::vector<Changed> measure(GpuQueue& queue, const CellBatch& batch) {
     std::vector<gpu::CompareTask> tasks;
     for (const PlannedCell& plan : batch.cells) {
@@ -260,8 +261,8 @@ class GpuReplay::Worker {
     return changed;
   }
 
-  /// Takes the changes out of the scratch memory. Those that the GPU has no room for pass through
-  /// the queue's buffer to pinned memory, as many at a time as it holds.
+  /// Takes the changes out of the scratch memory. Changes for which the GPU has no room pass
+  /// through the queue's buffer to pinned memory, a bufferful at a time.
   void keep(GpuQueue& queue, std::vector<Changed> changed) {
     const auto room_of = [](const Changed& each) {
       return GpuQueue::room_for<uint8_t>(each.entry.bytes());
@@ -385,7 +386,7 @@ class GpuReplay::Worker {
   std::vector<GpuEdits::Entry> entries_;
   std::vector<Postponed> postponed_;
   GpuScratch scratch_;
-  GpuQueues queues_;  ///< They end first, since their work uses the memory above.
+  GpuQueues queues_;  ///< Destroyed first, since queued work uses the memory above.
 };
 
 GpuReplay::GpuReplay(const UpdateSource& update_source, const Layout& layout,
@@ -461,7 +462,7 @@ void GpuReplay::write() const {
     replacements.emplace_back(update_source_);
     for (auto& [context, queue] : queues) queue.follow(access);
   }
-  // The first queue of each GPU waits for all of them.
+  // For each GPU, the first thread's queue waits for the queues of all threads.
   const auto wait = [&] {
     for (auto& [context, first] : spare_queues_.front()) {
       std::vector<GpuQueue*> others;

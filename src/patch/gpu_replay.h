@@ -9,12 +9,12 @@ namespace weightpulse {
 
 class Chain;
 
-/// Where new bytes come from. With neither, they are the old ones.
+/// Where new bytes come from: a chain of patches or a source. With neither, nothing changes.
 struct UpdateSource {
   const Chain* chain = nullptr;
-  const Source* source = nullptr;  ///< Tensors that it lacks stay as they are.
+  const Source* source = nullptr;  ///< Tensors that the source lacks stay unchanged.
 
-  /// The number that `source` has for a tensor.
+  /// The index of `tensor` in `source`, if `source` has it with the same dtype and shape.
   std::optional<size_t> find_in_source(const TensorInfo& tensor) const;
 };
 
@@ -24,13 +24,13 @@ struct HeldSlice {
   bool is_written = true;
 };
 
-/// What an update source makes of the cells that lie on GPUs. The weights never come to the host.
+/// Finds an update source's changes to cells on GPUs. The weights never come to the host.
 ///
 /// A GPU copies a batch of cells to scratch memory, applies each patch there in turn, and compares
 /// the result with the live cells. That gives one list of changes however many patches there are.
 class GpuReplay {
  public:
-  /// The cells to take, and where each lies. It must outlive the constructor.
+  /// The cells to replay, and where each lies. Must stay valid until the constructor returns.
   struct Layout {
     const Schema& schema;
     const std::vector<Cell>& cells;
@@ -38,24 +38,23 @@ class GpuReplay {
   };
   enum class Purpose : uint8_t {
     kWrite,
-    kSurvey,  ///< Nothing will be written, and cells that differ from a source are left to the
-              ///< host.
+    kSurvey,  ///< Writes nothing. Cells that differ from a source are left to the host.
   };
   struct Done {
-    /// Of each slice, as StridedSlice::remainder gives them.
+    /// The remainders of each slice, as StridedSlice::remainder gives them.
     std::vector<Remainders> remainders;
-    Remainders of_cell = {};  ///< With zeros where no slice lies.
+    Remainders of_cell = {};  ///< For the whole cell, with zeros where no slice lies.
     bool is_written = false;
-    bool is_replaced = false;  ///< Its new bytes do not depend on the old ones.
+    bool is_replaced = false;  ///< The cell's new bytes do not depend on its old bytes.
   };
 
   GpuReplay() = default;
-  /// Reads all of the cells and writes nothing. What `update_source` points to must outlive it.
-  /// Throws CorruptData.
+  /// Reads all of the cells and writes nothing. The chain or source of `update_source` must outlive
+  /// the GpuReplay. Throws CorruptData.
   GpuReplay(const UpdateSource& update_source, const Layout& layout, const Execution& execution,
             Purpose purpose = Purpose::kWrite);
 
-  /// Null if the cell is left to the host, since no one GPU holds all of its slices.
+  /// Null if the cell is left to the host, as when no single GPU holds all of the cell's slices.
   const Done* find(size_t number) const {
     return done_.empty() || done_[number].remainders.empty() ? nullptr : &done_[number];
   }
@@ -67,10 +66,10 @@ class GpuReplay {
   bool free();
 
  private:
-  /// A cell of an anchor for which the GPU had no room. Keeping all of those on the host would take
-  /// a second copy of the model, so `write` decodes it again.
+  /// A cell of an anchor for which the GPU had no room. Keeping all such cells on the host would
+  /// take a second copy of the model, so `write` decodes the cell again.
   struct Postponed {
-    Cell cell;  ///< As the update source numbers its tensors.
+    Cell cell;  ///< With its tensor numbered as in the update source.
     std::vector<StridedSlice> slices;
   };
   class Budget;
@@ -81,7 +80,7 @@ class GpuReplay {
   std::vector<Done> done_;
   GpuEdits edits_;
   std::vector<Postponed> postponed_;
-  /// The queues for those, by thread and GPU. With them in hand, `write` allocates nothing.
+  /// Queues for `postponed_`, by thread and GPU, made early so that `write` allocates nothing.
   mutable std::deque<std::map<GpuContext*, GpuQueue>> spare_queues_;
 };
 

@@ -56,7 +56,7 @@ void GpuScratch::decode(const Container& patch, const Segment& segment, Copy& co
   const Cell& range = segment.range;
   const DType dtype = patch.index().with_schema().schema[range.tensor].dtype;
   const ByteView stored = patch.read(segment, stored_);
-  // Values start where the widest lane may.
+  // Aligns the start of the values for the widest lane.
   values_.room(sizeof(uint32_t));
   values_.extend(-values_.size() % sizeof(uint32_t));
   Decoded& decoded = decoded_.emplace_back(
@@ -84,7 +84,7 @@ void GpuScratch::decode(const Container& patch, const Segment& segment, Copy& co
   }
 }
 
-/// A rank that holds a slice of the cell is sent only the changes to that slice.
+/// If a rank holds only slices of the cell, its GPU is sent only the changes to those slices.
 void GpuScratch::add_held_changes(const Listed& listed, const Segment& segment, const Copy& copy,
                                   unsigned width) {
   uint64_t held_bytes = 0;

@@ -6,23 +6,23 @@
 
 namespace weightpulse {
 
-/// Copies of a batch of cells on a GPU, which it takes through a chain. The host decodes one patch
-/// while the GPU applies the one before. It belongs to one thread.
+/// Scratch copies of a batch of cells on a GPU, to which a chain of patches is applied. The host
+/// decodes one patch while the GPU applies the previous patch. One instance for each thread.
 class GpuScratch {
  public:
   /// The cells of a batch may take this much `room`.
   GpuScratch(const Chain* chain, size_t room) : chain_(chain), room_(room) {}
 
   static size_t room_for(const Cell& cell) { return GpuQueue::room_for<uint8_t>(cell.size); }
-  /// Starts a batch. The last one's work must have ended.
+  /// Starts a batch. The previous batch's work must have ended.
   void begin(GpuQueue& queue);
-  /// Returns where the cell will lie. Only the bytes of its `slices`, which must outlive the batch,
-  /// will mean anything.
+  /// Returns where the cell's copy will lie. Only the bytes that `slices` cover will be valid.
+  /// `slices` must outlive the batch.
   uint8_t* add(const Cell& cell, const std::vector<HeldSlice>& slices);
   /// Returns once the copies hold the chain's result. Throws CorruptData.
   void replay();
-  /// After that: how many changes were listed for the copy at `bytes`, or 0 if several patches
-  /// touched it.
+  /// After `replay`: how many changes were listed for the copy at `bytes`, or 0 if several patches
+  /// touched that cell.
   uint32_t changes_of_one_patch(const uint8_t* bytes) const;
 
  private:

@@ -4,7 +4,7 @@
 
 namespace weightpulse {
 
-/// Changes may take this much of a GPU's memory, beside their share of the weights' size.
+/// The GPU memory that changes may always take. The budget adds a share of the weights' size.
 inline constexpr uint64_t kLeastGpuBudget = 16 << 20;
 
 inline gpu::Listing listing_of(Coding coding) {

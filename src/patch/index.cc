@@ -7,7 +7,7 @@ namespace weightpulse {
 namespace {
 
 constexpr uint64_t kMaxLayoutBytes = 256 << 20;
-// No coding doubles a cell, since dense coding takes over.
+// No segment is twice the size of its cell, since dense coding takes over before that.
 constexpr uint64_t kMaxStoredBytes = 2 * kCellBytes;
 
 uint64_t end_of_cell(uint64_t offset, uint64_t tensor_bytes) {

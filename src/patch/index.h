@@ -12,9 +12,9 @@ namespace weightpulse {
 struct Segment {
   Cell range;
   Coding coding;
-  uint64_t stored_at;  ///< Where its bytes lie, in a patch that has been read.
+  uint64_t stored_at;  ///< Where the segment's bytes lie, in a patch that has been read.
   uint32_t stored_size;
-  uint32_t check;  ///< The low half of the CRC of those bytes.
+  uint32_t check;  ///< The low half of the CRC of the stored bytes.
 };
 
 /// Everything in a patch but the segments' bytes.
@@ -24,12 +24,13 @@ struct Index {
   Digest target;
   uint64_t changed = 0;
   Schema schema;
-  /// A tied tensor has no segments of its own: those of the first one serve for it.
+  /// A tied tensor has no segments of its own, and uses those of the first tensor in its tie.
   Ties ties;
   std::vector<uint64_t> crcs;     ///< Of each tensor of the target.
   std::vector<Segment> segments;  ///< In order of tensor and offset.
-  /// In the middle of a chain, it may stand in for `schema` and `ties`. Those and `crcs` are then
-  /// empty, so that a long chain holds one list of tensors.
+  /// In the middle of a chain, another index whose `schema` and `ties` may serve for this index
+  /// too. This index's `schema`, `ties` and `crcs` are then empty, so a long chain holds one list
+  /// of tensors.
   std::shared_ptr<const Index> like;
 
   /// The index that holds the schema and the ties.

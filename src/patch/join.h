@@ -19,10 +19,10 @@ struct Run {
 
 struct Joined {
   Encoded encoded;        ///< As if all the weights had been encoded together.
-  std::vector<Run> runs;  ///< The order in which the parts' bytes then lie.
+  std::vector<Run> runs;  ///< The order of the parts' bytes in the joined patch.
 };
 
-/// Between them, `parts` must cover each untied tensor exactly once.
+/// Together, `parts` must cover each untied tensor exactly once.
 Joined join(const Schema& schema, const Ties& ties, std::span<const Part> parts);
 
 }  // namespace weightpulse

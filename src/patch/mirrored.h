@@ -6,7 +6,7 @@
 
 namespace weightpulse {
 
-/// The names to stage in a Mirror: those that `update` changes, and those that were `differing`.
+/// The names to stage in a Mirror: the tensors that `update` changes, and the `differing` tensors.
 inline std::vector<std::string> names_to_write(const std::optional<Update>& update,
                                                const std::vector<std::string>& differing) {
   std::set<std::string> names(differing.begin(), differing.end());

@@ -180,7 +180,7 @@ void replay_and_prove(const Chain& chain, const Source* base, const Ties& ties,
       };
     });
   } catch (const CorruptData&) {
-    // Against the wrong weights, a sound relative patch does not decode either.
+    // Even an intact relative patch fails to decode against the wrong weights, so check the base.
     if (!needed) throw;
     if (const Digest held = scan(*base, execution); held != *needed)
       throw_wrong_base(chain, held, "");

@@ -9,9 +9,9 @@ namespace weightpulse {
 /// batches of bounded size.
 class Scatter {
  public:
-  /// `start` is that of the box that `slice` was cut from.
+  /// `start` is the address of the box that `slice` was cut from.
   void add(const StridedSlice& slice, uint8_t* start, const Edit& edit);
-  /// Both write a cell that lies in several `slices`. For changes, those must be on the host.
+  /// Both write a cell that lies in several `slices`. For `changes`, they must be on the host.
   void add(const Cell& cell, std::span<const StridedSlice> slices, const Changes& changes);
   void add(const Cell& cell, std::span<const StridedSlice> slices, ByteView bytes);
   /// Sends the last batch.

@@ -10,7 +10,8 @@ namespace weightpulse {
 class Snapshot {
  public:
   /// Copies `source`, sharing memory between the tensors that `ties` ties. A tensor that has a GPU
-  /// in `gpus` is kept there if `is_on_gpus`, and otherwise in memory that is pinned for it.
+  /// in `gpus` is kept on that GPU if `is_on_gpus`, and otherwise in host memory pinned for that
+  /// GPU.
   Snapshot(const Source& source, const Ties& ties, const Execution& execution,
            const std::vector<Gpu*>& gpus = {}, bool is_on_gpus = false);
 

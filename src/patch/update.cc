@@ -10,21 +10,22 @@ namespace weightpulse {
 struct Update::State {
   struct Write {
     Cell cell;
-    size_t number;  ///< Of the cell.
+    size_t number;  ///< The number of the cell.
     Edit edit = {};
-    /// Decoded again by `commit`: keeping it would cost a second copy of the model for an anchor.
+    /// Whether `commit` decodes the cell again. Keeping an anchor's cells would copy the model.
     bool from_patch = false;
-    /// If such a cell is nearly right already, `shortcut` should give it this remainder instead.
+    /// Set if a `from_patch` cell is nearly right: `shortcut` should give it this remainder.
     std::optional<uint64_t> remainder = {};
     Edit shortcut = {};
 
-    /// The old bytes were never proved, so the new ones are.
+    /// Writes `shortcut`, and returns whether the cell is now right. The cell's old bytes were
+    /// never proved, so the result must be hashed.
     bool take_shortcut(uint8_t* address) const {
       if (!remainder) return false;
       shortcut.write_to(address);
       return kernels::active().remainder({address, cell.size}) == remainder;
     }
-    /// All but what waits on a GPU.
+    /// Writes the cell's changes, except for any that wait on a GPU.
     void run(CellReplayer& replayer, uint8_t* address) const {
       if (from_patch) {
         replayer.rebuild(cell, {address, cell.size});
@@ -35,7 +36,8 @@ struct Update::State {
     bool is_dense() const { return from_patch || !edit.whole().empty(); }
   };
 
-  /// Shows what the GPU holds for a cell: where each region starts in it, and its changes.
+  /// Calls `visit` for each region of the cell that has changes on a GPU, with the region's offset
+  /// in the cell and its changes.
   void visit_gpu_changes(const Write& write, GpuQueues& queues,
                          const std::function<void(size_t, const Changes&)>& visit) const {
     Changes changes;
@@ -45,7 +47,7 @@ struct Update::State {
     }
   }
 
-  /// How many lanes or, where it is whole, elements of `unit` bytes a write has.
+  /// How many lanes a write changes. Where bytes are kept whole, counts elements of `unit` bytes.
   uint64_t count_of(const Write& write, unsigned unit) const {
     if (write.is_dense()) return write.cell.size / unit;
     uint64_t count = write.edit.changes().count();
@@ -59,7 +61,7 @@ struct Update::State {
   unsigned threads;
   std::vector<Write> writes = {};
   mutable GpuReplay gpu_replay = {};
-  mutable bool is_freed = false;  ///< Of what `gpu_replay` had to write.
+  mutable bool is_freed = false;  ///< Whether the changes in `gpu_replay` have been freed.
   mutable std::shared_mutex freeing = {};
 };
 
@@ -83,7 +85,8 @@ void check_ties_agree(const MemoryTarget& target, const Chain& chain) {
   }
 }
 
-/// Spares the pause a second decoding, for a worker that joins with a related model.
+/// If the held cell is nearly right, keeps its few changes, so that the commit need not decode the
+/// cell again. This helps a worker that joins with a related model.
 void find_shortcut(Update::State::Write& write, const StridedSlice& slice, DType dtype,
                    const CellReplayer::Result& result, CellReplayer& replayer) {
   constexpr size_t kSampleBytes = 4096;

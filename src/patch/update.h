@@ -10,7 +10,7 @@ namespace weightpulse {
 Update prepare(std::span<const Patch> patches, std::shared_ptr<const MemoryTarget> weights,
                const Execution& execution);
 
-/// Frees the changes that an update has on GPUs. It must have been committed.
+/// Frees the changes that an update has on GPUs. The update must have been committed.
 void free_gpu_memory(const Update::State& committed);
 
 }  // namespace weightpulse

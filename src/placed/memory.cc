@@ -9,7 +9,8 @@
 namespace weightpulse {
 namespace {
 
-/// Sums of this agree for the same values in any order, and hardly ever otherwise.
+/// Hashes one lane. Sums of these hashes agree for the same values in any order, and hardly ever
+/// otherwise.
 uint64_t scramble(const uint8_t* lane, unsigned width) {
   uint64_t bits = 0;
   std::memcpy(&bits, lane, width);
@@ -32,7 +33,7 @@ uint64_t imbalance_of(ByteView old, const Changes& changes, Buffer<uint32_t>& la
 /// Finds what an update source changes in one cell after another. It belongs to one thread.
 class PlacedMemory::Stager {
  public:
-  /// Gets a piece, its old bytes, its remainders, and any changes to it.
+  /// Called with a piece, its old bytes, its remainders, and its changes or null.
   using Visit = std::function<void(const Piece&, ByteView, Remainders, const Changes*)>;
 
   Stager(const PlacedMemory& memory, const UpdateSource& update_source)

@@ -10,29 +10,29 @@ struct HeldBox {
   size_t tensor;
   uint64_t tile;
   Placement box;
-  bool is_tied = false;  ///< Another part has the same memory, and is the one that is written.
+  bool is_tied = false;  ///< Another box has the same memory, and is written instead.
 };
 
-/// What an update source would make of a rank's parts.
+/// The changes that an update source would make to a rank's boxes, worked out but not yet written.
 struct Staged {
   /// What to write in one cell.
   struct Write {
     size_t cell;
-    /// One for each piece. With none, they would take too much memory, and are made again.
+    /// One for each piece. Empty if the edits would take too much memory; `write` redoes them.
     std::vector<Edit> edits;
   };
 
   UpdateSource update_source;
-  /// Each part's CRC remainder, as if the rest of its tensor were zeros.
+  /// Each box's CRC remainder before and after the update, as if the rest of its tensor were zeros.
   std::vector<uint64_t> before;
   std::vector<uint64_t> after;
   std::vector<Write> writes;
   GpuReplay on_gpus = {};
-  /// Set by a survey: the elements that differ are the new ones in another order.
+  /// Set by a survey if the differing elements are the source's values in another order.
   bool is_shuffled = false;
 };
 
-/// The parts of one rank, which it reads and writes a cell of the stream at a time.
+/// The boxes of one rank, which are read and written one cell of the stream at a time.
 class PlacedMemory {
  public:
   using Purpose = GpuReplay::Purpose;
@@ -42,11 +42,12 @@ class PlacedMemory {
   const Schema& schema() const { return schema_; }
   const std::vector<HeldBox>& parts() const { return parts_; }
   const std::vector<Cell>& cells() const { return cells_; }
-  /// A tensor of which it holds a part of a cell, which relative patches cannot be decoded against.
+  /// A tensor with a cell that this rank holds only in part, if there is one. Relative patches
+  /// cannot be decoded against such a cell.
   std::optional<size_t> partly_held() const;
 
-  /// Reads everything, and writes nothing. What `update_source` points to must outlive the result,
-  /// and any chain must start with no anchor.
+  /// Reads all of the boxes, and writes nothing. The chain or source of `update_source` must
+  /// outlive the result, and a chain must not start with an anchor.
   Staged stage(const UpdateSource& update_source, const Execution& execution,
                Purpose purpose = Purpose::kWrite) const;
   void write(const Staged& staged, const Execution& execution) const;
@@ -61,7 +62,7 @@ class PlacedMemory {
   Schema schema_;
   std::vector<HeldBox> parts_;
   std::vector<Cell> cells_;
-  std::vector<std::vector<Piece>> pieces_;  ///< Of each cell.
+  std::vector<std::vector<Piece>> pieces_;  ///< The pieces of each of `cells_`.
 };
 
 }  // namespace weightpulse

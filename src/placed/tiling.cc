@@ -15,7 +15,8 @@ size_t number_of(const Schema& schema, const std::string& name) {
   return *t;
 }
 
-/// Marks boxes that repeat another's memory, and refuses any that overlap otherwise.
+/// Marks boxes that repeat another box's memory, and returns the pairs of tied tensors. Throws for
+/// boxes that overlap in any other way.
 std::vector<std::pair<size_t, size_t>> find_tied(std::vector<HeldBox>& boxes,
                                                  const Schema& schema) {
   const auto key_of = [&](const HeldBox& part) {
@@ -47,7 +48,7 @@ std::vector<std::pair<size_t, size_t>> find_tied(std::vector<HeldBox>& boxes,
   return tied;
 }
 
-/// Raises `uses` to those of all ranks, and returns where their boxes lie in each tensor.
+/// Raises each of `uses` to its maximum over all ranks, and returns all ranks' boxes, by tensor.
 std::vector<std::vector<Placement>> exchange_boxes(Group& group, const Schema& schema,
                                                    const std::vector<HeldBox>& own,
                                                    std::vector<TensorUse>& uses) {

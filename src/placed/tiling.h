@@ -6,7 +6,7 @@
 
 namespace weightpulse {
 
-/// What a model does with a tensor. Where ranks differ, the later one holds.
+/// What a model does with a tensor. Where ranks differ, the value that is later in this list wins.
 enum class TensorUse : uint8_t { kUnknown, kUnused, kPlaced, kTransformed, kRearranged };
 
 /// How all ranks together hold the tensors. Their boxes are cut along each other's edges, so that
@@ -15,7 +15,7 @@ struct Tiling {
   std::vector<TensorUse> uses;
   std::vector<bool> is_used_here;
   std::vector<bool> is_covered;  ///< Every element of the tensor lies in some box.
-  std::vector<HeldBox> parts;    ///< This rank's.
+  std::vector<HeldBox> parts;    ///< This rank's boxes, cut into tiles.
   /// Tensors that have memory in common on this rank.
   std::vector<std::pair<size_t, size_t>> tied;
 };
@@ -26,11 +26,11 @@ struct Tiling {
 /// malformed one.
 Tiling make_tiling(Group& group, const Schema& schema, Placements own);
 
-/// For each tensor; empty if no part holds it, or its replicas differ.
+/// The CRC of each tensor. An entry is empty if no box holds the tensor, or if its replicas differ.
 using TensorCrcs = std::vector<std::optional<uint64_t>>;
 
-/// Adds up the `remainders` of each rank's parts, counting replicas once. Empty if a rank has none
-/// to give.
+/// Combines the `remainders` of all ranks' boxes into each tensor's CRC, counting replicas once.
+/// Empty if any rank passes null.
 std::optional<TensorCrcs> combine_remainders(Group& group, const PlacedMemory& memory,
                                              const std::vector<uint64_t>* remainders);
 

@@ -47,7 +47,7 @@ void PlacedWeights::settle_uses(const Schema& schema, const Tiling& tiling) {
       throw SchemaMismatch(concat("the stream has tensor ", quote(tensor.name),
                                   ", which no rank places or lists as unused"));
     if (uses_[t] == TensorUse::kPlaced && !tiling.is_covered[t]) {
-      // A loader may rightly take only a part, but then it did so at the start too.
+      // A loader may rightly take part of a tensor, if the first checkpoint had the same shape.
       if (!has_loader_ || !find_at_start(tensor))
         throw SchemaMismatch(concat("the model holds only a part of tensor ", quote(tensor.name),
                                     ", which is ", describe(tensor), " in the stream"));
@@ -56,7 +56,7 @@ void PlacedWeights::settle_uses(const Schema& schema, const Tiling& tiling) {
     if (findings_.rearranged.contains(tensor.name)) uses_[t] = TensorUse::kRearranged;
     if (uses_[t] == TensorUse::kTransformed) copied += tensor.bytes();
   }
-  // Every rank would keep copies of its own.
+  // Every rank keeps its own host copies, so past this size the tensors need a complete load.
   const uint64_t allowed = (1 << 20) + untied_bytes(schema, no_ties(schema.size())) / 32;
   if (copied > allowed)
     std::ranges::replace(uses_, TensorUse::kTransformed, TensorUse::kRearranged);
@@ -74,7 +74,7 @@ void PlacedWeights::add_copies(const Schema& schema, std::vector<HeldBox>& parts
   }
 }
 
-/// The model's start was a complete load, so it can prove placements too.
+/// Proves placements against the first checkpoint, which the model's own loader loaded completely.
 void PlacedWeights::survey() {
   const Staged staged =
       memory_->stage({.source = started_from_}, execution_, PlacedMemory::Purpose::kSurvey);

@@ -68,7 +68,7 @@ std::string_view framework_name(DType dtype) { return traits(dtype).framework_na
 
 DType parse_dtype(std::string_view name) {
   if (const auto dtype = find_by(&DTypeTraits::framework_name, name)) return *dtype;
-  // As people type it: in either case, perhaps after a module such as "torch.".
+  // Accepts what people type: upper or lower case, perhaps after a module such as "torch.".
   std::string typed = lower_case(trim(name.substr(name.rfind('.') + 1)));
   if (typed.starts_with("fp")) typed.erase(1, 1);
   if (typed == "half") return DType::kF16;

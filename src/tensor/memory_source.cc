@@ -57,7 +57,7 @@ class MemorySource::MemoryReader final : public Reader {
   explicit MemoryReader(const MemorySource& source) : source_(source) {}
   CellView peek(const Cell& cell) override {
     if (source_.is_flat(cell.tensor)) return {source_.slice(cell).read(scratch_).data(), cell.size};
-    // A caller's range may start within a cell, and a cast reads two.
+    // A caller's range may start within a cell, and a cast reads two cells of F32 values.
     const Cell around = {cell.tensor, cell.offset - cell.offset % kCellBytes, 0};
     const MutableByteView bytes =
         gathered_.reset(divide_up(cell.offset % kCellBytes + cell.size, kCellBytes) * kCellBytes);
@@ -122,7 +122,7 @@ std::unique_ptr<Source::Reader> MemorySource::reader() const {
 GpuCell MemorySource::on_gpu(const Cell& cell) const {
   GpuCell found = {Gpu::of(devices_[cell.tensor].get())};
   if (is_flat(cell.tensor)) return {found.gpu, data_[cell.tensor] + cell.offset};
-  // Pieces are cut where cells end, so a range of the caller's that ends elsewhere has none.
+  // Pieces are cut where cells end, so a range with an end inside a cell is left to the host.
   const uint64_t end = cell.offset + cell.size;
   if (found.gpu == nullptr || cell.offset % kCellBytes != 0 ||
       (end % kCellBytes != 0 && end != schema_[cell.tensor].bytes()))

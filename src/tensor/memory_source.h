@@ -19,7 +19,7 @@ class MemorySource : public Source {
   bool is_on_gpu(size_t tensor) const { return Gpu::of(devices_[tensor].get()) != nullptr; }
   /// Whether a tensor is row-major memory, and not boxes.
   bool is_flat(size_t tensor) const { return !boxed_.contains(tensor); }
-  /// Where a cell of such a tensor lies. Only those of a MemoryTarget may be written.
+  /// Where a cell of a flat tensor lies. Only the slices of a MemoryTarget may be written.
   StridedSlice slice(const Cell& cell) const;
 
  protected:
@@ -41,11 +41,11 @@ class MemorySource : public Source {
 class MemoryTarget final : public MemorySource {
  public:
   explicit MemoryTarget(const MutableWeights& weights);
-  /// Leaves out names that `wanted` lacks if they are tied to a name that it has: a model in
-  /// memory shows a tied output head that its checkpoint omits.
+  /// Leaves out names that `wanted` lacks if they are tied to a name in `wanted`: a model in memory
+  /// shows a tied output head that its checkpoint omits.
   MemoryTarget(const MutableWeights& weights, const Schema& wanted);
 
-  /// For a flat tensor.
+  /// The address of a cell of a flat tensor.
   uint8_t* address(const Cell& cell) const;
 };
 

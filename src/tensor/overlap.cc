@@ -6,8 +6,8 @@
 namespace weightpulse {
 namespace {
 
-/// Asks whether some steps along each axis add up to a distance. It tries the longest stride first,
-/// so the strides of real tensors leave two or three choices at each axis.
+/// Finds whether some numbers of steps along the axes add up to a distance. The longest stride is
+/// tried first, so the strides of real tensors leave two or three choices at each axis.
 class StepSearch {
  public:
   void add(uint64_t stride, uint64_t most_steps) {
@@ -38,7 +38,7 @@ class StepSearch {
   struct Term {
     uint64_t stride = 0;
     uint64_t most_steps = 0;
-    uint64_t reach = 0;  ///< Of this term and the later ones together, as is the next.
+    uint64_t reach = 0;  ///< `reach` and `divisor` cover this term and all later terms.
     uint64_t divisor = 0;
   };
 
@@ -59,7 +59,8 @@ class StepSearch {
   uint64_t tries_ = 0;
 };
 
-/// Walks forwards from the start of `a`, and backwards from the end of `b`.
+/// Whether two footprints share an address. Walks forwards from the start of `a`, and backwards
+/// from the end of `b`.
 bool meet(const Footprint& a, const Footprint& b) {
   StepSearch search;
   search.add(a);
@@ -67,8 +68,9 @@ bool meet(const Footprint& a, const Footprint& b) {
   return search.reaches(b.last() - a.start);
 }
 
-/// Of two equal addresses, one is a step further along some first axis. So the box without that
-/// axis and the earlier ones must meet its own copies along that axis.
+/// Whether a footprint takes an address twice. Two elements at one address differ along some first
+/// axis, so the box without that axis and the earlier axes must meet its own copies along that
+/// axis.
 bool meets_itself(Footprint rest) {
   while (!rest.axes.empty()) {
     const auto [size, stride] = rest.axes.back();
@@ -103,7 +105,7 @@ std::optional<std::pair<size_t, size_t>> find_overlap(std::span<const Footprint>
   std::vector<size_t> order(all.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](size_t i) { return std::tuple(all[i].space, all[i].start, i); });
-  std::vector<size_t> open;  // Those that reach beyond the current start.
+  std::vector<size_t> open;  // Earlier footprints that reach the current start.
   for (const size_t i : order) {
     if (meets_itself(all[i])) return std::pair(i, i);
     std::erase_if(open, [&](size_t earlier) {

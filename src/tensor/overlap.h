@@ -4,8 +4,8 @@
 
 namespace weightpulse {
 
-/// The addresses that a strided box takes: `run` in a row from `start`, and the same again at every
-/// sum of steps along the axes.
+/// The addresses that a strided box takes: `run` consecutive addresses from `start`, repeated at
+/// every sum of steps along the axes.
 struct Footprint {
   struct Axis {
     uint64_t size;
@@ -23,8 +23,8 @@ struct Footprint {
   uint64_t last() const;
 };
 
-/// Two of `all` that have an address in common, or one twice if it takes an address twice. Strides
-/// so irregular that a long search cannot tell also count as an overlap.
+/// The indices of two footprints that share an address, or the same index twice if a footprint
+/// overlaps itself. Strides so irregular that a long search cannot decide also count as an overlap.
 std::optional<std::pair<size_t, size_t>> find_overlap(std::span<const Footprint> all);
 
 }  // namespace weightpulse

@@ -19,13 +19,13 @@ Extents row_major(const Extents& shape);
 Extents placed_shape(const TensorInfo& tensor);
 /// The shape that `box` is cut from: its `tensor_shape`, or else the tensor's placed shape.
 Extents outer_shape(const Placement& box, const TensorInfo& tensor);
-/// The box's strides, also where it leaves them out.
+/// The box's strides, or row-major strides if the box has none.
 Extents strides_of(const Placement& box);
 
 /// Throws InvalidArgument if `box` is malformed, and SchemaMismatch if it leaves the tensor.
 void check_placement(const Placement& box, const TensorInfo& tensor);
 
-/// Ranks tell each other where their boxes lie in a tensor, and nothing of their memory.
+/// Serialise where a box lies in its tensor, for other ranks. The box's memory is left out.
 void write_box(const Placement& box, WireWriter& out);
 Placement read_box(WireReader& in);
 
@@ -56,7 +56,7 @@ class Tiles {
 };
 
 /// Throws InvalidArgument unless the boxes hold each element of the tensor exactly once. `what`
-/// names them in the message, as "shards".
+/// names the boxes in the message, such as "shards".
 void check_cover(const TensorInfo& tensor, std::span<const Placement> boxes, std::string_view what);
 
 }  // namespace weightpulse

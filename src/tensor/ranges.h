@@ -4,8 +4,8 @@
 
 namespace weightpulse {
 
-/// Bytes of one tensor. It starts where a cell does, or ends within the cell where it starts, so
-/// its own cells never straddle those of the tensor.
+/// Bytes of one tensor. A range starts where a cell starts, or else lies within one cell, so the
+/// range's own cells never straddle the tensor's cells.
 struct Range {
   size_t tensor;
   uint64_t offset;
@@ -16,13 +16,13 @@ struct Range {
 
 Range whole_tensor(const Schema& schema, size_t tensor);
 
-/// A one-dimensional tensor that is coded as `bytes` of a `dtype` tensor are.
+/// A one-dimensional tensor of `bytes` bytes that is coded in the same way as a `dtype` tensor.
 TensorInfo flat_tensor(std::string name, DType dtype, uint64_t bytes);
 
 /// A flat tensor for each range, named so that their order is kept.
 Schema schema_of_ranges(const Schema& schema, std::span<const Range> ranges);
 
-/// Ranges of another source, as untied tensors of their own. That source must outlive it.
+/// Ranges of another source, as untied tensors of their own. `inner` must outlive the RangeSource.
 class RangeSource final : public Source {
  public:
   RangeSource(const Source& inner, std::vector<Range> ranges);

@@ -19,7 +19,7 @@ bool is_quantised(const TensorInfo& tensor) {
 /// The name up to and including its last dot.
 std::string_view owner_of(std::string_view name) { return name.substr(0, name.rfind('.') + 1); }
 
-/// Whether the name alone tells. A plain "scale" is also what some frameworks call a norm's weight.
+/// Whether the name alone marks a scale. In some frameworks, a plain "scale" is a norm's weight.
 bool names_a_scale(std::string_view name) {
   const std::string last = lower_case(name.substr(owner_of(name).size()));
   const auto starts = [&](const char* word) { return last.starts_with(word); };

@@ -45,7 +45,7 @@ Ties common_ties(const Ties& a, const Ties& b) {
   Ties ties(a.size());
   std::map<std::pair<size_t, size_t>, size_t> first;
   for (size_t t = 0; t < ties.size(); ++t) {
-    // Most tensors are the first of their group in `a`, or agree with it in `b`.
+    // Most tensors are first in their group in `a`, or agree in `b` with that first tensor.
     ties[t] = b[a[t]] == b[t] ? a[t] : first.try_emplace({a[t], b[t]}, t).first->second;
   }
   return ties;
@@ -184,7 +184,7 @@ std::vector<uint64_t> tensor_crcs(const Schema& schema, const Ties& ties,
   for (const Cell& cell : cells_of(schema, ties)) {
     joined[cell.tensor] = crc::join(joined[cell.tensor], *next++, cell.size);
   }
-  std::map<uint64_t, uint64_t> crc_of_zeros;  // Sizes repeat, and each takes many steps.
+  std::map<uint64_t, uint64_t> crc_of_zeros;  // A cache: sizes repeat, and each CRC is slow.
   for (size_t t = 0; t < schema.size(); ++t) {
     const auto [zeros, is_new] = crc_of_zeros.try_emplace(schema[t].bytes());
     if (is_new) zeros->second = crc::finish(0, zeros->first);

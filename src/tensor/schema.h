@@ -12,14 +12,14 @@ namespace weightpulse {
 /// Tensors in the byte order of their names.
 using Schema = std::vector<TensorInfo>;
 
-/// For each tensor, the first tensor that it is tied to: itself, as a rule.
+/// For each tensor, the index of the first tensor that it is tied to, or else its own index.
 using Ties = std::vector<size_t>;
 
 /// Tensors are cut into cells of this many bytes, counted from each tensor's start.
 /// The cell is the unit of work for threads and the bound on scratch memory.
 inline constexpr size_t kCellBytes = 2 << 20;
 
-/// The limits on weights. Whatever is within them can be written, and read back.
+/// The limits on weights. Weights within these limits can be written, and read back.
 inline constexpr size_t kMaxTensors = 2'000'000;
 inline constexpr size_t kMaxDimensions = 64;
 inline constexpr uint64_t kMaxWeightBytes = uint64_t{1} << 44;
@@ -37,17 +37,18 @@ Ties common_ties(const Ties& a, const Ties& b);
 
 /// The cells of every tensor that is not tied to an earlier one, in order.
 std::vector<Cell> cells_of(const Schema& schema, const Ties& ties);
-/// The size of those tensors.
+/// The total size of the tensors that are not tied to an earlier tensor.
 uint64_t untied_bytes(const Schema& schema, const Ties& ties);
 uint64_t untied_elements(const Schema& schema, const Ties& ties);
 
 void write_tensor_info(const TensorInfo& tensor, WireWriter& out);
-/// Appends what `write_tensor_info` wrote. Throws CorruptData unless it is a valid next tensor.
+/// Reads what `write_tensor_info` wrote and appends the tensor to `schema`. Throws CorruptData if
+/// the tensor is invalid or out of order.
 void read_next_tensor(WireReader& in, Schema& schema);
 
 /// Throws InvalidArgument for a name that a safetensors file could not hold.
 void check_name(const std::string& name);
-/// Throws InvalidArgument, naming the limit.
+/// Throws InvalidArgument, naming the limit, if `schema` passes one of the limits on weights.
 void check_limits(const Schema& schema);
 
 /// Where `name` lies in `schema`.

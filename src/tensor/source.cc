@@ -70,7 +70,7 @@ CastSource::CastSource(const Source& inner, const Cast& cast)
 
 CastSource::CastSource(const Source& inner, Schema wire) : inner_(inner) {
   schema_ = std::move(wire);
-  // A tie ends where only one side is cast.
+  // Two tied tensors become untied if only one of them is cast.
   std::vector<size_t> dtypes;
   dtypes.reserve(schema_.size());
   for (const TensorInfo& tensor : schema_) dtypes.push_back(static_cast<size_t>(tensor.dtype));
@@ -108,7 +108,7 @@ std::vector<Gpu*> gpus_of(const Source& source) {
 
 namespace {
 
-/// Has an entry for each of `cells`, which is empty unless a GPU hashed it.
+/// The CRC remainder of each of `cells`, or an empty entry if no GPU hashed the cell.
 std::vector<std::optional<uint64_t>> hash_on_gpus(const Source& source,
                                                   const std::vector<Cell>& cells) {
   GpuComparison comparison;

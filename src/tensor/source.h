@@ -21,7 +21,7 @@ struct CellView {
 /// Weights that can be read a cell at a time: in memory, in files, or rebuilt from patches.
 class Source {
  public:
-  /// One thread's way in. What it returns lasts until its next call.
+  /// Reads cells for one thread. A result lasts until the reader's next call.
   class Reader {
    public:
     virtual ~Reader() = default;
@@ -35,7 +35,8 @@ class Source {
 
   virtual ~Source() = default;
   virtual std::unique_ptr<Reader> reader() const = 0;
-  /// A reader brings such a cell to the host, but most work is better done where it lies.
+  /// Where a GPU holds the cell; `gpu` is null if no GPU does. A reader would copy such a cell to
+  /// the host, but most work is better done on the GPU.
   virtual GpuCell on_gpu(const Cell& /*cell*/) const { return {}; }
   const Schema& schema() const { return schema_; }
   const Ties& ties() const { return ties_; }
@@ -61,7 +62,7 @@ class CopyingReader final : public Source::Reader {
   Buffer<uint8_t> bytes_;
 };
 
-/// Another source, seen through a Cast. That source must outlive it.
+/// Another source, seen through a Cast. `inner` must outlive the CastSource.
 class CastSource final : public Source {
  public:
   /// Throws InvalidArgument for a dtype that is not a cast target or a pattern that fits nothing.
@@ -104,7 +105,7 @@ void for_each_cell(const std::vector<Cell>& cells, const Execution& execution,
 
 /// Whether a GPU has any of the tensors.
 bool is_on_gpus(const Source& source);
-/// The GPU of each tensor, as its keeper, or null.
+/// For each tensor, the Gpu::keeper of the GPU that holds the tensor, or null.
 std::vector<Gpu*> gpus_of(const Source& source);
 
 /// Reads all of `source` and returns each tensor's CRC. `visit` is as for `scan`.

@@ -10,7 +10,8 @@ namespace weightpulse {
 /// A copy of weights, in a temporary file unless it is small.
 class SpooledSource : public Source {
  public:
-  /// Copies in tensors whose names are new, and returns their digest. Ties within them are kept.
+  /// Copies in the tensors of `more`, whose names must be new, and returns their digest. Ties
+  /// within `more` are kept.
   Digest add(const Source& more, const Execution& execution, std::string_view stage);
   /// Makes what was added readable.
   void finish();
@@ -18,7 +19,8 @@ class SpooledSource : public Source {
 
  private:
   Spool bytes_;
-  std::map<std::string, std::pair<TensorInfo, uint64_t>> added_;  ///< With their offsets.
+  /// Each tensor with its offset in `bytes_`.
+  std::map<std::string, std::pair<TensorInfo, uint64_t>> added_;
   std::vector<uint64_t> offsets_;
 };
 

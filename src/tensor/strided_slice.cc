@@ -34,7 +34,7 @@ void copy_rows(const StridedRows& from, const StridedRows& to) {
   }
 }
 
-/// Rows of the shape of `like` in host memory. They are only written if `data` may be.
+/// Rows of the shape of `like` in host memory. Write through the result only if `data` is writable.
 StridedRows rows_at(const uint8_t* data, const StridedRows& like, uint64_t pitch) {
   return {const_cast<uint8_t*>(data), like.width, like.rows, like.columns, pitch, 1};
 }

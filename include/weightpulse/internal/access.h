@@ -8,9 +8,9 @@
 /// What only the Python bindings need. This folder is not installed, and may change in any release.
 namespace weightpulse {
 
-/// What a model in memory says of itself, beside its tensors.
+/// A description of a model in memory, beyond its tensors.
 struct ModelDescription {
-  /// Config files by name. They go over `PublisherOptions::files`, or over the stream's own.
+  /// Config files by name. These override `PublisherOptions::files`, or the stream's own files.
   std::map<std::string, Bytes> files = {};
   /// Patterns that take the place of `Cast::keep`.
   std::vector<std::string> keep = {};
@@ -25,7 +25,7 @@ struct Resharding {
   /// A piece of a box that goes to `rank`, or a piece of the rows that comes from `rank`.
   struct Transfer {
     unsigned rank;
-    size_t box;                    ///< The number of a sender's placement.
+    size_t box;                    ///< An index into the sender's placements.
     std::vector<uint64_t> offset;  ///< Within that placement, or within the receiver's rows.
     std::vector<uint64_t> shape;
   };
@@ -43,15 +43,16 @@ struct Internal {
   static void describe(Publisher& publisher, ModelDescription model);
   /// The stream's tensors when the publisher started; none if the stream was empty.
   static const std::vector<TensorInfo>& found_tensors(const Publisher& publisher);
-  /// Every rank calls this within Group::together, with tensors whose placements lie within them,
-  /// are not empty and have no `tensor_shape`. A placement with no memory is published already.
-  /// The result has each tensor of which some rank holds anything but one run of elements.
+  /// Every rank calls this within Group::together. Each placement must lie within its tensor, must
+  /// not be empty and must have no `tensor_shape`. A placement with no memory is already published.
+  /// The result has each tensor that some rank holds in any form other than one run of elements.
   /// Throws unless the boxes cover each tensor, and any replicas are equal after `compare_as`.
   static std::vector<Resharding> plan_resharding(Group& group, const Weights& tensors,
                                                  const std::optional<Cast>& compare_as,
                                                  const Execution& execution = {});
 
-  /// Any `weights` that are known to be among the mirror's are checked at once.
+  /// A subscriber that patches `mirror`. `weights` may list tensors that the mirror is known to
+  /// have, which are then checked at once.
   static Subscriber mirrored(std::shared_ptr<Store> store, std::shared_ptr<Mirror> mirror,
                              SubscriberOptions options = {}, MutableWeights weights = {});
   /// Ends any download that `fetch` has left running, as the destructor does. Reports end too,
@@ -64,11 +65,11 @@ struct Internal {
                         const DiffOptions& options, const std::string& views);
   static Broadcast receive(Broadcaster& broadcaster, Mirror& weights, const Execution& execution);
 
-  /// Gives a worker's JSON reply to the method "fetch" or "commit" with a JSON request.
+  /// Sends a worker the method "fetch" or "commit" with a JSON request, and returns its JSON reply.
   using AskWorker = std::function<std::string(const std::string&, const std::string&)>;
   /// A client inside each worker of an engine that pauses and resumes by itself.
   static EngineClient client_in_worker(AskWorker ask, EngineClientOptions options);
-  /// Has that worker download and prove what the same arguments to `update` will write.
+  /// Has the client's worker download and prove what `update` will write, given the same arguments.
   static void prefetch(EngineClient& client, const VersionSelector& version, bool complete,
                        const std::optional<Digest>& digest);
 };

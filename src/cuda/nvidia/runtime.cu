@@ -9,7 +9,7 @@ namespace {
 
 void check(cudaError_t status, const std::string& what) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch would report it again.
+  cudaGetLastError();  // Clears the error, which the next launch would otherwise report again.
   const std::string message = "the GPU could not " + what + ": " + cudaGetErrorString(status);
   if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
   throw IoError(message);
@@ -22,8 +22,9 @@ cudaStreamCaptureMode exchange_capture_mode(cudaStreamCaptureMode mode) {
   return mode;
 }
 
-/// The runtime can only go back to a GPU by its number. On a thread that had none, that would start
-/// a context on GPU 0, and every rank would take memory there.
+/// Driver calls that save and restore a thread's context. The runtime API can only restore a GPU by
+/// number: on a thread that had no context, that would start one on GPU 0, and every rank would
+/// take memory there.
 struct Driver {
   void* library = ::dlopen("libcuda.so.1", RTLD_NOW);
   int (*get_context)(void**) = find<void**>("cuCtxGetCurrent");
@@ -101,7 +102,8 @@ void follow(Stream stream, void* event) {
 
 void wait(Stream stream) { check(cudaStreamSynchronize(of(stream)), "finish its work"); }
 
-// cudaFree would wait for the whole GPU, and so for other ranks' collectives.
+// Uses the stream-ordered allocator, since cudaFree would wait for the whole GPU, and so for other
+// ranks' collectives.
 uint8_t* allocate(Stream stream, size_t size) {
   void* data = nullptr;
   check(cudaMallocAsync(&data, size, of(stream)), "allocate " + std::to_string(size) + " bytes");
