@@ -116,7 +116,7 @@ class Subscriber(subscriber.Subscriber):
         **options: Any,
     ) -> None:
         mirror = _VariableMirror(_named(variables), convert or (lambda _, array: array))
-        super().__init__(url, mirror, **options)
+        super().__init__(url, mirror, transform=None, **options)
 
 
 class _VariableMirror(WeightsMirror):

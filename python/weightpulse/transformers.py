@@ -118,8 +118,10 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
             if live:
                 dtype, base = self._options.get("dtype"), adapters.base_of(unwrapped(model))
                 is_cast = dtype is not None and getattr(base, "dtype", None) == torch.float32
-                wire = getattr(torch, _core.framework_dtype(dtype_name(dtype))) if is_cast else None
-                pretrained.save_configs(base, self._files.name, wire)
+                narrow = (
+                    getattr(torch, _core.framework_dtype(dtype_name(dtype))) if is_cast else None
+                )
+                pretrained.save_configs(base, self._files.name, narrow)
             if hasattr(processor, "save_pretrained"):
                 processor.save_pretrained(self._files.name)
 

@@ -298,16 +298,16 @@ void CheckpointFiles::add_noted_ties() {
 void CheckpointFiles::settle(const Omitted& more) {
   const auto name_of = [](const Held& held) -> auto& { return held.tensor.name; };
   if (!std::ranges::is_sorted(held_, {}, name_of)) std::ranges::sort(held_, {}, name_of);
-  std::vector<Held> twins;
+  std::vector<Held> tied;
   for (const auto& [name, kept] : more) {
     const auto found = std::ranges::equal_range(held_, kept, {}, name_of);
     if (found.empty() || std::ranges::binary_search(held_, name, {}, name_of)) continue;
     check_name(name);
-    twins.emplace_back(found.front()).tensor.name = name;
+    tied.emplace_back(found.front()).tensor.name = name;
     omitted_[name] = kept;
   }
-  const auto first_twin = held_.insert(held_.end(), twins.begin(), twins.end());
-  std::ranges::inplace_merge(held_, first_twin, {}, name_of);
+  const auto first_tied = held_.insert(held_.end(), tied.begin(), tied.end());
+  std::ranges::inplace_merge(held_, first_tied, {}, name_of);
   if (const auto twice = std::ranges::adjacent_find(held_, {}, name_of); twice != held_.end())
     throw CorruptData(concat(path_, " holds tensor ", quote(name_of(*twice)), " twice"));
 
@@ -315,9 +315,9 @@ void CheckpointFiles::settle(const Omitted& more) {
   for (const Held& held : held_) schema_.push_back(held.tensor);
   check_limits(schema_);
   std::vector<size_t> kept = no_ties(schema_.size());
-  for (const auto& [name, twin] : omitted_) {
+  for (const auto& [name, partner] : omitted_) {
     const size_t t = *find_tensor(schema_, name);
-    kept[t] = find_tensor(schema_, twin).value_or(t);
+    kept[t] = find_tensor(schema_, partner).value_or(t);
   }
   ties_ = omitted_.empty() ? kept : common_ties(Ties(kept.size()), kept);
 }

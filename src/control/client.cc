@@ -149,7 +149,10 @@ class EngineClient::Impl {
 
     worker_request["prove"] = true;
     try {
-      const json proof = await(worker_request).front().at("proof");
+      const json reply = await(worker_request).front();
+      // A failed proof is an error on every rank, but only rank 0 lists what was proved.
+      if (!server_) return std::nullopt;
+      const json& proof = reply.at("proof");
       done.proof = {proof.at("proved"), proof.at("reloaded"), proof.at("unused")};
       return std::nullopt;
     } catch (const BaseMismatch& error) {
@@ -176,7 +179,8 @@ class EngineClient::Impl {
   /// Workers fetch and prove in the background, so this polls until every worker is ready.
   json await(const json& worker_request) {
     const auto deadline = deadline_after(options_.timeout);
-    for (Backoff backoff(Seconds(0.01), Seconds(0.1));; pause_for(backoff.next())) {
+    const Seconds longest_pause(server_ ? 0.1 : 0.005);
+    for (Backoff backoff(longest_pause / 10, longest_pause);; pause_for(backoff.next())) {
       json replies;
       try {
         replies = ask("fetch", worker_request);

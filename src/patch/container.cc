@@ -112,10 +112,10 @@ Patch open_patch(std::shared_ptr<const Blob> blob, std::string label) {
 
 Patch share_schema(const Patch& patch, const Patch& other) {
   const Index& own = patch.container().index();
-  const Index& outline = other.container().index().with_schema();
-  if (own.schema != outline.schema || own.ties != outline.ties) return patch;
+  const Index& shared = other.container().index().with_schema();
+  if (own.schema != shared.schema || own.ties != shared.ties) return patch;
   std::shared_ptr<const Index> like = other.container().index().like;
-  if (!like) like = {std::make_shared<Patch>(other), &outline};
+  if (!like) like = {std::make_shared<Patch>(other), &shared};
   return Patch(std::make_shared<Container>(patch.container(), std::move(like)));
 }
 

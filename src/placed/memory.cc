@@ -38,7 +38,7 @@ class PlacedMemory::Stager {
 
   Stager(const PlacedMemory& memory, const UpdateSource& update_source)
       : memory_(memory),
-        renewal_(update_source),
+        update_source_(update_source),
         reader_(update_source.source != nullptr ? update_source.source->reader() : nullptr) {
     if (update_source.chain != nullptr) replayer_.emplace(*update_source.chain);
   }
@@ -53,7 +53,7 @@ class PlacedMemory::Stager {
     ByteView fresh;
     if (reader_) {
       fresh = read_source(cell);
-    } else if (replayer_ && renewal_.chain->touches(cell)) {
+    } else if (replayer_ && update_source_.chain->touches(cell)) {
       const bool is_whole = pieces.size() == 1 && olds_.front().size() == cell.size;
       const ByteView old = is_whole ? olds_.front() : assemble(cell, pieces);
       const CellReplayer::Result result = replayer_->run(cell, old);
@@ -69,7 +69,7 @@ class PlacedMemory::Stager {
 
  private:
   ByteView read_source(const Cell& cell) {
-    const std::optional<size_t> t = renewal_.find_in_source(memory_.schema_[cell.tensor]);
+    const std::optional<size_t> t = update_source_.find_in_source(memory_.schema_[cell.tensor]);
     return t ? reader_->read({*t, cell.offset, cell.size}) : ByteView();
   }
 
@@ -97,7 +97,7 @@ class PlacedMemory::Stager {
   }
 
   const PlacedMemory& memory_;
-  UpdateSource renewal_;
+  UpdateSource update_source_;
   std::unique_ptr<Source::Reader> reader_;
   std::optional<CellReplayer> replayer_;
   std::vector<Buffer<uint8_t>> scratch_;

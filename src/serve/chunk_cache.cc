@@ -17,7 +17,7 @@ using key_names::kChunkBytes;
 constexpr size_t kMaxSmallEntries = 4096;
 // Bounds the upstream reads that no client waits for: prefetches, and reads that start while the
 // upstream is unavailable. Each read takes a thread.
-constexpr size_t kMaxSpareFlights = 64;
+constexpr size_t kMaxSpareReads = 64;
 
 bool may_change(const std::string& key) { return !key_names::number_of(key); }
 
@@ -41,10 +41,10 @@ std::string file_name_for(const Store& upstream, const ServerOptions& options) {
 
 }  // namespace
 
-ChunkCache::ChunkCache(Store& upstream, std::function<bool()> is_away, const ServerOptions& options,
-                       Metrics& metrics)
+ChunkCache::ChunkCache(Store& upstream, std::function<bool()> is_unavailable,
+                       const ServerOptions& options, Metrics& metrics)
     : upstream_(upstream),
-      is_away_(std::move(is_away)),
+      is_unavailable_(std::move(is_unavailable)),
       capacity_(options.cache_bytes),
       metrics_(metrics),
       file_(local_path(options.cache_folder), file_name_for(upstream, options)) {
@@ -105,7 +105,7 @@ ChunkCache::Chunk ChunkCache::store_chunk(const Name& name, Bytes bytes) {
   }
 }
 
-void ChunkCache::fly(const Name& name, bool past_caches, Flight& flight) {
+void ChunkCache::read_upstream(const Name& name, bool past_caches, UpstreamRead& upstream_read) {
   Chunk chunk;
   std::exception_ptr failure;
   try {
@@ -121,34 +121,37 @@ void ChunkCache::fly(const Name& name, bool past_caches, Flight& flight) {
   }
   const std::scoped_lock lock(mutex_);
   const bool is_in_memory = dynamic_cast<const Spool*>(chunk.get()) != nullptr;
-  if (!failure && (!is_in_memory || may_change(name.first))) insert({name, chunk, flight.started});
-  flight.chunk = std::move(chunk);
-  flight.failure = std::move(failure);
-  flight.has_landed = true;
-  flight.landed.notify_all();
-  flights_.erase(name);
+  if (!failure && (!is_in_memory || may_change(name.first)))
+    insert({name, chunk, upstream_read.started});
+  upstream_read.chunk = std::move(chunk);
+  upstream_read.failure = std::move(failure);
+  upstream_read.has_ended = true;
+  upstream_read.landed.notify_all();
+  upstream_reads_.erase(name);
 }
 
-std::shared_ptr<ChunkCache::Flight> ChunkCache::start_flight(const Name& name, bool past_caches) {
-  if (const auto found = flights_.find(name); found != flights_.end()) return found->second;
+std::shared_ptr<ChunkCache::UpstreamRead> ChunkCache::start_read(const Name& name,
+                                                                 bool past_caches) {
+  if (const auto found = upstream_reads_.find(name); found != upstream_reads_.end())
+    return found->second;
   tasks_.remove_if([](Task& task) { return task.wait(Seconds(0)); });
-  auto flight = std::make_shared<Flight>();
-  flight->started = now();
-  tasks_.emplace_back([=, this] { fly(name, past_caches, *flight); });
-  return flights_[name] = flight;
+  auto upstream_read = std::make_shared<UpstreamRead>();
+  upstream_read->started = now();
+  tasks_.emplace_back([=, this] { read_upstream(name, past_caches, *upstream_read); });
+  return upstream_reads_[name] = upstream_read;
 }
 
 /// Fetches the record of an object's version, and the catalog, ahead of any request. Workers that
 /// keep up need neither, but a worker that joins during an upstream outage needs both.
 void ChunkCache::prefetch_for(const std::string& key) {
-  if (!key.starts_with(key_names::kObjects) || flights_.size() > kMaxSpareFlights) return;
+  if (!key.starts_with(key_names::kObjects) || upstream_reads_.size() > kMaxSpareReads) return;
   const Name record = {key_names::numbered(key_names::kVersions, *key_names::number_of(key)), 0};
   if (const Entry* entry = find(record);
       entry == nullptr || !entry->chunk || is_in_doubt(record.first, entry->fetched))
-    start_flight(record, entry != nullptr);
+    start_read(record, entry != nullptr);
   const Name catalog = {key_names::kCatalogHead, 0};
   if (const Entry* entry = find(catalog); entry == nullptr || !is_recent(entry->fetched, now()))
-    start_flight(catalog, true);
+    start_read(catalog, true);
 }
 
 ChunkCache::Chunk ChunkCache::get(const std::string& key, uint64_t chunk, Moment asked,
@@ -162,24 +165,26 @@ ChunkCache::Chunk ChunkCache::get(const std::string& key, uint64_t chunk, Moment
     if (needs_new_copy || is_in_doubt(key, fetched)) return false;
     return (copy && !may_change(key)) || is_recent(fetched, asked);
   };
-  std::shared_ptr<Flight> flight;
+  std::shared_ptr<UpstreamRead> upstream_read;
   while (true) {
-    bool is_cut_off = is_away_();
+    bool is_cut_off = is_unavailable_();
     std::unique_lock lock(mutex_);
     const Entry* entry = find(name);
-    if (flight && flight->has_landed) {
-      if (!flight->failure && is_good(flight->chunk, flight->started)) return flight->chunk;
-      if (flight->failure && (entry == nullptr || !entry->chunk))
-        std::rethrow_exception(flight->failure);
-      is_cut_off = is_cut_off || flight->failure;
+    if (upstream_read && upstream_read->has_ended) {
+      if (!upstream_read->failure && is_good(upstream_read->chunk, upstream_read->started))
+        return upstream_read->chunk;
+      if (upstream_read->failure && (entry == nullptr || !entry->chunk))
+        std::rethrow_exception(upstream_read->failure);
+      is_cut_off = is_cut_off || upstream_read->failure;
     }
     if (entry != nullptr && is_good(entry->chunk, entry->fetched)) {
       ++metrics_.cache_hits;
       return entry->chunk;
     }
-    if (!is_cut_off || flights_.size() < kMaxSpareFlights) {
-      const bool is_first = entry == nullptr && chunk == 0 && !flights_.contains(name);
-      flight = start_flight(name, afresh || may_change(key) || (entry != nullptr && entry->chunk));
+    if (!is_cut_off || upstream_reads_.size() < kMaxSpareReads) {
+      const bool is_first = entry == nullptr && chunk == 0 && !upstream_reads_.contains(name);
+      upstream_read =
+          start_read(name, afresh || may_change(key) || (entry != nullptr && entry->chunk));
       if (is_first) prefetch_for(key);
     }
     if (is_cut_off) {
@@ -188,7 +193,7 @@ ChunkCache::Chunk ChunkCache::get(const std::string& key, uint64_t chunk, Moment
       throw Unavailable(upstream_.name() + " is unavailable");
     }
     wait_until(
-        flight->landed, lock, [&] { return flight->has_landed; },
+        upstream_read->landed, lock, [&] { return upstream_read->has_ended; },
         deadline_after(2 * kInterruptPeriod));
   }
 }

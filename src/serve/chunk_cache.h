@@ -26,8 +26,8 @@ class ChunkCache {
     double time = 0;
   };
 
-  /// `is_away` tells whether the upstream has been failing or silent for a while.
-  ChunkCache(Store& upstream, std::function<bool()> is_away, const ServerOptions& options,
+  /// `is_unavailable` tells whether the upstream has been failing or silent for a while.
+  ChunkCache(Store& upstream, std::function<bool()> is_unavailable, const ServerOptions& options,
              Metrics& metrics);
   ChunkCache(const ChunkCache&) = delete;
   ChunkCache& operator=(const ChunkCache&) = delete;
@@ -55,10 +55,10 @@ class ChunkCache {
   };
   /// One read of the upstream that is in flight. The read has its own thread, so that the requests
   /// which wait for it can give up.
-  struct Flight {
+  struct UpstreamRead {
     Moment started;
     std::condition_variable landed;
-    bool has_landed = false;
+    bool has_ended = false;
     Chunk chunk;
     std::exception_ptr failure;
   };
@@ -67,16 +67,16 @@ class ChunkCache {
   const Entry* find(const Name& name);
   /// Whether the store may have been rolled back or replaced since a copy of `key` was fetched.
   bool is_in_doubt(const std::string& key, Moment fetched) const;
-  std::shared_ptr<Flight> start_flight(const Name& name, bool past_caches);
+  std::shared_ptr<UpstreamRead> start_read(const Name& name, bool past_caches);
   void prefetch_for(const std::string& key);
   void insert(Entry entry);
   void evict(const Name& name);
 
-  void fly(const Name& name, bool past_caches, Flight& flight);
+  void read_upstream(const Name& name, bool past_caches, UpstreamRead& upstream_read);
   Chunk store_chunk(const Name& name, Bytes bytes);
 
   Store& upstream_;
-  const std::function<bool()> is_away_;
+  const std::function<bool()> is_unavailable_;
   const uint64_t capacity_;
   Metrics& metrics_;
   SlotFile file_;
@@ -88,7 +88,7 @@ class ChunkCache {
       changing_;  ///< The head, the catalog and the list of tags, which are never evicted.
   std::list<Entry> by_use_;
   std::map<Name, std::list<Entry>::iterator> by_name_;
-  std::map<Name, std::shared_ptr<Flight>> flights_;
+  std::map<Name, std::shared_ptr<UpstreamRead>> upstream_reads_;
   std::list<Task> tasks_;
 };
 

@@ -51,12 +51,12 @@ ServerReply FleetHandler::take_reports(const ServerRequest& request) {
   }};
 }
 
-bool FleetHandler::is_upstream_away() {
+bool FleetHandler::is_upstream_unavailable() {
   return !context_.store().is_local() && !watcher_.is_store_up();
 }
 
 bool FleetHandler::read_briefly(const std::function<void()>& read) {
-  if (is_upstream_away()) return false;
+  if (is_upstream_unavailable()) return false;
   try {
     const InterruptScope scope([outer = interrupt_check(), deadline = deadline_after(Seconds(5))] {
       if (outer) outer();
@@ -114,8 +114,8 @@ ServerReply FleetHandler::serve_page() {
   }
   status.workers = workers_on(everyone(), newest, true);
   const std::string_view notice =
-      is_upstream_away() ? "The store is not answering, so this may be out of date."
-      : newest           ? ""
+      is_upstream_unavailable() ? "The store is not answering, so this may be out of date."
+      : newest                  ? ""
       : watcher_.last() ? "This server cannot read the stream, as when it is encrypted. Lags count "
                           "from the furthest worker."
                         : "Nothing has been published.";

@@ -26,7 +26,7 @@ class FleetHandler {
   /// The stream's newest record. Empty if there is no head, or if the head is encrypted or
   /// unreadable.
   std::optional<Record> head();
-  bool is_upstream_away();
+  bool is_upstream_unavailable();
   /// Runs `read`, and returns whether it finished. Gives up if the store fails, or takes longer
   /// than somebody would wait for a page.
   bool read_briefly(const std::function<void()>& read);

@@ -79,7 +79,8 @@ std::optional<Bytes> HeadWatcher::last() {
 }
 
 bool HeadWatcher::is_store_up() {
-  return has_answered_ && store_.time_away() < MonitoredStore::kBriefOutage && !store_.refusal();
+  return has_answered_ && store_.time_unavailable() < MonitoredStore::kBriefOutage &&
+         !store_.refusal();
 }
 
 HeadWatcher::Head HeadWatcher::wait(const std::string& known, Seconds timeout) {
@@ -92,9 +93,9 @@ HeadWatcher::Head HeadWatcher::wait(const std::string& known, Seconds timeout) {
     // A head that an earlier relay left in the cache may belong to another run. So that head is
     // served only if the upstream is unavailable, and not if the upstream is merely slow.
     lock.unlock();
-    const bool is_away = store_.time_away() > Seconds(0);
+    const bool is_unavailable = store_.time_unavailable() > Seconds(0);
     lock.lock();
-    if (std::optional<Bytes> kept = cache_->kept_head(); kept && is_away && !head_)
+    if (std::optional<Bytes> kept = cache_->kept_head(); kept && is_unavailable && !head_)
       head_ = head_of(std::move(kept));
   }
   changed_.wait_until(lock, deadline_after(timeout),

@@ -19,6 +19,7 @@ constexpr Seconds kHandshakeTimeout{15};
 // A client on a bad network may accept no bytes of a reply for this many seconds, and still
 // recover.
 constexpr unsigned kLongestStall = 90;
+constexpr size_t kSlowestBodyRate = 4096;  // In bytes per second.
 
 union Address {
   sockaddr any;
@@ -71,7 +72,7 @@ struct Listener::Connection {
                                const char* method, const char* /*version*/, const char* piece,
                                size_t* size, void** /*request_state*/) try {
     Connection& self = of(handle);
-    self.waiting_since = Clock::time_point::max();
+    const Clock::time_point owed_since = self.waiting_since.exchange(Clock::time_point::max());
     self.is_in_handshake = false;
     const bool is_head = !self.reply;
     ServerReply& reply = is_head ? self.reply.emplace() : *self.reply;
@@ -84,10 +85,13 @@ struct Listener::Connection {
       if (reply.after_body) reply = reply.after_body(std::exchange(self.request_body, {}));
       reply.closes_connection |= closes;
       return self.send(handle, reply);
-    } else if (reply.after_body) {
-      self.request_body.insert(self.request_body.end(), piece, piece + std::exchange(*size, 0));
     } else {
-      return MHD_NO;
+      if (reply.after_body) self.request_body.insert(self.request_body.end(), piece, piece + *size);
+      // Each piece buys time by its size, so a body that only trickles in is cut off.
+      const auto earned =
+          std::chrono::microseconds(std::exchange(*size, 0) * 1'000'000 / kSlowestBodyRate);
+      self.waiting_since = std::min<Clock::time_point>(Clock::now(), owed_since + earned);
+      return MHD_YES;
     }
     self.waiting_since = Clock::now();
     return MHD_YES;

@@ -62,8 +62,10 @@ class Server::Impl {
  private:
   std::unique_ptr<ChunkCache> open_cache() {
     if (store_.is_local()) return nullptr;
-    const auto is_away = [this] { return store_.time_away() >= MonitoredStore::kBriefOutage; };
-    return std::make_unique<ChunkCache>(store_, is_away, options_, metrics_);
+    const auto is_unavailable = [this] {
+      return store_.time_unavailable() >= MonitoredStore::kBriefOutage;
+    };
+    return std::make_unique<ChunkCache>(store_, is_unavailable, options_, metrics_);
   }
 
   /// Runs `work`, which reads the store. Stopping the server interrupts the work. Any failure but
@@ -105,7 +107,7 @@ class Server::Impl {
       reply = with_store([&] { return route(request, key, is_report); });
     } catch (const Unavailable&) {
       reply = ServerReply::of_text(404, "not in the cache, and the store is not answering\n",
-                                   {{kAwayHeader, "1"}});
+                                   {{kUnavailableHeader, "1"}});
     } catch (const std::exception&) {
       // The cause may name paths and buckets, which are not the client's business.
       reply = ServerReply::refusal(502, "the store behind this server failed\n");

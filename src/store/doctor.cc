@@ -14,12 +14,12 @@ namespace {
 constexpr std::string_view kFolder = "probes";
 
 /// A fresh key, which is removed afterwards if the store allows.
-class Probe {
+class StoreCheck {
  public:
-  explicit Probe(Store& store) : store_(store) {}
-  Probe(const Probe&) = delete;
-  Probe& operator=(const Probe&) = delete;
-  ~Probe() {
+  explicit StoreCheck(Store& store) : store_(store) {}
+  StoreCheck(const StoreCheck&) = delete;
+  StoreCheck& operator=(const StoreCheck&) = delete;
+  ~StoreCheck() {
     try {
       if (written) store_.remove(key);
     } catch (...) {  // NOLINT(bugprone-empty-catch): a few stray bytes harm nobody.
@@ -40,7 +40,7 @@ void require(bool holds, const std::string& otherwise) {
 void race_creates(Store& store) {
   constexpr unsigned kRacers = 4;
   for (int round = 0; round < 3; ++round) {
-    Probe probe(store);
+    StoreCheck probe(store);
     probe.written = true;
     std::atomic<unsigned> winners = 0;
     parallel_for(kRacers, kRacers, [&](size_t racer, unsigned /*worker*/) {
@@ -55,7 +55,7 @@ void race_creates(Store& store) {
 }  // namespace
 
 bool refuses_second_create(Store& store) {
-  Probe probe(store);
+  StoreCheck probe(store);
   probe.written = store.create(probe.key, BlobView(as_bytes("first")));
   return probe.written && !store.create(probe.key, BlobView(as_bytes("second")));
 }
@@ -73,7 +73,7 @@ std::vector<Check> doctor(Store& store, bool read_only) {
     }
     return checks.back().passed;
   };
-  Probe probe(store);
+  StoreCheck probe(store);
   const bool readable = check("read", [&] {
     // The head is read, since even a server that hides whether other keys exist shows the head.
     const bool has_head = store.get(kHeadKey, {.length = 1}).has_value();

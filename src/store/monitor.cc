@@ -27,7 +27,7 @@ class MonitoredStore::Call {
         outer_(std::exchange(current_call, this)),
         scope_([this, outer = interrupt_check()] {
           if (outer) outer();
-          store_.time_away();
+          store_.time_unavailable();
         }) {
     if (!bytes_to_read) return;
     const std::scoped_lock lock(store_.mutex_);
@@ -173,7 +173,7 @@ unsigned MonitoredStore::connections_for(uint64_t count) const {
   return least_duration_ > kNear ? kConnections : std::min<uint64_t>(kConnections, 1 + count / 8);
 }
 
-Seconds MonitoredStore::time_away() {
+Seconds MonitoredStore::time_unavailable() {
   std::unique_lock lock(mutex_);
   const auto now = Clock::now();
   Clock::time_point since = failing_since_.value_or(now);
@@ -200,7 +200,7 @@ void MonitoredStore::note_failure(const std::string& cause) {
 }
 
 bool MonitoredStore::report_outage() {
-  if (time_away() <= Seconds(0)) return false;
+  if (time_unavailable() <= Seconds(0)) return false;
   outages_.report(describe_outage() + "; trying again");
   return true;
 }

@@ -55,7 +55,7 @@ class MonitoredStore final : public Store {
 
   /// How long the store has been failing or silent; zero if it answers. Logs the outage once it has
   /// lasted kBriefOutage.
-  Seconds time_away();
+  Seconds time_unavailable();
   /// Records a failure, for a caller that will retry by itself.
   void note_failure(const std::string& cause);
   /// Logs any outage now, however brief, and returns whether there is one.

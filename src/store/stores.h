@@ -17,7 +17,7 @@ struct Unavailable : NotFound {
   Seconds timeout;  ///< How long it is worth asking again.
 };
 /// With a 404, this header means Unavailable.
-inline constexpr const char* kAwayHeader = "weightpulse-upstream-away";
+inline constexpr const char* kUnavailableHeader = "weightpulse-upstream-away";
 
 /// The only key that anyone with read access to a store can always read.
 inline constexpr const char* kHeadKey = "head";

@@ -226,3 +226,18 @@ def test_folders_keys_merge_and_prune_from_python(tmp_path):
     info = wp.verify(url, **reader)
     assert (len(info.versions), info.is_signed, info.is_encrypted) == (1, True, True)
     assert wp.sync(url, tmp_path / "fresh", **reader).from_anchor
+
+
+def test_a_tensor_that_leaves_the_dict_during_a_publish_stays_alive(tmp_path):
+    weights, is_armed = {"w": torch.ones(16 << 20)}, []
+    expected = wp.digest(weights)
+
+    def replace_it(*_):
+        if is_armed:
+            weights["w"] = torch.zeros(1)
+
+    publisher = wp.Publisher(tmp_path, progress=replace_it, threads=1)
+    for step in range(2):
+        publisher.publish(weights, step)
+    is_armed.append(True)
+    assert (publisher.publish(weights, 2).digest, len(weights["w"])) == (expected, 1)

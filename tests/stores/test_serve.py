@@ -129,10 +129,15 @@ def test_clients_that_fall_silent_do_not_hold_the_threads(said, small_server):
         assert start_get(stack.enter_context(speak(connect())), "/health").status == 200
 
 
-def test_a_request_that_trickles_in_is_cut_off(small_server):
+@pytest.mark.parametrize(
+    "start",
+    [b"GET /head HTTP/1.1\r\nLong: ", b"PUT /workers/w HTTP/1.1\r\nContent-Length: 9999\r\n\r\n"],
+    ids=["head", "body"],
+)
+def test_a_request_that_trickles_in_is_cut_off(start, small_server):
     port, speak = small_server
     with speak(socket.create_connection(("127.0.0.1", port), timeout=30)) as client:
-        client.sendall(b"GET /head HTTP/1.1\r\nLong: ")
+        client.sendall(start)
 
         def is_cut_off():
             try:

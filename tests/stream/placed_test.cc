@@ -56,6 +56,23 @@ TEST(Placed, FindsAndRepairsDamageOnAnyRankWithOrWithoutNews) {
   }
 }
 
+TEST(Placed, WritesNothingOverAVersionThatSomethingElseHasLoaded) {
+  for (const Codec codec : {Codec::kRelative, Codec::kAbsolute}) {
+    for (const size_t period : {3, 200, 1'000'000}) {
+      PlacedRun run(1, codec);
+      run.add_layer();
+      run.publish();
+      run.follow();
+      run.step(period);
+      BoxedModel loaded = *run.ranks[0];
+      loaded.start_from(run.model);
+      for (size_t box = 0; box < loaded.boxes.size(); ++box)
+        std::ranges::copy(loaded.boxes[box].bytes, run.ranks[0]->boxes[box].bytes.begin());
+      EXPECT_THAT(run.follow(), testing::HasSubstr("repaired"));
+    }
+  }
+}
+
 TEST(Placed, DoesNotLetEqualDamageToReplicasCancelOut) {
   PlacedRun run(3, Codec::kAbsolute);
   run.add_layer();

@@ -16,7 +16,7 @@ from weightpulse._tensors.decoded import positions_and_values, torch_dtype_and_s
 from weightpulse._tensors.order import natural_key
 from weightpulse._tensors.placements import Placement, PlacementSpec
 from weightpulse._tracing.loading import Trace, trace
-from weightpulse._tracing.state import Addresses, AttributeBackup, storages_under
+from weightpulse._tracing.state import AttributeBackup, CapturedTensors, storages_under
 
 Listed = list[dict[str, Any]]
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -168,7 +168,7 @@ class TracedModel(PlacedModel):
             for layer, method in self.post_processors()
             if not storages_under(layer).isdisjoint(found.written)
         ]
-        self._captured = Addresses(self.module) if self.has_graphs else None
+        self._captured = CapturedTensors(self.module) if self.has_graphs else None
         placed = super().place(tensors, started_from)
         return _Placements(placed.boxes, placed.unused, True, [*found.computed], [*rearranged])
 

@@ -135,6 +135,8 @@ def plan_step(weights: Model | Pairs, earlier: Plan, *, anchor: bool = False) ->
         if plan.is_first or _quantizer_key(plan) != _quantizer_key(earlier):
             plan = replace(plan, quantizer=_quantizer_for(plan, weights))
     elif not (anchor or settings.transform):
+        if type(tensors) in (dict, OrderedDict):
+            tensors = dict(tensors)  # This keeps them alive, even if the caller's dict changes.
         plan = replace(plan, memory_key=_memory_key(module, tensors))
     return plan, tensors
 
@@ -151,7 +153,7 @@ def _sparing_float32(cast: _core.Cast, model: Any) -> _core.Cast:
 def _memory_key(module: ModulePlan | None, tensors: Any) -> object:
     if module:
         return (module.places, module.layout) if module.is_in_place else None
-    places = type(tensors) in (dict, OrderedDict) and places_of(list(tensors.values()))
+    places = type(tensors) is dict and places_of(list(tensors.values()))
     return (list(tensors), places) if places else None
 
 

@@ -56,14 +56,16 @@ class Steps:
             nonlocal unread
             step, options = label()
             plan, tensors = plan_step(given, self._plan, anchor=anchor)
-            self._adopt(plan)
             described, self._described = self._described, None
             if described and described.memory_key != plan.memory_key:
                 described = None
             weights = None if described else self._open(plan, tensors)
             if isinstance(weights, Iterator):
                 unread = weights
-            mode = max(self._ranks.exchange(bytes([self._mode_for(plan, weights)])))[0]
+            needs = self._ranks.exchange(bytes([self._mode_for(plan, weights), plan.is_first]))
+            mode, is_first = map(max, zip(*needs, strict=True))
+            plan = replace(plan, is_first=bool(is_first))
+            self._adopt(plan)
             if described and mode == _Mode.UNMOVED:
                 self._described = described
                 described.borrowed.join_streams()

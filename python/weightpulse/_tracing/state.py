@@ -57,7 +57,7 @@ class AttributeBackup:
         return added
 
 
-class Addresses:
+class CapturedTensors:
     """The attributes that hold a model's tensors, whose memory a captured graph goes on reading."""
 
     def __init__(self, module: torch.nn.Module) -> None:

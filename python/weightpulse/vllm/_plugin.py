@@ -107,4 +107,8 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
 
 
 def _arguments(info: InitInfo) -> tuple[_core.VersionSelector, bool, bytes]:
-    return _core.VersionSelector(sequence=info.sequence), info.complete, bytes.fromhex(info.digest)
+    try:
+        digest = bytes.fromhex(info.digest)
+    except (TypeError, ValueError):
+        raise InvalidArgument(f"{info.digest!r} is no digest") from None
+    return _core.VersionSelector(sequence=info.sequence), bool(info.complete), digest

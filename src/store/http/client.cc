@@ -19,7 +19,7 @@ namespace {
 constexpr Seconds kFirstStall{10};
 constexpr Seconds kShortestTry{0.2};
 
-bool will_pass(long status) {
+bool is_transient(long status) {
   return status == 408 || status == 429 || (status >= 500 && status != 501 && status != 505);
 }
 
@@ -67,7 +67,7 @@ void HttpClient::give_back(std::unique_ptr<Connection> connection) {
 }
 
 HttpResponse HttpClient::send(HttpRequest request, const Policy& policy) {
-  Patience patience(timeout_, request.wait);
+  RetryBudget budget(timeout_, request.wait);
   Backoff backoff(Seconds(0.05), Seconds(3));
   Seconds stall = std::min(kFirstStall, timeout_ / 3);
   Bytes content;
@@ -82,28 +82,28 @@ HttpResponse HttpClient::send(HttpRequest request, const Policy& policy) {
     std::unique_ptr<Connection> connection = borrow();
     if (request.wait > Seconds(0)) expect_silence(request.wait);
     Outcome outcome = connection->perform(
-        request, headers, {ca_file_, policy.follow_redirects, stall}, patience, content, response);
+        request, headers, {ca_file_, policy.follow_redirects, stall}, budget, content, response);
     if (outcome.kind == Outcome::kAnswered) {
       give_back(std::move(connection));
       // A range that starts at the end of an object is empty, not wrong.
       if (response.status == 416) response.status = 206;
       if (is_success(response)) response.body = std::exchange(content, {});
       std::optional<std::string> why = policy.retry ? policy.retry(response) : std::nullopt;
-      if (policy.once || (!why && !will_pass(response.status))) return response;
+      if (policy.once || (!why && !is_transient(response.status))) return response;
       outcome.why = why.value_or(concat("the server answered ", response.status));
     }
-    if (!policy.once && outcome.kind != Outcome::kHopeless) note_retry(outcome.why);
-    if (policy.once || outcome.kind == Outcome::kHopeless || patience.left() < kShortestTry) {
+    if (!policy.once && outcome.kind != Outcome::kPermanent) note_retry(outcome.why);
+    if (policy.once || outcome.kind == Outcome::kPermanent || budget.left() < kShortestTry) {
       throw StoreError(concat(request.method, " ", public_part(request.url), " failed",
                               tries > 1 ? concat(" ", tries, " times") : "", ": ", outcome.why));
     }
     // Only the first try is a long poll, so a server that is gone shows within the timeout.
     if (std::exchange(request.wait, Seconds(0)) > Seconds(0))
-      patience = Patience(timeout_, request.wait);
+      budget = RetryBudget(timeout_, request.wait);
     // A slow network may only be draining its buffers, so the next try allows a longer silence.
     if (outcome.kind == Outcome::kStalled) stall *= 1.5;
     if (content.size() > held && request.range.immutable) backoff.reset();
-    pause_for(std::min(backoff.next(), patience.left() / 2));
+    pause_for(std::min(backoff.next(), budget.left() / 2));
   }
 }
 

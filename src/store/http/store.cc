@@ -105,7 +105,7 @@ class HttpStore final : public Store {
   std::optional<Bytes> content_of(const std::string& key, HttpResponse response) const {
     if (is_success(response)) return std::move(response.body);
     const std::string request = concat("GET ", name(), "/", key, ": ");
-    if (response.status == 404 && response.headers.contains(kAwayHeader))
+    if (response.status == 404 && response.headers.contains(kUnavailableHeader))
       throw Unavailable(request + "the relay lacks it, and its upstream is unavailable", timeout_);
     if (response.status == 404 || response.status == 410) return std::nullopt;
     const bool denied = response.status == 401 || response.status == 403;

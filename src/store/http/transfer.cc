@@ -135,7 +135,7 @@ HttpClient::Connection::~Connection() {
   curl_multi_cleanup(multi_);
 }
 
-Outcome HttpClient::Connection::drive(Seconds stall, Patience& patience, uint64_t held) {
+Outcome HttpClient::Connection::drive(Seconds stall, RetryBudget& patience, uint64_t held) {
   curl_off_t moved = 0;
   const auto started = Clock::now();
   auto silent_until = deadline_after(stall);
@@ -166,11 +166,11 @@ Outcome HttpClient::Connection::drive(Seconds stall, Patience& patience, uint64_
   const CURLMsg* message = curl_multi_info_read(multi_, &queued);
   const CURLcode code = message != nullptr ? message->data.result : CURLE_FAILED_INIT;
   if (code == CURLE_OK) return {};
-  return {is_hopeless(code) ? Outcome::kHopeless : Outcome::kBroken, curl_easy_strerror(code)};
+  return {is_hopeless(code) ? Outcome::kPermanent : Outcome::kBroken, curl_easy_strerror(code)};
 }
 
 Outcome HttpClient::Connection::perform(const HttpRequest& request, const Headers& headers,
-                                        const Settings& settings, Patience& patience,
+                                        const Settings& settings, RetryBudget& patience,
                                         Bytes& content, HttpResponse& response) {
   const bool is_get = request.method == "GET";
   // Empty values stop libcurl from adding its own Expect and Content-Type headers.

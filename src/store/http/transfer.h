@@ -10,9 +10,9 @@ namespace weightpulse {
 
 /// The deadline of one request across its tries. Only getting further than every earlier try counts
 /// as progress, so a transfer that keeps starting over still runs out of time.
-class Patience {
+class RetryBudget {
  public:
-  Patience(Seconds timeout, Seconds wait)
+  RetryBudget(Seconds timeout, Seconds wait)
       : timeout_(timeout), deadline_(deadline_after(timeout + wait)) {}
 
   void reached(uint64_t bytes) {
@@ -36,7 +36,7 @@ class Patience {
 
 /// How one try ended.
 struct Outcome {
-  enum Kind : uint8_t { kAnswered, kBroken, kStalled, kHopeless };
+  enum Kind : uint8_t { kAnswered, kBroken, kStalled, kPermanent };
   Kind kind = kAnswered;
   std::string why = {};
 };
@@ -58,10 +58,10 @@ class HttpClient::Connection {
   /// Makes one try, asking only for the part of the range that `content` lacks. Bytes of the range
   /// are appended to `content`, even if the try breaks. The body of an error goes to `response`.
   Outcome perform(const HttpRequest& request, const Headers& headers, const Settings& settings,
-                  Patience& patience, Bytes& content, HttpResponse& response);
+                  RetryBudget& patience, Bytes& content, HttpResponse& response);
 
  private:
-  Outcome drive(Seconds stall, Patience& patience, uint64_t held);
+  Outcome drive(Seconds stall, RetryBudget& patience, uint64_t held);
 
   CURL* easy_;
   CURLM* multi_;

@@ -32,7 +32,7 @@ WorkerStatus read_worker(WireReader& in) {
 std::vector<WorkerStatus> Writer::workers() {
   std::vector<WorkerStatus> workers;
   call([&] {
-    run_with_keepalive(*group_, size_, [&] {
+    run_with_keepalive(*group_, rank_count_, [&] {
       if (report_checker_) workers = report_checker_->workers();
     });
     const std::vector<Bytes> all = exchange_written(*group_, [&](WireWriter& out) {
@@ -61,7 +61,7 @@ bool Writer::wait_for(uint64_t sequence, std::optional<uint64_t> workers, Second
   Verdict verdict = Verdict::kWaiting;
   while (verdict == Verdict::kWaiting) {
     // A lone writer waits outside `call`, so that another thread can publish meanwhile.
-    if (watcher && size_ == 1) watcher->wait(kGroupPoll);
+    if (watcher && rank_count_ == 1) watcher->wait(kGroupPoll);
     call([&] {
       if (sequence == 0) throw InvalidArgument("sequence numbers start at 1");
       if (!(timeout >= Seconds(0))) throw InvalidArgument("the timeout must be 0 s or more");
@@ -70,7 +70,7 @@ bool Writer::wait_for(uint64_t sequence, std::optional<uint64_t> workers, Second
                                      " workers, since the limit on reports is ", kMaxWorkers));
       }
       if (report_checker_ && !watcher) watcher.emplace([&] { own = watch(); });
-      if (watcher && size_ > 1) watcher->wait(kGroupPoll);
+      if (watcher && rank_count_ > 1) watcher->wait(kGroupPoll);
       if (watcher && watcher->failure()) std::rethrow_exception(watcher->failure());
       throw_failed_upload();
       const bool is_late = Clock::now() - deadline > kLastLook;

@@ -48,16 +48,16 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
   group_->together([&] {
     context_.emplace(std::move(store), options_.stream);
     background_ = options_.background.value_or(!context_->store().is_local());
-    size_ = agree(*group_, "codec, secret, check_replicas, background or coalescing setting",
-                  [&](WireWriter& out) {
-                    out.fixed(background_);
-                    out.fixed(backlog_);
-                    out.fixed(options_.codec);
-                    out.fixed(options_.check_replicas);
-                    if (context_->keyring().encrypts())
-                      out.fixed(sha256(context_->keyring().derive("ranks", {})));
-                  });
-    run_with_keepalive(*group_, size_, [&] {
+    rank_count_ = agree(*group_, "codec, secret, check_replicas, background or coalescing setting",
+                        [&](WireWriter& out) {
+                          out.fixed(background_);
+                          out.fixed(backlog_);
+                          out.fixed(options_.codec);
+                          out.fixed(options_.check_replicas);
+                          if (context_->keyring().encrypts())
+                            out.fixed(sha256(context_->keyring().derive("ranks", {})));
+                        });
+    run_with_keepalive(*group_, rank_count_, [&] {
       if (group_->rank() == 0) committer_.emplace(*context_, options_);
     });
     if (committer_) report_checker_.emplace(*context_, committer_->id());
@@ -94,7 +94,7 @@ Writer::~Writer() {
 
 void Writer::find_tensors() {
   Buffer<uint8_t> listed;
-  run_with_keepalive(*group_, size_, [&] {
+  run_with_keepalive(*group_, rank_count_, [&] {
     try {
       if (committer_ && committer_->head())
         listed = read_attachment(*context_, committer_->head()->tensors);
@@ -194,7 +194,7 @@ ReplicaCheck Writer::replica_check() const {
 }
 
 void Writer::check_replicas(const Share& share, const ShardPlan& plan) {
-  if (size_ == 1) return;
+  if (rank_count_ == 1) return;
   ReplicaCheck replicas = replica_check();
   replicas.add(share, plan);
   replicas.finish(*group_, plan.schema);
@@ -295,7 +295,7 @@ std::vector<Writer::RankStatus> Writer::exchange_status() {
   for (const Bytes& message : exchange_written(*group_, [&](WireWriter& out) { own.write(out); }))
     all.push_back(RankStatus::read(message));
   queue_->confirm(all.front().queue.committed);
-  if (size_ == 1) return all;
+  if (rank_count_ == 1) return all;
   const auto others = std::span(all).subspan(1);
   if (std::ranges::none_of(others, &RankStatus::has_maintenance)) maintenance_->note_others_ended();
   if (std::ranges::all_of(others, [&](const RankStatus& other) {
@@ -373,7 +373,7 @@ void Writer::recover() {
 
 /// Finds out what was really committed, and tells every rank.
 std::optional<Record> Writer::refresh() {
-  run_with_keepalive(*group_, size_, [&] {
+  run_with_keepalive(*group_, rank_count_, [&] {
     if (committer_) committer_->refresh();
   });
   const Bytes json =
@@ -405,7 +405,7 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
     std::shared_ptr<Job> job;
     const std::optional<std::string> fault = tolerate(*group_, is_bad_data, [&] {
       ShardPlan plan = plan_after(baseline_->plan());
-      run_with_keepalive(*group_, size_, [&] {
+      run_with_keepalive(*group_, rank_count_, [&] {
         if (committer_) committer_->check_schema(plan.schema);
       });
       baseline_->resume(*context_, *group_, std::move(plan), share, *head);
@@ -520,9 +520,9 @@ void Writer::upload(Job& job) {
   job.edits() = {};
   if (backlog_ == Backlog::kCoalesce && !queue_->status().has_waiting) note_caught_up();
   const Committer::Due due = maintenance_->is_idle() ? committer_->due() : Committer::Due::kNothing;
-  anchor_due_ = due == Committer::Due::kAnchor && size_ > 1;
+  anchor_due_ = due == Committer::Due::kAnchor && rank_count_ > 1;
   if (due == Committer::Due::kPrune) maintenance_->start(committer(), nullptr);
-  if (Group alone; due == Committer::Due::kAnchor && size_ == 1) start_anchor(alone);
+  if (Group alone; due == Committer::Due::kAnchor && rank_count_ == 1) start_anchor(alone);
   baseline_->bound_frozen();
 }
 

@@ -107,7 +107,7 @@ class Writer {
   Job::Label label(uint64_t sequence, int64_t step, bool is_anchor) const;
 
   /// Several ranks upload on threads even in the foreground, so that keepalive exchanges can go on.
-  bool is_on_threads() const { return background_ || size_ > 1; }
+  bool is_on_threads() const { return background_ || rank_count_ > 1; }
   void advance(Job& job);
   void upload(Job& job);
   void start_anchor(Group& group);
@@ -119,7 +119,7 @@ class Writer {
   const Backlog backlog_;
   const int process_ = ::getpid();
   const std::shared_ptr<Group> group_;
-  size_t size_ = 0;
+  size_t rank_count_ = 0;
   bool background_ = false;
   Mutex calls_;
   std::optional<StreamContext> context_;

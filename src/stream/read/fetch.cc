@@ -30,10 +30,10 @@ class Reader::Fetch {
     const auto fetch = [&] {
       const InterruptScope scope([&, outer = interrupt_check()] {
         if (outer) outer();
-        const bool is_away = may_give_up && context_.store().time_away() >= patience_;
+        const bool is_unavailable = may_give_up && context_.store().time_unavailable() >= patience_;
         // Another thread is already waiting for a new version, and will be the one to get it.
         const bool is_second = !lock && is_poll_ && reader_.is_awaiting_news_;
-        if ((is_away || is_second) && Clock::now() >= deadline) throw GaveUp();
+        if ((is_unavailable || is_second) && Clock::now() >= deadline) throw GaveUp();
       });
       agree_on_request();
       lock = reader_.fetching_.acquire();
@@ -216,6 +216,7 @@ class Reader::Fetch {
   Group& group_;
   size_t ranks_ = 1;
   Repairs& repairs_;
+  bool has_noted_repair_ = false;
 };
 
 /// One try at start-up, catch-up or repair. The attempt first assumes that the weights hold the
@@ -253,13 +254,18 @@ class Reader::Attempt {
     std::optional<Synced> synced;
     std::string mismatch;
     if (believed && believed->digest != wanted.digest && holder_.is_trusted()) {
-      try {
-        synced = go_from(believed->digest, wanted);
-      } catch (const WrongBase& error) {
-        mismatch = error.finding;
-      } catch (const BaseMismatch& error) {
-        mismatch = error.what();
-      }
+      const auto accept_mismatch = [&](bool failed_here) {
+        synced.reset();
+        try {
+          if (failed_here) throw;
+        } catch (const WrongBase& error) {
+          mismatch = error.finding;
+        } catch (const BaseMismatch& error) {
+          mismatch = error.what();
+        }
+      };
+      try_together(
+          fetch_.group_, [&] { synced = go_from(believed->digest, wanted); }, accept_mismatch);
     }
     const std::optional<Digest> held = synced ? std::nullopt : measure(believed);
     std::string damage = holder_.describe_damage();
@@ -285,6 +291,8 @@ class Reader::Attempt {
   }
 
   void note_repair(const std::optional<Version>& believed, const std::string& damage) {
+    // A fetch that has to try again finds the same damage again.
+    if (std::exchange(fetch_.has_noted_repair_, true)) return;
     const std::string version =
         believed ? concat("version ", believed->sequence, " (step ", believed->step, ")")
                  : "the last version";

@@ -16,7 +16,7 @@ void repeat_forever(const StreamContext& context, const std::function<void(Secon
     try {
       check_interrupt();
       round(wait);
-      if (context.store().time_away() <= Seconds(0))
+      if (context.store().time_unavailable() <= Seconds(0))
         log.clear(concat("following ", context.store().name(), " works again"));
       backoff.reset();
       wait = kRound;

@@ -45,7 +45,7 @@ std::optional<EngineUpdate> EngineSubscriber::fetch(Seconds timeout, const Versi
   EngineUpdate::State& state = *update.state_;
   state.subscriber = impl_;
   state.wants = impl_->wants;
-  const HeldOutline held = [this](const std::optional<Version>& committed) {
+  const HeldManifest held = [this](const std::optional<Version>& committed) {
     const std::scoped_lock lock(impl_->mutex);
     return committed ? impl_->written : nullptr;
   };

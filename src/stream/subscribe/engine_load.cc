@@ -8,7 +8,7 @@ namespace {
 
 class DirectHolder final : public Holder {
  public:
-  DirectHolder(const StreamContext& context, EngineLoad& load, HeldOutline held)
+  DirectHolder(const StreamContext& context, EngineLoad& load, HeldManifest held)
       : context_(context), load_(load), held_(std::move(held)) {}
 
   void attach(const Record& wanted, const std::optional<Version>& committed) override {
@@ -49,13 +49,13 @@ class DirectHolder final : public Holder {
 
   const StreamContext& context_;
   EngineLoad& load_;
-  HeldOutline held_;
+  HeldManifest held_;
 };
 
 }  // namespace
 
 std::unique_ptr<Holder> direct_holder(const StreamContext& context, EngineLoad& load,
-                                      HeldOutline held) {
+                                      HeldManifest held) {
   return std::make_unique<DirectHolder>(context, load, std::move(held));
 }
 

@@ -46,11 +46,11 @@ struct EngineLoad {
 };
 
 /// Returns the manifest of what the engine holds, given the version that was last committed.
-using HeldOutline =
+using HeldManifest =
     std::function<std::shared_ptr<const VersionManifest>(const std::optional<Version>&)>;
 
 /// The holder for an engine that takes absolute patches straight from the stream. It fills `load`.
 std::unique_ptr<Holder> direct_holder(const StreamContext& context, EngineLoad& load,
-                                      HeldOutline held);
+                                      HeldManifest held);
 
 }  // namespace weightpulse

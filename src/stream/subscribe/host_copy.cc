@@ -70,7 +70,7 @@ bool is_sparse(const std::vector<Patch>& patches) {
 
 class HostCopyHolder final : public FolderHolder {
  public:
-  HostCopyHolder(SyncedFolder& folder, EngineLoad& load, HeldOutline held, fs::path seed)
+  HostCopyHolder(SyncedFolder& folder, EngineLoad& load, HeldManifest held, fs::path seed)
       : FolderHolder(folder), load_(load), held_(std::move(held)), seed_(std::move(seed)) {}
 
   void attach(const Record& wanted, const std::optional<Version>& committed) override {
@@ -142,14 +142,14 @@ class HostCopyHolder final : public FolderHolder {
   }
 
   EngineLoad& load_;
-  HeldOutline held_;
+  HeldManifest held_;
   fs::path seed_;
   std::optional<Patch> left_for_us_;
 };
 
 }  // namespace
 
-std::unique_ptr<Holder> host_copy_holder(SyncedFolder& folder, EngineLoad& load, HeldOutline held,
+std::unique_ptr<Holder> host_copy_holder(SyncedFolder& folder, EngineLoad& load, HeldManifest held,
                                          fs::path seed) {
   return std::make_unique<HostCopyHolder>(folder, load, std::move(held), std::move(seed));
 }

@@ -80,6 +80,9 @@ PlacedHolder::Plan PlacedHolder::plan_after_measuring() const {
 }
 
 std::optional<Digest> PlacedHolder::measure() {
+  // Changes that were staged against the committed version do not fit any other weights.
+  staged_ = {};
+  load_ = {};
   measured_ = weights().measure();
   const std::vector<uint64_t>* known = state_.written ? &state_.written->crcs : nullptr;
   if (known != nullptr) damaged_ = weights().differing(measured_, *known);
@@ -158,14 +161,14 @@ bool PlacedHolder::stage() {
   // The host copy's tensors are read only if the patch stored beside them cannot be used.
   const bool has_changes =
       load_.changes && load_.changes->first().base && (!load_.weights || measured_.empty());
-  const UpdateSource renewal = has_changes ? UpdateSource{.chain = &*load_.changes}
-                                           : UpdateSource{.source = load_.weights.get()};
+  const UpdateSource update_source = has_changes ? UpdateSource{.chain = &*load_.changes}
+                                                 : UpdateSource{.source = load_.weights.get()};
   const Staged* staged = nullptr;
   try {
-    staged = &(staged_ = weights().memory().stage(renewal, context().execution()));
+    staged = &(staged_ = weights().memory().stage(update_source, context().execution()));
   } catch (const CorruptData&) {
     // Even an intact relative patch may fail to decode against the wrong weights.
-    if (!measured_.empty() || renewal.chain == nullptr) throw;
+    if (!measured_.empty() || update_source.chain == nullptr) throw;
   }
   const std::optional<TensorCrcs> predicted = weights().predict(staged);
   if (!predicted || !weights().differing(*predicted, load_.target.crcs).empty()) return false;

@@ -146,6 +146,20 @@ def test_replicas_that_differ_are_refused(folder):
             publisher.publish(model, 1)
 
 
+def test_an_anchor_that_fails_on_one_rank_leaves_the_ranks_in_step(url):
+    whole, size = torch.arange(36.0).view(6, 6), dist.get_world_size()
+    own, is_odd = (
+        {"w": cut(whole, 1, [6 * n // size for n in range(size + 1)])},
+        dist.get_rank() == 1,
+    )
+    with ShardedPublisher(url) as publisher:
+        for odd in ({"anchor": True, "metadata": object()}, {"anchor": False}):
+            publisher.publish(own, 0)
+            with pytest.raises(wp.InvalidArgument):
+                publisher.publish(own, 1, **odd if is_odd else {"anchor": True})
+            assert publisher.publish(own, 1).digest == wp.digest({"w": whole})
+
+
 def test_columns_are_quantised_as_by_one_process(folder):
     whole, size = torch.randn(200, 256, generator=torch.manual_seed(0)), dist.get_world_size()
     options = {"dtype": "bfloat16", "quantize": fp8()}
