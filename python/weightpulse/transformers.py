@@ -10,15 +10,10 @@ import torch
 from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
-from weightpulse import _core
 from weightpulse._api.publisher import Published, Publisher, knows_bytes
 from weightpulse._api.store import Location
-from weightpulse._errors import InvalidArgument, logger
+from weightpulse._errors import InvalidArgument
 from weightpulse._hooks import transformers as _checked  # noqa: F401
-from weightpulse._modules import adapters, pretrained
-from weightpulse._modules.live import Live, unwrapped
-from weightpulse._tensors.borrowed import dtype_name
-from weightpulse._tracing.saving import Untraceable
 from weightpulse.torch import ShardedPublisher
 from weightpulse.torch._group import Group
 
@@ -55,7 +50,6 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
     The config and tokenizer travel with it. Under FSDP2 or ZeRO-3 each rank sends its own share.
     `options` go to the publisher, and `published` is the result of the last step.
     The Trainer's logs get `weightpulse/bytes`, `/sparsity` and `/stall_seconds`.
-    For a PEFT model, pass `peft`. Without it the state dict is sent, which no folder can hold.
     """
 
     def __init__(self, url: Location, *, every: int = 1, **options: Any) -> None:
@@ -69,23 +63,8 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
         self.published: Published | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        model = parts["model"]
-        is_wrapped = adapters.has_adapter(unwrapped(model)) and not self._options.get("peft")
-        if is_wrapped:
-            logger.warning(
-                "only a PeftModel can take this stream, and no folder; "
-                'pass peft="merged" or peft="adapter" to the callback'
-            )
-        self._start(model, parts.get("processing_class"), is_wrapped)
-        try:
-            self._publish(model, state.global_step)
-        except Untraceable as error:
-            if self._options.get("peft") or self._options.get("quantize") is not None:
-                raise
-            logger.warning("sending the state dict, which a folder may not load from: %s", error)
-            self._close()
-            self._start(model, parts.get("processing_class"), True)
-            self._publish(model, state.global_step)
+        self._start(parts["model"], parts.get("processing_class"))
+        self._publish(parts["model"], state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if state.global_step % self._every == 0:
@@ -108,25 +87,12 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
             self._publish(parts["model"], state.global_step)
         self._close()
 
-    def _start(self, model: Any, processor: Any, is_live: bool) -> None:
-        """Create the publisher. With `is_live`, the state dict is sent in place of the model."""
+    def _start(self, model: Any, processor: Any) -> None:
         in_ranks = Group(None).size > 1 or any(hasattr(p, "ds_id") for p in model.parameters())
-        live = Live(in_ranks=in_ranks) if is_live else None
-        self._live, self._files = live, tempfile.TemporaryDirectory()
-
-        def save_side_files() -> None:
-            if live:
-                dtype, base = self._options.get("dtype"), adapters.base_of(unwrapped(model))
-                is_cast = dtype is not None and getattr(base, "dtype", None) == torch.float32
-                narrow = (
-                    getattr(torch, _core.framework_dtype(dtype_name(dtype))) if is_cast else None
-                )
-                pretrained.save_configs(base, self._files.name, narrow)
-            if hasattr(processor, "save_pretrained"):
-                processor.save_pretrained(self._files.name)
-
-        Group(None).together(save_side_files)
-        options = {"files": self._files.name, **self._options}
+        self._files, options = tempfile.TemporaryDirectory(), dict(self._options)
+        if hasattr(processor, "save_pretrained") and "files" not in options:
+            Group(None).together(lambda: processor.save_pretrained(self._files.name))
+            options["files"] = self._files.name
         if in_ranks:
             self._publisher = ShardedPublisher(self._url, **options)
         else:
@@ -141,8 +107,7 @@ class PublishCallback(TrainerCallback):  # type: ignore[misc]
 
     def _publish(self, model: torch.nn.Module, step: int) -> None:
         if self._publisher:
-            weights = self._live.look(model)[0] if self._live else model
-            self.published = self._publisher.publish(weights, step)
+            self.published = self._publisher.publish(model, step)
 
 
 def _log_with_figures(

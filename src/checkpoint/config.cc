@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "tensor/dtype.h"
 
 namespace weightpulse {
 namespace {
@@ -15,8 +16,8 @@ json parse_config(ByteView text) {
   return json::parse(is_nested_too_deeply(as_text(text)) ? "" : as_text(text), nullptr, false);
 }
 
-json config_of(const SideFiles& files) {
-  const auto found = files.find(kConfigName);
+json config_of(const SideFiles& files, const char* name = kConfigName) {
+  const auto found = files.find(name);
   return found == files.end() ? json() : parse_config(found->second);
 }
 
@@ -78,6 +79,39 @@ std::optional<bool> ties_head(const SideFiles& files) {
 
 bool is_head(std::string_view tensor) {
   return tensor == "lm_head.weight" || tensor.ends_with(".lm_head.weight");
+}
+
+void check_quantization(const SideFiles& files, const Schema& schema) {
+  const auto may_hold_codes = [](const TensorInfo& tensor) {
+    return traits(tensor.dtype).bits <= 8 || traits(tensor.dtype).exponent_bits == 0;
+  };
+  if (std::ranges::any_of(schema, may_hold_codes)) return;
+  const json config = config_of(files);
+  for (const std::string part : {"", "/text_config"}) {
+    const auto says = [&](const char* key, const char* value) {
+      const json::json_pointer path(concat(part, "/quantization_config/", key));
+      return config.contains(path) && config.at(path) == value;
+    };
+    // Loaders apply the other methods themselves, to weights that are not quantised yet.
+    for (const char* method : {"awq", "fp8", "gptq", "mxfp4", "compressed-tensors"}) {
+      if (!says("quant_method", method) || says("format", "dense") || says("format", "fakequant"))
+        continue;
+      throw SchemaMismatch(concat("the quantization_config in config.json says ", quote(method),
+                                  ", but no tensor is quantised; pass `quantize`, or `files` "
+                                  "(--files) with the config of these weights"));
+    }
+  }
+}
+
+std::vector<std::string> list_outranking_templates(const fs::path& folder, const SideFiles& files) {
+  if (!config_of(files, "tokenizer_config.json").contains("chat_template")) return {};
+  std::vector<std::string> names = list_side_files(folder, {});
+  std::erase_if(names, [&](const std::string& name) {
+    return files.contains(name) ||
+           !(name == "chat_template.jinja" || name == "chat_template.json" ||
+             name.starts_with("additional_chat_templates/"));
+  });
+  return names;
 }
 
 std::string usual_weights_name(const SideFiles& files, const Schema& schema) {

@@ -209,10 +209,8 @@ def test_side_files_come_from_the_model_the_options_and_the_stream(tmp_path):
     (tmp_path / "files/config.json").write_text('\ufeff{"mine": 1, "torch_dtype": "float32"}')
     wp.Publisher(stream, dtype="bfloat16", files=tmp_path / "files").publish(model, 0)
     wp.sync(stream, folder)
-    assert json.loads((folder / "config.json").read_text()) == {
-        "mine": 1,
-        "torch_dtype": "bfloat16",
-    }
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["mine"], config["torch_dtype"], config["hidden_size"]) == (1, "bfloat16", 32)
     with wp.Publisher(stream, dtype="bfloat16") as publisher:
         publisher.publish(model, 1)
         model.generation_config.max_length = 77

@@ -101,7 +101,7 @@ def test_an_adapter_that_is_published_by_hand_gets_its_file_name(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["merged", "adapter", None])
-def test_the_callback(form, tmp_path, caplog):
+def test_the_callback(form, tmp_path):
     trainer, stream, folder = adapted("lora", tmp_path), tmp_path / "stream", tmp_path / "folder"
     arguments = transformers.TrainingArguments(
         tmp_path, max_steps=2, use_cpu=True, learning_rate=0.01, save_strategy="no", report_to=[]
@@ -109,16 +109,31 @@ def test_the_callback(form, tmp_path, caplog):
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(50, (16, 8))]
     callback = wp.transformers.PublishCallback(stream, **({"peft": form} if form else {}))
     transformers.Trainer(trainer, arguments, train_dataset=rows, callbacks=[callback]).train()
-    assert ('peft="merged"' in caplog.text) == (form is None)
-    if form:
-        wp.sync(stream, folder)
-        worker = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    else:
-        assert callback.published.digest == wp.digest(trainer.state_dict())
-        assert 'peft="merged"' in cli("sync", stream, folder, code=2).stderr
-        assert not folder.exists()
-        wp.Subscriber(stream, worker := adapted("lora", tmp_path)).sync()
-        assert wp.Publisher(stream).publish(trainer, 3).changed == 0
+    wp.sync(stream, folder)
+    assert (folder / "adapter_config.json").exists() == (form == "adapter")
+    worker = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(logits(worker), logits(trainer), atol=1e-4, rtol=1e-4)
+
+
+def test_a_stream_of_a_peft_models_state_dict_goes_on(tmp_path):
+    trainer, stream, folder = adapted("lora", tmp_path), tmp_path / "stream", tmp_path / "folder"
+    wp.Publisher(stream, files=trainer.name_or_path).publish(nudge(trainer).state_dict(), 0)
+    assert 'peft="merged"' in cli("sync", stream, folder, code=2).stderr
+    assert not folder.exists()
+    assert wp.Publisher(stream).publish(trainer, 1).changed == 0
+    wp.Subscriber(stream, worker := adapted("lora", tmp_path)).sync()
+    assert torch.equal(logits(worker), logits(trainer))
+
+
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_4", "olora"])
+def test_an_adapter_that_has_changed_its_base_travels_only_merged(start, tmp_path):
+    config = peft.LoraConfig(r=4, init_lora_weights=start, target_modules=["q_proj"])
+    trainer = nudge(peft.get_peft_model(build("dense", torch.float32), config))
+    with pytest.raises(wp.InvalidArgument, match=f'{start}.*peft="merged"'):
+        wp.Publisher(tmp_path / "stream", peft="adapter").publish(trainer, 0)
+    wp.Publisher(tmp_path / "stream").publish(trainer, 0)
+    wp.sync(tmp_path / "stream", tmp_path / "folder")
+    worker = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "folder")
     torch.testing.assert_close(logits(worker), logits(trainer), atol=1e-4, rtol=1e-4)
 
 

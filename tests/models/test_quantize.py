@@ -330,8 +330,6 @@ def test_a_rollout_checkpoint_that_the_recipe_cannot_give_is_refused(tmp_path, c
         (fp8((0, 128)), "block_structure"),
         (fp8(modules_to_not_convert="lm_head"), "list of names"),
         (fp8(modules_to_not_convert=["*.gate"]), "not valid"),
-        (int4(observer="mse"), "observer is 'mse'"),
-        (int4(actorder="weight"), "actorder"),
         (int4(actorder="group"), "actorder"),
         (int4(rounding="up"), "rounding"),
         (int4(16, type="float", strategy="tensor_group"), "tensor_group"),
@@ -395,7 +393,7 @@ def test_a_step_that_is_not_finite_is_refused_and_the_next_goes_on(recipe, value
     publisher = wp.Publisher(tmp_path, quantize=recipe)
     first, broken = publisher.publish(state, 0), state[UP].clone()
     broken[-1, -1] = value
-    with pytest.raises(wp.InvalidArgument, match=r"up_proj.*NaN or an infinity"):
+    with pytest.raises(wp.InvalidArgument, match=r"up_proj.*NaN, an infinity"):
         publisher.publish(state | {UP: broken}, 1)
     again = publisher.publish(state, 2)
     assert (again.sequence, again.digest, again.is_anchor) == (2, first.digest, False)
@@ -461,6 +459,57 @@ def test_the_profilers_count_what_a_publisher_sends(tmp_path):
         assert profile.to_dict()["dense_bytes"] == sent[0].dense_bytes
     with pytest.raises(wp.InvalidArgument, match="as it was published"):
         wp.profile(tmp_path, quantize=SMALL)
+
+
+def test_a_range_that_overflows_its_scale_is_refused(tmp_path):
+    weight = torch.zeros(8, 8, dtype=torch.float16)
+    weight[0, :2] = torch.tensor([40000.0, -40000.0])
+    with pytest.raises(wp.InvalidArgument, match="range that no scale can cover"):
+        wp.Publisher(tmp_path, quantize=int4(8, symmetric=False)).publish({"up.weight": weight}, 0)
+
+
+@pytest.mark.parametrize(
+    ("plain", "spelt"),
+    [
+        (SMALL, SMALL | {"fmt": "float8_e4m3fn"}),
+        (int4(8), int4(8, observer="mse")),
+        (int4(8), int4(8, actorder="weight")),
+        (int4(8), int4(8, actorder="static")),
+    ],
+)
+def test_keys_that_leave_the_format_as_it_is_change_no_tensor(plain, spelt, tmp_path):
+    model = build("dense")
+    assert stored(synced(model, tmp_path / "a", plain)) == stored(
+        synced(model, tmp_path / "b", spelt)
+    )
+
+
+@pytest.mark.parametrize("router", ["shared_expert_gate", "router.proj", "gate.wg"])
+@pytest.mark.parametrize("form", [lambda model: model, torch.nn.Module.state_dict])
+def test_a_router_that_is_a_linear_layer_is_not_quantised(router, form, tmp_path):
+    *parents, last = router.split(".")
+    model = holder = torch.nn.ModuleDict({"gate_proj": torch.nn.Linear(8, 8, bias=False)})
+    for name in parents:
+        holder[name] = torch.nn.ModuleDict()
+        holder = holder[name]
+    holder[last] = torch.nn.Linear(8, 8, bias=False)
+    wp.Publisher(tmp_path, quantize=SMALL).publish(form(model), 0)
+    dtypes = {each.name: each.dtype for each in wp.inspect(tmp_path).tensors}
+    assert (dtypes["gate_proj.weight"], dtypes[f"{router}.weight"]) == ("F8_E4M3", "F32")
+
+
+def test_the_callback_keeps_the_rollout_checkpoints_tokenizer(tmp_path):
+    model = build("dense")
+    rollout = synced(model, tmp_path, SMALL)
+    (rollout / "tokenizer.json").write_text("{}")
+    arguments = tf.TrainingArguments(
+        tmp_path / "out", max_steps=1, use_cpu=True, save_strategy="no"
+    )
+    data = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}]
+    callback = wp.transformers.PublishCallback(tmp_path / "run", quantize=rollout)
+    tf.Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()
+    wp.sync(tmp_path / "run", tmp_path / "worker")
+    assert (tmp_path / "worker/tokenizer.json").read_text() == "{}"
 
 
 def test_the_callback_publishes_what_a_publisher_would(tmp_path):

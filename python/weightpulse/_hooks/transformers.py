@@ -12,6 +12,6 @@ NEEDED = {
         "_tied_weights_keys",
     ],
 }
-OPTIONAL = ["_hf_hook", "_keep_in_fp32_modules_strict"]
+OPTIONAL = ["_hf_hook", "_name_or_path", "_keep_in_fp32_modules_strict"]
 
 require(NEEDED)

@@ -67,6 +67,12 @@ def adapter_views(model: Any, tensors: Tensors) -> Views:
 
 def save_adapter_config(model: Any, folder: str) -> None:
     config, kind = copy.deepcopy(model.peft_config[_active(model)]), type(base_of(model))
+    start = str(getattr(config, "init_lora_weights", ""))
+    if start.lower().startswith(("corda", "loftq", "lora_ga", "olora", "pissa")):
+        raise InvalidArgument(
+            f'init_lora_weights="{start}" has changed the base model, so the adapter alone would '
+            'give workers another policy; use peft="merged"'
+        )
     config.inference_mode = True
     mapping = {
         "base_model_class": kind.__name__.removeprefix("FSDP"),

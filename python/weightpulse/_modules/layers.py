@@ -27,8 +27,11 @@ class Layer(NamedTuple):
 _KINDS_BY_NAME = {
     Kind.HEAD: re.compile("lm_head|embed_out"),
     Kind.EMBEDDING: re.compile(".*embed.*|wte|wpe|shared"),
-    Kind.OTHER: re.compile("gate|router|shared_expert_gate"),
 }
+# Engines build a router in 16 bits, even one that is a plain Linear or has one inside it.
+_ROUTER = re.compile(
+    r"(^|\.)(gate|router|shared_expert_gate)(\.(classifier|layer|linear|proj|wg))?$"
+)
 
 
 def layer_by_name(name: str, shape: Shape) -> Layer | None:
@@ -38,6 +41,8 @@ def layer_by_name(name: str, shape: Shape) -> Layer | None:
         return Layer(Kind.FUSED_EXPERTS, (layer,))
     if len(shape) != 2 or last != "weight":
         return None
+    if _ROUTER.search(layer):
+        return Layer(Kind.OTHER, (layer,))
     own = layer.rpartition(".")[2]
     kinds = (kind for kind, pattern in _KINDS_BY_NAME.items() if pattern.fullmatch(own))
     return Layer(next(kinds, Kind.LINEAR), (layer,))
@@ -59,7 +64,7 @@ def layers_of(model: Any, tensors: Mapping[str, tuple[Shape, str]]) -> dict[str,
         if not layer:
             continue
         kind = Kind.LINEAR if owner.endswith("experts") else _kind_of(module)
-        if layer.kind in (Kind.FUSED_EXPERTS, Kind.HEAD):
+        if layer.kind in (Kind.FUSED_EXPERTS, Kind.HEAD, Kind.OTHER):
             kind = layer.kind
         elif module is head and head is not None:
             kind = Kind.HEAD

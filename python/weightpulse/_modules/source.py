@@ -168,11 +168,13 @@ class Layout:
         if form.is_adapter:
             save = functools.partial(adapters.save_adapter_config, model)
         else:
+            if not self._settings.transform:
+                pretrained.refuse_wrapper(model)
             save = functools.partial(
                 pretrained.save_configs, model, dtype=self._dtype, unties=form.unties
             )
         files = pretrained.files_from(save)
-        return pretrained.under_given(files, given) if given and not form.unties else files
+        return pretrained.under_given(files, given, model) if given and not form.unties else files
 
     def _can_split(self, name: str, tensor: Any) -> bool:
         saved = self._saved_tensors[name]

@@ -81,7 +81,7 @@ class _Fp8:
         choices: dict[str, tuple[object, ...]] = {
             "activation_scheme": ("dynamic",),
             "expert_dtype": ("fp8",),
-            "fmt": ("e4m3",),
+            "fmt": ("e4m3", "e4m3fn", "float8_e4m3fn"),
             "scale_fmt": ("float", "ue8m0"),
         }
         _check_keys(
@@ -214,9 +214,12 @@ class _Compressed:
     def _check_weights(name: str, group: QuantizationScheme) -> None:
         weights, is_mx = group.weights.model_dump(mode="json"), group.format.startswith("mx")
         free = {"num_bits", "type", "symmetric", "group_size", "block_structure", "zp_dtype"}
+        # These keys, and an `actorder` that leaves the columns in order, record only how a
+        # checkpoint's codes were once chosen.
+        free |= {"observer", "observer_kwargs"}
         choices: dict[str, tuple[object, ...]] = {
             "strategy": ("channel", "group", "block")[: 3 if weights["symmetric"] else 2],
-            "observer": ("minmax", "memoryless_minmax", "static_minmax"),
+            "actorder": ("weight", "static"),
             "scale_dtype": ("torch.uint8",) if is_mx else (),
         }
         _check_keys(weights, free, choices, f"{name}.weights.")

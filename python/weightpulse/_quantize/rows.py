@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from weightpulse._errors import InvalidArgument
-from weightpulse._quantize.scheme import Scheme
+from weightpulse._quantize.scheme import FLOATS, Scheme
 from weightpulse._tensors.placements import Placed
 
 # The work takes several float32 copies, which on a CPU should stay in its cache.
@@ -85,9 +85,11 @@ class Rows:
             is_finite.append(bounds.isfinite().all())
             for part, piece in self._scheme.encode(rows, bounds, scale_dtype).items():
                 pieces[part].append(piece)
+                if part.startswith("weight_scale") and piece.dtype in FLOATS:
+                    is_finite.append(piece.isfinite().all())
         if not torch.stack(is_finite).all():
             raise InvalidArgument(
-                f'tensor "{self.name}" has a NaN or an infinity, which no scale can cover'
+                f'tensor "{self.name}" has a NaN, an infinity or a range that no scale can cover'
             )
         shares = {part: self._share(part, each) for part, each in pieces.items()}
         stem = self.name.removesuffix("weight")

@@ -44,6 +44,7 @@ FolderFiles Attacher::compose(const Schema& schema, const ModelDescription& mode
                                                                     : kAdapterConfigName);
   for (const auto& [name, content] : model.files) files.side_files[name] = content;
   files.views = model.views;
+  check_quantization(files.side_files, schema);
 
   const auto has_tensors = [&](const std::string& name) {
     const std::string subfolder = subfolder_of(name);

@@ -219,14 +219,18 @@ SetAside FolderHolder::choose_set_aside(const Synced& synced) {
   }
   if (is_first) add_own_side_files(aside, is_unknown && !aside.moved.empty());
 
+  const SideFiles& coming = folder_.files(wanted_).side_files;
+  std::vector<std::string> outranking = list_outranking_templates(folder, coming);
   // With an adapter's config in the folder, a loader looks for an adapter first.
-  const bool is_from_stream = folder_.files(wanted_).side_files.contains(kAdapterConfigName) ||
-                              std::ranges::count(note_.side_files, kAdapterConfigName) != 0;
-  if (is_model && plan_.weights_names.front() != kAdapterWeightsName && !is_from_stream &&
-      is_present(folder / kAdapterConfigName)) {
-    std::erase(aside.copied, kAdapterConfigName);
-    std::erase(aside.moved, kAdapterConfigName);
-    aside.moved.emplace_back(kAdapterConfigName);
+  if (plan_.weights_names.front() != kAdapterWeightsName && !coming.contains(kAdapterConfigName) &&
+      is_present(folder / kAdapterConfigName))
+    outranking.emplace_back(kAdapterConfigName);
+  for (const std::string& name : outranking) {
+    // `replace_model` removes the files that an earlier sync wrote.
+    if (!is_model || std::ranges::count(note_.side_files, name) != 0) continue;
+    std::erase(aside.copied, name);
+    std::erase(aside.moved, name);
+    aside.moved.push_back(name);
   }
   if (!is_first) refuse_returning_files(folder, aside.moved);
   return aside;

@@ -142,7 +142,7 @@ void refuse_returning_files(const fs::path& folder, const std::vector<std::strin
       if (!is_present(aside_folder(folder, number) / name)) continue;
       throw Conflict(concat(folder / name, " has come back since it was moved to ",
                             aside_folder(folder, number),
-                            ", and a loader might prefer it to the stream's weights; keep it in "
+                            ", and a loader might prefer it to the stream's own; keep it in "
                             "another folder"));
     }
   }
