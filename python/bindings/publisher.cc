@@ -10,12 +10,12 @@ struct Converted {
   Weights weights;
 };
 
-using Handle = Closable<Publisher>;
+using PublisherHandle = Closable<Publisher>;
 
 /// With a `group`, the publisher is one rank of that group.
-void construct(Handle* self, const StoreHandle& handle, const std::shared_ptr<Group>& group,
-               const PublisherOptions& options) {
-  new (self) Handle(without_gil([&] {
+void construct(PublisherHandle* self, const StoreHandle& handle,
+               const std::shared_ptr<Group>& group, const PublisherOptions& options) {
+  new (self) PublisherHandle(without_gil([&] {
     return std::make_unique<Publisher>(group ? ShardedPublisher(handle.store, group, options)
                                              : Publisher(handle.store, options));
   }));
@@ -23,8 +23,8 @@ void construct(Handle* self, const StoreHandle& handle, const std::shared_ptr<Gr
 
 /// If `fill` fails, `rest` is read to its end before other ranks hear of the failure, since those
 /// ranks may be waiting in the collectives that make the remaining tensors.
-nb::dict publish_streaming(const Handle& self, const nb::callable& fill, const nb::iterable& rest,
-                           int64_t step, const PublishOptions& options) {
+nb::dict publish_streaming(const PublisherHandle& self, const nb::callable& fill,
+                           const nb::iterable& rest, int64_t step, const PublishOptions& options) {
   const auto publisher = self.get();
   const auto fill_or_drain = [&](Intake& intake) {
     try {
@@ -37,8 +37,9 @@ nb::dict publish_streaming(const Handle& self, const nb::callable& fill, const n
   return to_dict(without_gil([&] { return publisher->publish(fill_or_drain, step, options); }));
 }
 
-void describe(const Handle& self, const nb::dict& files, const std::vector<std::string>& keep,
-              const std::string& views, const std::vector<std::string>& buffers) {
+void describe(const PublisherHandle& self, const nb::dict& files,
+              const std::vector<std::string>& keep, const std::string& views,
+              const std::vector<std::string>& buffers) {
   const auto publisher = self.get();
   ModelDescription model = {{}, keep, views, buffers};
   for (const auto& [path, content] : files) {
@@ -70,10 +71,10 @@ void bind_publisher(nb::module_& module) {
         run_without_gil([&] { self.get().add(read_only(weights_of(tensors))); });
       });
   nb::class_<Converted>(module, "Weights").def(nb::init<const Tensors&>());
-  nb::class_<Handle>(module, "Publisher")
+  nb::class_<PublisherHandle>(module, "Publisher")
       .def("__init__", &construct, nb::arg("store"), nb::arg("group").none(), nb::arg("options"))
       .def("publish",
-           [](const Handle& self, const Converted& given, int64_t step,
+           [](const PublisherHandle& self, const Converted& given, int64_t step,
               const PublishOptions& options) {
              const auto publisher = self.get();
              return to_dict(
@@ -82,33 +83,33 @@ void bind_publisher(nb::module_& module) {
       .def("publish_streaming", &publish_streaming)
       .def("describe", &describe)
       .def("flush",
-           [](const Handle& self) {
+           [](const PublisherHandle& self) {
              const auto publisher = self.get();
              return to_dict(without_gil([&] { return publisher->flush(); }));
            })
       .def("workers",
-           [](const Handle& self) {
+           [](const PublisherHandle& self) {
              const auto publisher = self.get();
              return to_dicts(without_gil([&] { return publisher->workers(); }));
            })
       .def(
           "wait_for",
-          [](const Handle& self, uint64_t sequence, std::optional<uint64_t> workers,
+          [](const PublisherHandle& self, uint64_t sequence, std::optional<uint64_t> workers,
              double timeout) {
             const auto publisher = self.get();
             return without_gil(
                 [&] { return publisher->wait_for(sequence, workers, Seconds(timeout)); });
           },
           nb::arg("sequence"), nb::arg("workers").none(), nb::arg("timeout"))
-      .def("backlog", [](const Handle& self) { return self.get()->backlog(); })
+      .def("backlog", [](const PublisherHandle& self) { return self.get()->backlog(); })
       .def("found_tensors",
-           [](const Handle& self) {
+           [](const PublisherHandle& self) {
              std::vector<nb::dict> listed;
              for (const TensorInfo& tensor : Internal::found_tensors(*self.get()))
                listed.push_back(to_dict(tensor));
              return listed;
            })
-      .def("close", &Handle::close);
+      .def("close", &PublisherHandle::close);
 
   module.def(
       "publish",

@@ -69,6 +69,7 @@ ShardPlan plan_shards(std::span<const Bytes> descriptions) {
   ShardPlan plan = {{}, {}, std::vector<std::vector<Range>>(descriptions.size())};
   for (const auto& [name, held] : tensors) {
     std::vector<Placement> boxes;
+    boxes.reserve(held.owners.size());
     for (const auto& [place, owner] : held.owners)
       boxes.push_back(flat_box(held.info, place.first, place.second));
     check_cover(held.info, boxes, "shards");
