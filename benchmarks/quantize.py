@@ -62,11 +62,19 @@ def linear_patch(pair: list[Tensors], layers: list[str]) -> int:
 def measure(pair: list[Tensors], recipe: Any, folder: Path, rounds: int) -> tuple[Row, list[Path]]:
     """Also return the files that a worker has before the step and after."""
     url, files = folder / "stream", []
-    with weightpulse.Publisher(url, quantize=recipe, background=True, retention=None) as publisher:
-        steps = []
+    steps: list[tuple[weightpulse.Published, float]] = []
+    plain_steps = steps.copy()
+    options: dict[str, Any] = {"background": True, "retention": None, "threads": 1}
+    # The two take turns, so that a noisy spell hits both alike.
+    with (
+        weightpulse.Publisher(url, quantize=recipe, **options) as publisher,
+        weightpulse.Publisher(folder / "plain", **options) as plain,
+    ):
         for step in range(1 + rounds):
-            steps.append(timed(functools.partial(publisher.publish, pair[step % 2], step)))
-            publisher.flush()
+            for each, results in ((publisher, steps), (plain, plain_steps)):
+                results.append(timed(functools.partial(each.publish, pair[step % 2], step)))
+                each.flush()
+    stall, plain_stall = (min(seconds for _, seconds in each[1:]) for each in (steps, plain_steps))
     for step in (0, 1):
         weightpulse.sync(url, folder / "worker", step=step)
         files.append(Path(shutil.copy(folder / "worker/model.safetensors", folder / str(step))))
@@ -76,7 +84,8 @@ def measure(pair: list[Tensors], recipe: Any, folder: Path, rounds: int) -> tupl
         "model MB": steps[1][0].dense_bytes / 1e6,
         "patch": steps[1][0].bytes,
         "zstd --patch-from": (folder / "patch").stat().st_size,
-        "stall, ms": 1000 * min(seconds for _, seconds in steps[1:]),
+        "stall, ms": 1000 * stall,
+        "stall / BF16": stall / plain_stall,
     }, files
 
 
@@ -87,7 +96,6 @@ def compare(title: str, pair: list[Tensors], rounds: int) -> None:
             row, files = measure(pair, recipe, Path(folder), rounds)
             plain = rows[0] if rows else row
             row["patch / BF16"] = row["patch"] / plain["patch"]
-            row["stall / BF16"] = row["stall, ms"] / plain["stall, ms"]
             if recipe:
                 row |= within_layers(pair, list(map(load, files)))
             rows.append({"format": name, **row})
@@ -112,9 +120,9 @@ def within_layers(pair: list[Tensors], coded: list[Tensors]) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pair", nargs=2, type=Path, help="your own BF16 files, old and new")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    print(f"{machine()}; torch on {torch.get_num_threads()} threads")
+    print(f"{machine()}; one thread")
     if options.pair:
         compare(options.pair[1].name, list(map(load, options.pair)), options.rounds)
         return

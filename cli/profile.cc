@@ -5,7 +5,7 @@ namespace weightpulse::cli {
 void define_profile(Command& command) {
   struct Arguments {
     std::vector<std::string> inputs;
-    std::string html;
+    std::string html, recipe;
     ProfileOptions options;
     double step_time = options.step_time.count();
     CastArguments cast;
@@ -24,11 +24,14 @@ void define_profile(Command& command) {
   command.optional("--step-time", given.step_time, "Size the link for steps of this many seconds");
   command.optional("--utilisation", given.options.utilisation,
                    "Size the link for this share of time spent working");
+  command.protection("--quantize", given.recipe,
+                     "View the weights as `publish` would with this recipe");
   given.cast.attach(command);
   given.stream.attach_reader(command);
   command.run = [&given, &console = command.console()] {
     ProfileOptions options = given.options;
     options.cast = given.cast.cast();
+    if (!given.recipe.empty()) options.quantize = Recipe::open(given.recipe);
     options.step_time = Seconds(given.step_time);
     options.execution = console.execution();
     std::vector<VersionSelector> versions;

@@ -5,7 +5,7 @@ namespace weightpulse::cli {
 
 void define_publish(Command& command) {
   struct Arguments {
-    std::string checkpoint, base, files, metadata;
+    std::string checkpoint, base, files, metadata, recipe;
     int64_t step = 0;
     bool anchor = false, keep_all = false, single_writer = false;
     DiffArguments diff;
@@ -20,6 +20,8 @@ void define_publish(Command& command) {
   command.optional("--base", given.base,
                    "A checkpoint that was published earlier; saves downloading an anchor");
   command.optional("--files", given.files, "Take the config and tokenizer files from this folder");
+  command.protection("--quantize", given.recipe,
+                     "Publish FP8 or 4-bit weights, by a rollout checkpoint or a JSON recipe");
   command.protection("--metadata", given.metadata, "JSON to keep with the version");
   command.flag("--anchor", given.anchor,
                "Send all the weights, which may then have other tensors than before");
@@ -41,6 +43,7 @@ void define_publish(Command& command) {
         .retention = retention,
         .single_writer = given.single_writer,
         .stream = given.stream.options(console),
+        .quantize = given.recipe.empty() ? std::nullopt : std::optional(Recipe::open(given.recipe)),
     };
     const Checkpoint checkpoint = Checkpoint::open(given.checkpoint);
     const auto base =

@@ -39,11 +39,13 @@ void report_update(const std::string& address, const ServerUpdate& done, Console
                {"complete", done.was_complete},
                {"proved", proof.proved.size()},
                {"reloaded", proof.reloaded},
-               {"unused", proof.unused}});
+               {"unused", proof.unused},
+               {"frozen", proof.frozen}});
   std::string tensors = std::to_string(proof.proved.size()) + " tensors proved";
   if (!proof.reloaded.empty())
     tensors += ", " + std::to_string(proof.reloaded.size()) + " only reloaded";
   if (!proof.unused.empty()) tensors += ", " + std::to_string(proof.unused.size()) + " unused";
+  if (!proof.frozen.empty()) tensors += ", " + std::to_string(proof.frozen.size()) + " frozen";
   console.result(data, printable(address) + ": " + text_of(done.synced) + "; paused " +
                            fixed(1000 * done.pause.count(), 0) + " ms" +
                            (done.was_complete ? " for a complete load; " : "; ") + tensors);

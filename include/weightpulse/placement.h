@@ -20,6 +20,8 @@ struct Placements {
   std::vector<std::string> transformed = {};
   /// Tensors that only a complete `load` can write.
   std::vector<std::string> rearranged = {};
+  /// Tensors of `started_from` that the model holds, and that the stream lacks.
+  std::vector<std::string> frozen = {};
 };
 
 /// One rank of a model that fuses, shards or rearranges its weights.
@@ -50,6 +52,9 @@ struct PlacedOptions {
   /// downloading an anchor.
   std::filesystem::path started_from = {};
   SubscriberOptions subscriber = {};
+  /// Names or glob patterns of tensors that the stream may lack, and that then keep their values.
+  /// Those that the stream carries as untrained, with the same checksum, need not be named.
+  std::vector<std::string> frozen = {};
 };
 
 /// What is known of each tensor of the stream, over all ranks.
@@ -57,6 +62,8 @@ struct Proof {
   std::vector<std::string> proved;    ///< The model's real bytes match the version's checksum.
   std::vector<std::string> reloaded;  ///< The bytes given to the loader matched the checksum.
   std::vector<std::string> unused;
+  /// The stream lacks these tensors, so they still have the values that the model started with.
+  std::vector<std::string> frozen = {};
 };
 
 /// A version that is downloaded, decoded and proved, but not yet written.

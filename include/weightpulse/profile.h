@@ -1,6 +1,7 @@
 #pragma once
 
 #include <weightpulse/checkpoint.h>
+#include <weightpulse/recipe.h>
 #include <weightpulse/stream.h>
 
 namespace weightpulse {
@@ -18,6 +19,8 @@ struct ProfileOptions {
   Seconds step_time{50};
   double utilisation = 0.9;
   Execution execution = {};
+  /// Views the weights as a publisher with this recipe would. A stream takes none.
+  std::optional<Recipe> quantize = {};
 };
 
 /// How sparse a run's updates are. Every count is exact, and compares bits: a value that has
@@ -89,6 +92,7 @@ class Profiler {
 
  private:
   class Impl;
+  friend struct Internal;
   std::unique_ptr<Impl> impl_;
 };
 

@@ -3,6 +3,7 @@
 #include <weightpulse/checkpoint.h>
 #include <weightpulse/fleet.h>
 #include <weightpulse/group.h>
+#include <weightpulse/recipe.h>
 
 namespace weightpulse {
 
@@ -13,7 +14,8 @@ class PendingSize;
 struct PublisherOptions {
   Codec codec = Codec::kRelative;
   Cast cast = {};
-  /// A folder whose config and tokenizer files travel with the stream.
+  /// A folder whose config and tokenizer files travel with the stream. So do the tensors of its
+  /// checkpoint that the trainer never loaded, such as draft layers.
   std::filesystem::path files = {};
   /// Uploads on a background thread. By default, true unless the store is local.
   std::optional<bool> background = {};
@@ -29,6 +31,9 @@ struct PublisherOptions {
   bool diff_on_device = false;
   /// With several ranks, compares replicas at every step, and not only at the first and at anchors.
   bool check_replicas = false;
+  /// Publishes the quantised checkpoint that this recipe makes of the weights. A rollout checkpoint
+  /// also gives the defaults for `cast` and `files`.
+  std::optional<Recipe> quantize = {};
 };
 
 struct PublishOptions {

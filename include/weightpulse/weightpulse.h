@@ -13,6 +13,7 @@
 #include <weightpulse/placement.h>
 #include <weightpulse/profile.h>
 #include <weightpulse/publisher.h>
+#include <weightpulse/recipe.h>
 #include <weightpulse/server.h>
 #include <weightpulse/sharded.h>
 #include <weightpulse/subscriber.h>

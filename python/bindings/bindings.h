@@ -111,6 +111,9 @@ struct StoreHandle {
   std::shared_ptr<Store> store;
 };
 
+/// Converts Python's Description.
+ModelDescription description_of(const nb::object& given);
+
 /// Wraps a Python object that has the methods of a Mirror.
 std::shared_ptr<Mirror> mirror_of(nb::object object);
 
@@ -140,6 +143,7 @@ void bind_patch(nb::module_& module);
 void bind_placement(nb::module_& module);
 void bind_profile(nb::module_& module);
 void bind_publisher(nb::module_& module);
+void bind_recipe(nb::module_& module);
 void bind_server(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_stream(nb::module_& module);

@@ -111,6 +111,7 @@ NB_MODULE(_core, module) {
   module.def("fail_at_exit", &fail_at_exit);
   module.def("address_of", &address_of);
   bind_options(module);
+  bind_recipe(module);
   bind_device(module);
   bind_patch(module);
   bind_store(module);

@@ -149,7 +149,8 @@ void bind_options(nb::module_& module) {
        Field("single_writer", &PublisherOptions::single_writer),
        Field("stream", &PublisherOptions::stream),
        Field("diff_on_device", &PublisherOptions::diff_on_device),
-       Field("check_replicas", &PublisherOptions::check_replicas));
+       Field("check_replicas", &PublisherOptions::check_replicas),
+       Field("quantize", &PublisherOptions::quantize));
   bind(module, "SubscriberOptions", Field("max_age", &SubscriberOptions::max_age),
        Field("stream", &SubscriberOptions::stream),
        Field("downloads", &SubscriberOptions::downloads), Field("name", &SubscriberOptions::name));
@@ -164,7 +165,7 @@ void bind_options(nb::module_& module) {
        Field("before_command", &Hooks::before_command));
   bind(module, "PlacedOptions", Field("host_copy", &PlacedOptions::host_copy),
        Field("started_from", &PlacedOptions::started_from),
-       Field("subscriber", &PlacedOptions::subscriber));
+       Field("subscriber", &PlacedOptions::subscriber), Field("frozen", &PlacedOptions::frozen));
   bind(module, "EngineClientOptions", Field("settings", &EngineClientOptions::settings),
        Field("api_key", &EngineClientOptions::api_key),
        Field("timeout", &EngineClientOptions::timeout), Field("warn", &EngineClientOptions::warn));
@@ -189,7 +190,8 @@ void bind_options(nb::module_& module) {
        Field("learning_rate", &ProfileOptions::learning_rate),
        Field("step_time", &ProfileOptions::step_time),
        Field("utilisation", &ProfileOptions::utilisation),
-       Field("execution", &ProfileOptions::execution));
+       Field("execution", &ProfileOptions::execution),
+       Field("quantize", &ProfileOptions::quantize));
 }
 
 }  // namespace weightpulse::python

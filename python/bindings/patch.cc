@@ -111,9 +111,22 @@ void bind_patch(nb::module_& module) {
                            const Execution& execution) {
     return without_gil([&] { return prepare(patches, weights_of(weights), execution); });
   });
+  nb::class_<RunningDigest>(module, "RunningDigest")
+      .def(nb::init())
+      .def("add",
+           [](RunningDigest& self, const Tensors& weights, const Cast& cast) {
+             run_without_gil([&] { self.add(read_only(weights_of(weights)), cast); });
+           })
+      .def("hex", [](const RunningDigest& self) { return self.digest().hex(); });
   module.def("digest", [](const Tensors& weights, const Execution& execution, const Cast& cast) {
     return without_gil(
         [&] { return digest(read_only(weights_of(weights)), execution, cast).hex(); });
+  });
+  module.def("list_checkpoint", [](const std::filesystem::path& path) {
+    const Checkpoint checkpoint = without_gil([&] { return Checkpoint::open(path); });
+    std::vector<nb::dict> listed;
+    for (const TensorInfo& tensor : checkpoint.tensors()) listed.push_back(to_dict(tensor));
+    return listed;
   });
   module.def("digest_checkpoint", [](const std::filesystem::path& path, const Execution& execution,
                                      const Cast& cast) {

@@ -19,7 +19,8 @@ class PythonModel final : public PlacedModel {
                names("unused"),
                nb::cast<bool>(given.attr("needs_proof")),
                names("transformed"),
-               names("rearranged")};
+               names("rearranged"),
+               names("frozen")};
       for (const nb::handle each : given.attr("boxes"))
         found.boxes.push_back(placement_of(nb::cast<PlacementTuple>(each)));
     });
@@ -63,7 +64,8 @@ std::optional<Digest> digest_from(const nb::bytes& bytes) {
 }
 
 nb::dict proof_dict(const Proof& proof) {
-  return dict_of("proved", proof.proved, "reloaded", proof.reloaded, "unused", proof.unused);
+  return dict_of("proved", proof.proved, "reloaded", proof.reloaded, "unused", proof.unused,
+                 "frozen", proof.frozen);
 }
 
 }  // namespace

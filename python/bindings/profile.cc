@@ -17,6 +17,10 @@ void bind_profile(nb::module_& module) {
             run_without_gil([&] { self.add(read_only(weights_of(weights)), label, density); });
           },
           nb::arg("weights"), nb::arg("label"), nb::arg("density").none())
+      .def("describe",
+           [](Profiler& self, const nb::object& given) {
+             Internal::describe(self, description_of(given));
+           })
       .def("profile",
            [](const Profiler& self) { return without_gil([&] { return self.profile(); }); });
 

@@ -37,15 +37,9 @@ nb::dict publish_streaming(const PublisherHandle& self, const nb::callable& fill
   return to_dict(without_gil([&] { return publisher->publish(fill_or_drain, step, options); }));
 }
 
-void describe(const PublisherHandle& self, const nb::dict& files,
-              const std::vector<std::string>& keep, const std::string& views,
-              const std::vector<std::string>& buffers) {
+void describe(const PublisherHandle& self, const nb::object& given) {
   const auto publisher = self.get();
-  ModelDescription model = {{}, keep, views, buffers};
-  for (const auto& [path, content] : files) {
-    const ByteView bytes = view_of(nb::cast<nb::bytes>(content));
-    model.files[nb::cast<std::string>(path)].assign(bytes.begin(), bytes.end());
-  }
+  ModelDescription model = description_of(given);
   run_without_gil([&] { Internal::describe(*publisher, std::move(model)); });
 }
 

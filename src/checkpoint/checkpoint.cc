@@ -126,7 +126,7 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
   check_still_tied(files, patches.back());
   const Prove prove = prover(result, &files, execution);
   if (!files.is_folder()) {
-    write_files(result, prove, files.plan(),
+    write_files({{result, prove}}, files.plan(),
                 [&](const std::string& /*name*/) -> const fs::path& { return path; })
         .front()
         .replace();
@@ -138,7 +138,7 @@ Digest apply(const Checkpoint& base, std::span<const Patch> patches, const fs::p
     create_folders((folder.staging() / name).parent_path());
     return folder.staging() / name;
   };
-  for (PendingFile& file : write_files(result, prove, files.plan(), path_of)) file.replace();
+  for (PendingFile& file : write_files({{result, prove}}, files.plan(), path_of)) file.replace();
   for (PendingFile& file : write_side_files(side_files, folder.staging())) file.replace();
   folder.commit();
   return patches.back().target();
@@ -155,7 +155,7 @@ Digest apply(std::span<const Patch> patches, const fs::path& out, const Executio
     throw InvalidArgument(
         concat(result.schema().size(), " tensors are more than one safetensors file can list"));
   }
-  write_files(result, prover(result, nullptr, execution), plan,
+  write_files({{result, prover(result, nullptr, execution)}}, plan,
               [&](const std::string& /*name*/) -> const fs::path& { return path; })
       .front()
       .replace();

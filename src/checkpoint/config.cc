@@ -1,32 +1,21 @@
 #include "checkpoint/config.h"
 
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/text.h"
-#include "tensor/dtype.h"
+#include "checkpoint/config_json.h"
 
 namespace weightpulse {
 namespace {
 
-using nlohmann::json;
-
-/// If `text` is not JSON, the result's `is_discarded()` is true.
-json parse_config(ByteView text) {
-  return json::parse(is_nested_too_deeply(as_text(text)) ? "" : as_text(text), nullptr, false);
-}
-
-json config_of(const SideFiles& files, const char* name = kConfigName) {
-  const auto found = files.find(name);
-  return found == files.end() ? json() : parse_config(found->second);
-}
-
-json read_manifest(const fs::path& path) {
+Config read_manifest(const fs::path& path) {
   if (!is_present(path)) return {};
-  json manifest = parse_config(read_file(path, kMaxSideBytes));
-  if (manifest.is_discarded())
+  const Bytes text = read_file(path, kMaxSideBytes);
+  try {
+    return parse_config(text, {});
+  } catch (const InvalidArgument&) {
     throw CorruptData(concat(path, " is not valid JSON, so the model's subfolders are unknown"));
-  return manifest;
+  }
 }
 
 bool any_name_has(const Schema& schema, std::string_view part) {
@@ -47,10 +36,10 @@ std::vector<std::string> list_subfolders(const fs::path& folder) {
     if (is_folder(folder / path)) found.insert(std::move(path));
   };
   const fs::path modules = folder / "modules.json";
-  for (const json& module : read_manifest(modules)) {
+  for (const Config& module : read_manifest(modules)) {
     if (module.contains("path") && module["path"].is_string()) add(module["path"], modules);
   }
-  const json pipeline = read_manifest(folder / kPipelineConfigName);
+  const Config pipeline = read_manifest(folder / kPipelineConfigName);
   for (const auto& part : pipeline.items()) {
     if (part.value().is_array()) add(part.key(), folder / kPipelineConfigName);
   }
@@ -59,7 +48,7 @@ std::vector<std::string> list_subfolders(const fs::path& folder) {
   if (is_present(modules)) parents.insert("");
   for (const std::string& parent : parents) {
     const fs::path path = folder / parent / "router_config.json";
-    const json router = read_manifest(path);
+    const Config router = read_manifest(path);
     if (!router.contains("types")) continue;
     for (const auto& type : router["types"].items()) add(parent + type.key(), path);
   }
@@ -67,10 +56,9 @@ std::vector<std::string> list_subfolders(const fs::path& folder) {
 }
 
 std::optional<bool> ties_head(const SideFiles& files) {
-  const json config = config_of(files);
+  const Config config = config_of(files, kConfigName);
   std::optional<bool> ties;
-  for (const json* part :
-       {&config, config.contains("text_config") ? &config["text_config"] : &config}) {
+  for (const Config* part : {&config, &text_config(config)}) {
     if (const auto found = part->find("tie_word_embeddings"); found != part->end())
       ties = ties.value_or(true) && *found == true;
   }
@@ -79,28 +67,6 @@ std::optional<bool> ties_head(const SideFiles& files) {
 
 bool is_head(std::string_view tensor) {
   return tensor == "lm_head.weight" || tensor.ends_with(".lm_head.weight");
-}
-
-void check_quantization(const SideFiles& files, const Schema& schema) {
-  const auto may_hold_codes = [](const TensorInfo& tensor) {
-    return traits(tensor.dtype).bits <= 8 || traits(tensor.dtype).exponent_bits == 0;
-  };
-  if (std::ranges::any_of(schema, may_hold_codes)) return;
-  const json config = config_of(files);
-  for (const std::string part : {"", "/text_config"}) {
-    const auto says = [&](const char* key, const char* value) {
-      const json::json_pointer path(concat(part, "/quantization_config/", key));
-      return config.contains(path) && config.at(path) == value;
-    };
-    // Loaders apply the other methods themselves, to weights that are not quantised yet.
-    for (const char* method : {"awq", "fp8", "gptq", "mxfp4", "compressed-tensors"}) {
-      if (!says("quant_method", method) || says("format", "dense") || says("format", "fakequant"))
-        continue;
-      throw SchemaMismatch(concat("the quantization_config in config.json says ", quote(method),
-                                  ", but no tensor is quantised; pass `quantize`, or `files` "
-                                  "(--files) with the config of these weights"));
-    }
-  }
 }
 
 std::vector<std::string> list_outranking_templates(const fs::path& folder, const SideFiles& files) {
@@ -119,7 +85,8 @@ std::string usual_weights_name(const SideFiles& files, const Schema& schema) {
     return tensor.name.starts_with("base_model.") || tensor.name.starts_with("prompt_");
   });
   if (is_adapter && files.contains(kAdapterConfigName)) return kAdapterWeightsName;
-  return config_of(files).contains("_diffusers_version") ? kDiffusionWeightsName : kWeightsName;
+  return config_of(files, kConfigName).contains("_diffusers_version") ? kDiffusionWeightsName
+                                                                      : kWeightsName;
 }
 
 bool is_wrapped_by_peft(const SideFiles& files, const Schema& schema) {

@@ -22,8 +22,6 @@ std::vector<std::string> list_subfolders(const fs::path& folder);
 std::optional<bool> ties_head(const SideFiles& files);
 bool is_head(std::string_view tensor);
 
-/// Throws SchemaMismatch if the config says that the weights are quantised, and none of them is.
-void check_quantization(const SideFiles& files, const Schema& schema);
 /// The files in `folder` from which a loader would take its chat template in place of the one that
 /// the tokenizer's config in `files` has.
 std::vector<std::string> list_outranking_templates(const fs::path& folder, const SideFiles& files);

@@ -68,6 +68,8 @@ std::string choose_weights(const fs::path& folder) {
 
 std::string subfolder_of(const std::string& name) { return name.substr(0, name.rfind('/') + 1); }
 
+bool has_weights(const fs::path& folder) { return !choose_weights(folder).empty(); }
+
 std::vector<std::string> list_other_weights(const fs::path& folder, const std::string& subfolder,
                                             const std::vector<std::string>& in_use) {
   std::vector<std::string> others;
@@ -345,6 +347,12 @@ bool CheckpointFiles::fit(const Schema& wanted,
   std::erase_if(omitted_, [&](const auto& tie) { return is_hidden(tie.first); });
   settle(more);
   return hidden != 0 || !more.empty();
+}
+
+void CheckpointFiles::show_only(const Schema& wanted) {
+  fit(
+      wanted, [](const std::string& /*name*/) { return true; },
+      [](const std::string& /*name*/, bool /*is_only_match*/) { return false; });
 }
 
 }  // namespace weightpulse

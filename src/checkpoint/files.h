@@ -92,6 +92,8 @@ class CheckpointFiles final : public Source {
   /// dtype and shape. Returns whether anything changed.
   bool fit(const Schema& wanted, const std::function<bool(const std::string&)>& may_hide,
            const std::function<bool(const std::string&, bool is_only_match)>& may_tie);
+  /// Hides every tensor that is not in `wanted`.
+  void show_only(const Schema& wanted);
 
  private:
   struct Held {
@@ -125,6 +127,8 @@ class CheckpointFiles final : public Source {
   std::exception_ptr fault_;
 };
 
+/// Whether a loader would find weights at the top of `folder`. Throws if it could not tell which.
+bool has_weights(const fs::path& folder);
 /// The folder part of `name`: empty, or a path that ends in a slash.
 std::string subfolder_of(const std::string& name);
 /// The files with weights in `subfolder` that a loader might take, other than those `in_use`.

@@ -104,7 +104,7 @@ Prove prover(const PatchedSource& source, const CheckpointFiles* base, const Exe
   };
 }
 
-std::vector<PendingFile> write_files(const Source& source, const Prove& prove, const FilePlan& plan,
+std::vector<PendingFile> write_files(const std::vector<ProvedSource>& sources, const FilePlan& plan,
                                      const std::function<fs::path(const std::string&)>& path_of) {
   struct Destination {
     const PendingFile* file;
@@ -113,20 +113,26 @@ std::vector<PendingFile> write_files(const Source& source, const Prove& prove, c
   std::vector<PendingFile> files;
   files.reserve(plan.files.size() + plan.indexes.size());
   // Tied tensors are read once, and a tensor may stand in two shards.
-  std::multimap<size_t, Destination> destinations;
+  std::multimap<std::pair<const Source*, size_t>, Destination> destinations;
   for (const auto& [name, subfolder, header] : plan.files) {
     const PendingFile& file = files.emplace_back(path_of(name));
     file.write(0, header.raw);
     for (size_t i = 0; i < header.tensors.size(); ++i) {
       TensorInfo tensor = header.tensors[i];
       tensor.name.insert(0, subfolder);
+      const auto has_tensor = [&](const ProvedSource& each) {
+        return find_tensor(each.source.schema(), tensor.name).has_value();
+      };
+      const Source& source = std::find_if(sources.begin(), sources.end() - 1, has_tensor)->source;
       const std::optional<size_t> t = find_tensor(source.schema(), tensor.name);
       check_same_schema(t ? Schema{source.schema()[*t]} : Schema(), "the model", {tensor}, name);
-      destinations.emplace(source.ties()[*t], Destination{&file, &header.places[i]});
+      destinations.emplace(std::pair(&source, source.ties()[*t]),
+                           Destination{&file, &header.places[i]});
     }
   }
-  prove([&](const Cell& cell, ByteView bytes, const CheckpointFiles* held) {
-    for (auto [to, end] = destinations.equal_range(cell.tensor); to != end; ++to) {
+  const auto write = [&](const Source* source, const Cell& cell, ByteView bytes,
+                         const CheckpointFiles* held) {
+    for (auto [to, end] = destinations.equal_range({source, cell.tensor}); to != end; ++to) {
       const PendingFile& file = *to->second.file;
       const FilePlace& place = *to->second.place;
       if (held != nullptr && clone_cell(*held, cell, bytes, file, place)) continue;
@@ -137,7 +143,8 @@ std::vector<PendingFile> write_files(const Source& source, const Prove& prove, c
                                if (size >= kCellBytes / 4) file.write_back(offset, size);
                              });
     }
-  });
+  };
+  for (const ProvedSource& each : sources) each.prove(std::bind_front(write, &each.source));
   for (const auto& [name, bytes] : plan.indexes) files.emplace_back(path_of(name)).write(0, bytes);
   return files;
 }
@@ -157,7 +164,7 @@ std::vector<PendingFile> write_gguf_files(const PatchedSource& source, const Che
                                           const fs::path& first, const Execution& execution) {
   const FilePlan plan = plan_patched_gguf(source, first, execution);
   try {
-    return write_files(source, prover(source, base, execution), plan,
+    return write_files({{source, prover(source, base, execution)}}, plan,
                        [&](const std::string& name) { return first.parent_path() / name; });
   } catch (const CorruptData&) {
     source.prove(execution, "verifying");

@@ -19,9 +19,15 @@ using Prove = std::function<void(const CellWriter& write)>;
 /// `base` is the checkpoint that the patches of `source` apply to, or null.
 Prove prover(const PatchedSource& source, const CheckpointFiles* base, const Execution& execution);
 
-/// Writes `source` as `plan` says, and proves it. Cells that other files hold at the same offset
-/// are cloned from there, where the file system can. The caller commits the files, in order.
-std::vector<PendingFile> write_files(const Source& source, const Prove& prove, const FilePlan& plan,
+/// Tensors to write, and the pass that proves them.
+struct ProvedSource {
+  const Source& source;
+  Prove prove;
+};
+
+/// Writes the `sources` as `plan` says, and proves them. Cells that other files hold at the same
+/// offset are cloned from there, where the file system can. The caller commits the files, in order.
+std::vector<PendingFile> write_files(const std::vector<ProvedSource>& sources, const FilePlan& plan,
                                      const std::function<fs::path(const std::string&)>& path_of);
 
 /// As `plan_gguf`. If the headers are bad, `source` is proved first, so that wrong base weights are

@@ -153,7 +153,8 @@ class EngineClient::Impl {
       // A failed proof is an error on every rank, but only rank 0 lists what was proved.
       if (!server_) return std::nullopt;
       const json& proof = reply.at("proof");
-      done.proof = {proof.at("proved"), proof.at("reloaded"), proof.at("unused")};
+      done.proof = {proof.at("proved"), proof.at("reloaded"), proof.at("unused"),
+                    proof.value("frozen", std::vector<std::string>())};
       return std::nullopt;
     } catch (const BaseMismatch& error) {
       return error;

@@ -1,5 +1,6 @@
 #include "cuda/compare.h"
 #include "cuda/listing.h"
+#include "cuda/quantize.h"
 #include "cuda/writing.h"
 
 namespace weightpulse::gpu {
@@ -55,6 +56,9 @@ class CudaBackend final : public Backend {
     start(stream, CopyKernel(), tasks);
   }
   void run(Stream stream, std::span<PutTask> tasks) override { start(stream, PutKernel(), tasks); }
+  void run(Stream stream, std::span<QuantizeTask> tasks) override {
+    start(stream, QuantizeKernel(), tasks);
+  }
   void run(Stream stream, std::span<ScatterTask> tasks, bool swap) override {
     start(stream, ScatterKernel{swap}, tasks);
   }
@@ -83,5 +87,5 @@ Backend* open(int index) { return new CudaBackend(index); }
 }  // namespace
 }  // namespace weightpulse::gpu
 
-extern "C" [[gnu::visibility("default")]] const weightpulse::gpu::Plugin weightpulse_plugin_2 = {
+extern "C" [[gnu::visibility("default")]] const weightpulse::gpu::Plugin weightpulse_plugin_3 = {
     weightpulse::gpu::runtime::count, weightpulse::gpu::open};

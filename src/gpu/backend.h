@@ -41,6 +41,7 @@ class Backend {
   virtual void run(Stream stream, std::span<ApplyTask> tasks) = 0;
   virtual void run(Stream stream, std::span<CopyTask> tasks) = 0;
   virtual void run(Stream stream, std::span<PutTask> tasks) = 0;
+  virtual void run(Stream stream, std::span<QuantizeTask> tasks) = 0;
   /// With `swap` the lists keep the old bits, so that a second call undoes the first.
   virtual void run(Stream stream, std::span<ScatterTask> tasks, bool swap) = 0;
 
@@ -49,13 +50,13 @@ class Backend {
 };
 
 /// What a plug-in exports. The symbol's name, kPluginSymbol, changes with every change to the
-/// declarations in this file or in tasks.h.
+/// declarations in this file or in the headers that it includes.
 struct Plugin {
   /// The number of GPUs. Throws NotFound, saying why, in place of returning 0.
   int (*count)();
   /// The result is never freed, since CUDA may shut down before the library does.
   Backend* (*open)(int index);
 };
-inline constexpr const char* kPluginSymbol = "weightpulse_plugin_2";
+inline constexpr const char* kPluginSymbol = "weightpulse_plugin_3";
 
 }  // namespace weightpulse::gpu

@@ -10,7 +10,12 @@ namespace {
 /// Queues copies that write the `size` bytes of a cell to `to`, cast and in the tensor's order.
 void gather(GpuPipeline& pipeline, const GpuCell& cell, uint8_t* to, uint32_t size) {
   const uint32_t wider = cell.narrowing != gpu::Narrowing::kNone ? 2 : 1;
-  if (cell.pieces.empty())
+  for (gpu::QuantizeTask task : cell.quantized) {
+    task.out = to;
+    task.size = size;
+    pipeline.add(task, cell.name);
+  }
+  if (!cell.is_gathered())
     pipeline.add({flat_region(cell.data, wider * size), flat_region(to, size), cell.narrowing});
   for (const auto& [rows, offset] : cell.pieces) {
     gpu::Region cast = rows;
@@ -22,7 +27,7 @@ void gather(GpuPipeline& pipeline, const GpuCell& cell, uint8_t* to, uint32_t si
 }
 
 size_t window_room(const GpuComparison::Item& item) {
-  const size_t sides = (item.holder->is_pinned() ? 1 : 0) + (item.fresh.pieces.empty() ? 0 : 1);
+  const size_t sides = (item.holder->is_pinned() ? 1 : 0) + (item.fresh.is_gathered() ? 1 : 0);
   return sides * GpuPipeline::room_for(item.task.held.extent);
 }
 
@@ -46,7 +51,7 @@ void add_comparison(GpuPipeline& pipeline, const GpuComparison::Item& item) {
   const uint32_t size = task.held.extent;
   pipeline.begin(window_room(item));
   if (item.holder->is_pinned()) task.held.data = pipeline.bring(task.held.data, size);
-  if (item.fresh.pieces.empty()) {
+  if (!item.fresh.is_gathered()) {
     task.fresh = item.fresh.data;
     task.narrowing = item.fresh.narrowing;
   } else {

@@ -16,6 +16,12 @@ struct GpuCell {
   const uint8_t* data = nullptr;
   gpu::Narrowing narrowing = gpu::Narrowing::kNone;
   std::vector<Piece> pieces = {};  ///< In place of `data`, for a tensor that is strided.
+  /// In place of `data`, for a cell that quantising makes. The tasks' `out` and `size` are not set.
+  std::vector<gpu::QuantizeTask> quantized = {};
+  std::string_view name = {};  ///< Of the tensor that is quantised, for errors.
+
+  /// Whether the cell's bytes have to be put together before they can be compared.
+  bool is_gathered() const { return !pieces.empty() || !quantized.empty(); }
 };
 
 /// Compares regions on any GPUs, with one wait for each GPU however many regions there are.

@@ -1,5 +1,9 @@
 #include "gpu/pipeline.h"
 
+#include <weightpulse/error.h>
+
+#include "base/text.h"
+
 namespace weightpulse {
 
 GpuPipeline::GpuPipeline(GpuContext& context, const GpuAccess& access, uint64_t room)
@@ -38,6 +42,12 @@ uint8_t* GpuPipeline::stretch(std::vector<Stretch>& stretches, uint8_t* pinned, 
   return stretches.back().in_window;
 }
 
+void GpuPipeline::add(const gpu::QuantizeTask& task, std::string_view name) {
+  quantizations_.push_back(task);
+  names_.push_back(name);
+  ++loads_.back().quantizations;
+}
+
 void GpuPipeline::add(const gpu::CopyTask& task) {
   copies_.push_back(task);
   ++loads_.back().copies;
@@ -49,8 +59,11 @@ void GpuPipeline::add(const gpu::CompareTask& task) {
 }
 
 void GpuPipeline::start() {
-  first_.make_room(GpuQueue::room_for<gpu::CopyTask>(copies_.size()) +
+  first_.make_room(GpuQueue::room_for<gpu::QuantizeTask>(quantizations_.size()) +
+                   GpuQueue::room_for<gpu::CopyTask>(copies_.size()) +
                    GpuQueue::room_for<gpu::CompareTask>(comparisons_.size()));
+  const Mirrored<gpu::QuantizeTask> quantized = first_.place_copy(quantizations_);
+  std::span<gpu::QuantizeTask> quantizations = quantized.on_gpu;
   std::span<gpu::CopyTask> copies = first_.place_copy(copies_).on_gpu;
   const Mirrored<gpu::CompareTask> results = first_.place_copy(comparisons_);
   std::span<gpu::CompareTask> comparisons = results.on_gpu;
@@ -60,19 +73,32 @@ void GpuPipeline::start() {
     const Load& load = loads_[n];
     GpuQueue& turn = n % 2 == 0 ? first_ : second_;
     for (const Stretch& each : load.inward) turn.copy(each.in_window, each.pinned, each.size);
-    turn.run(std::exchange(copies, copies.subspan(load.copies)).first(load.copies));
-    turn.run(
-        std::exchange(comparisons, comparisons.subspan(load.comparisons)).first(load.comparisons));
+    const auto run_next = [&](auto& tasks, size_t count) {
+      turn.run(std::exchange(tasks, tasks.subspan(count)).first(count));
+    };
+    run_next(quantizations, load.quantizations);
+    run_next(copies, load.copies);
+    run_next(comparisons, load.comparisons);
     for (const Stretch& each : load.outward) turn.copy(each.pinned, each.in_window, each.size);
   }
   if (loads_.size() > 1) first_.follow(second_);
   first_.receive(results);
+  first_.receive(quantized);
   results_ = results.on_host;
+  quantized_ = quantized.on_host;
 }
 
 std::span<const gpu::CompareTask> GpuPipeline::wait() {
   first_.wait_with({&second_});
+  for (size_t i = 0; i < quantized_.size(); ++i) {
+    if (quantized_[i].is_unfit) throw_unfit(names_[i]);
+  }
   return results_;
+}
+
+void throw_unfit(std::string_view name) {
+  throw InvalidArgument(
+      concat("tensor ", quote(name), " has a NaN, an infinity or a range that no scale can cover"));
 }
 
 }  // namespace weightpulse

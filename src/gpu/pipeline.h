@@ -30,12 +30,14 @@ class GpuPipeline {
   uint8_t* take_to(uint8_t* pinned, size_t size) {
     return stretch(loads_.back().outward, pinned, size);
   }
-  /// A load's copies run before its comparisons.
+  /// A load's comparisons run after its other tasks. `name` must last until `wait`.
+  void add(const gpu::QuantizeTask& task, std::string_view name);
   void add(const gpu::CopyTask& task);
   void add(const gpu::CompareTask& task);
 
   void start();
-  /// Returns the comparisons with their results, in the order in which they were added.
+  /// Returns the comparisons with their results, in the order in which they were added. Throws
+  /// InvalidArgument for weights that could not be quantised.
   std::span<const gpu::CompareTask> wait();
 
  private:
@@ -52,6 +54,7 @@ class GpuPipeline {
   struct Load {
     uint8_t* window;
     size_t used = 0;
+    size_t quantizations = 0;
     size_t copies = 0;
     size_t comparisons = 0;
     std::vector<Stretch> inward = {};
@@ -64,9 +67,15 @@ class GpuPipeline {
   size_t window_size_;
   uint8_t* windows_ = nullptr;
   std::vector<Load> loads_;
+  std::vector<gpu::QuantizeTask> quantizations_;
+  std::vector<std::string_view> names_;  ///< For each of `quantizations_`.
   std::vector<gpu::CopyTask> copies_;
   std::vector<gpu::CompareTask> comparisons_;
   std::span<const gpu::CompareTask> results_;
+  std::span<const gpu::QuantizeTask> quantized_;
 };
+
+/// Throws InvalidArgument, which says that the tensor `name` cannot be quantised.
+[[noreturn]] void throw_unfit(std::string_view name);
 
 }  // namespace weightpulse

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/lanes.h"
+#include "kernels/matrix.h"
 
 /// What the library asks of a GPU's kernels. A *task* is the work on at most one cell, and one
 /// launch takes any number of tasks. Every address in a task is in the GPU's memory.
@@ -123,6 +123,19 @@ struct CopyTask {
   Region from;
   Region to;
   Narrowing narrowing = Narrowing::kNone;
+};
+
+/// Writes the rows of one part of a quantised matrix from `from` to `to`, as far as they fall
+/// within `size` bytes at `out`.
+struct QuantizeTask {
+  kernels::Matrix matrix;
+  kernels::Part part;
+  uint32_t from;
+  uint32_t to;
+  int64_t shift;  ///< Row 0 of the part would start this many bytes after `out`.
+  uint8_t* out = nullptr;
+  uint32_t size = 0;
+  bool is_unfit = false;  ///< The kernel sets this if some block cannot be quantised.
 };
 
 /// As Device::scatter.

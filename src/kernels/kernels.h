@@ -5,9 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 #include <string_view>
 
-#include "kernels/lanes.h"
+#include "kernels/quantize.h"
 
 /// The hot loops. Each works on *lanes*: unsigned integers of 1, 2 or 4 bytes at any alignment.
 /// Kernels neither allocate nor throw, and every target gives the same result as the reference.
@@ -94,6 +95,22 @@ struct LaneKernels {
                uint8_t* lanes) noexcept;
 };
 
+/// Rows of weights in the type `Format::weights`, which lie in one row of blocks from its left
+/// edge.
+struct Tile {
+  const uint8_t* data;
+  size_t stride;  ///< In bytes.
+  size_t rows;
+  size_t columns;
+  size_t ahead = 0;  ///< Rounding a weight prefetches the memory that lies this many bytes on.
+};
+
+inline float load_weight(const uint8_t* row, size_t column, Number number) noexcept {
+  uint32_t bits = 0;
+  std::memcpy(&bits, row + column * bytes_of(number), bytes_of(number));
+  return float_of(widened(bits, number));
+}
+
 using ByteCounts = std::array<uint64_t, 256>;
 
 struct Kernels {
@@ -104,6 +121,13 @@ struct Kernels {
   CastKernel to_f16;
   /// Adds each byte to the count of its value. Fastest where values lie close, as exponents do.
   void (*count_bytes)(ByteView bytes, ByteCounts& counts) noexcept;
+  /// Finds the bounds of each block of a tile.
+  void (*bound)(const Tile& tile, const Format& format, Bounds* bounds) noexcept;
+  /// Returns whether every block can be quantised.
+  bool (*scale)(std::span<const Bounds> bounds, const Format& format, Scale* scales) noexcept;
+  /// Writes a byte for each weight's code, in rows that start `pitch` bytes apart.
+  void (*round)(const Tile& tile, const Format& format, const Scale* scales, uint8_t* codes,
+                size_t pitch) noexcept;
   std::array<LaneKernels, 3> by_width;
 
   const LaneKernels& lanes(unsigned width) const { return by_width[width / 2]; }

@@ -90,13 +90,45 @@ void count_bytes(ByteView bytes, ByteCounts& counts) noexcept {
   for (const uint8_t byte : bytes) ++counts[byte];
 }
 
+void bound(const Tile& tile, const Format& format, Bounds* bounds) noexcept {
+  std::fill_n(bounds, divide_up(tile.columns, format.width), Bounds());
+  for (size_t row = 0; row < tile.rows; ++row) {
+    for (size_t i = 0; i < tile.columns; ++i) {
+      const float weight = load_weight(tile.data + row * tile.stride, i, format.weights);
+      bounds[i / format.width].add_weight(bits_of(weight));
+    }
+  }
+}
+
+bool scale(std::span<const Bounds> bounds, const Format& format, Scale* scales) noexcept {
+  for (size_t i = 0; i < bounds.size(); ++i) scales[i] = scale_of(bounds[i], format);
+  return std::all_of(scales, scales + bounds.size(),
+                     [](const Scale& each) { return is_finite(each.divisor); });
+}
+
+void round(const Tile& tile, const Format& format, const Scale* scales, uint8_t* codes,
+           size_t pitch) noexcept {
+  for (size_t row = 0; row < tile.rows; ++row) {
+    for (size_t i = 0; i < tile.columns; ++i) {
+      const float weight = load_weight(tile.data + row * tile.stride, i, format.weights);
+      codes[row * pitch + i] = code_of(weight, scales[i / format.width], format);
+    }
+  }
+}
+
 }  // namespace
 
 const Kernels& reference() {
   static constexpr Kernels kTable = {
-      "reference",   remainder,
-      cast<bf16_of>, cast<f16_of>,
-      count_bytes,   {Lanes<uint8_t>::kTable, Lanes<uint16_t>::kTable, Lanes<uint32_t>::kTable},
+      "reference",
+      remainder,
+      cast<bf16_of>,
+      cast<f16_of>,
+      count_bytes,
+      bound,
+      scale,
+      round,
+      {Lanes<uint8_t>::kTable, Lanes<uint16_t>::kTable, Lanes<uint32_t>::kTable},
   };
   return kTable;
 }

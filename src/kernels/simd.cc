@@ -41,8 +41,9 @@ HWY_INLINE void store_vector(hn::Vec<D> vector, D /*d*/, uint8_t* to) {
 #include "kernels/simd_count.inc"
 #include "kernels/simd_crc.inc"
 #include "kernels/simd_scan.inc"
-// simd_dense.inc builds on the files above, so it comes last.
+// These build on the files above, so they come last.
 #include "kernels/simd_dense.inc"
+#include "kernels/simd_quantize.inc"
 
 template <typename T>
 constexpr LaneKernels kLanes = {compare<T>,      compare_by_class<T>, locate<T>, compare_dense<T>,
@@ -50,7 +51,8 @@ constexpr LaneKernels kLanes = {compare<T>,      compare_by_class<T>, locate<T>,
 
 constexpr Kernels kTable = {
     "",          remainder,   cast<ToBf16>,
-    cast<ToF16>, count_bytes, {kLanes<uint8_t>, kLanes<uint16_t>, kLanes<uint32_t>},
+    cast<ToF16>, count_bytes, bound,
+    scale,       round,       {kLanes<uint8_t>, kLanes<uint16_t>, kLanes<uint32_t>},
 };
 
 }  // namespace

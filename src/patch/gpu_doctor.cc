@@ -67,6 +67,7 @@ class Examination {
     attempt("scatter from the host", [&] { return put(); });
     attempt("pinned snapshot", [&] { return pinned(); });
     attempt("placements", [&] { return placements(); });
+    attempt("block FP8", [&] { return quantize(); });
     return checks_;
   }
 
@@ -214,6 +215,46 @@ class Examination {
       }
     }
     return true;
+  }
+
+  /// Quantises the first tensor's bytes, made finite, as a matrix with ragged blocks.
+  bool quantize() {
+    using kernels::Number;
+    const Tensor& first = host_.before.front();
+    Bytes weights(first.data.begin(), first.data.end());
+    for (size_t i = 1; i < weights.size(); i += 2) weights[i] = (weights[i] & 0x83) | 0x3C;
+    const kernels::Format format = {
+        Number::kE4M3, kernels::Scaling::kLargestInF32, 8, false, 128, 128, Number::kBf16,
+        Number::kF32};
+    const auto rows = static_cast<uint32_t>(first.info.shape[0]);
+    constexpr uint32_t kColumns = Specimen::kRowBytes / 2;
+    const std::unique_ptr<Snapshot> held = upload({{first.info, weights}}, {});
+    const kernels::Matrix matrix = {format, rows,          kColumns, 0,
+                                    rows,   Number::kBf16, 0,        held->source().address({})};
+    Bytes expected(size_t{rows} * kColumns);
+    Gpu& keeper = gpu_.keeper(false);
+    const gpu::Memory codes = keeper.allocate(expected.size());
+    GpuFill fill;
+    const kernels::Kernels& host = kernels::active();
+    for (uint32_t top = 0; top < rows; top += format.height) {
+      const uint32_t bottom = std::min(top + format.height, rows);
+      const size_t start = size_t{top} * kColumns;
+      const kernels::Tile tile = {&weights[2 * start], Specimen::kRowBytes, bottom - top, kColumns};
+      std::vector<kernels::Bounds> bounds(matrix.across());
+      std::vector<kernels::Scale> scales(matrix.across());
+      host.bound(tile, format, bounds.data());
+      host.scale(bounds, format, scales.data());
+      host.round(tile, format, scales.data(), &expected[start], kColumns);
+      const gpu::QuantizeTask task = {matrix, kernels::Part::kCodes, top, bottom,
+                                      -static_cast<int64_t>(start)};
+      fill.add({.gpu = &keeper, .quantized = {task}}, keeper,
+               {codes.get() + start, tile.rows * kColumns});
+    }
+    timed([&] { fill.run(); });
+    speed_ /= 2;
+    Bytes found(expected.size());
+    keeper.read(flat_rows(codes.get(), found.size()), found);
+    return found == expected;
   }
 
   Gpu& gpu_;

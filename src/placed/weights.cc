@@ -21,6 +21,11 @@ PlacedWeights::PlacedWeights(Group& group, const Schema& schema, Placements own,
       is_proved_(schema.size(), !has_loader_) {
   agree(group, "kind of placements", [&](WireWriter& out) { out.fixed(has_loader_); });
   if (on_any_rank(group, started_from == nullptr)) started_from_ = nullptr;
+  for (const Bytes& message : exchange_written(group, [&](WireWriter& out) {
+         for (const std::string& name : own.frozen) out.sized(as_bytes(name));
+       })) {
+    for (WireReader in(message); !in.rest().empty();) frozen_.emplace(as_text(in.sized()));
+  }
   Tiling tiling = make_tiling(group, schema, std::move(own));
   settle_uses(schema, tiling);
   std::erase_if(tiling.parts,
@@ -194,6 +199,7 @@ std::vector<std::string> PlacedWeights::names_to_load() const {
 
 Proof PlacedWeights::proof() const {
   Proof proof;
+  proof.frozen.assign(frozen_.begin(), frozen_.end());
   for (size_t t = 0; t < uses_.size(); ++t) {
     (uses_[t] == TensorUse::kPlaced   ? proof.proved
      : uses_[t] == TensorUse::kUnused ? proof.unused

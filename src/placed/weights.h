@@ -62,6 +62,8 @@ class PlacedWeights {
   /// The transformed tensors that this rank uses. Each has a copy on the host, which is patched and
   /// proved as any placement is, and then handed to the loader.
   std::map<std::string, Bytes>& copies() { return copies_; }
+  /// The tensors that some rank holds, and that the stream lacks.
+  const std::set<std::string>& frozen() const { return frozen_; }
   Proof proof() const;
 
  private:
@@ -83,6 +85,7 @@ class PlacedWeights {
   std::vector<bool> is_used_here_;
   std::vector<bool> is_proved_;
   std::vector<std::pair<size_t, size_t>> tied_;
+  std::set<std::string> frozen_;
   std::map<std::string, Bytes> copies_;
   std::unique_ptr<PlacedMemory> memory_;
 };

@@ -24,14 +24,14 @@ void count_moves(ByteView before, std::span<const uint32_t> positions, ByteView 
 
 }  // namespace
 
-bool is_plain_float(DType dtype) {
+bool has_float_lanes(DType dtype) {
   const DTypeTraits& row = traits(dtype);
   return row.exponent_bits != 0 && row.bits == 8 * row.lane_bytes;
 }
 
 kernels::ByteCounts CellMeter::count_exponents(ByteView bytes, DType dtype) {
   kernels::ByteCounts counts = {};
-  if (!is_plain_float(dtype)) return counts;
+  if (!has_float_lanes(dtype)) return counts;
   const kernels::Kernels& target = kernels::active();
   const unsigned width = traits(dtype).lane_bytes;
   kernels::ByteCounts top_bytes = {};
@@ -132,7 +132,7 @@ CellStep CellMeter::measure(ByteView before, CellView after, DType dtype,
   } else {
     kernels::with_lane_type(row.lane_bytes, [&](auto lane) {
       tally(lane, whole);
-      if (!is_plain_float(dtype)) return;
+      if (!has_float_lanes(dtype)) return;
       count_moves<decltype(lane)>(before, positions_, coder_.changes().values(), row.exponent_bits,
                                   step);
     });

@@ -8,7 +8,7 @@ inline constexpr unsigned kMaxGap = 32;
 
 /// Whether each element is one unpacked float. Only such dtypes count in the statistics by exponent
 /// and by step size.
-bool is_plain_float(DType dtype);
+bool has_float_lanes(DType dtype);
 
 /// What one step did to one cell.
 struct CellStep {

@@ -4,6 +4,7 @@
 #include "checkpoint/gguf_model.h"
 #include "profile/series.h"
 #include "profile/tally.h"
+#include "quantize/quantizer.h"
 
 namespace weightpulse {
 
@@ -15,24 +16,32 @@ Profile profile(std::vector<fs::path> checkpoints, const ProfileOptions& options
     return fs::absolute(path).lexically_normal().string();
   });
   std::deque<CheckpointFiles> files;
-  std::deque<CastSource> sources;
+  std::deque<CastSource> casts;
+  std::vector<Share> shares;
+  std::optional<Quantizer> quantizer;
+  if (options.quantize)
+    quantizer.emplace(*options.quantize, options.cast, nullptr, options.execution);
   Series series;
   for (const fs::path& path : checkpoints) {
-    sources.emplace_back(files.emplace_back(local_path(path)), options.cast);
+    casts.emplace_back(files.emplace_back(local_path(path)), options.cast);
     files.back().check_whole();
     refuse_gguf_cast(files.back().schema(), options.cast);
-    check_same_schema(sources.front().schema(), concat(checkpoints.front()),
-                      sources.back().schema(), concat(path));
+    shares.push_back(quantizer ? quantizer->quantize(Share(files.back())) : Share(casts.back()));
+    check_same_schema(shares.front().wholes(), concat(checkpoints.front()), shares.back().wholes(),
+                      concat(path));
     series.labels.push_back(files.back().path());
   }
-  series.schema = sources.front().schema();
+  series.schema = shares.front().wholes();
+  if (quantizer) quantizer->check_step(series.schema);
   series.ties = no_ties(series.schema.size());
   series.reader = [&]() -> Series::Reader {
     return [&, scratch = std::make_shared<std::array<Buffer<uint8_t>, 3>>()](
                size_t step, const Cell& cell, ByteView /*before*/) {
       const MutableByteView bytes = (*scratch)[step % 2].reset(cell.size);
       const DType dtype = series.schema[cell.tensor].dtype;
-      if (files[step].schema()[cell.tensor].dtype == dtype) {
+      if (quantizer) {
+        std::ranges::copy(shares[step].source().reader()->read(cell), bytes.begin());
+      } else if (files[step].schema()[cell.tensor].dtype == dtype) {
         files[step].read(cell.tensor, cell.offset, bytes);
       } else {
         const MutableByteView wide = scratch->back().reset(2 * cell.size);

@@ -4,6 +4,7 @@
 #include "base/spool.h"
 #include "patch/snapshot.h"
 #include "profile/tally.h"
+#include "quantize/quantizer.h"
 
 namespace weightpulse {
 
@@ -11,17 +12,25 @@ class Profiler::Impl {
  public:
   explicit Impl(ProfileOptions options) : options_(std::move(options)) {
     check_profile_options(options_);
+    describe({.keep = options_.cast.keep});
+  }
+
+  void describe(ModelDescription model) {
+    const auto lock = calls_.acquire();
+    options_.cast.keep = model.keep;
+    if (!options_.quantize) return;
+    quantizer_.emplace(*options_.quantize, options_.cast,
+                       std::make_shared<ModelDescription>(std::move(model)), options_.execution);
   }
 
   void add(const Weights& weights, std::string label, std::optional<double> gradient_density) {
     const auto lock = calls_.acquire();
     const MemorySource given(weights);
-    const CastSource source(given, options_.cast);
-    if (tally_) {
-      step(source, std::move(label), gradient_density);
-    } else {
-      start(source, std::move(label));
-    }
+    const CastSource cast(given, options_.cast);
+    const Share share = quantizer_ ? quantizer_->quantize(Share(given)) : Share(cast);
+    if (tally_) return step(share.source(), std::move(label), gradient_density);
+    if (quantizer_) quantizer_->check_step(share.wholes());
+    start(share.source(), std::move(label));
   }
 
   Profile profile() const {
@@ -87,7 +96,8 @@ class Profiler::Impl {
     if (past_.size() == options_.max_gap) past_.pop_back();
   }
 
-  const ProfileOptions options_;
+  ProfileOptions options_;
+  std::optional<Quantizer> quantizer_;
   mutable Mutex calls_;
   std::unique_ptr<Snapshot> snapshot_;
   std::unique_ptr<Tally> tally_;
@@ -102,6 +112,10 @@ Profiler::~Profiler() = default;
 void Profiler::add(const Weights& weights, std::string label,
                    std::optional<double> gradient_density) {
   impl_->add(weights, std::move(label), gradient_density);
+}
+
+void Internal::describe(Profiler& profiler, ModelDescription model) {
+  profiler.impl_->describe(std::move(model));
 }
 
 Profile Profiler::profile() const { return impl_->profile(); }

@@ -11,6 +11,8 @@ namespace {
 
 void check_for_stream(const ProfileOptions& options) {
   check_profile_options(options);
+  if (options.quantize)
+    throw InvalidArgument("a stream is profiled as it was published, so it takes no recipe");
   if (options.cast.dtype != DType::kF32)
     throw InvalidArgument("a stream is profiled as it was published, so it takes no dtype");
 }

@@ -69,7 +69,7 @@ void StepTally::add(size_t cell, const CellStep& step) {
   stored_[cell] = step.stored;
   remainders_[cell] = step.remainders.after;
   for (size_t k = 0; k < gaps_; ++k) changed_[t * gaps_ + k] += step.changed[k];
-  if (!is_plain_float(schema_[t].dtype)) return;
+  if (!has_float_lanes(schema_[t].dtype)) return;
   add_to(left_[schema_[t].dtype], step.left);
   add_to(entered_[schema_[t].dtype], step.entered);
   add_to(step_sizes_, step.step_sizes);
@@ -91,7 +91,7 @@ Tally::Tally(const Schema& schema, Ties ties, const ProfileOptions& options,
 void Tally::add_start(const Cell& cell, const kernels::ByteCounts& exponents) {
   const DType dtype = schema_[cell.tensor].dtype;
   const std::scoped_lock lock(mutex_);
-  if (is_plain_float(dtype)) add_to(held_[dtype], exponents);
+  if (has_float_lanes(dtype)) add_to(held_[dtype], exponents);
 }
 
 Digest Tally::add(const StepTally& step, std::string label,

@@ -20,6 +20,10 @@ const DTypeTraits& traits(DType dtype);
 /// The bytes of one element, or 1 where elements are narrower.
 unsigned element_bytes(DType dtype);
 
+inline bool is_plain_float(DType dtype) {
+  return dtype == DType::kF32 || dtype == DType::kBF16 || dtype == DType::kF16;
+}
+
 /// The dtype with exactly this safetensors name.
 std::optional<DType> find_dtype(std::string_view name);
 

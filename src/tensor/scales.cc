@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "tensor/dtype.h"
+#include "tensor/names.h"
 
 namespace weightpulse {
 namespace {
@@ -16,12 +17,9 @@ bool is_quantised(const TensorInfo& tensor) {
          (is_packed || traits(tensor.dtype).bits <= 8);
 }
 
-/// The name up to and including its last dot.
-std::string_view owner_of(std::string_view name) { return name.substr(0, name.rfind('.') + 1); }
-
 /// Whether the name alone marks a scale. In some frameworks, a plain "scale" is a norm's weight.
 bool names_a_scale(std::string_view name) {
-  const std::string last = lower_case(name.substr(owner_of(name).size()));
+  const std::string last = lower_case(last_word(name));
   const auto starts = [&](const char* word) { return last.starts_with(word); };
   const auto is = [&](const char* word) { return last == word; };
   return std::ranges::any_of(std::array{"weight_scale", "input_scale", "output_scale"}, starts) ||
@@ -44,16 +42,14 @@ bool Cast::keeps(const std::string& name) const {
 std::vector<std::string> Cast::scales_by_context(const std::vector<TensorInfo>& tensors) const {
   std::set<std::string, std::less<>> owners;
   for (const TensorInfo& tensor : tensors) {
-    if (is_quantised(tensor))
-      owners.insert({std::string(owner_of(tensor.name)), tensor.name + "."});
+    if (is_quantised(tensor)) owners.insert({owner_of(tensor.name), tensor.name});
   }
   std::vector<std::string> scales;
   if (dtype == DType::kF32 || owners.empty()) return scales;
   for (const TensorInfo& tensor : tensors) {
-    const std::string_view owner = owner_of(tensor.name);
-    const std::string last = lower_case(tensor.name.substr(owner.size()));
+    const std::string last = lower_case(last_word(tensor.name));
     const bool is_for_weights =
-        owners.contains(owner) &&
+        owners.contains(owner_of(tensor.name)) &&
         std::ranges::any_of(std::array{"scale", "absmax", "amax", "quant_map", "scb"},
                             [&](const char* word) { return last.find(word) != std::string::npos; });
     if (tensor.dtype == DType::kF32 && is_for_weights && !keeps(tensor.name))

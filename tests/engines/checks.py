@@ -27,6 +27,7 @@ def answers(server):
 def follows(server, model, url, fresh, codec="absolute", in_place=True, without=None, **options):
     """From a server that holds the first checkpoint, away from it and back."""
     run = Run(model, url, codec, without)
+    options |= {"frozen": f"*{without}*"} if without else {}
     client = Client(server.address, url, api_key=server.key, **options)
     for steps in (1, 3):
         for _ in range(steps):
@@ -36,6 +37,7 @@ def follows(server, model, url, fresh, codec="absolute", in_place=True, without=
         assert server.logprobs() != fresh
         assert (done.was_complete, done.info.repaired) == (not in_place, False)
         assert sorted(done.proof.proved + done.proof.reloaded) == sorted(run.first)
+        assert bool(done.proof.frozen) == bool(without)
         if in_place:
             assert (done.info.from_anchor, done.proof.reloaded) == (False, [])
     # What the prefix cache holds now is of other weights.

@@ -3,12 +3,14 @@
 import json
 
 import pytest
+import safetensors.torch
 import torch
 import transformers as tf
 
 import weightpulse as wp
-from support.models import FAMILIES, build, load, logits
-from support.recipes import fp8
+from support.models import FAMILIES, build, load, logits, stored
+from support.recipes import config_in, fp8, tensors_in
+from support.small import small_model
 
 
 def deliver(weights, folder, **options):
@@ -85,3 +87,88 @@ def test_a_leftover_template_does_not_outrank_the_streams(old, has_template, tmp
     deliver(model, tmp_path, files=saved)
     assert (worker / old).exists() != has_template
     assert (worker / ("replaced-model" if has_template else "") / old).read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("dense", {"vocab_size": 60}),
+        ("tied", {"vocab_size": 72}),
+        ("dense", {"num_hidden_layers": 1}),
+        ("dense", {"num_hidden_layers": 3}),
+        ("dense", {"intermediate_size": 64}),
+        ("renamed moe", {"num_local_experts": 4}),
+        ("dense", {"quantization_config": fp8()}),
+    ],
+)
+def test_a_config_that_contradicts_the_tensors_is_refused_at_both_ends(family, fields, tmp_path):
+    build(family).save_pretrained(base := tmp_path / "worker")
+    tensors = {name: tensor + 1 for name, tensor in tensors_in(base).items()}
+    amend(base / "config.json", **fields)
+    before, cause = stored(base), f"does not describe.*{min(fields)}"
+    with pytest.raises(wp.SchemaMismatch, match=cause):
+        wp.Publisher(tmp_path / "refused", files=base, background=True).publish(tensors, 0)
+    with pytest.raises(wp.SchemaMismatch, match=cause):
+        wp.publish(base, tmp_path / "refused", 0)
+    assert not list(tmp_path.glob("refused/objects/*"))
+    with pytest.raises(wp.SchemaMismatch, match=cause):
+        deliver(tensors, tmp_path)
+    assert stored(base) == before
+
+
+def test_quantised_tensors_need_a_config_of_their_own_format(tmp_path):
+    rollout = deliver(build("dense"), tmp_path, quantize=fp8((8, 8)))
+    for recipe, cause in [(None, "is missing"), (fp8(), "weight_block_size")]:
+        amend(rollout / "config.json", quantization_config=recipe)
+        with pytest.raises(wp.SchemaMismatch, match=cause):
+            wp.publish(rollout, tmp_path / "refused", 0)
+
+
+def test_the_config_names_the_dtype_on_the_wire_and_keeps_infinities(tmp_path):
+    model = build("dense", torch.float32)
+    model.save_pretrained(base := tmp_path / "base")
+    amend(base / "config.json", limits=[0.0, float("inf")], note="Infinity")
+    worker = deliver(model.state_dict(), tmp_path, files=base, dtype="float16")
+    assert config_in(worker) == config_in(base) | {"dtype": "float16"}
+    wp.Publisher(tmp_path / "bare").publish(model.bfloat16().state_dict(), 0)
+    (worker / ".weightpulse.json").unlink()
+    with pytest.raises(wp.SchemaMismatch, match="float16, but the tensors are bfloat16"):
+        wp.sync(tmp_path / "bare", worker)
+
+
+def test_a_trainer_of_only_the_language_model_gives_the_whole_release(tmp_path):
+    release = small_model("qwen3_5")
+    release.save_pretrained(base := tmp_path / "base")
+    model = tf.AutoModelForCausalLM.from_pretrained(base)
+    worker = deliver(model, tmp_path, files=base)
+    assert (config_in(worker), stored(worker)) == (config_in(base), stored(base))
+
+
+def test_experts_keep_the_orientation_of_their_release(tmp_path):
+    model = small_model("qwen3_vl_moe")
+    model.save_pretrained(base := tmp_path / "base")
+    turned = {
+        n: (t.mT if ".experts." in n else t).contiguous().clone()
+        for n, t in tensors_in(base).items()
+    }
+    safetensors.torch.save_file(turned, base / "model.safetensors", {"format": "pt"})
+    assert stored(deliver(model, tmp_path, files=base)) == stored(base)
+    assert not wp.Publisher(tmp_path / "stream").publish(model, 1).changed
+
+
+def test_a_tensor_that_must_stay_float32_is_not_published_rounded(tmp_path):
+    model = build("float32 router", torch.float32)
+    model.save_pretrained(tmp_path / "saved")
+    wp.publish(tmp_path / "saved", tmp_path / "run", 0, dtype="bfloat16")
+    publisher = wp.Publisher(tmp_path / "run", dtype="bfloat16")
+    with pytest.raises(wp.SchemaMismatch, match=r"correction_bias.*anchor=True"):
+        publisher.publish(model, 1)
+    publisher.publish(model, 1, anchor=True)
+    assert "F32" in {each.dtype for each in wp.inspect(tmp_path / "run").tensors}
+
+
+def test_a_module_with_a_loader_of_its_own_is_no_plain_worker(tmp_path):
+    model = build("dense")
+    model.load_weights = lambda weights: None
+    with pytest.raises(wp.InvalidArgument, match="PlacedSubscriber"):
+        wp.Subscriber(tmp_path, model)

@@ -167,12 +167,20 @@ def test_a_conversion_that_computes_is_refused(tmp_path):
 def test_a_stream_of_state_dicts_keeps_its_names(family, tmp_path):
     trainer, worker = build(family), build(family)
     wp.Publisher(tmp_path / "old").publish(trainer.state_dict(), 0)
-    published = wp.Publisher(tmp_path / "old").publish(nudge(trainer), 1)
+    publisher = wp.Publisher(tmp_path / "old")
+    if family != "tied":
+        with pytest.raises(wp.SchemaMismatch, match=r"engines may skip.*anchor=True"):
+            publisher.publish(trainer, 1)
+    published = publisher.publish(
+        nudge(trainer) if family == "tied" else nudge(trainer).state_dict(), 1
+    )
     assert (published.is_anchor, published.digest) == (False, wp.digest(trainer.state_dict()))
     wp.Subscriber(tmp_path / "old", worker).sync()
     assert held(worker) == held(trainer)
     transforming = wp.Publisher(tmp_path / "new", transform=lambda name, tensor: {name: tensor})
     assert transforming.publish(trainer, 0).digest == published.digest
+    if family != "tied":
+        assert publisher.publish(trainer, 2, anchor=True).digest == wp.digest(trainer)
 
 
 def test_keep_takes_the_names_in_memory_too(tmp_path):

@@ -17,7 +17,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import weightpulse as wp
 from support.programs import cli
 from support.weights import bits
-from weightpulse._publish.plan import Gathered
+from weightpulse._publish.plan import Description, Gathered
 
 
 class Noted(nn.Linear):
@@ -229,7 +229,7 @@ def test_gathered_tensors_stay_as_wide_as_their_model_keeps_them(is_shown, tmp_p
 def test_views_cannot_lead_outside_a_tensor(box, tmp_path):
     publisher = wp.Publisher(tmp_path)
     views = {"shapes": {"a": [4]}, "tensors": {"w": [[4], [box]]}}
-    publisher._native.describe({}, [], json.dumps(views), [])
+    publisher._native.describe(Description({}, [], json.dumps(views), [], {}))
     publisher.publish({"w": torch.ones(4)}, 0)
     with pytest.raises(wp.CorruptData, match="views"):
         wp.Subscriber(tmp_path, {"a": torch.zeros(9)[:4]})

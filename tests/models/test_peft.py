@@ -168,3 +168,24 @@ def test_an_adapted_layer_that_is_replaced_is_found_again(tmp_path):
     attention = trainer.get_base_model().model.layers[0].self_attn
     attention.q_proj = nudge(copy.deepcopy(attention.q_proj))
     assert publisher.publish(trainer, 1).digest == wp.digest(trainer.merge_and_unload())
+
+
+@pytest.mark.parametrize("family", ["tied", "moe"])
+@pytest.mark.parametrize("more", [{}, {"modules_to_save": ["norm"], "use_dora": True}])
+def test_an_adapter_is_taken_only_on_its_own_base(family, more, tmp_path):
+    def adapted_from(folder, dtype):
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], **more)
+        return peft.get_peft_model(load(family, tmp_path / folder, dtype=dtype), config)
+
+    (base := build(family)).save_pretrained(tmp_path / "base")
+    base.model.layers[1].self_attn.q_proj.weight.data[0, 0] += 1
+    base.save_pretrained(tmp_path / "other")
+    trainer = nudge(adapted_from("base", torch.float32))
+    wp.Publisher(tmp_path / "run", peft="adapter", dtype="bfloat16").publish(trainer, 0)
+    worker = adapted_from("base", torch.bfloat16).bfloat16()
+    assert wp.Subscriber(tmp_path / "run", worker).sync().version.step == 0
+    with pytest.raises(wp.BaseMismatch, match=wp.digest(tmp_path / "base")[:8]):
+        wp.Subscriber(tmp_path / "run", adapted_from("other", torch.bfloat16).bfloat16()).sync()
+    trainer.get_input_embeddings().weight.requires_grad_()
+    with pytest.raises(wp.InvalidArgument, match=r"embed_tokens.*is trained"):
+        wp.Publisher(tmp_path / "refused", peft="adapter").publish(trainer, 0)

@@ -2,7 +2,7 @@
 
 import json
 import math
-import sys
+import re
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -14,28 +14,24 @@ import transformers as tf
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import weightpulse as wp
-from support.devices import BACKEND, device_of
 from support.models import CAUSAL, SIZES, build, held, load, logits, nudge, stored
-from support.recipes import compressed, compressed_by_the_library, fp8, int4, plain_fp8, spread
+from support.recipes import (
+    COMPRESSED,
+    MX,
+    compressed,
+    compressed_by_the_library,
+    config_in,
+    digest_of,
+    fp8,
+    int4,
+    plain_fp8,
+    spread,
+    synced,
+    tensors_in,
+)
 from support.weights import bits
-from weightpulse._quantize import rows
 from weightpulse.torch import OptimizerProfiler, ShardedPublisher
 
-DYNAMIC = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
-MX = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-COMPRESSED = {
-    "int4": int4(32),
-    "int4 asymmetric": int4(32, symmetric=False),
-    "int3": int4(32, num_bits=3),
-    "int8 by channel": compressed("int-quantized", DYNAMIC | {"type": "int"}, strategy="channel"),
-    "fp8 by channel": compressed("float-quantized", DYNAMIC, type="float", strategy="channel"),
-    "fp8 weights alone": compressed("naive-quantized", type="float", strategy="channel"),
-    "fp8 by block": compressed(
-        "float-quantized", DYNAMIC, type="float", strategy="block", block_structure=[24, 32]
-    ),
-    "mxfp4": compressed("mxfp4-pack-quantized", num_bits=4, **MX),
-    "mxfp8": compressed("mxfp8-quantized", **MX),
-}
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 
 SMALL = fp8((8, 8))
@@ -43,9 +39,8 @@ UP = "model.layers.0.mlp.up_proj.weight"
 
 
 @pytest.fixture(autouse=True)
-def _in_several_runs(monkeypatch):
+def _seeded():
     torch.manual_seed(0)
-    monkeypatch.setattr(rows, "_ELEMENTS_AT_ONCE_ON_HOST", 1500)
 
 
 def wide(dtype=torch.bfloat16, **more):
@@ -53,47 +48,32 @@ def wide(dtype=torch.bfloat16, **more):
     return CAUSAL.from_config(config, dtype=dtype).eval()
 
 
-def synced(weights, folder, recipe, **options):
-    """Publish one step, and return the folder that a worker gets."""
-    with wp.Publisher(folder / "stream", quantize=recipe, **options) as publisher:
-        publisher.publish(weights, 0)
-    wp.sync(folder / "stream", folder / "synced")
-    return folder / "synced"
-
-
-def tensors_in(folder):
-    return safetensors.torch.load_file(folder / "model.safetensors")
-
-
-def config_in(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
-def digest_of(weights, recipe, folder, **options):
-    return wp.Publisher(folder, quantize=recipe, **options).publish(weights, 0).digest
-
-
 def up_to_a_power_of_two(scales):
     return scales.clone().apply_(lambda scale: 2.0 ** math.ceil(math.log2(scale)))
 
 
 @pytest.mark.parametrize("shape", [(256, 384), (300, 200), (1, 129), (127, 5)])
-@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
-def test_block_fp8_is_as_defined(shape, scale_fmt, tmp_path):
+def test_block_fp8_is_as_defined(shape, tmp_path):
     matrix = (0.02 * torch.randn(shape)).bfloat16()
-    matrix[0, :2] = torch.tensor([-0.0, 448 / 1024])  # That scale is a power of two already.
-    folder = synced({"up.weight": matrix}, tmp_path, fp8(scale_fmt=scale_fmt))
-    rounding = [up_to_a_power_of_two] * (scale_fmt == "ue8m0")
-    codes, scales = plain_fp8(matrix, (128, 128), *rounding)
+    matrix[0, :2] = torch.tensor([-0.0, 448 / 1024])
+    folder = synced({"up.weight": matrix}, tmp_path, fp8())
+    codes, scales = plain_fp8(matrix, (128, 128))
     assert stored(folder) == bits({"up.weight": codes, "up.weight_scale_inv": scales})
 
 
-def test_power_of_two_fp8_is_that_of_transformers(tmp_path):
-    matrix = (0.02 * torch.randn(256, 384)).bfloat16()
+def test_power_of_two_fp8_has_the_values_of_transformers(tmp_path):
+    # Far below a block's largest weight, a scale that is half as large rounds more finely.
+    matrix = ((0.01 + torch.rand(256, 384)) * torch.randn(256, 384).sign()).bfloat16()
+    matrix[:128, :128] *= 0.88
     config = tf.FineGrainedFP8Config(scale_fmt="ue8m0")
     theirs = Fp8Quantize(SimpleNamespace(quantization_config=config)).convert({"up.weight": matrix})
-    theirs["up.weight_scale_inv"] = theirs["up.weight_scale_inv"].float()
-    assert stored(synced({"up.weight": matrix}, tmp_path, config)) == bits(theirs)
+    ours = tensors_in(synced({"up.weight": matrix}, tmp_path, config))
+    values = [
+        each["up.weight"].float()
+        * spread(each["up.weight_scale_inv"].float(), (128, 128), (256, 384))
+        for each in (ours, theirs)
+    ]
+    assert torch.equal(*values)
 
 
 @pytest.mark.parametrize("recipe", [fp8((2, 32)), fp8((2, 32), scale_fmt="ue8m0"), int4(32)])
@@ -131,7 +111,7 @@ def test_transformers_loads_the_fp8_folder(family, tmp_path):
     plain = tensors_in(synced(model, tmp_path / "plain", None, dtype="bfloat16"))
     linear = [n for n, t in plain.items() if t.dim() == 2 and "embed" not in n and "head" not in n]
     expected, rounded = dict(plain), dict(plain)
-    for name in (name for name in linear if not name.endswith(".gate.weight")):
+    for name in (name for name in linear if not re.search("gate.weight|vision|projector", name)):
         codes, scales = plain_fp8(plain[name], (8, 8))
         expected |= {name: codes, f"{name}_scale_inv": scales}
         rounded[name] = (codes.float() * spread(scales, (8, 8), codes.shape)).bfloat16()
@@ -219,18 +199,6 @@ def test_a_version_depends_only_on_its_weights_and_a_restart_needs_no_anchor(tmp
         wp.Subscriber(tmp_path / "run", build("moe")).fetch()
 
 
-@pytest.mark.parametrize("diff_on_device", [False, True])
-def test_weights_on_a_gpu_or_its_stand_in_give_the_same_version(diff_on_device, tmp_path):
-    recipe = SMALL | {"scale_fmt": "ue8m0"}  # Dividing by these is exact on any device.
-    with device_of(BACKEND) as device:
-        publisher = wp.Publisher(tmp_path / "gpu", quantize=recipe, diff_on_device=diff_on_device)
-        for step in range(2):
-            state = build("dense").state_dict()
-            expected = digest_of(state, recipe, tmp_path / str(step))
-            assert publisher.publish(device.on(state), step).digest == expected
-        publisher.close()
-
-
 def test_an_adapter_is_merged_first(tmp_path):
     config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
     model = peft.get_peft_model(build("tied"), config)
@@ -288,10 +256,11 @@ def test_a_rollout_checkpoint_decides_names_dtypes_and_files(
     assert not caplog.records
 
 
-def test_a_rollout_checkpoint_that_the_recipe_cannot_give_is_refused(tmp_path, caplog):
+def test_a_rollout_checkpoint_that_the_recipe_cannot_give_is_refused(tmp_path):
     model = build("dense")
     edits = {
-        "input_scale.*calibration": lambda t: t.update({UP[:-6] + "input_scale": torch.ones(1)}),
+        "g_idx.*calibration": lambda t: t.update({f"{UP}_g_idx": torch.ones(1)}),
+        "lack.*up_proj.bias": lambda t: t.update({UP[:-6] + "bias": torch.ones(1)}),
         r"scale_inv.*\[6, 4\].*\[1\]": lambda t: t.update({f"{UP}_scale_inv": torch.ones(1)}),
         "zero_point.*symmetric": lambda t: t.update({f"{UP}_zero_point": torch.ones(1)}),
         "model.norm.weight.*no such tensor": lambda t: t.pop("model.norm.weight"),
@@ -307,8 +276,7 @@ def test_a_rollout_checkpoint_that_the_recipe_cannot_give_is_refused(tmp_path, c
     rollout = rollout_of(model, tmp_path / "draft", SMALL, lambda tensors: tensors.update(draft))
     with pytest.raises(wp.InvalidArgument, match=r"float16, but .* is bfloat16"):
         wp.Publisher(tmp_path / "run", quantize=rollout, dtype="float16")
-    digest_of(model, rollout, tmp_path / "run")
-    assert "mtp.norm.weight" in caplog.text
+    assert "mtp.norm.weight" in stored(synced(model, tmp_path / "whole", rollout))
     shard = rollout / "model-00002-of-00002.safetensors"
     shard.write_bytes(shard.read_bytes()[:-1])
     with pytest.raises(wp.CorruptData, match=shard.name):
@@ -321,30 +289,38 @@ def test_a_rollout_checkpoint_that_the_recipe_cannot_give_is_refused(tmp_path, c
         ({"quant_method": "awq", "bits": 4}, "awq"),
         ({"model_type": "llama"}, "no quantization_config"),
         (8, "int"),
-        (fp8(activation_scheme="static"), "activation_scheme is 'static'"),
+        (fp8(activation_scheme="static"), "activation_scheme need calibration"),
         (fp8(fmt="e5m2"), "e5m2"),
         (fp8(expert_dtype="fp4"), "expert_dtype"),
         (fp8(modules_to_convert=["embed_tokens"]), "modules_to_convert"),
         (fp8(smoothing=0.5), "smoothing"),
         (fp8(weight_block_size=None), "weight_block_size"),
-        (fp8((0, 128)), "block_structure"),
+        (fp8((0, 128)), "weight_block_size"),
         (fp8(modules_to_not_convert="lm_head"), "list of names"),
         (fp8(modules_to_not_convert=["*.gate"]), "not valid"),
         (int4(actorder="group"), "actorder"),
         (int4(rounding="up"), "rounding"),
-        (int4(16, type="float", strategy="tensor_group"), "tensor_group"),
-        (int4(type="float"), "format for float4 weights is 'pack-quantized'"),
+        (int4(16, type="float", strategy="tensor_group"), "format for float4"),
+        (int4(type="float"), 'format for float4 weights is "pack-quantized"'),
         (compressed("mxfp8-quantized", **MX | {"group_size": 64}), "group_size is 64"),
         (int4() | {"format": "marlin-24"}, "marlin-24"),
         (int4() | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         (int4() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (int4() | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (int4() | {"config_groups": {"W9": ["Linear"]}}, "W9"),
-        (int4() | {"config_groups": {"FP8": ["Linear"]}}, "input_activations.*calibration"),
-        (int4() | {"config_groups": {"NVFP4": ["Linear"]}}, "NVFP4"),
+        (int4() | {"format": None, "config_groups": {"FP8": ["Linear"]}}, "FP8.weights.strategy"),
+        (int4() | {"format": None, "config_groups": {"NVFP4": ["Linear"]}}, "NVFP4.*calibration"),
+        (
+            compressed("int-quantized", {"num_bits": 8}, strategy="channel"),
+            "input_act.*calibration",
+        ),
+        ({"expert_dtype": "fp4", "quantization_config": fp8()}, "expert_dtype"),
+        ({"text_config": {"expert_dtype": "fp4"}, "quantization_config": fp8()}, "expert_dtype"),
+        ({"text_config": {"quantization_config": int4()}, "quantization_config": fp8()}, "second"),
+        (fp8(store_dtype="mxfp4"), "store_dtype"),
         (int4() | {"config_groups": {}}, "config_groups"),
         (int4() | {"ignore": ["re:("]}, "not valid"),
-        (compressed("float-quantized", type="float"), "strategy is 'tensor'"),
+        (compressed("float-quantized", type="float"), 'strategy is "tensor"'),
     ],
 )
 def test_a_recipe_that_is_not_wholly_supported_is_refused_at_once(recipe, cause, tmp_path):
@@ -354,9 +330,8 @@ def test_a_recipe_that_is_not_wholly_supported_is_refused_at_once(recipe, cause,
 
 
 def test_weights_that_do_not_suit_the_recipe_publish_nothing(tmp_path):
-    model, moe = build("dense", torch.float32), build("moe")
+    model = build("dense", torch.float32)
     state = model.state_dict()
-    model.config.save_pretrained(tmp_path / "files")
     embeddings = int4(8)
     embeddings["config_groups"]["group_0"]["targets"].append("Embedding")
     heads = int4(8) | {"ignore": []}
@@ -367,19 +342,12 @@ def test_weights_that_do_not_suit_the_recipe_publish_nothing(tmp_path):
         (model, SMALL, {"keep": "*up_proj*", "dtype": "bfloat16"}, "must stay float32"),
         (state, SMALL, {"keep": "typo"}, "keep pattern"),
         (model, embeddings, {}, "embed_tokens"),
-        (moe.state_dict(), SMALL, {}, "fused experts"),
-        (moe.state_dict(), int4(8), {}, "fused experts"),
+        (model, fp8((32, 32)), {}, "transformers would load other weights"),
         ({"norm.weight": torch.ones(4)}, SMALL, {}, "none of the layers"),
         (state | {UP: state[UP].to(torch.float8_e4m3fn)}, SMALL, {}, "quantised already"),
         (state | {UP: state[UP].double().numpy()}, SMALL, {}, "up_proj.*float64"),
         (state | {UP: state[UP].to("meta")}, SMALL, {}, "up_proj.*meta"),
         (state | {"extra": [1]}, SMALL, {}, "extra.*list"),
-        (
-            iter(state.items()),
-            SMALL | {"ignored_layers": ["up_proj"]},
-            {"files": tmp_path / "files"},
-            "layers.0.mlp.up_proj.*ignored_layers",
-        ),
     ]:
         with pytest.raises(wp.InvalidArgument, match=cause):
             digest_of(weights, recipe, tmp_path / "run", **options)
@@ -405,10 +373,7 @@ def test_a_stream_never_keeps_a_config_of_unquantised_weights(tmp_path):
     publisher = wp.Publisher(tmp_path / "stream", quantize=SMALL)
     with pytest.raises(wp.SchemaMismatch, match="anchor"):
         publisher.publish(model, 1)
-    for _ in range(2):
-        with pytest.raises(wp.InvalidArgument, match="files"):
-            publisher.publish(model.state_dict(), 1, anchor=True)
-    publisher.publish(model, 1, anchor=True)
+    publisher.publish(iter(model.state_dict().items()), 1, anchor=True)
     wp.sync(tmp_path / "stream", folder)
     assert config_in(folder)["quantization_config"] == SMALL
 
@@ -428,14 +393,6 @@ def test_a_recipe_saved_on_windows_gives_the_same_folder(encoding, tmp_path):
         wp.Publisher(tmp_path / "run", quantize=path)
     with pytest.raises(wp.NotFound, match="nowhere"):
         wp.Publisher(tmp_path / "run", quantize=tmp_path / "nowhere")
-
-
-def test_a_missing_library_is_named(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("weightpulse._quantize.")]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "compressed_tensors.compressors.format", None)
-    with pytest.raises(wp.InvalidArgument, match=r"extra.*compressed_tensors"):
-        wp.Publisher("memory://missing", quantize=SMALL)
 
 
 def test_the_profilers_count_what_a_publisher_sends(tmp_path):

@@ -142,7 +142,7 @@ def test_a_manifest_as_editors_save_it_and_a_router(tmp_path):
     assert wp.digest(folder) == clean
 
 
-def test_streams_and_patches_without_subfolders_go_on(tmp_path, caplog):
+def test_a_stream_without_subfolders_needs_an_anchor_and_a_patch_still_applies(tmp_path):
     folders = [save(tmp_path / str(step), "embedder", step) for step in range(2)]
     tops = [
         {
@@ -153,10 +153,8 @@ def test_streams_and_patches_without_subfolders_go_on(tmp_path, caplog):
         for each in folders
     ]
     wp.Publisher(tmp_path / "stream").publish(tops[0], 0)
-    for step in (1, 2):
-        published = wp.publish(folders[1], tmp_path / "stream", step)
-        assert (published.is_anchor, published.digest) == (False, wp.digest(tops[1]))
-    assert "publish an anchor" in caplog.text
+    with pytest.raises(wp.SchemaMismatch, match=r"2_Dense.*publish an anchor"):
+        wp.publish(folders[1], tmp_path / "stream", 1)
     assert wp.publish(folders[1], tmp_path / "stream", 3, anchor=True).digest == wp.digest(
         folders[1]
     )
@@ -166,9 +164,12 @@ def test_streams_and_patches_without_subfolders_go_on(tmp_path, caplog):
     assert wp.digest(tmp_path / "applied") == wp.digest(tops[1])
 
 
-def test_weights_that_stay_behind_are_named(tmp_path, caplog):
+def test_weights_that_would_stay_behind_are_refused(tmp_path):
     folder = save(tmp_path / "folder", "embedder", 0)
+    with pytest.raises(wp.InvalidArgument, match="2_Dense"):
+        wp.Publisher(tmp_path / "run", files=folder).publish({"w": np.ones(3)}, 0)
     safetensors.numpy.save_file({"w": np.ones(3)}, folder / "value_head.safetensors")
-    wp.publish(folder, tmp_path / "saved", 0)
-    wp.Publisher(tmp_path / "live", files=folder).publish({"w": np.ones(3)}, 0)
-    assert ["value_head" in caplog.messages[0], "2_Dense" in caplog.messages[1]] == [True, True]
+    with pytest.raises(wp.InvalidArgument, match="value_head"):
+        wp.publish(folder, tmp_path / "run", 0)
+    (folder / "value_head.safetensors").rename(folder / "consolidated.safetensors")
+    assert wp.publish(folder, tmp_path / "run", 0).sequence == 1

@@ -78,17 +78,18 @@ def test_storing_an_attachment_again_mends_the_earlier_versions(attachment, file
     assert len(wp.verify(stream).versions) == 3
 
 
-def test_side_files_that_nobody_has_do_not_lock_workers_out(files, tmp_path, caplog):
+def test_a_trainer_does_not_go_on_without_side_files_that_were_lost(files, tmp_path):
     stream = tmp_path / "stream"
     run = Run(stream, files=files).publish()
     wp.sync(stream, tmp_path / "old")
     (stream / body_of(stream / "head")["files"]["key"]).unlink()
-    run.publisher = wp.Publisher(stream)
+    with pytest.raises(wp.InvalidArgument, match=r"config and tokenizer files are lost.*--files"):
+        wp.Publisher(stream).publish(run.weights, 1)
+    run.publisher = wp.Publisher(stream, files=files)
     run.publish()
-    assert "--files" in caplog.text
     for folder in ("old", "new"):
         assert wp.sync(stream, tmp_path / folder).version.digest == run.digests[-1]
-    assert (tmp_path / "old/config.json").exists()
+        assert (tmp_path / folder / "config.json").exists()
 
 
 @pytest.mark.parametrize("retention", [None, wp.Retention(versions=500)])

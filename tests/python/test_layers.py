@@ -14,7 +14,7 @@ ADAPTERS = "fsspec keras megatron rllib sglang transformers verl vllm"
 # A package may import itself and those of earlier layers.
 LAYERS = [
     *("_core _errors _hooks", "_devices", "_tensors", "_tracing", "_modules"),
-    *("_engines _quantize _subscribe", "_publish", "_api", "torch", "_servers"),
+    *("_engines _subscribe", "_publish", "_api", "torch", "_servers"),
     *(ADAPTERS, "trl", "__init__"),
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
@@ -64,7 +64,7 @@ def test_every_private_name_of_a_framework_is_listed():
     used = {node.attr for _, node in attributes} | {name for _, name in strings}
     foreign = {name for name in used - own if is_private(name) and "weightpulse" not in name}
     assert "_buffers" in foreign
-    assert foreign - listed == {"_replace", "_zero_point"}  # NamedTuple's, and a tensor's suffix.
+    assert foreign - listed == {"_replace"}  # NamedTuple's.
 
 
 @pytest.mark.slow

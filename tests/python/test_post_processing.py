@@ -61,8 +61,8 @@ def leave_out(run, folder, prefix):
     run.publisher.publish(run.weights, 0)
 
 
-def follow(run, engine):
-    subscriber = PlacedSubscriber(run.url, engine, started_from=run.first)
+def follow(run, engine, **options):
+    subscriber = PlacedSubscriber(run.url, engine, started_from=run.first, **options)
     for _ in range(3):
         update = subscriber.fetch(sequence=run.step())
         update.commit()
@@ -99,7 +99,9 @@ def test_a_layer_that_the_stream_leaves_out_is_not_rearranged_again(tmp_path):
     engine = Engine(run.weights, derive, permute)
     before = bits(engine.layers[1].state_dict())
     leave_out(run, tmp_path, "blocks.1")
-    for update in follow(run, engine):
+    with pytest.raises(wp.SchemaMismatch, match=r"lacks tensor.*blocks\.1.*`frozen`"):
+        next(follow(run, engine))
+    for update in follow(run, engine, frozen="blocks.1.*"):
         assert is_derived(engine, run)
         assert (update.is_complete, bits(engine.layers[1].state_dict())) == (False, before)
 

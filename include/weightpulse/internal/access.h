@@ -3,13 +3,22 @@
 #include <weightpulse/broadcaster.h>
 #include <weightpulse/engine_client.h>
 #include <weightpulse/internal/mirror.h>
+#include <weightpulse/profile.h>
 #include <weightpulse/publisher.h>
 
 /// What only the Python bindings need. This folder is not installed, and may change in any release.
 namespace weightpulse {
 
+enum class LayerKind : uint8_t { kLinear, kHead, kEmbedding, kFusedExperts, kOther };
+
 /// A description of a model in memory, beyond its tensors.
 struct ModelDescription {
+  struct Layer {
+    LayerKind kind;
+    std::string name;      ///< In memory.
+    bool is_tied = false;  ///< The checkpoint leaves the layer's matrix out.
+  };
+
   /// Config files by name. These override `PublisherOptions::files`, or the stream's own files.
   std::map<std::string, Bytes> files = {};
   /// Patterns that take the place of `Cast::keep`.
@@ -18,6 +27,8 @@ struct ModelDescription {
   std::string views = {};
   /// Tensors whose replicas may differ between ranks. The lowest rank's replica is published.
   std::vector<std::string> buffers = {};
+  /// By the name of their matrix in the checkpoint. Only a recipe needs them.
+  std::map<std::string, Layer> layers = {};
 };
 
 /// How the ranks turn their boxes of one tensor into whole rows, which are shards.
@@ -38,9 +49,25 @@ struct Resharding {
   std::vector<Transfer> receives = {};
 };
 
+/// The digest of weights that are given a few tensors at a time, each tensor once.
+class RunningDigest {
+ public:
+  void add(const Weights& weights, const Cast& cast);
+  Digest digest() const;
+
+ private:
+  std::map<std::string, std::pair<TensorInfo, uint64_t>> crcs_;
+};
+
 struct Internal {
   /// The description holds for the steps that follow.
   static void describe(Publisher& publisher, ModelDescription model);
+  static void describe(Profiler& profiler, ModelDescription model);
+  /// `asked`, or by default the cast to the dtype of the recipe's rollout checkpoint.
+  static Cast cast_for(const Recipe& recipe, Cast asked);
+  /// Both are empty unless the recipe is a rollout checkpoint.
+  static const std::filesystem::path& rollout_folder(const Recipe& recipe);
+  static const std::vector<TensorInfo>& rollout_tensors(const Recipe& recipe);
   /// The stream's tensors when the publisher started; none if the stream was empty.
   static const std::vector<TensorInfo>& found_tensors(const Publisher& publisher);
   /// Every rank calls this within Group::together. Each placement must lie within its tensor, must

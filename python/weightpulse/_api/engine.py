@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from weightpulse import _core
@@ -40,11 +40,13 @@ class Proof:
         proved: The model's real bytes match the version's checksum.
         reloaded: The tensor matched that checksum when it was handed to the model's own loader.
         unused: The model does not take the tensor.
+        frozen: The stream lacks the tensor, which keeps the values that the model started with.
     """
 
     proved: list[str]
     reloaded: list[str]
     unused: list[str]
+    frozen: list[str] = field(default_factory=list)
 
 
 class EngineUpdate:

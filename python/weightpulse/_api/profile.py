@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from weightpulse import _core
@@ -17,7 +15,7 @@ from weightpulse._errors import InvalidArgument
 from weightpulse._publish.batches import whole_step
 from weightpulse._publish.plan import Recipe, first_plan, plan_step, settings_for
 from weightpulse._tensors.borrowed import Borrowed, Model
-from weightpulse._tensors.order import natural_key
+from weightpulse._tensors.settings import Settings
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -65,30 +63,25 @@ class Profiler:
         threads: int | None = None,
     ) -> None:
         self._plan = first_plan(settings_for(cast_of(dtype, keep), quantize))
-        self._start: Callable[[_core.Cast], _core.Profiler] = lambda cast: _core.Profiler(
-            _options(cast, max_gap, learning_rate, step_time, utilisation, {"threads": threads})
-        )
-        self._native = self._start(self._plan.cast)
+        sizes = max_gap, learning_rate, step_time, utilisation
+        self._native = _core.Profiler(_options(self._plan.settings, *sizes, {"threads": threads}))
 
     def add(self, weights: Model, step: int, *, gradient_density: float | None = None) -> None:
         """Take the weights of the next step: a mapping, or a module as it would be published."""
-        self._add(weights, f"step {step}", gradient_density)
+        plan, tensors = plan_step(weights, self._plan)
+        borrowed = Borrowed(whole_step(plan, tensors), writable=False)
+        if plan.is_first:
+            self._native.describe(plan.description)
+        self._native.add(borrowed.tensors, f"step {step}", gradient_density)
+        self._plan = dataclasses.replace(plan, is_first=False)
 
     def profile(self) -> Profile:
         """Report on the steps so far."""
         return Profile(self._native.profile())
 
-    def _add(self, weights: Model, label: str, gradient_density: float | None = None) -> None:
-        plan, tensors = plan_step(weights, self._plan)
-        borrowed = Borrowed(whole_step(plan, tensors), writable=False)
-        if plan.is_first:
-            self._native = self._start(plan.cast)  # A module may keep more in float32.
-        self._native.add(borrowed.tensors, label, gradient_density)
-        self._plan = dataclasses.replace(plan, is_first=False)
-
 
 def _options(
-    cast: _core.Cast,
+    settings: Settings,
     max_gap: int,
     learning_rate: float,
     step_time: float,
@@ -96,7 +89,8 @@ def _options(
     options: StreamOptions,
 ) -> _core.ProfileOptions:
     return _core.ProfileOptions(
-        cast=cast,
+        cast=settings.cast,
+        quantize=settings.recipe,
         max_gap=max_gap,
         learning_rate=learning_rate,
         step_time=step_time,
@@ -122,13 +116,9 @@ def profile(
 
     Of a stream, `versions` picks some by step or tag.
     """
-    stream, threads = stream_options(options), options.get("threads")
-    settings = _options(
-        cast_of(dtype, keep), max_gap, learning_rate, step_time, utilisation, options
-    )
+    stream, view = stream_options(options), settings_for(cast_of(dtype, keep), quantize)
+    settings = _options(view, max_gap, learning_rate, step_time, utilisation, options)
     if not isinstance(source, Sequence) or isinstance(source, str):
-        if quantize is not None:
-            raise InvalidArgument("a stream is profiled as it was published, so it takes no recipe")
         if versions is not None:
             chosen = [
                 _core.VersionSelector(tag=each)
@@ -140,20 +130,4 @@ def profile(
         return Profile(_core.profile_stream(native_store(source), settings, stream))
     if versions is not None:
         raise InvalidArgument("versions are those of a stream, but these are checkpoints")
-    if quantize is None:
-        return Profile(_core.profile(source, settings))
-    profiler = Profiler(
-        dtype=dtype,
-        keep=keep,
-        quantize=quantize,
-        max_gap=max_gap,
-        learning_rate=learning_rate,
-        step_time=step_time,
-        utilisation=utilisation,
-        threads=threads,
-    )
-    from weightpulse._quantize.checkpoints import map_tensors
-
-    for path in sorted(source, key=lambda path: natural_key(os.path.abspath(path))):
-        profiler._add(map_tensors(Path(path).expanduser()), os.fspath(path))
-    return profiler.profile()
+    return Profile(_core.profile(source, settings))

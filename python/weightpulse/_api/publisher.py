@@ -26,7 +26,7 @@ from weightpulse._api.stream import (
 )
 from weightpulse._errors import InvalidArgument
 from weightpulse._publish.batches import Ranks
-from weightpulse._publish.plan import Pairs, Recipe, first_plan, settings_for
+from weightpulse._publish.plan import Pairs, Recipe, settings_for
 from weightpulse._publish.steps import Steps
 from weightpulse._tensors.borrowed import Model, Transform
 from weightpulse._tensors.settings import Peft
@@ -118,7 +118,8 @@ class Publisher:
         diff_on_device: Keeps the snapshot on the NVIDIA GPU that has the weights, so that only
             changes leave it. Otherwise it lies in pinned host memory.
         files: A folder whose tokenizer and config files travel with the stream. A model's own
-            config travels even without this option.
+            config travels even without this option. Folders also get the tensors of its checkpoint
+            that the trainer never loaded, such as draft layers.
         background: Uploads while the trainer goes on. The default is True unless the store is
             local.
         keep_every_step: Makes `publish` wait when uploads fall behind. With False, `publish`
@@ -155,8 +156,9 @@ class Publisher:
             settings = settings_for(cast_of(dtype, keep), quantize, transform, peft, files)
             native_options = _core.PublisherOptions(
                 codec=codec,
-                cast=first_plan(settings).cast,
-                files=files or settings.files,
+                cast=settings.cast,
+                files=files,
+                quantize=settings.recipe,
                 background=background,
                 keep_every_step=keep_every_step,
                 retention=native_retention(retention) if retention else None,
@@ -261,6 +263,7 @@ def publish(
     dtype: object = None,
     keep: str | Iterable[str] = (),
     codec: Codec = "relative",
+    quantize: Recipe | None = None,
     files: StrPath | None = None,
     retention: Retention | None = DEFAULT_RETENTION,
     single_writer: bool = False,
@@ -276,6 +279,7 @@ def publish(
         codec=codec,
         cast=cast_of(dtype, keep),
         files=files,
+        quantize=settings_for(_core.Cast(), quantize).recipe,
         retention=native_retention(retention) if retention else None,
         single_writer=single_writer,
         stream=stream_options(options),

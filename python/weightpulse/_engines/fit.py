@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from weightpulse._errors import SchemaMismatch, logger
+from weightpulse._errors import SchemaMismatch
 from weightpulse._tensors.borrowed import dtype_name
 from weightpulse._tensors.placements import Shape
 from weightpulse._tracing.loading import Trace
@@ -110,6 +110,12 @@ class Fit:
             return {each.storage for each in self._unloaded()}
         return self.lacking.written.keys() - self.found.written.keys()
 
+    def frozen(self) -> list[str]:
+        """The tensors of `first` that the model holds, and that the stream lacks."""
+        omitted = self.omitted()
+        names = {name for storage in omitted for name in self.lacking.writers.get(storage, ())}
+        return sorted(names | self.lacking.untraced if omitted else ())
+
     def _check_tensors(self, is_converted: bool) -> None:
         # Loaders silently cut and pad tensors to size.
         for name, shape in self.stream.items():
@@ -193,7 +199,6 @@ class Fit:
             )
         if strangers := sorted(ignored - self.first.keys()):
             raise SchemaMismatch(f'{summary}, and the model\'s loader ignores its "{strangers[0]}"')
-        logger.warning("%s; they keep the values that they started with", summary)
 
     def _unloaded(self) -> list["_Parameter"]:
         return [each for each in self._parameters() if not self.found.writers.get(each.storage)]

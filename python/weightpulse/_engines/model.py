@@ -29,6 +29,7 @@ class _Placements:
     needs_proof: bool = False
     transformed: list[str] = field(default_factory=list)
     rearranged: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
 
 
 class PlacedModel:
@@ -170,7 +171,9 @@ class TracedModel(PlacedModel):
         ]
         self._captured = CapturedTensors(self.module) if self.has_graphs else None
         placed = super().place(tensors, started_from)
-        return _Placements(placed.boxes, placed.unused, True, [*found.computed], [*rearranged])
+        return _Placements(
+            placed.boxes, placed.unused, True, [*found.computed], [*rearranged], fit.frozen()
+        )
 
     def load(self, names: list[str], whole: _core.WholeTensors, is_complete: bool) -> None:
         def tensors() -> Iterator[tuple[str, torch.Tensor]]:

@@ -31,6 +31,15 @@ def adapted_layers(model: Any) -> dict[str, Any]:
     return layers
 
 
+def within_adapter(module: Any) -> Any:
+    """Return the layer that PEFT has wrapped, or else `module` itself."""
+    while (
+        inner := getattr(module, "base_layer", getattr(module, "original_module", None))
+    ) is not None:
+        module = inner
+    return module
+
+
 def _is_peft_model(model: Any) -> bool:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from weightpulse import _core
-from weightpulse._errors import logger
+from weightpulse._errors import SchemaMismatch
 from weightpulse._hooks.check import replaced
 from weightpulse._modules.pretrained import is_transformer
 from weightpulse._tensors.borrowed import dtype_name
@@ -25,6 +25,7 @@ def cast_for(
     saved_tensors: Mapping[str, SavedTensor],
     dtypes: Mapping[str, torch.dtype],
     stream: Mapping[str, Mapping[str, Any]],
+    is_anchor: bool,
 ) -> _core.Cast:
     """Extend `asked` to spare the tensors that the model or the stream keeps in float32.
 
@@ -46,11 +47,12 @@ def cast_for(
     listed = [(n, dtype_name(d), saved_tensors[n].shape) for n, d in dtypes.items()]
     needed = {name for name in wide if declared.intersection(owners[name])}
     found = {name: _core.framework_dtype(each["dtype"]) for name, each in stream.items()}
-    if rounded := sorted(name for name in needed if found.get(name) == narrow):
-        logger.warning(
-            'tensor "%s" should stay float32, but the stream has it as %s', rounded[0], narrow
+    if not is_anchor and (rounded := [name for name in needed if found.get(name) == narrow]):
+        raise SchemaMismatch(
+            f'the model keeps tensor "{min(rounded)}" in float32, but the stream has it as '
+            f"{narrow}; pass anchor=True to correct the stream"
         )
-    kept = needed.difference(rounded).union(_core.scales_by_context(by_pattern, listed))
+    kept = needed.union(_core.scales_by_context(by_pattern, listed))
     kept.update(name for name in wide if any(map(asked.keeps, owners[name])))
     if narrow in found.values():
         kept.update(name for name in wide if found.get(name) == "float32")

@@ -2,19 +2,21 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from weightpulse import _core
-from weightpulse._errors import logger
+from weightpulse._errors import Error, SchemaMismatch
 from weightpulse._modules import adapters, pretrained
 from weightpulse._modules.live import unwrapped, walk
 from weightpulse._tensors.borrowed import tied_groups
-from weightpulse._tensors.placements import Shape
-from weightpulse._tensors.settings import Peft
+from weightpulse._tensors.settings import Peft, Settings
 from weightpulse._tracing.saving import Untraceable, trace
 from weightpulse._tracing.views import Tensors, Views
+
+_FUSED = re.compile(r"\.experts\.(gate_up|down)_proj$")
 
 
 @dataclass
@@ -34,30 +36,29 @@ class Form:
         return self.merger.merged_tensors(tensors) if self.merger else tensors
 
 
-def choose_form(
-    model: Any, tensors: Tensors, peft: Peft | None, cast: _core.Cast, found: Mapping[str, Shape]
-) -> Form:
-    """Prefer the form that has the shapes `found` in the stream, and else the checkpoint's."""
+def choose_form(model: Any, tensors: Tensors, settings: Settings, is_anchor: bool) -> Form:
+    """Prefer the form that has the shapes in the stream, and else the checkpoint's."""
+    peft, found = settings.peft, {name: each["shape"] for name, each in settings.found.items()}
     live = Form(Views())
     may_be_live = bool(found) and live.views.saved_shapes(tensors) == found
     if may_be_live and adapters.has_adapter(model) and not peft:
         return live
-    keeps, first = cast.keeps, None
+    keeps, first = settings.cast.keeps, None
+    turns = _has_turned_experts(settings.files, tensors)
     try:
-        for form in saved_forms(model, tensors, peft, lambda a, b: keeps(a) == keeps(b)):
+        for form in saved_forms(model, tensors, peft, lambda a, b: keeps(a) == keeps(b), turns):
             first = first or form
             if not found or form.views.saved_shapes(form.memory(tensors)) == found:
                 return form
     except Untraceable:
         if not may_be_live:
             raise
-    if first and (not may_be_live or first.merger or first.is_adapter):
+    if first and (is_anchor or not may_be_live or first.merger or first.is_adapter):
         return first
-    logger.warning(
-        "the stream has the names of the model in memory, and keeps them; "
-        "engines may skip those, so start a new stream to get the checkpoint's"
+    raise SchemaMismatch(
+        "the stream has the names of the model in memory, which engines may skip; pass "
+        "anchor=True to change to the checkpoint's names, or the state_dict() to keep these"
     )
-    return live
 
 
 def saved_forms(
@@ -65,10 +66,12 @@ def saved_forms(
     tensors: Tensors,
     peft: Peft | None,
     may_drop: Callable[[str, str], bool] = lambda *_: True,
+    turns_first: bool = False,
 ) -> Iterator[Form]:
     """Yield the form that saving gives, then the same with the tied names that saving drops.
 
-    Some checkpoints have those names.
+    Some checkpoints have those names. If experts may be transposed, each form comes both ways, and
+    `turns_first` gives the order.
     """
     if peft == "adapter":
         yield Form(adapters.adapter_views(model, tensors), is_adapter=True)
@@ -80,13 +83,45 @@ def saved_forms(
     unties = merger is not None and any(
         merger.computes(name) for pair in pretrained.declared_ties(base).items() for name in pair
     )
-    views = _saved_views(base, memory, lambda *pair: not unties and may_drop(*pair))
-    yield Form(views, merger=merger, unties=unties)
-    if views.tied:
-        yield Form(_saved_views(base, memory, lambda *_: False), merger=merger)
+    for turns in (turns_first, not turns_first) if _may_turn_experts(base) else (False,):
+        views = saved_views(base, memory, lambda *pair: not unties and may_drop(*pair), turns)
+        yield Form(views, merger=merger, unties=unties)
+        if views.tied:
+            yield Form(saved_views(base, memory, lambda *_: False, turns), merger=merger)
 
 
-def _saved_views(model: Any, tensors: Tensors, may_drop: Callable[[str, str], bool]) -> Views:
+def _may_turn_experts(model: Any) -> bool:
+    """Whether transformers loads the model's experts from either orientation.
+
+    It then saves them as they lie in memory, while engines take only the release's orientation.
+    """
+    if not pretrained.is_transformer(model):
+        return False
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    conversions = get_model_conversion_mapping(model)
+    operations = [op for each in conversions for op in getattr(each, "operations", ())]
+    return any(getattr(each, "check_dims", False) for each in operations)
+
+
+def _has_turned_experts(release: Path | None, tensors: Tensors) -> bool:
+    """Whether the checkpoint in `release` has some fused experts of `tensors` transposed."""
+    fused = {name: tuple(t.shape) for name, t in tensors.items() if _FUSED.search(name)}
+    if not (release and fused):
+        return False
+    try:
+        listed = _core.list_checkpoint(release)
+    except Error:
+        return False  # The folder may hold only a tokenizer.
+    ends = {name.split(".", 1)[1]: shape for name, shape in fused.items()}
+    return any(
+        ends.get(each["name"].split(".", 1)[-1], each["shape"]) != each["shape"] for each in listed
+    )
+
+
+def saved_views(
+    model: Any, tensors: Tensors, may_drop: Callable[[str, str], bool], turns_experts: bool = False
+) -> Views:
     """Return the checkpoint's views. A tied name is left out if `may_drop` allows its pair."""
     if not pretrained.is_transformer(model):
         return Views()
@@ -117,7 +152,9 @@ def _saved_views(model: Any, tensors: Tensors, may_drop: Callable[[str, str], bo
         revert = getattr(
             sys.modules["transformers.modeling_utils"], "revert_weight_conversion", None
         )
-        return dict(revert(model, saved)) if revert else saved
+        saved = dict(revert(model, saved)) if revert else saved
+        turned = {n: t.mT for n, t in saved.items() if turns_experts and _FUSED.search(n)}
+        return saved | turned
 
     views = trace(tensors, convert)
     views.tied = tied

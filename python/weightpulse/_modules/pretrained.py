@@ -93,8 +93,13 @@ def refuse_wrapper(model: Any) -> None:
             )
 
 
-def under_given(files: dict[str, bytes], given: Path, model: Any) -> dict[str, bytes]:
-    """Prefer the files in the folder `given`, but correct them where the model disagrees."""
+def under_given(
+    files: dict[str, bytes], given: Path, model: Any, is_nested: bool
+) -> dict[str, bytes]:
+    """Prefer the files in the folder `given`, but correct them where the model disagrees.
+
+    `is_nested` means that the tensors have the names of a multimodal model's language model.
+    """
     result = {name: data for name, data in files.items() if not (given / name).exists()}
     for name in sorted({"config.json", "generation_config.json"} & files.keys() - result.keys()):
         ours, result[name] = json.loads(files[name]), (given / name).read_bytes()
@@ -103,7 +108,7 @@ def under_given(files: dict[str, bytes], given: Path, model: Any) -> dict[str, b
         except (TypeError, ValueError):
             raise InvalidArgument(f"{given / name} is not a JSON object") from None
         if name == "config.json":
-            mended = _mended_config(theirs, ours, model)
+            mended = _mended_config(theirs, ours, model, is_nested)
         else:
             mended = theirs | {key: ours[key] for key in _SPECIAL_TOKENS if key in ours}
         if mended != theirs:
@@ -111,7 +116,15 @@ def under_given(files: dict[str, bytes], given: Path, model: Any) -> dict[str, b
     return result
 
 
-def _mended_config(theirs: Config, ours: Config, model: Any) -> Config:
+def _mended_config(theirs: Config, ours: Config, model: Any, is_nested: bool) -> Config:
+    text = theirs.get("text_config")
+    if isinstance(text, dict) and text.get("model_type") == ours.get("model_type"):
+        # The trainer has loaded only the language model of a multimodal release.
+        if not is_nested:
+            return ours
+        outer = {key: v for key, v in theirs.items() if key != "quantization_config"}
+        outer |= {k: ours[k] for k in ("quantization_config", "tie_word_embeddings") if k in ours}
+        return outer | {"text_config": _mended_config(text, ours, model, is_nested=False)}
     keys = [key for key in ("dtype", "torch_dtype") if key in theirs and "dtype" in ours]
     mended = theirs | dict.fromkeys(keys, ours.get("dtype"))
     if not is_transformer(model):

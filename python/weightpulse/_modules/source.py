@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from weightpulse._errors import InvalidArgument, logger
-from weightpulse._modules import adapters, dtensors, pretrained, zero
+from weightpulse._modules import adapter_base, adapters, dtensors, pretrained, zero
 from weightpulse._modules.casts import cast_for
 from weightpulse._modules.checkpoint_names import Form, choose_form
-from weightpulse._modules.layers import Layer, layers_of
+from weightpulse._modules.layers import layers_of
 from weightpulse._modules.live import Live, is_flattened, unwrapped, walk
 from weightpulse._tensors.borrowed import Weights, is_distributed, is_on_device, tied_groups
 from weightpulse._tensors.settings import Settings
@@ -47,7 +47,7 @@ class ModulePlan:
 
 
 def plan_module(
-    module: Any, settings: Settings, earlier: ModulePlan | None
+    module: Any, settings: Settings, earlier: ModulePlan | None, *, is_anchor: bool = False
 ) -> tuple[ModulePlan, Tensors]:
     """Return the plan and the live tensors, reusing whatever is still valid in `earlier`."""
     plan = earlier if earlier and earlier.module() is module else None
@@ -64,7 +64,7 @@ def plan_module(
             [list(group) for group in tied_groups(tensors) if len(group) > 1],
         )
         if not plan or plan.signature != signature:
-            layout = Layout(unwrapped(module), tensors, settings)
+            layout = Layout(unwrapped(module), tensors, settings, is_anchor)
             plan = ModulePlan(weakref.ref(module), live, flattened, None, signature, layout, False)
         is_in_place = plan.layout.is_all_views and all(map(_is_plain_memory, tensors.values()))
         plan = replace(plan, places=places, is_in_place=is_in_place)
@@ -80,10 +80,12 @@ class Layout:
         cast: The settings' cast, extended to spare the tensors that the module keeps in float32.
         views: The JSON that tells a worker where the published tensors lie in its own module.
         buffers: The published names of the module's buffers.
+        tied: Maps each tied name that the checkpoint leaves out to the name that stays.
+        layers: The layer of each matrix, if there is a recipe.
         is_all_views: No published tensor needs to be computed, copied or gathered.
     """
 
-    def __init__(self, model: Any, tensors: Tensors, settings: Settings) -> None:
+    def __init__(self, model: Any, tensors: Tensors, settings: Settings, is_anchor: bool) -> None:
         self._settings = settings
         if not settings.in_ranks:
             for name in (name for name, tensor in tensors.items() if is_distributed(tensor)):
@@ -92,14 +94,16 @@ class Layout:
                 )
         # A transform is written for the names in the state dict.
         is_live = settings.transform is not None
-        found = {name: each["shape"] for name, each in settings.found.items()}
         form = self._form = (
             Form(Views())
             if is_live and not settings.peft
-            else choose_form(model, tensors, settings.peft, settings.cast, found)
+            else choose_form(model, tensors, settings, is_anchor)
         )
         if form.merger and any(map(zero.is_stand_in, tensors.values())):
             raise InvalidArgument('an adapter cannot be merged under ZeRO-3; pass peft="adapter"')
+        if form.is_adapter:
+            adapter_base.refuse_trained_base(model, tensors, form.views)
+            form.views.base = adapter_base.base_digests(model, tensors, form.views, _whole)
         memory, model = form.memory(tensors), form.model_of(model)
         saved_tensors = self._saved_tensors = form.views.all_saved(memory)
         self._splits: dict[str, bool] = {}  # What `_can_split` has answered so far.
@@ -110,10 +114,14 @@ class Layout:
         dtypes = {
             name: memory[saved.boxes[0].memory].dtype for name, saved in saved_tensors.items()
         }
+        self.tied = form.views.tied
+        matrices = {n: s.boxes[0].memory for n, s in saved_tensors.items() if len(s.shape) > 1}
+        matrices |= {name: name for name in self.tied}
+        self.layers = layers_of(model, matrices, self.tied) if settings.recipe else {}
         self.cast, self.views = settings.cast, ""
         if not is_live:
             self.cast = cast_for(
-                settings.cast, model, form.views, saved_tensors, dtypes, settings.found
+                settings.cast, model, form.views, saved_tensors, dtypes, settings.found, is_anchor
             )
             self.views = form.views.dumps()
         self.is_all_views = not form.merger and all(
@@ -150,13 +158,6 @@ class Layout:
                 return None
         return weights
 
-    def layers(self, module: Any) -> tuple[dict[str, Layer], dict[str, str]]:
-        """Return the layer of each matrix, and the tied names that the checkpoint leaves out."""
-        views = self._form.views
-        tensors = {name: (w.shape, w.boxes[0].memory) for name, w in self._saved_tensors.items()}
-        tensors |= {name: (views.shapes[name], name) for name in views.tied}
-        return layers_of(self._form.model_of(module), tensors), views.tied
-
     def config_of(self, module: Any) -> object:
         """Return all that `files_of` depends on."""
         model = self._form.model_of(module)
@@ -174,7 +175,10 @@ class Layout:
                 pretrained.save_configs, model, dtype=self._dtype, unties=form.unties
             )
         files = pretrained.files_from(save)
-        return pretrained.under_given(files, given, model) if given and not form.unties else files
+        if not given or form.unties:
+            return files
+        is_nested = any("language_model." in name for name in self._saved_tensors)
+        return pretrained.under_given(files, given, model, is_nested)
 
     def _can_split(self, name: str, tensor: Any) -> bool:
         saved = self._saved_tensors[name]
@@ -198,13 +202,7 @@ class Layout:
         def get(name: str) -> Any:
             return merger.get(name) if merger and merger.computes(name) else memory[name]
 
-        @functools.lru_cache(1)
-        def gathered(name: str) -> Any:
-            tensor = get(name)
-            if zero.is_stand_in(tensor):
-                return zero.gathered(tensor)
-            return tensor.detach().full_tensor() if is_distributed(tensor) else tensor
-
+        gathered = functools.lru_cache(1)(lambda name: _whole(get(name)))
         try:
             for name, saved in self._saved_tensors.items():
                 tensor = get(saved.boxes[0].memory)
@@ -220,6 +218,12 @@ class Layout:
         finally:
             if merger:
                 merger.forget()
+
+
+def _whole(tensor: Any) -> Any:
+    if zero.is_stand_in(tensor):
+        return zero.gathered(tensor)
+    return tensor.detach().full_tensor() if is_distributed(tensor) else tensor
 
 
 def _allow_gathering(cause: str, settings: Settings) -> None:

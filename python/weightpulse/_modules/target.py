@@ -12,7 +12,7 @@ from weightpulse import _core
 from weightpulse._devices.bits import as_integers
 from weightpulse._devices.portable import wait_for
 from weightpulse._errors import InvalidArgument, SchemaMismatch
-from weightpulse._modules import adapters, casts, pretrained
+from weightpulse._modules import adapter_base, adapters, casts, pretrained
 from weightpulse._modules.checkpoint_names import saved_forms
 from weightpulse._modules.live import Live, is_flattened, local_if_whole, unwrapped
 from weightpulse._tensors.borrowed import (
@@ -171,6 +171,11 @@ class ModuleTarget:
             raise InvalidArgument(
                 "FullyShardedDataParallel gives only copies of its parameters; use fully_shard"
             )
+        if hasattr(unwrapped(module), "load_weights") and not transform:
+            raise InvalidArgument(
+                "a module with a load_weights method may hold its weights rearranged; use "
+                "weightpulse.torch.PlacedSubscriber, or pass the state_dict() if it does not"
+            )
         self._module, self._transform, self._live = weakref.ref(module), transform, Live()
         self._check(*self._look()[:2])
 
@@ -187,6 +192,8 @@ class ModuleTarget:
             made = viewed(tensors, self._transform)
             return fit_mapping(made, wanted, text, is_state_dict=True) or Target(made)
         views = self._choose(model, tensors, wanted, text)
+        if adapters.has_adapter(model) and (base := Views.parse(text).base):
+            adapter_base.check_base(model, tensors, views, base)
         saved_tensors = views.all_saved(tensors)
         narrower = {
             name: getattr(torch, _core.framework_dtype(wanted[name]["dtype"]))

@@ -56,7 +56,7 @@ def opened(plan: Plan, tensors: Any, *, takes_strided: bool = False) -> Weights 
 def batches(
     plan: Plan, weights: Weights | Pairs, ranks: Ranks = _ALONE, *, is_streaming: bool = False
 ) -> Iterator[Weights]:
-    """Transform, reshard and quantise the result of `opened`. Tied tensors stay in one batch."""
+    """Transform and reshard the result of `opened`. Tied tensors stay in one batch."""
     given: Iterable[Weights]
     if not isinstance(weights, Mapping):
         given = map(_alone, weights)
@@ -65,12 +65,7 @@ def batches(
     else:
         given = [weights]
     is_lasting = isinstance(weights, Mapping)
-    made = ranks.reshard((_converted(plan, each) for each in given), plan, is_lasting)
-    if plan.quantizer:
-        made = plan.quantizer.encode(
-            made, ranks.exchange, is_lasting=is_lasting, is_first=plan.is_first
-        )
-    return iter(made)
+    return iter(ranks.reshard((_converted(plan, each) for each in given), plan, is_lasting))
 
 
 def whole_step(plan: Plan, tensors: Any) -> Weights:
@@ -102,6 +97,12 @@ def _alone(pair: Any) -> Weights:
 
 def _converted(plan: Plan, batch: Weights) -> Weights:
     batch = transformed(batch, plan.settings.transform)
+    if plan.module and plan.settings.recipe:
+        # A rollout checkpoint may have a tied tensor under both of its names.
+        tied = plan.module.layout.tied.items()
+        return {n: batch[first] for n, first in tied if n in plan.names and first in batch} | {
+            **batch
+        }
     if plan.module or not plan.names:
         return batch
     extra = {name for name in batch if name not in plan.names}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -17,7 +18,6 @@ from weightpulse._tensors.settings import Peft, Settings
 
 if TYPE_CHECKING:
     from weightpulse._modules.source import ModulePlan
-    from weightpulse._quantize.quantizer import Quantizer
 
 Pairs = Iterable[tuple[str, Any]]
 Recipe = Mapping[str, Any] | str | os.PathLike[str] | Any  # A library's config object too.
@@ -33,18 +33,31 @@ def settings_for(
     if peft not in (None, "merged", "adapter"):
         raise InvalidArgument(f'peft must be "merged" or "adapter", not {peft!r}')
     folder = Path(files).expanduser().absolute() if files else None
-    settings = Settings(cast, transform, peft, files=folder)
     if quantize is None:
-        return settings
+        return Settings(cast, transform, peft, files=folder)
     if peft == "adapter":
         raise InvalidArgument('an adapter cannot be quantised; use peft="merged"')
-    try:
-        from weightpulse._quantize.quantizer import with_recipe
-    except ImportError as error:
+    recipe = _read_recipe(quantize)
+    return Settings(recipe.cast_for(cast), transform, peft, recipe, folder or recipe.folder())
+
+
+def _read_recipe(given: Recipe) -> _core.Recipe:
+    if isinstance(given, (str, os.PathLike)):
+        return _core.Recipe.open(given)
+    fields = given.to_dict() if hasattr(given, "to_dict") else given
+    if not isinstance(fields, Mapping):
         raise InvalidArgument(
-            f'quantize needs the packages of the extra "quantize": {error}'
-        ) from error
-    return with_recipe(settings, quantize)
+            "quantize must be a quantization_config, or a folder or a file that has one, "
+            f"but this is a {type(given).__name__}"
+        )
+    return _core.Recipe.parse(json.dumps(dict(fields), default=_plain))
+
+
+def _plain(value: Any) -> object:
+    """Make JSON of the other values in a library's config: enums, dtypes and pydantic models."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    return getattr(value, "value", str(value))
 
 
 class Gathered(Iterator[tuple[str, Any]]):
@@ -68,6 +81,7 @@ class Description(NamedTuple):
     keep: list[str]
     views: str
     buffers: list[str]
+    layers: Mapping[str, tuple[_core.LayerKind, str, bool]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,32 +101,24 @@ class Plan:
     is_first: bool = True
     gathered_cast: _core.Cast | None = None
     module: ModulePlan | None = None
-    quantizer: Quantizer | None = None
     memory_key: object = None
 
     @property
-    def asked_cast(self) -> _core.Cast:
+    def cast(self) -> _core.Cast:
         return self.module.layout.cast if self.module else self.gathered_cast or self.settings.cast
 
     @property
-    def cast(self) -> _core.Cast:
-        """The rounding that is left to the core: none if a quantizer does the rounding."""
-        return _core.Cast() if self.settings.recipe else self.asked_cast
-
-    @property
     def description(self) -> Description:
-        files, views, buffers = dict[str, bytes](), "", list[str]()
-        if self.module:
-            layout = self.module.layout
-            files, views, buffers = self.module.files or {}, layout.views, layout.buffers
-        if self.quantizer:
-            files, views = self.quantizer.files, ""
-        return Description(files, self.cast.keep, views, buffers)
+        if not self.module:
+            return Description({}, self.cast.keep, "", [], {})
+        layout, files = self.module.layout, self.module.files or {}
+        views = "" if self.settings.recipe else layout.views
+        return Description(files, self.cast.keep, views, layout.buffers, layout.layers)
 
 
 def first_plan(settings: Settings, *, is_anchor: bool = False) -> Plan:
     """The plan to start from. An anchor need not keep to the stream's names."""
-    rollout = settings.recipe.tensors if settings.recipe else {}
+    rollout = set(settings.recipe.names() if settings.recipe else ())
     return Plan(settings, rollout if is_anchor else settings.found or rollout)
 
 
@@ -127,14 +133,11 @@ def plan_step(weights: Model | Pairs, earlier: Plan, *, anchor: bool = False) ->
     if is_module(weights):
         from weightpulse._modules.source import plan_module
 
-        module, tensors = plan_module(weights, settings, plan.module)
+        module, tensors = plan_module(weights, settings, plan.module, is_anchor=anchor)
     elif settings.peft:
         raise InvalidArgument("peft needs the model itself, not its tensors")
     plan = replace(plan, module=module, memory_key=None)
-    if settings.recipe:
-        if plan.is_first or _quantizer_key(plan) != _quantizer_key(earlier):
-            plan = replace(plan, quantizer=_quantizer_for(plan, weights))
-    elif not (anchor or settings.transform):
+    if not (anchor or settings.transform):
         if type(tensors) in (dict, OrderedDict):
             tensors = dict(tensors)  # This keeps them alive, even if the caller's dict changes.
         plan = replace(plan, memory_key=_memory_key(module, tensors))
@@ -155,17 +158,3 @@ def _memory_key(module: ModulePlan | None, tensors: Any) -> object:
         return (module.places, module.layout) if module.is_in_place else None
     places = type(tensors) is dict and places_of(list(tensors.values()))
     return (list(tensors), places) if places else None
-
-
-def _quantizer_key(plan: Plan) -> object:
-    return plan.asked_cast, plan.module and (plan.module.layout, plan.module.files)
-
-
-def _quantizer_for(plan: Plan, weights: Any) -> Quantizer:
-    from weightpulse._quantize.quantizer import Quantizer
-
-    settings, module = plan.settings, plan.module
-    layers, tied = module.layout.layers(weights) if module else ({}, {})
-    files = module.files if module else {} if settings.sends_files else None
-    given = weights if isinstance(weights, Mapping) and not settings.transform else {}
-    return Quantizer(settings, plan.asked_cast, layers, tied, plan.names, files, given)

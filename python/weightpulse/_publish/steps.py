@@ -89,7 +89,7 @@ class Steps:
     def _adopt(self, plan: Plan) -> None:
         self._plan = plan
         if (description := plan.description) != self._description:
-            self._native.describe(*description)
+            self._native.describe(description)
             self._description = description
 
     @staticmethod
@@ -101,7 +101,7 @@ class Steps:
     def _mode_for(self, plan: Plan, weights: Weights | Pairs | None) -> _Mode:
         if weights is None:
             return _Mode.UNMOVED
-        if not isinstance(weights, Mapping) or plan.quantizer or self._ranks.has_boxes(weights):
+        if not isinstance(weights, Mapping) or self._ranks.has_boxes(weights):
             return _Mode.STREAMING
         is_copied = plan.settings.transform and not plan.settings.in_ranks
         return _Mode.STREAMING if is_copied else _Mode.AT_ONCE
@@ -110,7 +110,9 @@ class Steps:
         self, plan: Plan, weights: Weights | Pairs, step: int, options: _core.PublishOptions
     ) -> dict[str, Any]:
         whole = merged(batches(plan, weights, self._ranks))
-        borrowed = _borrow(plan, {name: where_it_lies(each) for name, each in whole.items()})
+        if not plan.settings.recipe:
+            whole = {name: where_it_lies(each) for name, each in whole.items()}
+        borrowed = _borrow(plan, whole)
         native = _core.Weights(borrowed.tensors)
         if plan.memory_key is not None and borrowed.let_go():
             self._described = _Described(plan.memory_key, borrowed, native)

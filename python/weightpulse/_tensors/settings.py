@@ -16,7 +16,6 @@ class Settings:
     """The keywords of a Publisher that shape its tensors, and what its stream already holds.
 
     Attributes:
-        recipe: The quantisation recipe, once it has been read.
         found: The stream's tensors by name, when the publisher started.
         sends_files: A model's config files travel with its tensors.
         in_ranks: Every rank passes each step, and sends its own share.
@@ -25,7 +24,7 @@ class Settings:
     cast: _core.Cast
     transform: Transform | None = None
     peft: Peft | None = None
-    recipe: Any = None
+    recipe: _core.Recipe | None = None
     files: Path | None = None
     found: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     sends_files: bool = False

@@ -129,11 +129,13 @@ class Views:
     """How a module's tensors become a checkpoint's.
 
     A module's tensor that is not in `shapes` is published as it is, under its own name.
+    An adapter's views also have the digests of its `base` model.
     """
 
     shapes: dict[str, Shape] = field(default_factory=dict)
     tied: dict[str, str] = field(default_factory=dict)
     saved_tensors: dict[str, SavedTensor] = field(default_factory=dict)
+    base: list[str] = field(default_factory=list)
 
     def dumps(self) -> str:
         if not self.shapes:
@@ -142,7 +144,9 @@ class Views:
             name: [saved.shape, saved.boxes] for name, saved in self.saved_tensors.items()
         }
         fields = {"shapes": self.shapes, "twins": self.tied, "tensors": saved_tensors}
-        return json.dumps(fields, separators=(",", ":"))
+        return json.dumps(
+            fields | ({"base": self.base} if self.base else {}), separators=(",", ":")
+        )
 
     @staticmethod
     def parse(text: bytes) -> Views:
@@ -158,6 +162,7 @@ class Views:
                     name: SavedTensor(tuple(shape), [box_of(each) for each in boxes])
                     for name, (shape, boxes) in fields.get("tensors", {}).items()
                 },
+                list(map(str, fields.get("base", ()))),
             )
             if all(
                 box.lies_within(views.shapes[box.memory], saved.shape)

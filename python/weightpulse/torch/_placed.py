@@ -60,6 +60,7 @@ class PlacedSubscriber:
             finds is used once it has been proved.
         unused: With placements, the stream's tensors that no rank holds.
         started_from: The checkpoint that the model was loaded from, which spares an anchor.
+        frozen: Names or globs of the tensors of `started_from` that the stream may lack.
         host_copy: As for EngineSubscriber. The relative codec needs a host copy only if a rank
             holds a part of a tensor.
         name: As for Subscriber. The first rank reports for all.
@@ -73,6 +74,7 @@ class PlacedSubscriber:
         group: dist.ProcessGroup | None = None,
         unused: Iterable[str] = (),
         started_from: StrPath | None = None,
+        frozen: str | Iterable[str] = (),
         host_copy: StrPath | None = None,
         max_age: float | None = None,
         downloads: StrPath | None = None,
@@ -88,6 +90,7 @@ class PlacedSubscriber:
         settings = _core.PlacedOptions(
             host_copy=host_copy,
             started_from=started_from,
+            frozen=[frozen] if isinstance(frozen, str) else list(frozen),
             subscriber=subscriber_options(max_age, options, downloads, name),
         )
         self._group, self._model = Group(group), placed

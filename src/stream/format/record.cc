@@ -138,6 +138,7 @@ std::vector<ObjectRef> Record::attachments() const {
   std::vector<ObjectRef> all = {tensors.object};
   if (files) all.push_back(files->object);
   if (headers) all.push_back(headers->object);
+  if (untrained) all.push_back(untrained->object);
   return all;
 }
 
@@ -173,6 +174,7 @@ std::string to_json(const Record& record) {
               {"join_bytes", record.join_bytes}};
   if (record.files) out["files"] = write_attachment(*record.files);
   if (record.headers) out["headers"] = write_attachment(*record.headers);
+  if (record.untrained) out["untrained"] = write_attachment(*record.untrained);
   if (record.has_views) out["views"] = true;
   if (const json retention = write_retention(record.retention); retention != write_retention({}))
     out["retention"] = retention;
@@ -197,6 +199,7 @@ Record parse_record(std::string_view text, const std::string& label, std::string
     record.tensors = read_attachment(in.at("tensors"));
     if (in.contains("files")) record.files = read_attachment(in.at("files"));
     if (in.contains("headers")) record.headers = read_attachment(in.at("headers"));
+    if (in.contains("untrained")) record.untrained = read_attachment(in.at("untrained"));
     record.has_views = in.value("views", false) && record.files;
     record.dense_bytes = read_count(in.at("dense_bytes"));
     record.join_bytes = read_count(in.at("join_bytes"));

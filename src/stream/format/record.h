@@ -63,7 +63,10 @@ struct Record {
   Attachment tensors;
   std::optional<Attachment> files;
   std::optional<Attachment> headers;  ///< The file headers, if a checkpoint was published.
-  bool has_views = false;             ///< Whether `files` includes the model's views.
+  /// An anchor of the release's tensors that the trainer never loaded. They are no part of the
+  /// version, and `content` is the start of their own digest.
+  std::optional<Attachment> untrained;
+  bool has_views = false;  ///< Whether `files` includes the model's views.
   uint64_t dense_bytes = 0;
   /// About how many bytes a new worker downloads to reach this version. The publisher uses the
   /// number to decide when an anchor is due.

@@ -7,6 +7,7 @@
 #include "stream/format/draft.h"
 #include "stream/format/envelope.h"
 #include "stream/format/key_names.h"
+#include "stream/format/untrained.h"
 #include "stream/maintain/tag_objects.h"
 #include "stream/read/rebuilt.h"
 
@@ -32,6 +33,11 @@ class TagCopy {
     check_rebuilt(anchor_.summary.digest, record.version);
     if (record.files) files_ = read_attachment(context, *record.files);
     if (record.headers) headers_ = read_attachment(context, *record.headers);
+    if (!record.untrained) return;
+    const Patch untrained = read_untrained(context, *record.untrained);
+    untrained_.emplace(context, record.codec, nullptr, PatchedSource(nullptr, {&untrained, 1}), 0);
+    if (untrained_->summary.digest != untrained.target())
+      throw CorruptData("the untrained tensors do not rebuild to their digest");
   }
 
   /// Stores the objects, and returns the tag record that names them. The objects' number is random,
@@ -44,6 +50,7 @@ class TagCopy {
     tag.tensors = attach(context_, tensors_, std::nullopt, number);
     if (tag.files) tag.files = attach(context_, files_, std::nullopt, number);
     if (tag.headers) tag.headers = attach(context_, headers_, std::nullopt, number);
+    if (untrained_) tag.untrained = attach_untrained(context_, *untrained_, number);
     return tag;
   }
 
@@ -54,6 +61,7 @@ class TagCopy {
   Buffer<uint8_t> tensors_;
   Buffer<uint8_t> files_;
   Buffer<uint8_t> headers_;
+  std::optional<Draft> untrained_;
 };
 
 /// With `force`, a tag that cannot be read counts as absent. A later prune deletes its objects.

@@ -7,15 +7,14 @@
 namespace weightpulse {
 namespace {
 
-/// `files` with the tensor names of the stream's schema `wanted`, if the names differ only by ties.
-/// With `top_only`, the subfolders are left out. Null if `files` need no change.
+/// `files` with the tensor names of the schema `wanted`, if the names differ only by ties. Null if
+/// `files` need no change.
 std::unique_ptr<CheckpointFiles> fitted(const CheckpointFiles& files, const Schema& wanted,
-                                        const SideFiles& side_files, bool top_only) {
-  if (!top_only && (wanted.empty() || std::ranges::equal(files.schema(), wanted, {},
-                                                         &TensorInfo::name, &TensorInfo::name)))
+                                        const SideFiles& side_files) {
+  if (wanted.empty() ||
+      std::ranges::equal(files.schema(), wanted, {}, &TensorInfo::name, &TensorInfo::name))
     return nullptr;
-  auto own = top_only ? files.top_only() : std::make_unique<CheckpointFiles>(files.path());
-  if (!own) return nullptr;
+  auto own = std::make_unique<CheckpointFiles>(files.path());
   const Omitted omitted = own->omitted();
   own->fit(
       wanted, [&](const std::string& name) { return omitted.contains(name); },
@@ -25,16 +24,23 @@ std::unique_ptr<CheckpointFiles> fitted(const CheckpointFiles& files, const Sche
   return own;
 }
 
-void warn_of_unsent_weights(const CheckpointFiles& files, const StreamOptions& options) {
-  if (!files.is_folder() || !options.warn) return;
+/// Engines load every safetensors file of a folder, so a worker's model would lack the tensors of
+/// one that is left behind. Another copy of the model is no loss.
+void refuse_unsent_weights(const CheckpointFiles& files) {
+  if (!files.is_folder()) return;
   std::vector<std::string> subfolders = files.subfolders();
-  subfolders.emplace_back();
+  if (!is_present(files.path() / kPipelineConfigName)) subfolders.emplace_back();
   for (const std::string& subfolder : subfolders) {
     for (const std::string& name :
          list_other_weights(files.path(), subfolder, files.plan().names())) {
-      if (name.ends_with(".safetensors"))
-        options.warn(
-            concat(files.path() / name, " is not part of the model, and is not published"));
+      if (!name.ends_with(".safetensors") || name.starts_with(subfolder + "consolidated")) continue;
+      const auto is_sent = [&](const TensorInfo& tensor) {
+        return find_tensor(files.schema(), subfolder + tensor.name).has_value();
+      };
+      if (std::ranges::any_of(CheckpointFiles(files.path() / name).schema(), is_sent)) continue;
+      throw InvalidArgument(concat(files.path() / name,
+                                   " has tensors that would not be published; ",
+                                   "list them in the model's index, or move the file away"));
     }
   }
 }
@@ -43,7 +49,7 @@ void warn_of_unsent_weights(const CheckpointFiles& files, const StreamOptions& o
 class RebuiltBaseline final : public Baseline {
  public:
   /// `earlier`, if set, may hold a version to rebuild from. It must outlive the baseline.
-  explicit RebuiltBaseline(const std::optional<CastSource>& earlier) : earlier_(earlier) {}
+  explicit RebuiltBaseline(const std::optional<Share>& earlier) : earlier_(earlier) {}
 
   const Source& source() const override { return *(before_ ? before_.get() : after_.get()); }
   bool is_kept() const override { return false; }
@@ -59,15 +65,16 @@ class RebuiltBaseline final : public Baseline {
               const Record& head) override {
     take(context, std::move(plan), share);
     RouteFinder routes(context, head);
-    rebuilt_.emplace(routes, head.version, earlier_ ? &*earlier_ : nullptr,
-                     earlier_ ? std::optional(scan(*earlier_, context.execution())) : std::nullopt);
+    rebuilt_.emplace(
+        routes, head.version, earlier_ ? &earlier_->source() : nullptr,
+        earlier_ ? std::optional(scan(earlier_->source(), context.execution())) : std::nullopt);
     if (rebuilt_->source().schema() != this->plan().schema)
       throw CorruptData("a patch has other tensors than its record");
     before_ = std::make_unique<RangeSource>(rebuilt_->source(), this->plan().own());
   }
 
  private:
-  const std::optional<CastSource>& earlier_;
+  const std::optional<Share>& earlier_;
   std::optional<Rebuilt> rebuilt_;
   std::unique_ptr<Source> before_;
   std::unique_ptr<Source> after_;
@@ -81,6 +88,10 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
   const CheckpointFiles& given = checkpoint.files();
   check_keep(given.schema(), options.cast);
   refuse_gguf_cast(given.schema(), options.cast);
+  if (options.quantize && given.is_gguf())
+    throw InvalidArgument("a recipe takes safetensors, but this is a GGUF model");
+  given.check_whole();
+  refuse_unsent_weights(given);
   SideFiles side_files;
   if (given.is_folder() && options.files.empty())
     side_files = read_side_files(given.path(), given.subfolders());
@@ -88,40 +99,28 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
   in_foreground.background = false;
   std::unique_ptr<CheckpointFiles> own;
   std::unique_ptr<CheckpointFiles> own_base;
-  std::optional<CastSource> earlier;
+  std::optional<CastSource> cast_base;
+  std::optional<Share> earlier;
   Writer writer(store, std::make_shared<Group>(), in_foreground, Writer::Backlog::kNone,
                 std::make_unique<RebuiltBaseline>(earlier));
 
-  // A stream that began before subfolders were published goes on without them.
   const Schema none;
-  const Schema& wanted = step_options.anchor ? none : writer.found_tensors();
-  const bool top_only =
-      given.has_subfolders() && !wanted.empty() && !writer.committer()->head()->headers &&
-      std::ranges::none_of(given.subfolders(), [&](const std::string& subfolder) {
-        return std::ranges::any_of(
-            wanted, [&](const TensorInfo& tensor) { return tensor.name.starts_with(subfolder); });
-      });
-  if (top_only) {
-    std::erase_if(side_files, [&](const auto& file) {
-      return std::ranges::count(given.subfolders(), subfolder_of(file.first)) != 0;
-    });
-    if (options.stream.warn) {
-      options.stream.warn(concat("the subfolders of ", given.path(), " are not published, since ",
-                                 store->name(),
-                                 " began without them; publish an anchor to add them"));
-    }
-  } else {
-    given.check_whole();
-  }
-  own = fitted(given, wanted, side_files, top_only);
+  const Schema& rollout = options.quantize ? options.quantize->details().rollout : none;
+  const Schema& wanted =
+      step_options.anchor || writer.found_tensors().empty() ? rollout : writer.found_tensors();
+  own = fitted(given, wanted, side_files);
   const CheckpointFiles& files = own ? *own : given;
   if (base) {
-    own_base = fitted(base->files(), wanted, side_files, top_only);
+    own_base = fitted(base->files(), wanted, side_files);
     const CheckpointFiles& start = own_base ? *own_base : base->files();
-    earlier.emplace(start, cast_schema(start.schema(), options.cast));
+    if (options.quantize && start.schema() != wanted) {
+      earlier = Quantizer(*options.quantize, options.cast, nullptr, options.stream.execution)
+                    .quantize(Share(start));
+    } else {
+      earlier.emplace(cast_base.emplace(start, cast_schema(start.schema(), options.cast)));
+    }
   }
-  const CastSource weights(files, options.cast);
-  warn_of_unsent_weights(files, options.stream);
+  const CastSource weights(files, options.quantize ? Cast() : options.cast);
 
   FilePlan plan = plan_cast(files.plan(), weights.schema());
   std::optional<FolderFiles> folder;
@@ -131,7 +130,9 @@ Published publish(const Checkpoint& checkpoint, const std::shared_ptr<Store>& st
     plan.weights_names[0] = plan.files[0].name = kWeightsName;
   }
   writer.committer()->attacher().set_checkpoint(
-      std::move(folder), top_only || files.is_gguf() ? std::nullopt : encode_attachment(plan));
+      std::move(folder),
+      options.quantize || files.is_gguf() ? std::nullopt : encode_attachment(plan),
+      options.quantize || weights.schema() != files.schema());
   return writer.publish([&](const Cast& /*cast*/) { return Share(weights); }, step, step_options);
 }
 

@@ -22,7 +22,7 @@ Committer::Committer(const StreamContext& context, const PublisherOptions& optio
       single_writer_(options.single_writer),
       id_(to_hex(random_bytes(8))),
       audit_(context),
-      attacher_(context, options.files) {
+      attacher_(context, options) {
   check_cast_target(options.cast.dtype);
   if (options.retention) check_retention(*options.retention);
   head_ = find_newest(context_);

@@ -7,7 +7,16 @@ namespace weightpulse {
 
 void Intake::add(const std::vector<Shard>& shards) { add(as_tensors(shards)); }
 
+void StepIntake::fill(const std::function<void(Intake&)>& filler,
+                      std::optional<Quantizer>& quantizer, Group& group) {
+  if (quantizer) quantizing_.emplace(*quantizer);
+  filler(*this);
+  if (quantizing_) take(quantizing_->finish(group));
+  quantizing_.reset();
+}
+
 void StepIntake::add(const Weights& tensors) {
+  if (quantizing_) return take(quantizing_->add(Share(tensors, {})));
   for (const Tensor& tensor : tensors) note(tensor.info);
   take(Share(tensors, options_.cast));
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "patch/diff.h"
+#include "quantize/quantizer.h"
 #include "stream/publish/replica_check.h"
 #include "tensor/spooled_source.h"
 
@@ -9,6 +10,9 @@ namespace weightpulse {
 /// Takes a step a few tensors or shards at a time.
 class StepIntake : public Intake {
  public:
+  /// Takes what `filler` adds, quantised if there is a `quantizer`. Collective.
+  void fill(const std::function<void(Intake&)>& filler, std::optional<Quantizer>& quantizer,
+            Group& group);
   void add(const Weights& tensors) final;
 
  protected:
@@ -19,6 +23,9 @@ class StepIntake : public Intake {
   virtual void note(const TensorInfo& /*given*/) {}
 
   const PublisherOptions& options_;
+
+ private:
+  std::optional<Quantizer::Step> quantizing_;
 };
 
 /// Keeps a copy of every tensor, for a step that cannot be compared as it arrives.

@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "stream/publish/share.h"
+#include "tensor/share.h"
 
 namespace weightpulse {
 

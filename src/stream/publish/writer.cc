@@ -47,16 +47,19 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
   if (!group_) throw InvalidArgument("the group is null");
   group_->together([&] {
     context_.emplace(std::move(store), options_.stream);
+    start_quantizer();
     background_ = options_.background.value_or(!context_->store().is_local());
-    rank_count_ = agree(*group_, "codec, secret, check_replicas, background or coalescing setting",
-                        [&](WireWriter& out) {
-                          out.fixed(background_);
-                          out.fixed(backlog_);
-                          out.fixed(options_.codec);
-                          out.fixed(options_.check_replicas);
-                          if (context_->keyring().encrypts())
-                            out.fixed(sha256(context_->keyring().derive("ranks", {})));
-                        });
+    rank_count_ =
+        agree(*group_, "codec, secret, recipe, check_replicas, background or coalescing setting",
+              [&](WireWriter& out) {
+                out.fixed(background_);
+                out.fixed(backlog_);
+                out.fixed(options_.codec);
+                out.fixed(options_.check_replicas);
+                if (options_.quantize) out.fixed(sha256(options_.quantize->details().given));
+                if (context_->keyring().encrypts())
+                  out.fixed(sha256(context_->keyring().derive("ranks", {})));
+              });
     run_with_keepalive(*group_, rank_count_, [&] {
       if (group_->rank() == 0) committer_.emplace(*context_, options_);
     });
@@ -92,6 +95,11 @@ Writer::~Writer() {
                         context_->store().name(), ", so that step may be lost; flush it first"));
 }
 
+void Writer::start_quantizer() {
+  if (options_.quantize)
+    quantizer_.emplace(*options_.quantize, options_.cast, model_, context_->execution());
+}
+
 void Writer::find_tensors() {
   Buffer<uint8_t> listed;
   run_with_keepalive(*group_, rank_count_, [&] {
@@ -114,6 +122,7 @@ void Writer::describe(ModelDescription model) {
   cached_.reset();
   options_.cast.keep = model.keep;
   model_ = std::make_shared<ModelDescription>(std::move(model));
+  start_quantizer();
 }
 
 void Writer::refuse_forked_child() const {
@@ -141,7 +150,10 @@ Published Writer::publish(const std::function<Share(const Cast&)>& make_share, i
     const bool is_known = given && given->identity == identity;
     if (!is_known) {
       given.reset();
-      given = {std::move(identity), std::make_unique<Share>(make_share(options_.cast))};
+      // A quantised share remembers the bounds of its blocks, so it serves only one step.
+      given = {quantizer_ ? Bytes() : std::move(identity),
+               std::make_unique<Share>(quantizer_ ? quantizer_->quantize(make_share({}), *group_)
+                                                  : make_share(options_.cast))};
     }
     const Share& share = *given->share;
     const ShardPlan& plan = baseline_->plan();
@@ -166,7 +178,7 @@ Published Writer::publish_streaming(const std::function<void(Intake&)>& fill, in
     cached_.reset();
     if (!is_routine(step, options.anchor, true)) {
       CopyingIntake intake(options_);
-      fill(intake);
+      intake.fill(fill, quantizer_, *group_);
       const Share share = intake.finish();
       published = submit(false, options.metadata,
                          [&] { return resume_else_anchor(share, step, options.anchor); });
@@ -178,7 +190,7 @@ Published Writer::publish_streaming(const std::function<void(Intake&)>& fill, in
         ReplicaCheck replicas = replica_check();
         ComparingIntake intake(options_, plan, *diff,
                                options_.check_replicas ? &replicas : nullptr);
-        fill(intake);
+        intake.fill(fill, quantizer_, *group_);
         intake.finish();
         if (options_.check_replicas) replicas.finish(*group_, plan.schema);
         return draft_compared(step, diff, defers_patch(diff->has_used_gpus()));
@@ -397,6 +409,7 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
       return std::ranges::find(own_keep_, pattern) == own_keep_.end();
     });
     check_keep(plan.schema, asked);
+    if (quantizer_) quantizer_->check_step(plan.schema);
     check_replicas(share, plan);
     return plan;
   };
@@ -406,7 +419,9 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
     const std::optional<std::string> fault = tolerate(*group_, is_bad_data, [&] {
       ShardPlan plan = plan_after(baseline_->plan());
       run_with_keepalive(*group_, rank_count_, [&] {
-        if (committer_) committer_->check_schema(plan.schema);
+        if (!committer_) return;
+        committer_->check_schema(plan.schema);
+        committer_->attacher().prepare(plan.schema, head, model_);
       });
       baseline_->resume(*context_, *group_, std::move(plan), share, *head);
       base_ = head->version;
@@ -416,7 +431,11 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
     if (!fault) return job;
     context_->warn(*fault + "; publishing an anchor instead of a patch");
   }
-  baseline_->take(*context_, plan_after({}), share);
+  ShardPlan plan = plan_after({});
+  run_with_keepalive(*group_, rank_count_, [&] {
+    if (committer_) committer_->attacher().prepare(plan.schema, head, model_);
+  });
+  baseline_->take(*context_, std::move(plan), share);
   std::optional<Digest> digest;
   if (background_) {
     digest = joint_digest(*group_, baseline_->plan(),

@@ -67,6 +67,7 @@ class Writer {
     std::unique_ptr<ShareRanges> ranges = {};
   };
 
+  void start_quantizer();
   void find_tensors();
   void refuse_forked_child() const;
   void call(const std::function<void()>& work);
@@ -115,6 +116,7 @@ class Writer {
   PublisherOptions options_;  ///< Constant but for the cast, which `describe` changes.
   const std::vector<std::string> own_keep_ = options_.cast.keep;
   std::shared_ptr<const ModelDescription> model_;
+  std::optional<Quantizer> quantizer_;
   Schema found_tensors_;
   const Backlog backlog_;
   const int process_ = ::getpid();

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "checkpoint/config_check.h"
 #include "checkpoint/gguf.h"
 #include "stream/read/rebuilt.h"
 
@@ -35,13 +36,18 @@ void check_lists_all(const FilePlan& plan, const Schema& schema,
 
 }  // namespace
 
+std::unique_ptr<CheckpointFiles> FolderHolder::open_all() const {
+  return std::make_unique<CheckpointFiles>(folder_.path(), folder_.weights_names(wanted_),
+                                           CheckpointFiles::kEvenIfUnfinished);
+}
+
 std::unique_ptr<CheckpointFiles> FolderHolder::open_weights() {
-  const std::vector<std::string>& names = folder_.weights_names(wanted_);
+  // A failure to download the names must not pass for damage to the files.
+  folder_.weights_names(wanted_);
   std::unique_ptr<CheckpointFiles> files;
   is_foreign_ = false;
   try {
-    files = std::make_unique<CheckpointFiles>(folder_.path(), names,
-                                              CheckpointFiles::kEvenIfUnfinished);
+    files = open_all();
   } catch (const Error& error) {
     // A failed read does not show that a file is damaged, so replace it only if a sync wrote it.
     if (error.kind() == ErrorKind::kIoError && note_.stream.empty()) throw;
@@ -74,6 +80,37 @@ void FolderHolder::attach(const Record& wanted, const std::optional<Version>& /*
     subfolders.insert(subfolder_of(name));
   for (const std::string& subfolder : subfolders) tidy_subfolder(folder_.path(), subfolder);
   open_old();
+  find_untrained();
+}
+
+void FolderHolder::find_untrained() {
+  untrained_.reset();
+  if (folder_.use() != Use::kModel || folder_.weights_names(wanted_).front() != kWeightsName ||
+      !(wanted_.untrained || is_foreign_))
+    return;
+  untrained_.emplace(folder_, note_, wanted_, old_ ? open_all() : nullptr);
+  if (old_ && is_foreign_ && untrained_->is_in_folder())
+    is_foreign_ = open_all()->schema() != joined(old_->schema(), untrained_->tensors());
+}
+
+void FolderHolder::check_own_config(const SetAside& aside) const {
+  if (folder_.use() == Use::kHostCopy || plan_.weights_names.front() != kWeightsName ||
+      folder_.files(wanted_).side_files.contains(kConfigName) ||
+      std::ranges::count(aside.moved, kConfigName) != 0 ||
+      (wanted_.files && std::ranges::count(note_.side_files, kConfigName) != 0))
+    return;
+  Schema tensors;
+  for (const FilePlan::WeightFile& file : plan_.files) {
+    if (file.subfolder.empty()) std::ranges::copy(file.header.tensors, std::back_inserter(tensors));
+  }
+  std::ranges::sort(tensors, {}, &TensorInfo::name);
+  const SideFiles own = read_config(folder_.path());
+  std::optional<std::string> fault = find_contradiction(own, tensors);
+  if (!fault) fault = find_lossy_dtype(own, tensors);
+  if (!fault) return;
+  throw SchemaMismatch(concat(folder_.path() / kConfigName, " does not describe the weights of ",
+                              folder_.context().store().name(), ": its ", *fault,
+                              "; correct it, or have the trainer publish its config"));
 }
 
 void FolderHolder::stage(const std::vector<Patch>& patches) {
@@ -131,6 +168,7 @@ void FolderHolder::write(const Source& source, const Prove& prove,
         R"(publish to a new stream with peft="merged" or peft="adapter")"));
   }
   const FilePlan* published = folder_.published(wanted_);
+  std::vector<ProvedSource> sources = {{source, prove}};
   if (published != nullptr && folder_.use() == Use::kAsPublished) {
     check_lists_all(*published, schema, crcs);
     plan_ = *published;
@@ -138,18 +176,20 @@ void FolderHolder::write(const Source& source, const Prove& prove,
     // A stream without side files does not say that it holds an adapter, so go by the folder.
     const bool stays_adapter = !wanted_.files && old_ && old_->schema() == schema &&
                                old_->plan().weights_names.front() == kAdapterWeightsName;
-    plan_ =
-        plan_single_files(schema, stays_adapter ? old_->plan().weights_names : files.weights_names,
-                          choose_omitted(schema, crcs, tied, from_old), published);
+    const Schema untrained = untrained_ ? untrained_->tensors() : Schema();
+    if (!untrained.empty()) sources.push_back(untrained_->proved(execution()));
+    plan_ = plan_single_files(joined(schema, untrained),
+                              stays_adapter ? old_->plan().weights_names : files.weights_names,
+                              choose_omitted(schema, crcs, tied, from_old), published);
   }
-  new_files_ = write_files(source, prove, plan_, [&](const std::string& name) {
+  new_files_ = write_files(sources, plan_, [&](const std::string& name) {
     create_folders((folder_.path() / name).parent_path());
     return folder_.path() / name;
   });
 }
 
 bool FolderHolder::needs_rewriting() {
-  if (old_->is_unfinished()) return true;
+  if (old_->is_unfinished() || (untrained_ && !untrained_->is_in_folder())) return true;
   const FilePlan& held = old_->plan();
   const FilePlan* published = folder_.published(wanted_);
   if (published != nullptr && folder_.use() == Use::kAsPublished) {
@@ -172,10 +212,11 @@ bool FolderHolder::needs_rewriting() {
 
 bool FolderHolder::hides_tensors() {
   if (!old_ || !is_foreign_ || old_->path() != folder_.path()) return false;
-  const CheckpointFiles whole(folder_.path(), folder_.weights_names(wanted_),
-                              CheckpointFiles::kEvenIfUnfinished);
+  const std::unique_ptr<CheckpointFiles> all = open_all();
+  const CheckpointFiles& whole = *all;
   const auto is_shown = [&](const TensorInfo& tensor) {
-    return find_tensor(old_->schema(), tensor.name).has_value();
+    return find_tensor(old_->schema(), tensor.name) ||
+           (untrained_ && find_tensor(untrained_->tensors(), tensor.name));
   };
   if (std::ranges::all_of(whole.schema(), is_shown)) return false;
   // A hidden tensor is no loss if it equals a shown tensor, as a tied tensor does.
@@ -190,7 +231,9 @@ bool FolderHolder::hides_tensors() {
 SetAside FolderHolder::choose_set_aside(const Synced& synced) {
   const fs::path& folder = folder_.path();
   const bool is_first = note_.stream.empty();
-  const bool is_unknown = holds_unknown_model(synced) || (is_first && hides_tensors());
+  const bool loses_untrained = untrained_ && untrained_->displaces_any();
+  const bool is_unknown =
+      loses_untrained || holds_unknown_model(synced) || (is_first && hides_tensors());
   const bool is_model = folder_.use() != Use::kHostCopy;
 
   std::vector<std::string> weights_names = plan_.weights_names;
@@ -201,7 +244,7 @@ SetAside FolderHolder::choose_set_aside(const Synced& synced) {
   std::ranges::copy(plan_.names(), std::inserter(replaced, replaced.end()));
   std::vector<std::string> own;  // The files that are known to belong to the stream.
   if (!is_unknown && old_ && old_->path() == folder) own = old_->plan().names();
-  std::ranges::copy(note_.weights_names, std::back_inserter(own));
+  if (!loses_untrained) std::ranges::copy(note_.weights_names, std::back_inserter(own));
   // A sync that was cut short, or damage, may have left shards that `old_` does not have.
   const bool owns_all_replaced = !is_first && (!note_.version || !old_);
   // A file that stays may be only a symbolic or hard link to another file in the folder.
@@ -232,7 +275,7 @@ SetAside FolderHolder::choose_set_aside(const Synced& synced) {
     std::erase(aside.moved, name);
     aside.moved.push_back(name);
   }
-  if (!is_first) refuse_returning_files(folder, aside.moved);
+  if (!is_first && !loses_untrained) refuse_returning_files(folder, aside.moved);
   return aside;
 }
 
@@ -274,6 +317,7 @@ void FolderHolder::finish(const Synced& synced, uint64_t highest) {
   }
   if (new_files_.empty()) plan_ = old_->plan();
   const SetAside aside = choose_set_aside(synced);
+  check_own_config(aside);
 
   const SideFiles& side_files = folder_.files(wanted_).side_files;
   SyncedFolder::Note note = {{wanted_.stream, highest, wanted_.version}, {}, plan_.weights_names};
@@ -282,6 +326,8 @@ void FolderHolder::finish(const Synced& synced, uint64_t highest) {
   if (!wanted_.files) names.insert(note_.side_files.begin(), note_.side_files.end());
   for (const auto& [name, bytes] : side_files) names.insert(name);
   note.side_files.assign(names.begin(), names.end());
+  for (const TensorInfo& tensor : untrained_ ? untrained_->tensors() : Schema())
+    note.untrained.insert(tensor.name);
 
   if (write_in_place_ || !new_files_.empty() || !aside.empty() || note_.version != wanted_.version)
     writing_.before();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "stream/subscribe/file_holder.h"
+#include "stream/subscribe/untrained.h"
 
 namespace weightpulse {
 
@@ -30,7 +31,12 @@ class FolderHolder : public FileHolder {
              const Ties& tied, bool from_old);
   Omitted choose_omitted(const Schema& schema, const std::vector<uint64_t>& crcs, const Ties& tied,
                          bool from_old);
-  /// Whether the files of `old_` hold tensors that `old_` does not show.
+  /// All the tensors of the folder's files, under their own names.
+  std::unique_ptr<CheckpointFiles> open_all() const;
+  void find_untrained();
+  /// Throws SchemaMismatch if the stream has no config, and the folder's own would misread it.
+  void check_own_config(const SetAside& aside) const;
+  /// Whether the files of `old_` hold tensors that the new files would lack.
   bool hides_tensors();
   /// Chooses the files that `plan_` would destroy and the stream cannot give back, and the files
   /// that a loader might prefer to the new weights.
@@ -39,7 +45,8 @@ class FolderHolder : public FileHolder {
   /// holds the weights of an unknown model, and gets all of that model's side files.
   void add_own_side_files(SetAside& aside, bool keeps_model);
 
-  FilePlan plan_;  ///< The files that the folder is about to have.
+  std::optional<UntrainedTensors> untrained_;  ///< Set only for a model that is to be loaded.
+  FilePlan plan_;                              ///< The files that the folder is about to have.
 };
 
 }  // namespace weightpulse

@@ -84,6 +84,10 @@ class FolderReader {
     try {
       const auto files = gguf_ ? std::make_unique<CheckpointFiles>(*gguf_)
                                : std::make_unique<CheckpointFiles>(path(), note.weights_names);
+      Schema trained = files->schema();
+      if (std::erase_if(trained, [&](auto& each) { return note.untrained.contains(each.name); }) !=
+          0)
+        files->show_only(trained);
       if (files->stamps() != scanned_.first)
         scanned_ = {files->stamps(), scan(*files, reader_.context().execution())};
       return scanned_.second == note.version->digest;

@@ -2,7 +2,9 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "checkpoint/config_check.h"
 #include "group/collectives.h"
+#include "stream/format/untrained.h"
 #include "stream/subscribe/host_copy.h"
 
 namespace weightpulse {
@@ -12,6 +14,7 @@ PlacedState::PlacedState(std::shared_ptr<Store> store, std::shared_ptr<PlacedMod
     : model(std::move(placed_model)),
       group(std::move(ranks)),
       start_path(local_path(options.started_from)),
+      frozen{.keep = options.frozen},
       reader(std::move(store), std::move(options.subscriber), options.host_copy, group) {
   if (!model || !group) throw InvalidArgument("the model or the group is null");
   if (!options.host_copy.empty())
@@ -51,6 +54,26 @@ void PlacedState::place(Schema schema) {
   if (!is_same) reader.forget();
 }
 
+void PlacedState::check_frozen(const Record& wanted) {
+  const auto is_named = [&](const std::string& name) { return frozen.keeps(name); };
+  if (std::ranges::all_of(weights->frozen(), is_named)) return;
+  const std::string content = wanted.untrained ? wanted.untrained->content : "";
+  if (content != untrained.first) untrained = {};
+  if (content != untrained.first && start) {
+    CheckpointFiles own(start_path);
+    own.show_only(list_untrained(own.schema(), weights->schema(),
+                                 read_folder_files(reader.context(), wanted).side_files));
+    if (untrained_content(scan(own, reader.context().execution())) == content)
+      untrained = {content, own.schema()};
+  }
+  for (const std::string& name : weights->frozen()) {
+    if (is_named(name) || find_tensor(untrained.second, name)) continue;
+    throw SchemaMismatch(concat("the stream lacks tensor ", quote(name), ", which would keep the ",
+                                "values that it started with; if it is not trained, name it in ",
+                                "`frozen`, or publish with the model's folder as `files`"));
+  }
+}
+
 void PlacedHolder::attach(const Record& wanted, const std::optional<Version>& committed) {
   wanted_ = wanted;
   is_committed_ = committed == wanted.version;
@@ -61,6 +84,7 @@ void PlacedHolder::attach(const Record& wanted, const std::optional<Version>& co
   load_ = {};
   const bool is_known = state_.weights && is_schema_of(wanted, weights().schema());
   state_.place(is_known ? weights().schema() : read_schema(context(), wanted));
+  state_.check_frozen(wanted);
   staged_for_ = state_.weights;
   if (!state_.host_copy && weights().first_rearranged() == nullptr && !is_committed_)
     check_codec(wanted.codec);

@@ -14,14 +14,21 @@ struct PlacedState {
   /// Finds the model's placements, unless the known placements are still valid. Collective.
   void place(Schema schema);
 
+  /// Throws SchemaMismatch if the model has tensors that `wanted` lacks, unless they are known to
+  /// be frozen.
+  void check_frozen(const Record& wanted);
+
   const std::shared_ptr<PlacedModel> model;
   const std::shared_ptr<Group> group;
   const fs::path start_path;
+  const Cast frozen;  ///< `keep` has the patterns of PlacedOptions::frozen.
   Reader reader;
   Mutex busy;  ///< Guards the members below.
   size_t rank_count = 1;
   std::optional<SyncedFolder> host_copy;
   std::unique_ptr<CheckpointFiles> start;  ///< The checkpoint that the model started from.
+  /// The `content` of the untrained tensors that `start` was proved to have, and those tensors.
+  std::pair<std::string, Schema> untrained;
   Findings findings;
   std::shared_ptr<PlacedWeights> weights;
   /// The version of the last commit that succeeded.

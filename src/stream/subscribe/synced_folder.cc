@@ -23,7 +23,8 @@ std::optional<SyncedFolder::Note> parse_note(ByteView bytes) {
     std::ranges::copy(digest, version.digest.bytes.begin());
     SyncedFolder::Note note = {{in.at("stream"), in.at("highest"), version},
                                in.at("files"),
-                               in.value("weights", std::vector<std::string>())};
+                               in.value("weights", std::vector<std::string>()),
+                               in.value("untrained", std::set<std::string>())};
     if (note.stream.empty()) return std::nullopt;
     return note;
   } catch (const json::exception&) {
@@ -67,6 +68,7 @@ SyncedFolder::Note SyncedFolder::note() const {
     // The folder may have files of both versions.
     std::ranges::move(note.side_files, std::back_inserter(next.side_files));
     std::ranges::move(note.weights_names, std::back_inserter(next.weights_names));
+    next.untrained.merge(note.untrained);
     note = std::move(next);
   }
   if (is_unfinished()) note.version.reset();
@@ -78,14 +80,15 @@ bool SyncedFolder::is_unfinished() const {
 }
 
 void SyncedFolder::begin_writing(const Note& next) const {
-  const json out = {{"stream", next.stream},
-                    {"highest", next.highest},
-                    {"sequence", next.version->sequence},
-                    {"digest", next.version->digest.hex()},
-                    {"step", next.version->step},
-                    {"time", next.version->time},
-                    {"files", next.side_files},
-                    {"weights", next.weights_names}};
+  json out = {{"stream", next.stream},
+              {"highest", next.highest},
+              {"sequence", next.version->sequence},
+              {"digest", next.version->digest.hex()},
+              {"step", next.version->step},
+              {"time", next.version->time},
+              {"files", next.side_files},
+              {"weights", next.weights_names}};
+  if (!next.untrained.empty()) out["untrained"] = next.untrained;
   replace_file(next_note_path(), as_bytes(out.dump(2) + "\n"));
 }
 

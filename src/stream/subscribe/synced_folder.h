@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "stream/format/attachments.h"
 #include "stream/read/holder.h"
 
@@ -13,6 +15,7 @@ class SyncedFolder {
   struct Note : Holder::Note {
     std::vector<std::string> side_files;
     std::vector<std::string> weights_names;
+    std::set<std::string> untrained = {};  ///< See UntrainedTensors.
   };
   enum class Use : uint8_t { kModel, kAsPublished, kHostCopy };
 

@@ -89,8 +89,9 @@ def test_it_recovers_from_damage_failures_and_sleep(server, run, client, fresh):
 @only("sglang")
 def test_a_reload_spares_frozen_layers(server, model, folder, fresh):
     frozen = Run(model, folder / "frozen", without="layers.0.mlp")
+    client = Client(server.address, frozen.url, api_key=server.key, frozen="*.0.mlp.*")
     for publish in (frozen.step, frozen.go_back):
-        Client(server.address, frozen.url, api_key=server.key).update(publish(), complete=True)
+        client.update(publish(), complete=True)
     assert server.logprobs() == fresh
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import weightpulse as wp
 from support.models import build
-from support.recipes import compressed, fp8, int4
+from support.recipes import compressed, fp8, int4, nvfp4_rollout
 from support.sharding import check
 from weightpulse.torch import ShardedPublisher
 
@@ -69,6 +69,25 @@ def test_a_fault_on_one_rank(folder, mesh):
         ShardedPublisher(
             folder / "unknown", quantize=fp8(fmt="e5m2" if dist.get_rank() else "e4m3")
         )
+
+
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_fused_experts_and_global_scales(in_turn, folder, mesh):
+    torch.manual_seed(0)
+    model = build("dense")
+    rollout = nvfp4_rollout(model, folder / f"rollout-{in_turn}-{dist.get_rank()}")
+    model.model.layers[0].self_attn.k_proj.weight.data[-1, 0] = 1  # No longer covered.
+    shapes = {"experts.gate_up_proj": (3, 24, 32), "experts.down_proj": (3, 16, 24)}
+    experts = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    cases = [(model.state_dict(), rollout), (experts, fp8((8, 8))), (experts, int4(8))]
+    for number, (whole, recipe) in enumerate(cases):
+        name = f"spanning-{in_turn}-{number}"
+        expected = wp.Publisher(f"memory://{name}", quantize=recipe).publish(whole, 0).digest
+        shards = {n: distribute_tensor(t, mesh, [Shard(0)]) for n, t in whole.items()}
+        with ShardedPublisher(folder / name, quantize=recipe) as publisher:
+            for step in range(2):
+                given = reusing_memory(shards) if in_turn else shards
+                assert publisher.publish(given, step).digest == expected
 
 
 def test_fp8_experts(url, mesh):

@@ -10,12 +10,13 @@ namespace weightpulse {
 /// What one rank holds of some tensors, in the published dtype. A lone trainer holds whole tensors.
 class Share {
  public:
-  /// A share of whole tensors. In both constructors that take one, `source` must outlive the share.
+  /// A share of whole tensors. A `source` that is given by reference must outlive the share.
   explicit Share(const Source& source);
   /// Tensor `i` of `source` is the bytes from `offsets[i]` of `wholes[i]`. If `source` is a copy,
   /// `gpus` are the GPUs that its tensors were copied from.
   Share(const Source& source, Schema wholes, std::vector<uint64_t> offsets,
         std::vector<Gpu*> gpus = {});
+  Share(std::unique_ptr<Source> source, Schema wholes, std::vector<uint64_t> offsets);
   /// Borrows the caller's memory. A tensor is whole, or else has at most one placement, which is
   /// contiguous both in the tensor and in memory. Throws InvalidArgument.
   Share(const Weights& weights, const Cast& cast);
@@ -31,7 +32,7 @@ class Share {
   void borrow(const Weights& views, const Cast& cast);
 
   std::unique_ptr<MemorySource> given_;
-  std::unique_ptr<CastSource> cast_;
+  std::unique_ptr<Source> owned_;
   const Source* source_ = nullptr;
   Schema wholes_;
   std::vector<uint64_t> offsets_;

@@ -1,4 +1,4 @@
-#include "stream/publish/share.h"
+#include "tensor/share.h"
 
 #include "base/text.h"
 #include "base/wire.h"
@@ -32,6 +32,11 @@ Share::Share(const Source& source, Schema wholes, std::vector<uint64_t> offsets,
       offsets_(std::move(offsets)),
       gpus_(std::move(gpus)) {}
 
+Share::Share(std::unique_ptr<Source> source, Schema wholes, std::vector<uint64_t> offsets)
+    : Share(*source, std::move(wholes), std::move(offsets)) {
+  owned_ = std::move(source);
+}
+
 Share::Share(const Weights& weights, const Cast& cast) {
   if (std::ranges::none_of(weights,
                            [](const Tensor& each) { return each.placements != nullptr; })) {
@@ -62,8 +67,8 @@ Share::Share(const Weights& weights, const Cast& cast) {
 
 void Share::borrow(const Weights& views, const Cast& cast) {
   given_ = std::make_unique<MemorySource>(views);
-  cast_ = std::make_unique<CastSource>(*given_, cast_schema(given_->schema(), cast));
-  source_ = cast_.get();
+  owned_ = std::make_unique<CastSource>(*given_, cast_schema(given_->schema(), cast));
+  source_ = owned_.get();
   wholes_ = source_->schema();
   offsets_.resize(wholes_.size());
 }
