@@ -16,12 +16,24 @@ struct Placements {
   /// box until the box is proved to hold what the model's own loader put there. The lists below
   /// must be empty unless this is set.
   bool needs_proof = false;
-  /// Tensors that only `load` can write, but that `load` can write without the other tensors.
+  /// Tensors whose memory cannot be read. `load` can write them without the other tensors.
   std::vector<std::string> transformed = {};
   /// Tensors that only a complete `load` can write.
   std::vector<std::string> rearranged = {};
   /// Tensors of `started_from` that the model holds, and that the stream lacks.
   std::vector<std::string> frozen = {};
+  /// For each layer that `build` can make, the tensors that it is made from. A layer is built
+  /// aside if one of its tensors has no box, or has a box that fails its proof.
+  std::vector<std::vector<std::string>> layers = {};
+  /// Whether the model has been updated since it loaded `started_from`.
+  bool was_updated = false;
+};
+
+/// A second instance of a layer, as the model's own code made it, and where the first one lies.
+struct Shadow {
+  Weights built = {};
+  std::vector<Placement> live = {};  ///< For each of `built`, a box of the same name and shape.
+  std::shared_ptr<void> owner = {};  ///< Keeps the memory of `built` alive.
 };
 
 /// One rank of a model that fuses, shards or rearranges its weights.
@@ -37,6 +49,9 @@ class PlacedModel {
                            const std::vector<TensorInfo>& started_from) = 0;
   /// Whether `place` must be called again.
   virtual bool has_moved() { return false; }
+  /// Builds one of Placements::layers aside, while the model is in use. `read` returns a whole
+  /// tensor by name.
+  virtual Shadow build(size_t layer, const Read& read);
   /// Loads tensors with the model's own loader. `read` returns a whole tensor by name.
   virtual void load(const std::vector<std::string>& names, const Read& read, bool is_complete);
   /// Called at the end of each commit that was not a complete load, to recompute whatever the model
@@ -45,8 +60,8 @@ class PlacedModel {
 };
 
 struct PlacedOptions {
-  /// As in EngineOptions. The relative codec needs a host copy if a rank holds only part of a
-  /// tensor. With a host copy, a complete load does not have to download an anchor.
+  /// As in EngineOptions. If it is empty and a host copy is needed, the subscriber makes one in
+  /// /dev/shm or among the temporary files, and removes it at the end.
   std::filesystem::path host_copy = {};
   /// The checkpoint that the model was loaded from. With it, the placements are proved without
   /// downloading an anchor.
@@ -59,7 +74,8 @@ struct PlacedOptions {
 
 /// What is known of each tensor of the stream, over all ranks.
 struct Proof {
-  std::vector<std::string> proved;    ///< The model's real bytes match the version's checksum.
+  std::vector<std::string>
+      proved;  ///< The model's real bytes match the version's, or its shadow's.
   std::vector<std::string> reloaded;  ///< The bytes given to the loader matched the checksum.
   std::vector<std::string> unused;
   /// The stream lacks these tensors, so they still have the values that the model started with.

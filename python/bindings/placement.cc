@@ -20,7 +20,9 @@ class PythonModel final : public PlacedModel {
                nb::cast<bool>(given.attr("needs_proof")),
                names("transformed"),
                names("rearranged"),
-               names("frozen")};
+               names("frozen"),
+               nb::cast<std::vector<std::vector<std::string>>>(given.attr("layers")),
+               nb::cast<bool>(given.attr("was_updated"))};
       for (const nb::handle each : given.attr("boxes"))
         found.boxes.push_back(placement_of(nb::cast<PlacementTuple>(each)));
     });
@@ -31,6 +33,21 @@ class PythonModel final : public PlacedModel {
     bool moved = false;
     run_python([&] { moved = nb::cast<bool>(object_->attr("has_moved")()); });
     return moved;
+  }
+
+  Shadow build(size_t layer, const Read& read) override {
+    Shadow shadow;
+    run_python([&] {
+      const nb::object given = lend(read, "the layer is built", [&](const nb::object& lent) {
+        return object_->attr("build")(layer, lent);
+      });
+      shadow = {read_only(weights_of(nb::cast<Tensors>(given.attr("built").attr("tensors")))),
+                {},
+                shared_object(given)};
+      for (const nb::handle each : given.attr("live"))
+        shadow.live.push_back(placement_of(nb::cast<PlacementTuple>(each)));
+    });
+    return shadow;
   }
 
   void load(const std::vector<std::string>& names, const Read& read, bool is_complete) override {

@@ -160,7 +160,10 @@ Staged PlacedMemory::stage(const UpdateSource& update_source, const Execution& e
       slices.push_back({piece.slice, !parts_[piece.part].is_tied});
     return slices;
   };
-  staged.on_gpus = GpuReplay(update_source, {schema_, cells_, slices_of}, execution, purpose);
+  // A GPU would keep whole cells of a source, so only the host finds edits that outlive the source.
+  staged.on_gpus = GpuReplay(
+      update_source, {schema_, cells_, slices_of}, execution,
+      purpose == Purpose::kWrite ? GpuReplay::Purpose::kWrite : GpuReplay::Purpose::kSurvey);
   for_each_cell(cells_, execution, "verifying", [&] {
     return [&, stager = Stager(*this, update_source),
             lanes = Buffer<uint32_t>()](size_t i) mutable {
@@ -174,14 +177,14 @@ Staged PlacedMemory::stage(const UpdateSource& update_source, const Execution& e
       size_t held = 0;
       stager.run(i, [&](const Piece& piece, ByteView old, Remainders sums, const Changes* changes) {
         const bool writes = changes != nullptr && !parts_[piece.part].is_tied;
-        const bool keeps = writes && purpose == Purpose::kWrite;
+        const bool keeps = writes && purpose != Purpose::kSurvey;
         write.edits.push_back(keeps ? Edit(old, *changes) : Edit());
         footprint += writes ? changes->footprint() : 0;
         held += old.size();
         if (writes && !keeps) imbalance += imbalance_of(old, *changes, lanes);
         add_sums(i, piece, sums);
       });
-      if (footprint > held / 4) write.edits.clear();
+      if (purpose != Purpose::kOutlive && footprint > held / 4) write.edits.clear();
       const std::scoped_lock lock(mutex);
       if (footprint != 0) staged.writes.push_back(std::move(write));
     };
@@ -189,6 +192,19 @@ Staged PlacedMemory::stage(const UpdateSource& update_source, const Execution& e
   std::ranges::sort(staged.writes, {}, &Staged::Write::cell);
   staged.is_shuffled = purpose == Purpose::kSurvey && !staged.writes.empty() && imbalance == 0;
   return staged;
+}
+
+Bytes PlacedMemory::preview(const UpdateSource& update_source, size_t tensor) const {
+  Bytes bytes(schema_[tensor].bytes());
+  Stager stager(*this, update_source);
+  for (const Cell& cell : std::ranges::equal_range(cells_, tensor, {}, &Cell::tensor)) {
+    stager.run(&cell - cells_.data(), [&](const Piece& /*piece*/, ByteView old, Remainders /*sums*/,
+                                          const Changes* changes) {
+      std::ranges::copy(old, &bytes[cell.offset]);
+      if (changes != nullptr) changes->write_to(&bytes[cell.offset]);
+    });
+  }
+  return bytes;
 }
 
 void PlacedMemory::write(const Staged& staged, const Execution& execution) const {

@@ -35,7 +35,11 @@ struct Staged {
 /// The boxes of one rank, which are read and written one cell of the stream at a time.
 class PlacedMemory {
  public:
-  using Purpose = GpuReplay::Purpose;
+  enum class Purpose : uint8_t {
+    kWrite,
+    kSurvey,   ///< The result is never written.
+    kOutlive,  ///< The result is written after the update source has gone.
+  };
 
   PlacedMemory(Schema schema, std::vector<HeldBox> parts);
 
@@ -51,6 +55,8 @@ class PlacedMemory {
   Staged stage(const UpdateSource& update_source, const Execution& execution,
                Purpose purpose = Purpose::kWrite) const;
   void write(const Staged& staged, const Execution& execution) const;
+  /// The bytes that `update_source` would give a tensor which lies whole in one row-major box.
+  Bytes preview(const UpdateSource& update_source, size_t tensor) const;
 
  private:
   struct Piece {

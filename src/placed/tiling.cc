@@ -73,7 +73,8 @@ std::vector<std::vector<Placement>> exchange_boxes(Group& group, const Schema& s
 }  // namespace
 
 Tiling make_tiling(Group& group, const Schema& schema, Placements own) {
-  if (!own.needs_proof && !(own.transformed.empty() && own.rearranged.empty()))
+  if (!own.needs_proof &&
+      !(own.transformed.empty() && own.rearranged.empty() && own.layers.empty()))
     throw InvalidArgument("only placements that need proof may leave tensors to a loader");
   Tiling tiling;
   tiling.uses.resize(schema.size());
@@ -91,6 +92,13 @@ Tiling make_tiling(Group& group, const Schema& schema, Placements own) {
     box.strides = strides_of(box);
     check_placement(box, schema[t]);
     if (product_of(box.shape) != 0) boxes.push_back({t, 0, std::move(box)});
+  }
+  for (const std::vector<std::string>& names : own.layers) {
+    std::vector<size_t>& layer = tiling.layers.emplace_back();
+    for (const std::string& name : names) {
+      const size_t t = layer.emplace_back(number_of(schema, name));
+      if (tiling.uses[t] != TensorUse::kPlaced) note(name, TensorUse::kShadowed);
+    }
   }
   for (const TensorUse use : tiling.uses) tiling.is_used_here.push_back(use > TensorUse::kUnused);
   tiling.tied = find_tied(boxes, schema);

@@ -7,15 +7,16 @@
 namespace weightpulse {
 
 /// What a model does with a tensor. Where ranks differ, the value that is later in this list wins.
-enum class TensorUse : uint8_t { kUnknown, kUnused, kPlaced, kTransformed, kRearranged };
+enum class TensorUse : uint8_t { kUnknown, kUnused, kPlaced, kShadowed, kTransformed, kRearranged };
 
 /// How all ranks together hold the tensors. Their boxes are cut along each other's edges, so that
 /// any two pieces are replicas or have nothing in common.
 struct Tiling {
   std::vector<TensorUse> uses;
   std::vector<bool> is_used_here;
-  std::vector<bool> is_covered;  ///< Every element of the tensor lies in some box.
-  std::vector<HeldBox> parts;    ///< This rank's boxes, cut into tiles.
+  std::vector<bool> is_covered;             ///< Every element of the tensor lies in some box.
+  std::vector<HeldBox> parts;               ///< This rank's boxes, cut into tiles.
+  std::vector<std::vector<size_t>> layers;  ///< The tensors of each of this rank's layers.
   /// Tensors that have memory in common on this rank.
   std::vector<std::pair<size_t, size_t>> tied;
 };

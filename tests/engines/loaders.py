@@ -108,12 +108,12 @@ def in_child(build, folder):
             result = load(build, folder)
         except Exception:
             result = traceback.format_exc(-3)
-        torch.save(result, folder.with_suffix(".pt"))
+        torch.save(result, folder.parents[1] / "result.pt")
 
     child = multiprocessing.get_context("fork").Process(target=work)
     child.start()
     child.join()
-    return torch.load(folder.with_suffix(".pt")) if child.exitcode == 0 else "it crashed"
+    return torch.load(folder.parents[1] / "result.pt") if child.exitcode == 0 else "it crashed"
 
 
 def disagreements(plain, quantized):

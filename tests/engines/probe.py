@@ -3,6 +3,8 @@
 import safetensors.torch
 import torch
 
+from weightpulse._devices.bits import as_integers
+from weightpulse._tracing.blueprint import Blueprint
 from weightpulse.vllm import WorkerExtension
 
 
@@ -62,11 +64,12 @@ class Probe:
 
     def probe_flip(self, name, rank):
         if torch.distributed.get_rank() == int(rank):
-            self.get_model().get_parameter(name).data.view(torch.int16).view(-1)[-1] ^= 0x40
+            bits = as_integers(self.get_model().get_parameter(name).data)
+            bits[(-1,) * bits.dim()] ^= 0x40
 
     def probe_fail(self, times, rank):
         """The next complete loads fail inside a fused layer, on one rank."""
-        model, left = self.get_model(), [None] * int(times)
+        model, left = Blueprint.recorded(self.get_model()).module, [None] * int(times)
         load_weights = model.load_weights
 
         def failing(weights):

@@ -30,6 +30,9 @@ FAMILIES = {
         first_k_dense_replace=2,
         q_lora_rank=None,
     ),
+    "gpt-oss": lambda **more: tf.GptOssConfig(
+        **SIZES | more, num_local_experts=4, num_experts_per_tok=2, sliding_window=2048
+    ),
     "mamba2": lambda: tf.Mamba2Config(
         vocab_size=512, hidden_size=128, num_hidden_layers=2, num_heads=8, head_dim=32, n_groups=2
     ),

@@ -17,8 +17,8 @@ FOLDER = ROOT / "tests/engines/on_servers"
 def long_tests():
     if not os.environ.get("WEIGHTPULSE_LONG"):
         return []
-    command = [*INNER_PYTEST, "--collect-only", FOLDER / "test_many_servers.py"]
-    return re.findall(r"::(.*)", subprocess.check_output(command, text=True))
+    command = [*INNER_PYTEST, "--collect-only", f"--ignore={FOLDER}/test_one_server.py", FOLDER]
+    return re.findall(r"\w+\.py::.*", subprocess.check_output(command, text=True))
 
 
 def run_isolated(tmp_path, *selection):
@@ -34,8 +34,13 @@ def test_one_server(engine, tmp_path):
     run_isolated(tmp_path, FOLDER / "test_one_server.py", "-k", f"[{engine}")
 
 
+@pytest.mark.parametrize("layout", ["permuted", "requantised"])
+def test_a_layout(layout, tmp_path):
+    run_isolated(tmp_path, f"{FOLDER}/test_layouts.py::test_layout[{layout}]")
+
+
 if LONG := long_tests():
 
     @pytest.mark.parametrize("name", LONG)
     def test_many_servers(name, tmp_path):
-        run_isolated(tmp_path, f"{FOLDER}/test_many_servers.py::{name}")
+        run_isolated(tmp_path, f"{FOLDER}/{name}")

@@ -77,4 +77,4 @@ def test_the_engine_loads_each_quantised_folder_as_it_loads_the_plain_one(engine
         for name, found in by_recipe.items()
         if name != "plain" and found and not ENGINE_LIMITS.search(found[0])
     }
-    assert faults == {}
+    assert not faults, "\n".join(f"{case}: {fault[-200:]}" for case, fault in faults.items())

@@ -1,5 +1,6 @@
 """Placements that are given, or traced from loaders like those of engines."""
 
+import ctypes
 import json
 from types import SimpleNamespace
 
@@ -164,6 +165,12 @@ def kept(model, tensor):
     model.w = torch.nn.Parameter(tensor.clone(), requires_grad=False)
 
 
+def by_pointer(model, tensor):
+    bits = tensor.view(torch.int16).numpy()
+    if model.w.is_cpu:
+        ctypes.memmove(model.w.data_ptr(), bits.ctypes.data, bits.nbytes)
+
+
 # What the loader does, the parameter's shape, and how an update then goes.
 LOADERS = {
     "copy": (lambda m, t: m.w.copy_(t), (6, 4), "proved"),
@@ -175,12 +182,13 @@ LOADERS = {
         "proved",
     ),
     "padded": (padded, (8, 4), "proved"),
-    "wide": (lambda m, t: m.wide.copy_(t), (6, 4), "reloaded"),
-    "computed": (lambda m, t: m.w.copy_(t + 1), (6, 4), "reloaded"),
-    "then negated": (then_negated, (6, 4), "reloaded"),
-    "derived": (with_derived, (6, 4), "reloaded"),
-    "by value": (lambda m, t: m.w.copy_(t * t.max().item()), (6, 4), "complete"),
-    "kept": (kept, (6, 4), "complete"),
+    "wide": (lambda m, t: m.wide.copy_(t), (6, 4), "proved"),
+    "computed": (lambda m, t: m.w.copy_(t + 1), (6, 4), "proved"),
+    "then negated": (then_negated, (6, 4), "proved"),
+    "derived": (with_derived, (6, 4), "proved"),
+    "by value": (lambda m, t: m.w.copy_(t * t.max().item()), (6, 4), "proved"),
+    "kept": (kept, (6, 4), "proved"),
+    "by pointer": (by_pointer, (6, 4), "complete"),
 }
 
 
@@ -210,11 +218,11 @@ def test_a_traced_model_ends_as_a_fresh_one_does(tmp_path, case, anywhere):
         run.step()
         update = subscriber.fetch()
         assert state(model) == before
-        assert update.is_complete == update.info.from_anchor == (outcome == "complete")
+        assert (update.is_complete, update.info.from_anchor) == (outcome == "complete", False)
         update.commit()
         assert state(model) == state(fresh())
     proof = subscriber.prove()
-    assert (proof.reloaded, proof.unused) == ([] if outcome == "proved" else ["w"], ["ignored"])
+    assert (getattr(proof, "proved" if outcome == "proved" else "reloaded"), proof.unused) == (["a", "b", "w"], ["ignored"])
 
 
 @pytest.mark.parametrize("is_first_known", [False, True])
@@ -337,7 +345,7 @@ def test_a_stream_that_is_quantised_otherwise_is_refused(tmp_path, held, sent, k
 def test_a_quantised_model_whose_loader_cannot_be_traced_needs_scales(tmp_path):
     module = Toy({"w": (4, 4)}, {"layer.weight": lambda model, tensor: tensor.max().item()})
     model = TracedModel(module)
-    model.is_converted, model.stored_as = True, "fp8"
+    model.stored_as = "fp8"
     with pytest.raises(wp.SchemaMismatch, match="the stream is not"):
         PlacedSubscriber(Run(tmp_path, {"layer.weight": (4, 4)}).url, model).fetch()
 
@@ -349,12 +357,12 @@ def test_packed_shapes_that_share_a_place_and_numbers_that_are_copied_do_no_harm
     module = Toy({"w": (4, 4), "shape": (2,)}, loaders | {"w": lambda m, t: m.w.copy_(t)})
     model, scale = TracedModel(module.load_weights(run.weights.items())), torch.zeros(())
     method = SimpleNamespace(process_weights_after_loading=lambda layer: scale.copy_(1.0))
-    model.post_processors = lambda: [(module, method)]
+    model.post_processors = lambda built: [(built, method)]
     subscriber = PlacedSubscriber(run.url, model, started_from=run.first)
     run.step()
     update = subscriber.fetch()
     update.commit()
-    assert (update.is_complete, subscriber.prove().proved) == (False, ["w"])
+    assert (update.is_complete, subscriber.prove().reloaded) == (False, [])
     assert bits({"w": module.w, "scale": scale}) == bits(
         {"w": run.weights["w"], "scale": torch.ones(())}
     )

@@ -8,10 +8,20 @@ import torch
 import weightpulse as wp
 from support.runs import Run
 from support.weights import bits
+from weightpulse._devices.bits import as_integers
 from weightpulse._engines.model import TracedModel
+from weightpulse._tracing.blueprint import Blueprint
+from weightpulse._tracing.parts import Parts, spelt
 from weightpulse.torch import PlacedSubscriber
 
-SHAPES = {f"blocks.{n}.proj.{part}": (6, 4) for n in (0, 1) for part in ("weight", "gate")}
+SHAPE, LARGE = (6, 4), (192, 128)
+
+
+def shapes(shape):
+    return {f"blocks.{n}.proj.{part}": shape for n in (0, 1) for part in ("weight", "gate")}
+
+
+SHAPES = shapes(SHAPE)
 
 
 def parameter(tensor):
@@ -21,13 +31,13 @@ def parameter(tensor):
 class Model(torch.nn.Module):
     """As an engine's loader, its own skips the names that it does not know."""
 
-    def __init__(self):
+    def __init__(self, shape):
         super().__init__()
         self.blocks = torch.nn.ModuleList(torch.nn.Module() for _ in range(2))
         for block in self.blocks:
             block.proj = torch.nn.Module()
-            block.proj.weight = parameter(torch.zeros(6, 4).bfloat16())
-            block.proj.gate = parameter(torch.zeros(6, 4).bfloat16())
+            block.proj.weight = parameter(torch.zeros(shape).bfloat16())
+            block.proj.gate = parameter(torch.zeros(shape).bfloat16())
 
     def load_weights(self, weights):
         own = dict(self.named_parameters())
@@ -39,19 +49,28 @@ class Model(torch.nn.Module):
 class Engine(TracedModel):
     """`steps` has what to do with each block's layer after a load."""
 
-    def __init__(self, weights, *steps):
-        super().__init__(Model())
+    def __init__(self, weights, *steps, shape=SHAPE):
+        super().__init__(Model(shape))
         self.layers, self.steps = [block.proj for block in self.module.blocks], steps
+        self.as_built = Blueprint(self.module)
         self.load_all(weights.items())
 
-    def post_processors(self):
+    def blueprint(self):
+        return self.as_built
+
+    def post_processors(self, module):
         methods = [SimpleNamespace(process_weights_after_loading=step) for step in self.steps]
-        return zip(self.layers, methods, strict=False)
+        return zip((block.proj for block in module.blocks), methods, strict=False)
 
     def load_all(self, tensors):
-        self.load_some(tensors)
-        for layer, method in self.post_processors():
+        self.load_some(self.module, tensors)
+        for layer, method in self.post_processors(self.module):
             method.process_weights_after_loading(layer)
+
+    def state(self):
+        """All of its tensors, wherever it keeps them."""
+        found = Parts(self.module, [__name__]).tensors(self.module, is_deep=True)
+        return {spelt(path): tensor.data for path, tensor in found.items() if tensor.numel()}
 
 
 def leave_out(run, folder, prefix):
@@ -135,23 +154,136 @@ def test_what_a_graph_reads_stays_current_when_a_step_moves_it(tmp_path):
 
 
 def test_a_new_layout_under_a_graph_fails_the_update(tmp_path):
-    def grow(layer):
+    def grow():
+        layer = engine.layers[0]
         layer.cache = torch.cat([getattr(layer, "cache", layer.gate), layer.weight])
 
     run = Run(tmp_path, SHAPES)
-    engine = Engine(run.weights, grow)
-    engine.has_graphs = True
+    engine = Engine(run.weights)
+    grow()
+    engine.has_graphs, engine.finish = True, grow
     with pytest.raises(wp.UnsupportedFormat, match=r'"blocks.0.proj.cache" another layout'):
         next(follow(run, engine))
 
 
-def test_a_parameter_that_was_renamed_is_not_taken_for_unused(tmp_path):
-    def rename(layer):
-        layer.gate_for_the_kernel = layer._parameters.pop("gate")
+class Kernel:
+    def __init__(self, scales):
+        self.scales, self.locks = scales, torch.empty(8, dtype=torch.int32).zero_()
+
+
+def interleave(layer):
+    layer.weight.copy_(layer.weight.view(2, 3, 32, -1).flip(0).transpose(0, 1).flatten(0, 2))
+
+
+def tile(layer):
+    tiles = layer.weight.view(12, 16, 4, 32).permute(2, 0, 3, 1)
+    layer.weight = parameter(tiles.contiguous().view(-1, 512))
+
+
+def pad(layer):
+    layer.gate.data = torch.nn.functional.pad(layer.gate.t(), (0, 64))[:, :-32]
+
+
+def rename(layer):
+    layer.gate_for_the_kernel = layer._parameters.pop("gate")
+
+
+def requantise(layer):
+    layer.kernel = Kernel(layer.weight.float().abs().amax(1, keepdim=True))
+    layer.weight = parameter((layer.weight / layer.kernel.scales).to(torch.float8_e4m3fn).t())
+
+
+def in_a_closure(layer):
+    doubled = layer.gate * 2
+    layer.run = lambda x: x @ doubled
+
+
+def sum_of_a_corner(layer):
+    """No marker lies there."""
+    layer.corner = layer.weight[100:, 100:].view(torch.int16).sum()
+
+
+def shuffle(layer):
+    layer.gate.copy_(layer.gate[torch.randperm(192, generator=torch.Generator().manual_seed(0))])
+
+
+@pytest.mark.parametrize("has_start", [True, False])
+@pytest.mark.parametrize(
+    ("step", "is_placed"),
+    [
+        *((each, True) for each in (interleave, tile, pad, rename)),
+        *((each, False) for each in (requantise, in_a_closure, sum_of_a_corner, shuffle)),
+    ],
+)
+def test_any_layout_is_patched_proved_and_repaired(tmp_path, step, is_placed, has_start):
+    def fresh(weights):
+        return Engine(weights, step, shape=LARGE)
+
+    run = Run(tmp_path, shapes(LARGE))
+    engine = fresh(run.weights if has_start else {n: t + 1 for n, t in run.weights.items()})
+    captured, builds, build = engine.state(), [], engine.build
+    engine.build = lambda number, whole: builds.append(number) or build(number, whole)
+    subscriber = PlacedSubscriber(run.url, engine, started_from=run.first if has_start else None)
+    for number in range(3):
+        before = bits(captured)
+        update = subscriber.fetch(sequence=run.step())
+        assert bits(captured) == before
+        assert update.is_complete == update.info.from_anchor == (not has_start and number == 0)
+        update.commit()
+        assert bits(captured) == bits(fresh(run.weights).state())
+    assert set(builds) == (set() if is_placed else {0})
+    assert sorted(subscriber.prove().proved) == sorted(run.weights)
+
+    for name, tensor in captured.items():
+        as_integers(tensor)[(-1,) * tensor.dim()] ^= 1
+        if name.endswith("locks") or (step is pad and name == "blocks.0.proj.gate"):
+            subscriber.prove()  # Neither a kernel's workspace nor padding holds weights.
+            as_integers(tensor)[(-1,) * tensor.dim()] ^= 1
+            continue
+        with pytest.raises(wp.BaseMismatch):
+            subscriber.prove()
+        subscriber.fetch(sequence=run.step()).commit()
+        assert bits(captured) == bits(fresh(run.weights).state())
+
+
+def test_a_layer_that_is_not_repeatable_is_refused_before_any_write(tmp_path):
+    run = Run(tmp_path, SHAPES)
+    engine = Engine(run.weights, lambda layer: layer.gate.add_(torch.rand(SHAPE)))
+    before = bits(engine.state())
+    with pytest.raises(wp.UnsupportedFormat, match=r"blocks\.0.*cannot be built again"):
+        next(follow(run, engine))
+    assert bits(engine.state()) == before
+
+
+def test_a_python_number_that_would_go_stale_is_refused(tmp_path):
+    def largest(layer):
+        layer.bound = float(layer.gate.max())
 
     run = Run(tmp_path, SHAPES)
-    with pytest.raises(wp.SchemaMismatch, match=r'ignores tensor "blocks.0.proj.gate"'):
-        next(follow(run, Engine(run.weights, rename)))
+    updates = follow(run, Engine(run.weights, largest))
+    run.weights["blocks.0.proj.gate"][0] = 1e30
+    with pytest.raises(wp.UnsupportedFormat, match=r'"blocks.0.proj.bound", which is no tensor'):
+        next(updates)
+
+
+def test_weights_that_a_library_hides_cost_that_layer_alone(tmp_path):
+    library = []
+
+    def hand_over(layer):
+        handle = len(library)
+        library.append(torch.cat([layer.weight, layer.gate]))
+        layer.handle, layer.weight, layer.gate = handle, None, parameter(torch.empty(0))
+
+    run = Run(tmp_path, SHAPES)
+    engine = Engine(run.weights, hand_over)
+    subscriber = PlacedSubscriber(run.url, engine, started_from=run.first)
+    for _ in range(2):
+        update = subscriber.fetch(sequence=run.step())
+        update.commit()
+        wanted = torch.cat([run.weights[f"blocks.0.proj.{part}"] for part in ("weight", "gate")])
+        assert bits({"w": library[engine.layers[0].handle]}) == bits({"w": wanted})
+    assert not update.is_complete
+    assert subscriber.prove().reloaded == ["blocks.0.proj.gate", "blocks.0.proj.weight"]
 
 
 def test_a_layer_that_derives_in_its_loader_is_loaded(tmp_path):
@@ -167,24 +299,18 @@ def test_a_parameter_that_a_step_made_needs_no_checkpoint(tmp_path):
 
     run = Run(tmp_path, SHAPES)
     engine = Engine({}, absorb)
-    with pytest.raises(wp.SchemaMismatch, match="no known checkpoint"):
-        PlacedSubscriber(run.url, engine).fetch()
-    engine.is_derived = lambda layer, name: name == "packed"
     PlacedSubscriber(run.url, engine).fetch().commit()
     assert is_derived(engine, run)
 
 
-@pytest.mark.parametrize("is_whole", [True, False])
-def test_a_tensor_that_cannot_be_traced_hides_no_missing_one(tmp_path, is_whole):
+def test_a_tensor_that_is_read_by_value_hides_no_missing_one(tmp_path):
+    class ByValue(Model):
+        def load_weights(self, weights):
+            super().load_weights((name, tensor * bool(tensor.any())) for name, tensor in weights)
+
     run = Run(tmp_path, SHAPES)
-    engine = Engine({})
-    load, engine.is_converted = engine.module.load_weights, True
-    engine.module.load_weights = lambda weights: load(
-        (name, tensor * bool(tensor.any())) for name, tensor in weights
-    )
-    if is_whole:
-        assert PlacedSubscriber(run.url, engine).fetch().is_complete
-        return
+    PlacedSubscriber(run.url, model := ByValue(SHAPE)).fetch().commit()
+    assert bits(model.state_dict()) == bits(run.weights)
     leave_out(run, tmp_path, "blocks.1")
     with pytest.raises(wp.SchemaMismatch, match=r'nothing for 2 parameters, such as "blocks.1'):
-        PlacedSubscriber(run.url, engine).fetch()
+        PlacedSubscriber(run.url, ByValue(SHAPE)).fetch()

@@ -1,5 +1,8 @@
 #include <weightpulse/history.h>
 
+#include "base/crypto.h"
+#include "base/text.h"
+#include "stream/subscribe/scratch_folder.h"
 #include "support/placed_run.h"
 
 namespace weightpulse::test {
@@ -111,10 +114,38 @@ TEST(Placed, RefusesBoxesThatDoNotFitBeforeItWrites) {
     EXPECT_THAT(run.update(), Each(ContainsRegex(message)));
     EXPECT_THAT(run.ranks[0]->boxes[0].bytes, Each(0xEE));
   }
-  PlacedRun run(2, Codec::kRelative);
-  run.add_layer();
-  run.publish();
-  EXPECT_THAT(run.update(), Each(ContainsRegex("InvalidArgument.*host_copy")));
+}
+
+TEST(Placed, MakesOneHostCopyForRanksThatNeedItAndRemovesIt) {
+  std::mutex mutex;
+  std::set<std::string> folders;
+  {
+    PlacedRun run(2, Codec::kRelative);
+    run.options.subscriber.stream.warn = [&](const std::string& message) {
+      const std::scoped_lock lock(mutex);
+      EXPECT_THAT(message, ContainsRegex("part of tensor.*host copy in"));
+      const size_t start = message.rfind(' ') + 2;
+      folders.insert(message.substr(start, message.size() - start - 1));
+    };
+    run.add_layer();
+    run.publish();
+    run.follow();
+    run.step();
+    EXPECT_EQ(run.follow(), "in place");
+    ASSERT_EQ(folders.size(), 1);
+    EXPECT_EQ(fs::status(*folders.begin()).permissions(), fs::perms::owner_all);
+  }
+  EXPECT_FALSE(fs::exists(*folders.begin()));
+}
+
+TEST(ScratchFolder, OnlyAnAbandonedOneIsSweptAway) {
+  const fs::path parent = ScratchFolder::find_room(1);
+  const ScratchFolder held(parent, to_hex(random_bytes(8)));
+  const fs::path abandoned = held.path().string() + "0";
+  fs::create_directories(abandoned / "model");
+  EXPECT_ERROR(ScratchFolder::find_room(UINT64_MAX), "IoError.*name a folder as host_copy");
+  EXPECT_TRUE(fs::exists(held.path()));
+  EXPECT_FALSE(fs::exists(abandoned));
 }
 
 TEST(Placed, LetsTensorsShareMemoryOnlyWhileTheyAreEqual) {
@@ -206,12 +237,84 @@ TEST(Traced, ReloadsWhatFailsItsProofFromThenOn) {
     run.publish();
     for (int step = 1; step <= 3; ++step) {
       run.step();
-      EXPECT_EQ(run.follow(), has_copy ? "complete" : "complete, anchor");
+      EXPECT_EQ(run.follow(), has_copy || step > 1 ? "complete" : "complete, anchor");
       EXPECT_EQ(run.ranks[1]->complete_loads, step);
       EXPECT_THAT(run.proof.reloaded, ElementsAre("q"));
     }
     EXPECT_EQ(run.follow(), "empty");
   }
+}
+
+/// The first rank reverses a row of "q", which is a layer with "norm". "o" is a layer of its own.
+void start_with_layers(PlacedRun& run, bool has_boxes) {
+  run.add_layer(true);
+  for (const auto& rank : run.ranks) {
+    rank->lists.layers = {{"o"}, {"norm", "q"}};
+    if (!has_boxes && rank == run.ranks[0]) rank->unplaced = {"q"};
+  }
+  run.ranks[0]->convert = reverse_q;
+  run.start_engine();
+  run.publish();
+}
+
+TEST(Shadowed, ALayerIsPatchedProvedAndRepaired) {
+  for (const Codec codec : {Codec::kAbsolute, Codec::kRelative}) {
+    for (const bool is_far : {false, true}) {
+      PlacedRun run(2, codec);
+      if (is_far) run.ranks[0]->device = std::make_shared<FarMemory>();
+      start_with_layers(run, false);
+      for (const size_t period : {200, 1, 200}) {
+        run.step(period);
+        EXPECT_EQ(run.follow(), "in place");
+        EXPECT_THAT(run.proof.proved, ElementsAre("norm", "o", "q"));
+      }
+      const int builds = run.ranks[1]->builds;
+      ++run.model["o"][0];
+      run.publish();
+      EXPECT_EQ(run.follow(), "in place");
+      EXPECT_EQ(run.ranks[1]->builds, builds);
+      for (const bool has_news : {false, true}) {
+        run.ranks[0]->boxes[0].bytes[9] ^= 4;
+        ++run.model["o"][0];
+        has_news ? run.publish() : void(--run.model["o"][0]);
+        EXPECT_THAT(run.follow(), testing::EndsWith("repaired"));
+      }
+    }
+  }
+}
+
+TEST(Shadowed, ALayerWhosePlacementFailsItsProofIsBuiltAsideFromThenOn) {
+  PlacedRun run(2, Codec::kAbsolute);
+  start_with_layers(run, true);
+  run.step();
+  EXPECT_EQ(run.follow(), "complete, anchor");
+  run.step();
+  EXPECT_EQ(run.follow(), "in place");
+  EXPECT_THAT(run.proof.proved, ElementsAre("norm", "o", "q"));
+}
+
+TEST(Shadowed, ALayerThatIsNotBuiltAsAtTheStartIsRefusedBeforeAnyWrite) {
+  PlacedRun run(2, Codec::kAbsolute);
+  start_with_layers(run, false);
+  const Bytes before = run.ranks[0]->boxes[0].bytes;
+  run.ranks[0]->convert = run.ranks[1]->convert;
+  run.step();
+  EXPECT_THAT(run.update(), Each(ContainsRegex("UnsupportedFormat.*\"norm\".*restart")));
+  EXPECT_EQ(run.ranks[0]->boxes[0].bytes, before);
+}
+
+TEST(Shadowed, ALayerThatTheModelAltersAfterEachWriteIsNotCalledProved) {
+  PlacedRun run(1, Codec::kAbsolute);
+  start_with_layers(run, false);
+  run.options.started_from.clear();
+  run.ranks[0]->after_write = [&] { run.ranks[0]->boxes[0].bytes[0] ^= 1; };
+  for (int step = 0; step < 2; ++step) {
+    run.step();
+    EXPECT_THAT(run.update(), kAllFine);
+    EXPECT_THAT(run.proof.reloaded, ElementsAre("norm", "q"));
+  }
+  run.ranks[0]->after_write();
+  EXPECT_TRUE(run.ranks[0]->holds(run.model));
 }
 
 TEST(Traced, RefusesALoaderThatForgetsHowItArrangedTheStart) {

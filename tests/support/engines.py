@@ -63,9 +63,9 @@ class Server:
         if kind:
             print(self.log())
 
-    def log(self):
+    def log(self, most=6000):
         size = os.fstat(self._log.fileno()).st_size
-        return os.pread(self._log.fileno(), 6000, max(0, size - 6000)).decode(errors="replace")
+        return os.pread(self._log.fileno(), most, max(0, size - most)).decode(errors="replace")
 
     def call(self, route, body=None):
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
+#include "base/text.h"
 #include "support/model.h"
 #include "tensor/dtype.h"
 #include "tensor/strided_slice.h"
@@ -67,15 +69,31 @@ class BoxedModel final : public PlacedModel {
     Placements found = lists;
     for (Box& box : boxes) {
       if (std::ranges::count(lists.transformed, box.placement.tensor) != 0) continue;
-      Placement& placement = found.boxes.emplace_back(box.placement);
-      placement.data = device ? FarMemory::flip(box.bytes.data()) : box.bytes.data();
-      placement.device = device;
+      if (!unplaced.contains(box.placement.tensor)) found.boxes.push_back(at(box, box.placement));
     }
     is_moved = false;
     return found;
   }
   bool has_moved() override { return is_moved; }
   void refresh() override { after_write(); }
+
+  Shadow build(size_t layer, const Read& read) override {
+    ++builds;
+    const auto built = std::make_shared<std::deque<Box>>(boxes);
+    Shadow shadow = {.owner = built};
+    for (const std::string& name : lists.layers.at(layer)) {
+      TensorChanges tensor = read(name);
+      convert(tensor);
+      copy_in(tensor.info, tensor.values, *built);
+      for (size_t i = 0; i < boxes.size(); ++i) {
+        if (boxes[i].placement.tensor != name) continue;
+        const Extents shape = {boxes[i].bytes.size()};
+        shadow.built.push_back({{concat("box ", i), DType::kU8, shape}, (*built)[i].bytes});
+        shadow.live.push_back(at(boxes[i], {concat("box ", i), {0}, shape}));
+      }
+    }
+    return shadow;
+  }
 
   void load(const std::vector<std::string>& names, const Read& read, bool is_complete) override {
     complete_loads += is_complete ? 1 : 0;
@@ -100,8 +118,16 @@ class BoxedModel final : public PlacedModel {
   std::function<void()> after_write = [] {};
   bool is_moved = false;
   int complete_loads = 0;
+  int builds = 0;
+  std::set<std::string> unplaced;
 
  private:
+  Placement at(Box& box, Placement placement) const {
+    placement.data = device ? FarMemory::flip(box.bytes.data()) : box.bytes.data();
+    placement.device = device;
+    return placement;
+  }
+
   std::deque<Box> loaded_from(const Model& model) const {
     std::deque<Box> loaded = boxes;
     for (const Tensor& given : model.view()) {

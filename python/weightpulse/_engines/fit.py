@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,8 @@ from weightpulse._tracing.state import storage_of, storages_of
 Shapes = Mapping[str, Shape]
 Dtypes = Mapping[str, torch.dtype]
 
+# An engine works out the order of a packed layer's columns if the checkpoint has none.
+_OPTIONAL = re.compile(r"g_idx")
 _CODED_PART = re.compile(r"weight(_packed|_scale|_scale_inv|_global_scale|_zero_point)?")
 
 
@@ -75,14 +77,13 @@ def _spelt(parts: dict[str, str]) -> str:
 
 @dataclass(frozen=True)
 class Fit:
-    """Compares a stream's tensors with a model's.
+    """Compares a stream's tensors with those of a model's blueprint.
 
     Attributes:
         first: The shapes in the checkpoint that the model started from. They show what a whole
             checkpoint has and what the loader takes. Empty if that checkpoint is not known.
         found: The trace of the stream's tensors.
         lacking: The trace of the tensors that only `first` has.
-        is_derived: Whether post-processing made a layer's parameter, so that nothing loads it.
     """
 
     module: torch.nn.Module
@@ -90,16 +91,14 @@ class Fit:
     first: Shapes
     found: Trace
     lacking: Trace
-    is_derived: Callable[[torch.nn.Module, str], bool]
 
-    def check(self, whole_layers: Iterable[torch.nn.Module], is_converted: bool) -> None:
+    def check(self, whole_layers: Iterable[torch.nn.Module]) -> None:
         """Raise SchemaMismatch if loading the stream would leave the model with wrong weights.
 
         Args:
             whole_layers: The layers that the engine can only load or process as a whole.
-            is_converted: The model's memory may be in a form that its loader cannot write to.
         """
-        self._check_tensors(is_converted)
+        self._check_tensors()
         self._check_neighbours(whole_layers)
         self._check_filled()
         self._check_unloaded()
@@ -116,7 +115,7 @@ class Fit:
         names = {name for storage in omitted for name in self.lacking.writers.get(storage, ())}
         return sorted(names | self.lacking.untraced if omitted else ())
 
-    def _check_tensors(self, is_converted: bool) -> None:
+    def _check_tensors(self) -> None:
         # Loaders silently cut and pad tensors to size.
         for name, shape in self.stream.items():
             if self.first.get(name, shape) != shape:
@@ -125,8 +124,7 @@ class Fit:
                     f"but {list(self.first[name])} in the model's checkpoint"
                 )
         for name, error in self.found.failed.items():
-            is_unknown = isinstance(error, (KeyError, ValueError))
-            if name not in self.first and (is_unknown or not is_converted):
+            if name not in self.first:
                 raise SchemaMismatch(f'the model\'s loader refuses tensor "{name}": {error!r}')
 
     def _check_neighbours(self, whole_layers: Iterable[torch.nn.Module]) -> None:
@@ -185,11 +183,7 @@ class Fit:
                 f'parameter "{blocks[_block_of(stale[0])]}" beside it'
             )
         omitted = self.omitted()
-        names = [
-            each.name
-            for each in unloaded
-            if not each.is_derived and (not self.first or each.storage in omitted)
-        ]
+        names = [each.name for each in unloaded if not self.first or each.storage in omitted]
         if not names:
             return
         summary = f'the stream has nothing for {len(names)} parameters, such as "{names[0]}"'
@@ -207,15 +201,13 @@ class Fit:
         """One entry for each storage. Scalars are left out, since checkpoints may lack them."""
         found: dict[int, _Parameter] = {}
         for name, parameter in self.module.named_parameters():
-            if parameter.numel() <= 1:
+            if parameter.numel() <= 1 or _OPTIONAL.search(name):
                 continue
-            path, _, own_name = name.rpartition(".")
-            is_derived = self.is_derived(self.module.get_submodule(path), own_name)
             storage = storage_of(parameter)
-            each = found.setdefault(storage, _Parameter(name, storage, is_derived, {}))
+            each = found.setdefault(storage, _Parameter(name, storage, {}))
             # vLLM marks what is padded beyond what checkpoints have.
             is_padded = getattr(parameter, "fill_on_reload", False)
-            each.parts[parameter.data_ptr()] = 0 if is_padded or is_derived else parameter.nbytes
+            each.parts[int(parameter.storage_offset())] = 0 if is_padded else parameter.nbytes
         return list(found.values())
 
 
@@ -223,8 +215,7 @@ class Fit:
 class _Parameter:
     name: str
     storage: int
-    is_derived: bool
-    parts: dict[int, int]  # The bytes at each address that a checkpoint must fill.
+    parts: dict[int, int]  # The bytes at each offset that a checkpoint must fill.
 
     @property
     def size(self) -> int:

@@ -1,6 +1,7 @@
 """A rank's model as the core sees it: placements that are given, or traced from its loader."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,13 +11,18 @@ import torch
 from weightpulse import _core
 from weightpulse._devices.handles import Devices
 from weightpulse._engines.fit import Fit, check_quantization
-from weightpulse._errors import InvalidArgument, SchemaMismatch
-from weightpulse._tensors.borrowed import check_has_memory, is_on_device
+from weightpulse._engines.layers import AsAtStart, Layer, layers_of
+from weightpulse._engines.live import LiveModel
+from weightpulse._engines.survey import LiveBox, Survey
+from weightpulse._errors import InvalidArgument, SchemaMismatch, UnsupportedFormat
+from weightpulse._tensors.borrowed import Borrowed, check_has_memory, is_on_device
 from weightpulse._tensors.decoded import positions_and_values, torch_dtype_and_shape
 from weightpulse._tensors.order import natural_key
 from weightpulse._tensors.placements import Placement, PlacementSpec
+from weightpulse._tracing.blueprint import Blueprint
 from weightpulse._tracing.loading import Trace, trace
-from weightpulse._tracing.state import AttributeBackup, CapturedTensors, storages_under
+from weightpulse._tracing.parts import Backup, Parts
+from weightpulse._tracing.state import CapturedTensors
 
 Listed = list[dict[str, Any]]
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -30,6 +36,14 @@ class _Placements:
     transformed: list[str] = field(default_factory=list)
     rearranged: list[str] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)
+    layers: list[list[str]] = field(default_factory=list)
+    was_updated: bool = False
+
+
+@dataclass
+class _Shadow:
+    built: Borrowed
+    live: list[PlacementSpec]
 
 
 class PlacedModel:
@@ -59,7 +73,10 @@ class PlacedModel:
         self.devices = Devices()
         self._storages = [each.tensor.untyped_storage() for each in self._placements]
         self._addresses = self._look()
-        boxes = list(map(self._describe, self._placements))
+        boxes = [
+            self._describe(LiveBox(each.name, tuple(each.offset or [0] * each.tensor.dim()), each.tensor))
+            for each in self._placements
+        ]
         self.devices.join_streams()
         return _Placements(boxes, self._unused)
 
@@ -69,155 +86,211 @@ class PlacedModel:
     def refresh(self) -> None:
         self.devices.join_streams()
 
-    def _describe(self, box: Placement) -> PlacementSpec:
-        view = box.tensor
+    def _describe(self, box: LiveBox) -> PlacementSpec:
+        view = box.view
         address, device = (
             self.devices.reach(view) if is_on_device(view) else (view.data_ptr(), None)
         )
-        offset = [0] * view.dim() if box.offset is None else list(box.offset)
-        return PlacementSpec(box.name, offset, view.shape, address, view.stride(), device)
+        return PlacementSpec(box.name, box.offset, view.shape, address, view.stride(), device, box.whole)
 
     def _look(self) -> list[int]:
         return [each.tensor.data_ptr() for each in self._placements]
 
 
 class TracedModel(PlacedModel):
-    """A module with a `load_weights` method. An engine's adapter says how that engine loads."""
+    """A module with a `load_weights` method. An engine's adapter says how that engine loads.
 
-    # The engine moves its weights between devices, so no tensor has a placement.
+    Methods that take a `module` get the model or its blueprint.
+    """
+
+    # The engine moves its weights between devices, so only `load_all` can write them.
     is_offloaded = False
-    # See `Fit.check`.
-    is_converted = False
     # The `quant_method` in the model's config, if it has one.
     stored_as: str | None = None
+    # The default dtype while the engine loads, unless it is the process's.
+    dtype: torch.dtype | None = None
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__(())
         self.module = module
-        self._tables: list[dict[str, Any]] = []
         self.has_graphs = any(each.is_cuda for each in module.parameters())
-        # The storages of the first checkpoint's tensors that the stream lacks.
+        # The blueprint's storages that hold tensors of the first checkpoint which the stream lacks.
         self.omitted: set[int] = set()
+        self._was_updated = False
 
-    def load_some(self, tensors: NamedTensors) -> None:
-        self.module.load_weights(tensors)  # type: ignore[operator]
+    def blueprint(self) -> Blueprint:
+        """With no post-processing, the model as it is now will do."""
+        return Blueprint(self.module)
+
+    def load_some(self, module: torch.nn.Module, tensors: NamedTensors) -> None:
+        module.load_weights(tensors)  # type: ignore[operator]
 
     def load_all(self, tensors: NamedTensors) -> None:
-        self.load_some(tensors)
+        """The engine's own reload, for a model that cannot be updated by layer."""
+        self.load_some(self.module, tensors)
+
+    def check_reload(self, fit: Fit, twins: dict[torch.nn.Module, torch.nn.Module]) -> None:
+        """Raise if `load_all` would fail or go wrong. `twins` maps the blueprint to the model."""
 
     def recover(self) -> None:
         """Undo whatever else a failed `load_all` has left behind."""
 
-    def post_processors(self) -> Iterable[tuple[Any, Any]]:
+    def post_processors(self, module: torch.nn.Module) -> Iterable[tuple[Any, Any]]:
         """Each layer that the engine works on after a load, and the `quant_method` that does."""
         return ()
 
-    def whole_layers(self) -> Iterable[torch.nn.Module]:
-        """The layers that must get all of their tensors or none."""
-        return [layer for layer, _ in self.post_processors()]
+    def post_process(self, layer: Any, method: Any) -> None:
+        method.process_weights_after_loading(layer)
 
     def sealed_layers(self) -> Iterable[torch.nn.Module]:
-        """The layers that derive something in their loader, out of the trace's sight."""
+        """The model's layers that derive something in their loader, out of the trace's sight."""
         return ()
-
-    def is_derived(self, layer: torch.nn.Module, name: str) -> bool:
-        """Whether post-processing made that parameter, so that no checkpoint has it."""
-        return False
-
-    def check_reload(self, fit: Fit) -> None:
-        """Raise if the stream needs a `load_all` that would fail or go wrong."""
 
     def finish(self) -> None:
         """Run the hooks that end every update."""
 
     def place(self, tensors: Listed, started_from: Listed) -> _Placements:
-        meta_tensors, first = _meta_tensors_of(tensors), _meta_tensors_of(started_from)
-        found = trace(self.module, self.load_some, meta_tensors)
-        lacking = {name: meta for name, meta in first.items() if name not in meta_tensors}
-        check_quantization(
-            found,
-            {name: meta.dtype for name, meta in meta_tensors.items()},
-            {name: meta.dtype for name, meta in first.items()},
-            needs_codes=self.stored_as in ("fp8", "compressed-tensors"),
-        )
-        fit = Fit(
-            self.module,
-            {name: tuple(meta.shape) for name, meta in meta_tensors.items()},
-            {name: tuple(meta.shape) for name, meta in first.items()},
-            found,
-            trace(self.module, self.load_some, lacking),
-            self.is_derived,
-        )
-        fit.check(self.whole_layers(), self.is_converted)
-        self.check_reload(fit)
-        self.omitted = fit.omitted()
-        rearranged = (
-            set(meta_tensors) if self.is_offloaded else found.untraced | self._sealed(found)
-        )
-        by_loader = rearranged | found.computed
-        self._placements = [
-            Placement(name, view, offset)
-            for name, boxes in found.boxes.items()
-            if name not in by_loader
-            for offset, view in boxes.values()
-        ]
-        self._unused = list(meta_tensors.keys() - found.boxes.keys() - by_loader)
-        self._tables = [t for m in self.module.modules() for t in (m._parameters, m._buffers) if t]
-        # Post-processing a layer that the stream leaves out would rearrange it a second time.
-        self._steps = [
-            (layer, method)
-            for layer, method in self.post_processors()
-            if not storages_under(layer).isdisjoint(found.written)
-        ]
+        meta_tensors, blueprint = _meta_tensors_of(tensors), self.blueprint()
+        self._live = LiveModel(self.module, blueprint)
         self._captured = CapturedTensors(self.module) if self.has_graphs else None
-        placed = super().place(tensors, started_from)
-        return _Placements(
-            placed.boxes, placed.unused, True, [*found.computed], [*rearranged], fit.frozen()
+        steps = {
+            layer: functools.partial(self.post_process, layer, method)
+            for layer, method in self.post_processors(blueprint.module)
+        }
+        fit = self._fit(blueprint, meta_tensors, _meta_tensors_of(started_from))
+        fit.check(steps)
+        self.omitted = fit.omitted()
+        self.devices = Devices()
+        self._layers = layers_of(blueprint, fit.found, steps)
+        self._survey = Survey(self._live, fit.found, dict(fit.stream), self.dtype)
+        used = fit.found.untraced.union(*(layer.names for layer in self._layers))
+        placed = _Placements([], [*meta_tensors.keys() - used], True, frozen=fit.frozen())
+        placed.was_updated = self._was_updated
+        self._is_by_layer = not (
+            self.is_offloaded
+            or fit.found.untraced
+            or self._writes_to_sealed(blueprint, fit.found)
+            or any(map(self._survey.is_lost, self._layers))
         )
+        if not self._is_by_layer:
+            fit.check(blueprint.module.modules())  # A reload may clear what a layer is not given.
+            self.check_reload(fit, self._live.twins)
+            placed.rearranged = [*used]
+            return placed
+        for layer in self._layers:
+            placed.layers.append(layer.names)
+            if not self._survey.needs_a_pause(layer):
+                placed.boxes += map(self._describe, self._survey.boxes(layer))
+                continue
+            if self.has_graphs and self._survey.is_hidden(layer):
+                raise UnsupportedFormat(
+                    f'the engine keeps tensor "{layer.names[0]}" in memory that cannot be written, '
+                    "and that captured graphs read; start the engine without them"
+                )
+            placed.transformed += layer.names
+        self.devices.join_streams()
+        return placed
 
+    def has_moved(self) -> bool:
+        return self._live.has_moved()
+
+    def build(self, number: int, whole: _core.WholeTensors) -> _Shadow:
+        layer = self._layers[number]
+        with self._loaded(layer, whole) as memory:
+            results = layer.process(memory)
+            self._live.check_numbers(layer.numbers())
+        pairs = self._live.pair(results)
+        self._live.watch(results)
+        built, boxes = {}, []
+        for slot, (tensor, live) in pairs.items():
+            built[name := self._live.name(slot)] = tensor
+            boxes.append(self._describe(LiveBox(name, (0,) * live.dim(), live)))
+        self.devices.join_streams()
+        return _Shadow(Borrowed(built, writable=False), boxes)
+
+    @torch.no_grad()
     def load(self, names: list[str], whole: _core.WholeTensors, is_complete: bool) -> None:
-        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-            for name in names:
-                yield name, positions_and_values(whole.read(name), "torch")[1]
-
-        with torch.no_grad(), self._at_the_same_addresses():
-            if not is_complete:
-                self.load_some(tensors())
-            else:
-                backup = AttributeBackup(self.module)
-                try:
-                    self.load_all(tensors())
-                except BaseException:
-                    # Captured graphs hold the old parameters' addresses.
-                    backup.restore()
-                    self.recover()
-                    raise
+        self._was_updated = True
+        if not self._is_by_layer:
+            self._reload(_read(names, whole))
+        wanted = set(names) if self._is_by_layer else set()
+        for layer in (each for each in self._layers if each.names[0] in wanted):
+            is_hidden = self._survey.is_hidden(layer)
+            with self._loaded(layer, whole, is_paused=True) as memory:
+                before = layer.attributes()
+                results = layer.process(memory)
+                if is_hidden:
+                    self._live.adopt(layer, before)
+                self._live.overwrite(results, layer.numbers())
+        if is_complete and self._is_by_layer:
+            self.refresh()
         self.devices.join_streams()
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Run post-processing again, which is safe since it left the placed tensors unchanged."""
+        self._was_updated = True
         with self._at_the_same_addresses():
-            for layer, method in self._steps:
-                vars(layer).pop("_already_called_process_weights_after_loading", None)
-                method.process_weights_after_loading(layer)
             self.finish()
         super().refresh()
+
+    def _fit(
+        self, blueprint: Blueprint, stream: dict[str, torch.Tensor], first: dict[str, torch.Tensor]
+    ) -> Fit:
+        def load(tensors: NamedTensors) -> None:
+            with AsAtStart(self.dtype):
+                self.load_some(blueprint.module, tensors)
+
+        found = trace(blueprint, load, stream)
+        check_quantization(
+            found,
+            {name: meta.dtype for name, meta in stream.items()},
+            {name: meta.dtype for name, meta in first.items()},
+            needs_codes=self.stored_as in ("fp8", "compressed-tensors"),
+        )
+        return Fit(
+            blueprint.module,
+            {name: tuple(meta.shape) for name, meta in stream.items()},
+            {name: tuple(meta.shape) for name, meta in first.items()},
+            found,
+            trace(blueprint, load, {name: meta for name, meta in first.items() if name not in stream}),
+        )
+
+    @contextlib.contextmanager
+    def _loaded(
+        self, layer: Layer, whole: _core.WholeTensors, is_paused: bool = False
+    ) -> Iterator[dict[int, torch.Tensor]]:
+        """Load the layer's tensors into the blueprint."""
+        with layer.opened() as memory, AsAtStart(self.dtype, is_paused):
+            self.load_some(layer.blueprint.module, _read(layer.names, whole))
+            yield memory
+
+    def _reload(self, tensors: NamedTensors) -> None:
+        parts = Parts(self.module, ()).under(self.module, is_deep=True)
+        backup = Backup(part for _, part in parts)
+        with self._at_the_same_addresses():
+            try:
+                self.load_all(tensors)
+            except BaseException:
+                # Captured graphs hold the old parameters' addresses.
+                backup.restore()
+                self.recover()
+                raise
 
     def _at_the_same_addresses(self) -> contextlib.AbstractContextManager[None]:
         return self._captured.kept() if self._captured else contextlib.nullcontext()
 
-    def _sealed(self, found: Trace) -> set[str]:
-        """The tensors of the sealed layers whose loader an update in place would not call."""
-        names: set[str] = set()
-        for layer in self.sealed_layers():
-            writers = {n for each in storages_under(layer) for n in found.writers.get(each, ())}
-            if writers.isdisjoint(found.computed):
-                names |= writers
-        return names
+    def _writes_to_sealed(self, blueprint: Blueprint, found: Trace) -> bool:
+        sealed = set(self.sealed_layers())
+        return any(
+            not blueprint.storages_in(module.parameters()).isdisjoint(found.written)
+            for module, twin in self._live.twins.items()
+            if twin in sealed
+        )
 
-    def _look(self) -> list[int]:
-        return [t.data_ptr() for table in self._tables for t in table.values() if t is not None]
+
+def _read(names: list[str], whole: _core.WholeTensors) -> Iterator[tuple[str, torch.Tensor]]:
+    for name in names:
+        yield name, positions_and_values(whole.read(name), "torch")[1]
 
 
 def _meta_tensors_of(tensors: Listed) -> dict[str, torch.Tensor]:

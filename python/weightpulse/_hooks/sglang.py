@@ -6,7 +6,7 @@ NEEDED = {
     "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager": [
         "_weight_update_error"
     ],
-    "sglang.srt.model_loader.loader": ["_modules_with_quant_method"],
+    "sglang.srt.model_loader.loader": ["_initialize_model", "_modules_with_quant_method"],
 }
 OPTIONAL = ["_direct_weight_update_error"]
 

@@ -3,6 +3,8 @@
 from weightpulse._hooks.check import require
 
 NEEDED = {
+    "torch": ["_C"],
+    "torch:_C": ["_swap_tensor_impl"],
     "torch:Tensor": ["_version"],
     "torch:UntypedStorage": ["_cdata"],
     "torch.nn:Module": ["_buffers", "_modules", "_parameters"],
@@ -14,6 +16,7 @@ NEEDED = {
 OPTIONAL = [
     "__create_chunk_list__",
     "_checkpoint_wrapped_module",
+    "_fields",
     "_fsdp_wrapped_module",
     "_hooks",
     "_metadata",

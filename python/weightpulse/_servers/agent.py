@@ -18,6 +18,7 @@ from transformers.utils import cached_file
 from weightpulse._engines.model import Listed, TracedModel
 from weightpulse._errors import Cancelled, Conflict, Error, InvalidArgument, UnsupportedFormat
 from weightpulse._servers.settings import Settings, choose_settings, fixed_settings
+from weightpulse._tracing.blueprint import Blueprint
 from weightpulse.torch._group import Group
 from weightpulse.torch._placed import PlacedSubscriber, PlacedUpdate
 
@@ -74,11 +75,20 @@ class Agent(TracedModel):
         self._subscriber: PlacedSubscriber | None = None
         self._settings: Settings = {}
         self._failure: Exception | None = None  # Of the last commit.
+        self._device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
         self._thread = threading.Thread(target=self._work, name="weightpulse", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
         """Raise unless the engine may be updated now. Every rank must come to the same verdict."""
+
+    def blueprint(self) -> Blueprint:
+        if (recorded := Blueprint.recorded(self.module)) is None:
+            raise InvalidArgument(
+                "the engine built its model without weightpulse's plug-in; if VLLM_PLUGINS or "
+                "SGLANG_PLUGINS is set, add weightpulse to it"
+            )
+        return recorded
 
     def facts(self) -> Reply:
         """What the client must know of the engine."""
@@ -113,7 +123,7 @@ class Agent(TracedModel):
         self._job = None
 
     def place(self, tensors: Listed, started_from: Listed) -> Any:
-        """Trace on the engine's thread, since tracing briefly changes the model's attributes."""
+        """Trace on the engine's thread, which may otherwise change the model's attributes meanwhile."""
         if threading.current_thread() is not self._thread:
             return super().place(tensors, started_from)
         result: Future[Any] = Future()
@@ -162,6 +172,8 @@ class Agent(TracedModel):
     def _work(self) -> None:
         job = self._jobs.get()
         try:
+            if self._device is not None:
+                torch.accelerator.set_device_index(self._device)
             is_alone = not dist.is_initialized() or dist.get_world_size() == 1
             self._ranks = None if is_alone else dist.new_group(backend="gloo", timeout=_FOR_EVER)
             group = Group(self._ranks)

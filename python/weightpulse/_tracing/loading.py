@@ -1,6 +1,6 @@
 """Finds out where a model's loader puts each tensor, by running it on tensors with no elements.
 
-The model is serving meanwhile, so no write reaches its memory.
+The loader runs on a blueprint of the model, and no write reaches even that.
 """
 
 import collections
@@ -14,10 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from weightpulse._tensors.placements import Shape
+from weightpulse._tracing.blueprint import Blueprint
+from weightpulse._tracing.parts import Backup, Path
 from weightpulse._tracing.solver import boxes_of
-from weightpulse._tracing.state import AttributeBackup, storage_of, tensor_tables, tensors_in
+from weightpulse._tracing.state import storage_of
 
 Load = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
+Slot = tuple[torch.nn.Module, Path]
 aten = torch.ops.aten
 
 
@@ -28,11 +31,13 @@ class Trace:
     boxes: dict[str, dict[object, tuple[Shape, torch.Tensor]]] = field(default_factory=dict)
     computed: set[str] = field(default_factory=set)
     casts: dict[str, tuple[torch.dtype, torch.dtype]] = field(default_factory=dict)  # From, to.
-    kept: set[str] = field(default_factory=set)  # Held on to by the loader, or not tried.
+    kept: set[str] = field(default_factory=set)  # Put where the blueprint does not reach.
     failed: dict[str, Exception] = field(default_factory=dict)
     # For each storage of the model: the size of each written view, and the names that write to it.
     written: dict[int, dict[object, int]] = field(default_factory=dict)
     writers: dict[int, set[str]] = field(default_factory=dict)
+    # The new tensors that the loader leaves in the model, and the names that they come from.
+    assigned: dict[Slot, set[str]] = field(default_factory=dict)
 
     @property
     def untraced(self) -> set[str]:
@@ -48,14 +53,17 @@ def _tensors(values: object) -> list[torch.Tensor]:
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self, module: torch.nn.Module, meta_tensors: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, blueprint: Blueprint, meta_tensors: Mapping[str, torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
         self.read: set[int] = set()
         self.sources = collections.defaultdict(
             set, {storage_of(t): {n} for n, t in meta_tensors.items()}
         )
-        self._live = {storage_of(each) for each in tensors_in(tensor_tables(module))}
+        # The name of the tensor with real elements that is being loaded, if there is one.
+        self.real: set[str] = set()
+        self._live = blueprint.storages
+        self._made: set[int] = set()
         # For each storage, what it is a contiguous copy of: a checkpoint's tensor, by name, or a
         # view.
         self._origins: dict[int, tuple[Shape, str | torch.Tensor]] = {
@@ -72,6 +80,8 @@ class _Tracer(TorchDispatchMode):
             result = func.decompose(*args, **kwargs)
         if result is not NotImplemented:
             return result
+        if func is aten.lift_fresh.default:
+            self._made.add(storage_of(args[0]))
         if func.is_view or func is aten._unsafe_view.default:
             return func(*args, **kwargs)
         given = (
@@ -94,14 +104,21 @@ class _Tracer(TorchDispatchMode):
         self, func: Any, args: Any, kwargs: Any, read: list[Any], written: list[Any]
     ) -> Any:
         """Sees each basic operation that does more than make a view."""
-        names = {name for each in read + written if each.is_meta for name in self._names(each)}
+        names = {name for each in read + written for name in self._names(each)}
+        names.update(n for each in read for n in self.trace.writers.get(storage_of(each), ()))
         live = [each for each in written if storage_of(each) in self._live]
         self.read.update(storage_of(each) for each in read)
         for each in live:
             self.trace.written.setdefault(storage_of(each), {})[view_key(each)] = each.nbytes
-            self.trace.writers.setdefault(storage_of(each), set()).update(names)
+            self.trace.writers.setdefault(storage_of(each), set()).update(names, self.real)
+        is_own = (each.is_meta or storage_of(each) in self._made for each in written)
+        if not live and not all(is_own):
+            self.trace.kept |= names | self.real
+            return written[0] if func._schema.returns else None
         if not names and not live:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self._made.update(map(storage_of, _tensors(result)))
+            return result
         if func is aten.copy_.default and live and names and self._place(args[1], args[0]):
             return args[0]
         if func is aten.copy_.default and live and names:
@@ -109,13 +126,14 @@ class _Tracer(TorchDispatchMode):
         if written:
             self.trace.computed |= names
             for each in written:
-                self.sources[storage_of(each)] |= names
+                if storage_of(each) not in self._live:
+                    self.sources[storage_of(each)] |= names
             return written[0] if func._schema.returns else None
 
         args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs))
         result = func(*args, **(kwargs | ({"device": "meta"} if "device" in kwargs else {})))
         is_copy = func in (aten.clone.default, aten._to_copy.default)
-        if is_copy and result.dtype == args[0].dtype:
+        if is_copy and result.dtype == args[0].dtype and self._names(args[0]):
             if not result.is_contiguous():
                 return aten.alias.default(args[0])
             self._origins[storage_of(result)] = tuple(result.shape), args[0]
@@ -131,7 +149,7 @@ class _Tracer(TorchDispatchMode):
 
     def _place(self, source: torch.Tensor, target: torch.Tensor) -> bool:
         """Note the boxes of a plain copy. Return False for any other copy."""
-        if storage_of(source) not in self._origins or target.is_meta:
+        if storage_of(source) not in self._origins:
             return False
         if not target.numel():
             return True
@@ -148,40 +166,69 @@ class _Tracer(TorchDispatchMode):
         return boxes is not None
 
 
-def trace(module: torch.nn.Module, load: Load, meta_tensors: Mapping[str, torch.Tensor]) -> Trace:
+def trace(blueprint: Blueprint, load: Load, meta_tensors: Mapping[str, torch.Tensor]) -> Trace:
     """Trace `load` on `meta_tensors`, which are in the order of a checkpoint."""
-    tracer = _Tracer(module, meta_tensors)
+    module, tracer = blueprint.module, _Tracer(blueprint, meta_tensors)
     found = tracer.trace
+    if not meta_tensors:
+        return found
+
+    def tensors_by_slot() -> dict[Slot, torch.Tensor]:
+        return {
+            (each, path): tensor.data
+            for each in module.modules()
+            for path, tensor in blueprint.parts.tensors(each).items()
+        }
+
+    built = tensors_by_slot()
+    backup = Backup(part for _, part in blueprint.parts.under(module, is_deep=True))
+
+    def note_assigned_and_restore() -> None:
+        for slot, tensor in tensors_by_slot().items():
+            names = tracer.sources.get(storage_of(tensor), set()) | tracer.real
+            if names and storage_of(tensor) not in blueprint.storages:
+                found.assigned.setdefault(slot, set()).update(names)
+                found.computed |= names
+                if (old := built.get(slot)) is not None:
+                    found.written.setdefault(storage_of(old), {})[view_key(old)] = old.nbytes
+                    found.writers.setdefault(storage_of(old), set()).update(names)
+        backup.restore()
 
     def run_loader(names: list[str]) -> tuple[list[str], Exception | None]:
         """Return the names that the loader took, which are at least one, and its error."""
         unread = iter(names)
         try:
             with torch.no_grad(), tracer:
-                load((name, meta_tensors[name]) for name in unread)
+                real = {n: torch.ones_like(meta_tensors[n], device="cpu") for n in tracer.real}
+                load((name, real.get(name, meta_tensors[name])) for name in unread)
         except Exception as error:
             return names[: max(1, len(names) - len(list(unread)))], error
         return names, None
 
-    backup = AttributeBackup(module)
-    try:
-        remaining = list(meta_tensors)
-        while remaining:
-            consumed, error = run_loader(remaining)
-            if error is None:
-                break
-            # The loader may read ahead, so either of the last two names may be at fault.
-            alone = {name: fault for name in consumed[-2:] if (fault := run_loader([name])[1])}
-            found.failed |= alone or {consumed[-1]: error}
-            # A failure costs a few calls of the loader, so the same tensor of other layers is
-            # skipped.
-            kinds = set(map(_without_numbers, found.failed))
-            remaining = remaining[len(consumed) :]
-            found.kept.update(name for name in remaining if _without_numbers(name) in kinds)
-            remaining = [name for name in remaining if name not in found.kept]
-    finally:
-        for tensor in backup.restore():
-            found.kept |= tracer.sources.get(storage_of(tensor), set())
+    remaining, doubtful = list(meta_tensors), []
+    while remaining:
+        consumed, error = run_loader(remaining)
+        if error is None:
+            break
+        # The loader may read ahead, so either of the last two names may be at fault.
+        doubtful += [name for name in consumed[-2:] if run_loader([name])[1]] or consumed[-1:]
+        # A failure costs a few calls of the loader, so the same tensor of other layers is skipped.
+        kinds = set(map(_without_numbers, doubtful))
+        remaining = remaining[len(consumed) :]
+        doubtful += [name for name in remaining if _without_numbers(name) in kinds]
+        remaining = [name for name in remaining if _without_numbers(name) not in kinds]
+    note_assigned_and_restore()
+    # A loader that reads elements shows where it writes only when it is given some.
+    for name in doubtful:
+        tracer.real = {name}
+        error = run_loader([name])[1]
+        note_assigned_and_restore()
+        if error:
+            found.failed[name] = error
+        elif any(name in each for each in (*found.writers.values(), *found.assigned.values())):
+            found.computed.add(name)
+        else:
+            found.kept.add(name)
     # A loader skips a name that it ties to another, so both of the stream's tensors get the same
     # placements, and must be equal.
     for name, parameter in module.named_parameters(remove_duplicate=False):
@@ -198,6 +245,8 @@ def trace(module: torch.nn.Module, load: Load, meta_tensors: Mapping[str, torch.
     # Whatever the loader works out from the model's memory must be worked out again.
     for storage in tracer.read:
         found.computed |= found.writers.get(storage, set())
+    # The loader computes with some tensors only to drop the result, as for another rank's experts.
+    found.computed &= set().union(*found.writers.values(), *found.assigned.values())
     return found
 
 

@@ -1,8 +1,7 @@
-"""The Python side of a module tree, which a loader may change and we may have to put back."""
+"""The memory behind a module's tensors, which captured graphs go on reading."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 
@@ -14,47 +13,8 @@ def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """Every dictionary in which the tree may keep a tensor."""
-    return [
-        table
-        for each in module.modules()
-        for table in (each._parameters, each._buffers, vars(each))
-    ]
-
-
-def tensors_in(tables: list[dict[str, Any]]) -> Iterator[torch.Tensor]:
-    return (each for table in tables for each in table.values() if isinstance(each, torch.Tensor))
-
-
 def storages_of(tensors: Iterable[torch.Tensor]) -> set[int]:
     return {storage_of(each) for each in tensors if each.numel()}
-
-
-def storages_under(layer: torch.nn.Module) -> set[int]:
-    return storages_of(tensors_in(tensor_tables(layer)))
-
-
-class AttributeBackup:
-    """Remembers the attributes of a module tree and of its tensors, so as to restore them."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        tables = tensor_tables(module)
-        tables += [vars(tensor) for tensor in tensors_in(tables)]
-        self._tables = [(table, dict(table)) for table in tables]
-
-    def restore(self) -> list[torch.Tensor]:
-        """Put the attributes back, and return the tensors that were assigned since the backup."""
-        added = [
-            each
-            for table, before in self._tables
-            for name, each in table.items()
-            if isinstance(each, torch.Tensor) and each is not before.get(name)
-        ]
-        for table, before in self._tables:
-            table.clear()
-            table.update(before)
-        return added
 
 
 class CapturedTensors:

@@ -29,7 +29,7 @@ class SglangAgent(Agent):
             self._runner.model, None if is_dummy else config.model_path, config.hf_config
         )
         self.is_offloaded = offload.cpu_offload_gb > 0 or offload.offload_group_size > 0
-        self.is_converted = config.quantization is not None
+        self.dtype = config.dtype
         self.has_graphs = self._runner.decode_cuda_graph_runner is not None
 
     def answer(self, method: str, request: str) -> Reply:
@@ -60,29 +60,25 @@ class SglangAgent(Agent):
             "stays_paused": scheduler.pause_state.paused and bool(self._manager.offload_tags),
         }
 
-    def check_reload(self, fit: Fit) -> None:
-        if not fit.found.untraced:
-            return
-        advice = "; restart the server from a synced folder for each version"
-        if name := min(fit.lacking.untraced, default=None):
-            raise UnsupportedFormat(
-                f'a reload would repack "{name}", which the stream lacks{advice}'
-            )
-        # The trace's tensors have no elements, so a loader that reads one fails only there.
-        faults = {n: e for n, e in fit.found.failed.items() if "meta" not in str(e).lower()}
-        loaded = fit.found.written.keys() | fit.lacking.written.keys()
-        for layer, method in self.post_processors():
-            own = [each for each in layer.parameters(recurse=False) if each.dim() > 1]
-            missed = [each for each in own if storages_of([each]) - loaded]
-            if faults and missed and not _can_be_reloaded(layer, method, missed):
-                name, error = next(iter(faults.items()))
+    def check_reload(self, fit: Fit, twins: dict[torch.nn.Module, torch.nn.Module]) -> None:
+        self._left_out = []
+        for built, _ in self.post_processors(fit.module):
+            layer: Any = twins[built]
+            own = dict(built.named_parameters(recurse=False))
+            if storages_of(own.values()) & self.omitted:
+                self._left_out.append((layer, layer.quant_method))
+                continue
+            packed = [
+                each
+                for name, each in layer.named_parameters(recurse=False)
+                if each.dim() > 1 and _form_of(each) != _form_of(own.get(name))
+            ]
+            if packed and not _can_be_reloaded(layer, layer.quant_method, packed):
                 raise UnsupportedFormat(
-                    f'SGLang cannot load "{name}" again once it has packed it ({error!r}){advice}'
+                    "the model can only be updated by SGLang's own reload, which cannot load a "
+                    f"{type(layer).__name__} again once it has packed it; restart the server from "
+                    "a synced folder for each version"
                 )
-
-    def load_some(self, tensors: NamedTensors) -> None:
-        with set_default_torch_dtype(self._runner.model_config.dtype):
-            super().load_some(tensors)
 
     def load_all(self, tensors: NamedTensors) -> None:
         updater = self._runner.weight_updater
@@ -95,8 +91,8 @@ class SglangAgent(Agent):
                 if error := updater.end_weight_update(run_post_load=False):
                     raise IoError(error)
 
-    def post_processors(self) -> Iterable[tuple[Any, Any]]:
-        return loader._modules_with_quant_method(self.module)  # type: ignore[no-any-return]
+    def post_processors(self, module: torch.nn.Module) -> Iterable[tuple[Any, Any]]:
+        return loader._modules_with_quant_method(module)  # type: ignore[no-any-return]
 
     def sealed_layers(self) -> Iterable[torch.nn.Module]:
         return [m for m in self.module.modules() if getattr(m, "_direct_weight_update_error", None)]
@@ -104,17 +100,12 @@ class SglangAgent(Agent):
     @contextlib.contextmanager
     def _without_omitted_layers(self) -> Iterator[None]:
         """SGLang unpacks and packs each layer that has a `quant_method`, loaded or not."""
-        hidden = [
-            (layer, method)
-            for layer, method in self.post_processors()
-            if storages_of(layer.parameters(recurse=False)) & self.omitted
-        ]
-        for layer, _ in hidden:
+        for layer, _ in self._left_out:
             layer.quant_method = None
         try:
             yield
         finally:
-            for layer, method in hidden:
+            for layer, method in self._left_out:
                 layer.quant_method = method
 
     def _lasting_kv_store(self) -> str | None:
@@ -129,6 +120,10 @@ class SglangAgent(Agent):
             return None
         kind = type(scheduler.tree_cache.cache_controller.storage_backend)
         return None if kind.clear.__code__.co_names else kind.__name__
+
+
+def _form_of(parameter: torch.Tensor | None) -> object:
+    return parameter is not None and (parameter.shape, hasattr(parameter, "weight_loader"))
 
 
 def _can_be_reloaded(layer: Any, method: Any, parameters: list[torch.nn.Parameter]) -> bool:

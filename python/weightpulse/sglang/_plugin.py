@@ -19,6 +19,17 @@ def register() -> None:
         ("resume_memory_occupation", _move_memory),
     ):
         HookRegistry.register(f"{_MANAGER}.{method}", hook, HookType.AROUND)
+    HookRegistry.register(
+        "sglang.srt.model_loader.loader._initialize_model", _record_blueprint, HookType.AROUND
+    )
+
+
+def _record_blueprint(stock: Any, *arguments: Any, **keywords: Any) -> Any:
+    from weightpulse._tracing.blueprint import Blueprint
+
+    model = stock(*arguments, **keywords)
+    Blueprint.record(model, ("sglang.srt.layers.", "sglang.srt.models."))
+    return model
 
 
 def _take_request(stock: Any, manager: Any, request: Any) -> Any:

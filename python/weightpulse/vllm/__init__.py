@@ -33,6 +33,7 @@ def _register() -> None:
     WeightTransferEngineFactory.register_engine(
         "weightpulse", "weightpulse.vllm._plugin", "TransferEngine"
     )
+    _record_blueprints()
     stock = DPLBAsyncMPClient.collective_rpc_async
 
     async def ask_all(client: Any, method: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -43,3 +44,21 @@ def _register() -> None:
         return [reply for replies in engines for reply in replies]
 
     DPLBAsyncMPClient.collective_rpc_async = ask_all
+
+
+def _record_blueprints() -> None:
+    """Have vLLM record each model as it builds it, on a server that weightpulse can update."""
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.model_loader import utils
+
+    stock = utils.record_metadata_for_reloading
+
+    def record(model: Any) -> None:
+        stock(model)
+        config = get_current_vllm_config()
+        if config.parallel_config.worker_extension_cls or config.weight_transfer_config:
+            from weightpulse._tracing.blueprint import Blueprint
+
+            Blueprint.record(model, ("vllm.model_executor.", "vllm.models."))
+
+    utils.record_metadata_for_reloading = record

@@ -12,7 +12,7 @@ from vllm.distributed import kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.model_loader import weight_utils
-from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle, meta
+from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle
 from vllm.model_executor.utils import weights_already_processed
 
 from weightpulse._engines.model import NamedTensors
@@ -20,6 +20,7 @@ from weightpulse._errors import Conflict, InvalidArgument
 from weightpulse._hooks import vllm as _checked  # noqa: F401
 from weightpulse._hooks.check import replaced
 from weightpulse._servers.agent import Agent, Reply
+from weightpulse._tracing.blueprint import Blueprint
 
 # These hold a request's KV only while it runs, so they need no reset.
 _PASSING_CONNECTORS = {
@@ -40,17 +41,14 @@ class VllmAgent(Agent):
         model = self._config.model_config
         super().__init__(worker.get_model(), None if is_dummy else model.model, model.hf_config)
         self.is_offloaded = direct.direct_reload_refusal(self._config) == "weight offloading"
-        self.is_converted = model.quantization is not None or any(
-            not each.numel() for each in self.module.parameters()
-        )
+        self.dtype = model.dtype
+        # Layers are built on another thread, and vLLM has one current config for the process.
+        self._configured = set_current_vllm_config(self._config)
+        self._configured.__enter__()
         self.has_graphs = not model.enforce_eager
         self._is_asleep = False
         worker.sleep = functools.partial(self._sleep, worker.sleep)
         worker.wake_up = functools.partial(self._wake_up, worker.wake_up)
-
-    def answer(self, method: str, request: str) -> Reply:
-        with set_current_vllm_config(self._config):
-            return super().answer(method, request)
 
     def check(self) -> None:
         if self._config.parallel_config.enable_eplb:
@@ -68,10 +66,18 @@ class VllmAgent(Agent):
             or parallel.data_parallel_hybrid_lb,
         }
 
-    def load_some(self, tensors: NamedTensors) -> None:
+    def blueprint(self) -> Blueprint:
+        blueprint = super().blueprint()
+        # A layer that is quantised as it is loaded would report its progress to the live layer.
+        for parameter in blueprint.module.parameters():
+            if hasattr(parameter, "weight_loader"):
+                parameter.weight_loader = layerwise._get_original_loader(parameter)
+        return blueprint
+
+    def load_some(self, module: torch.nn.Module, tensors: NamedTensors) -> None:
         # Otherwise some models insist on a whole checkpoint.
         with replaced(lifecycle, "_weight_update_active", True):
-            super().load_some(tensors)
+            super().load_some(module, tensors)
 
     def load_all(self, tensors: NamedTensors) -> None:
         self._worker.reload_weights(weights_iterator=tensors)
@@ -80,24 +86,15 @@ class VllmAgent(Agent):
         for layer in self.module.modules():
             layerwise.get_layerwise_info(layer).reset()
 
-    def post_processors(self) -> Iterator[tuple[Any, Any]]:
-        for _, layer in vars(self.module).get("_ckpt_modules") or self.module.named_modules():
-            # A LoRA wrapper only forwards the `quant_method` of its base layer.
-            method = getattr(layer, "quant_method", None)
-            if isinstance(method, QuantizeMethodBase) and not hasattr(layer, "base_layer"):
+    def post_processors(self, module: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
+        for layer in module.modules():
+            if isinstance(method := getattr(layer, "quant_method", None), QuantizeMethodBase):
                 yield layer, method
 
-    def whole_layers(self) -> Iterator[torch.nn.Module]:
-        """A reload fills whatever a layer was not given with zeros."""
-        return self.module.modules()
-
-    def is_derived(self, layer: torch.nn.Module, name: str) -> bool:
-        """vLLM records the parameters that each layer was built with, unless it skips them."""
-        is_skipped = type(layer).__name__ in meta.SKIP_MODULES or name in meta.SKIP_TENSORS
-        if is_skipped or getattr(layer, "_skip_layerwise_reload", False):
-            return False
-        info = layerwise.LAYERWISE_INFO.get(layer)
-        return info is not None and name not in info.restore_metadata[0]
+    def post_process(self, layer: Any, method: Any) -> None:
+        if shared_experts := getattr(layer, "shared_expert_online_loader", None):
+            shared_experts.finalize(layer)
+        super().post_process(layer, method)
 
     def finish(self) -> None:
         with weights_already_processed() if self.omitted else contextlib.nullcontext():

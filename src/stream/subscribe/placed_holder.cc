@@ -1,5 +1,6 @@
 #include "stream/subscribe/placed_holder.h"
 
+#include "base/crypto.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "checkpoint/config_check.h"
@@ -22,9 +23,9 @@ PlacedState::PlacedState(std::shared_ptr<Store> store, std::shared_ptr<PlacedMod
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the argument may belong to `weights`.
-void PlacedState::place(Schema schema) {
+void PlacedState::place(Schema schema, bool has_new_findings) {
   const bool is_same = weights && weights->schema() == schema;
-  if (!on_any_rank(*group, !is_same || model->has_moved())) return;
+  if (!on_any_rank(*group, !is_same || has_new_findings || model->has_moved())) return;
   const std::shared_ptr<const VersionManifest> last = std::exchange(written, nullptr);
   std::map<std::string, Bytes> copies;
   if (is_same) copies = std::move(weights->copies());
@@ -38,9 +39,9 @@ void PlacedState::place(Schema schema) {
         throw_error(error.kind(), concat("cannot read the checkpoint that the model started from: ",
                                          error.what()));
       }
-      weights = std::make_shared<PlacedWeights>(
-          *group, schema, model->place(schema, start ? start->schema() : Schema()), findings,
-          start.get(), reader.context().execution());
+      weights =
+          std::make_shared<PlacedWeights>(*group, schema, *model, findings, start.get(),
+                                          host_copy.has_value(), reader.context().execution());
     });
   } catch (...) {
     weights.reset();
@@ -52,6 +53,27 @@ void PlacedState::place(Schema schema) {
   }
   if (is_same) written = last;
   if (!is_same) reader.forget();
+}
+
+void PlacedState::make_host_copy(const std::string& reason) {
+  // A dense update replaces the copy's files, so there must be room for two.
+  uint64_t room = 0;
+  for (const TensorInfo& tensor : weights->schema()) room += 2 * tensor.bytes();
+  try {
+    group->together([&] {
+      const fs::path parent = ScratchFolder::find_room(room);
+      const std::vector<Bytes> names =
+          exchange_written(*group, [](WireWriter& out) { out.sized(random_bytes(8)); });
+      scratch.emplace(parent, to_hex(WireReader(names.front()).sized()));
+    });
+  } catch (...) {
+    scratch.reset();
+    throw;
+  }
+  if (!scratch) return;
+  host_copy.emplace(reader.context(), scratch->path() / "model", SyncedFolder::Use::kHostCopy);
+  if (!reason.empty())
+    reader.context().warn(concat(reason, "; keeping a host copy in ", scratch->path()));
 }
 
 void PlacedState::check_frozen(const Record& wanted) {
@@ -81,13 +103,22 @@ void PlacedHolder::attach(const Record& wanted, const std::optional<Version>& co
   measured_.clear();
   damaged_.clear();
   staged_ = {};
+  shadowed_.clear();
   load_ = {};
   const bool is_known = state_.weights && is_schema_of(wanted, weights().schema());
   state_.place(is_known ? weights().schema() : read_schema(context(), wanted));
   state_.check_frozen(wanted);
   staged_for_ = state_.weights;
-  if (!state_.host_copy && weights().first_rearranged() == nullptr && !is_committed_)
-    check_codec(wanted.codec);
+  if (!state_.host_copy) make_host_copy_if_needed();
+}
+
+void PlacedHolder::make_host_copy_if_needed() {
+  const TensorInfo* whole = weights().first_needed_whole();
+  const std::string reason =
+      whole != nullptr
+          ? concat("the model computes with tensor ", quote(whole->name), ", so it needs all of it")
+          : codec_problem(wanted_.codec);
+  if (on_any_rank(*state_.group, !reason.empty())) state_.make_host_copy(reason);
 }
 
 bool PlacedHolder::must_reload() const {
@@ -106,6 +137,7 @@ PlacedHolder::Plan PlacedHolder::plan_after_measuring() const {
 std::optional<Digest> PlacedHolder::measure() {
   // Changes that were staged against the committed version do not fit any other weights.
   staged_ = {};
+  shadowed_.clear();
   load_ = {};
   measured_ = weights().measure();
   const std::vector<uint64_t>* known = state_.written ? &state_.written->crcs : nullptr;
@@ -149,15 +181,14 @@ RouteFinder::Needs PlacedHolder::needs() const {
   };
 }
 
-void PlacedHolder::check_codec(Codec codec) const {
-  if (codec == Codec::kAbsolute) return;
-  const std::optional<size_t> t = weights().memory().partly_held();
-  if (!t) return;
-  throw InvalidArgument(concat(context().store().name(),
-                               " has relative patches, which need the old weights, but a rank "
-                               "holds only a part of tensor ",
-                               quote(weights().schema()[*t].name),
-                               "; give a host_copy, or publish with the absolute codec"));
+std::string PlacedHolder::codec_problem(Codec codec) const {
+  const std::optional<size_t> t =
+      codec == Codec::kAbsolute ? std::nullopt : weights().memory().partly_held();
+  if (!t) return "";
+  return concat(context().store().name(),
+                " has relative patches, which need the old weights, but a rank holds only a part "
+                "of tensor ",
+                quote(weights().schema()[*t].name));
 }
 
 void PlacedHolder::prepare(const std::vector<Patch>& patches) {
@@ -166,7 +197,10 @@ void PlacedHolder::prepare(const std::vector<Patch>& patches) {
     load_.start(context(), wanted_, nullptr);
     load_.take_patches(patches);
     for (const Patch& patch : patches) {
-      if (!load_.weights) check_codec(patch.codec());
+      // The stream changed its codec on the way to the wanted version.
+      if (const std::string problem = codec_problem(patch.codec());
+          !load_.weights && !problem.empty())
+        throw InvalidArgument(problem + "; give a host_copy");
     }
   }
   weights().check_ties(load_.target.crcs);
@@ -194,12 +228,22 @@ bool PlacedHolder::stage() {
     // Even an intact relative patch may fail to decode against the wrong weights.
     if (!measured_.empty() || update_source.chain == nullptr) throw;
   }
-  const std::optional<TensorCrcs> predicted = weights().predict(staged);
-  if (!predicted || !weights().differing(*predicted, load_.target.crcs).empty()) return false;
+  if (!weights().leads_to(staged, load_.target.crcs)) return false;
+  shadowed_ = weights().shadows().stage(std::bind_front(&PlacedHolder::read_wanted, this),
+                                        load_.target.crcs);
   if (!measured_.empty()) return true;
   // New bytes that do not depend on the old bytes have repaired any damage, so find out how much.
   damaged_ = weights().differing(weights().held_before(staged_), state_.written->crcs);
   return 2 * damaged_.size() <= weights().schema().size();
+}
+
+TensorChanges PlacedHolder::read_wanted(const std::string& name) const {
+  const size_t t = load_.find(name);
+  if (load_.weights) return load_.whole(t);
+  // Each copy is a placement, so `stage` has proved what the update gives it.
+  if (!weights().copies().contains(name))
+    throw NotFound(concat("the model reads tensor ", quote(name), ", which is in no layer"));
+  return {weights().schema()[t], true, {}, weights().memory().preview(staged_.update_source, t)};
 }
 
 void PlacedHolder::finish(const Synced& /*synced*/, uint64_t /*highest*/) {
@@ -210,9 +254,7 @@ void PlacedHolder::finish(const Synced& /*synced*/, uint64_t /*highest*/) {
     context().warn_once(
         UnsupportedFormat(concat("the model converts or rearranges tensor ", quote(tensor->name),
                                  ", which is ", describe(*tensor), " in the stream")),
-        state_.host_copy
-            ? "every update is a complete load"
-            : "every update is a complete load, and without a host_copy needs an anchor");
+        "every update is a complete load");
   }
   if (state_.host_copy) return;
   // Each tensor is proved now, so that none fails during the pause.
@@ -226,11 +268,11 @@ void PlacedHolder::write() {
   state_.has_failed_commit = true;
   state_.group->together([&] {
     if (plan_ == Plan::kPatchInPlace) write_in_place();
-    if (plan_ == Plan::kFullReload) reload();
+    if (plan_ == Plan::kFullReload) load_completely();
   });
   state_.has_failed_commit = false;
   state_.written = std::make_shared<VersionManifest>(std::move(load_.target));
-  state_.written_edits = std::move(staged_.on_gpus);
+  state_.written_edits = {std::move(staged_.on_gpus), std::move(shadowed_)};
   staged_ = {};
   load_ = {};
 }
@@ -239,26 +281,35 @@ void PlacedHolder::write_in_place() {
   if (staged_for_.expired() || state_.model->has_moved())
     throw Conflict("the model's memory has moved since the fetch");
   weights().memory().write(staged_, context().execution());
-  std::vector<std::string> names;
-  for (const auto& [name, bytes] : weights().copies()) names.push_back(name);
-  std::ranges::sort(names, natural_less);
+  for (const ShadowLayers::Change& change : shadowed_) weights().shadows().write(change);
+  const std::vector<std::string> names =
+      weights().names_to_load([](TensorUse use) { return use == TensorUse::kTransformed; });
   const auto read = [&](const std::string& name) -> TensorChanges {
+    if (!weights().copies().contains(name)) return load_.whole(load_.find(name));
     return {weights().schema()[load_.find(name)], true, {}, weights().copies().at(name)};
   };
   if (!names.empty()) state_.model->load(names, read, false);
   state_.model->refresh();
 }
 
-void PlacedHolder::reload() {
+void PlacedHolder::load_completely() {
   const auto read = [&](const std::string& name) {
     TensorChanges tensor = load_.whole(load_.find(name));
     if (weights().copies().contains(name))
       std::ranges::copy(tensor.values, weights().copies()[name].begin());
     return tensor;
   };
-  state_.model->load(weights().names_to_load(), read, true);
-  state_.place(weights().schema());
-  weights().judge_load(measured_, load_.target.crcs);
+  do {
+    ShadowLayers& shadows = weights().shadows();
+    for (size_t layer = 0; layer < shadows.layers().size(); ++layer)
+      shadows.write(shadows.compare(layer, read, load_.target.crcs));
+    state_.model->load(
+        weights().names_to_load([](TensorUse use) { return use != TensorUse::kShadowed; }), read,
+        true);
+    state_.place(weights().schema());
+    if (weights().judge_load(measured_, load_.target.crcs)) return;
+    state_.place(weights().schema(), true);
+  } while (weights().first_rearranged() == nullptr);
 }
 
 }  // namespace weightpulse

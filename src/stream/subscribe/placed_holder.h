@@ -3,6 +3,7 @@
 #include "placed/weights.h"
 #include "stream/read/reader.h"
 #include "stream/subscribe/engine_load.h"
+#include "stream/subscribe/scratch_folder.h"
 
 namespace weightpulse {
 
@@ -12,7 +13,9 @@ struct PlacedState {
               PlacedOptions options, std::shared_ptr<Group> ranks);
 
   /// Finds the model's placements, unless the known placements are still valid. Collective.
-  void place(Schema schema);
+  void place(Schema schema, bool has_new_findings = false);
+  /// Makes a host copy for `weights`, and logs `reason`. Collective.
+  void make_host_copy(const std::string& reason);
 
   /// Throws SchemaMismatch if the model has tensors that `wanted` lacks, unless they are known to
   /// be frozen.
@@ -25,6 +28,7 @@ struct PlacedState {
   Reader reader;
   Mutex busy;  ///< Guards the members below.
   size_t rank_count = 1;
+  std::optional<ScratchFolder> scratch;  ///< Holds the host copy, if the options name no folder.
   std::optional<SyncedFolder> host_copy;
   std::unique_ptr<CheckpointFiles> start;  ///< The checkpoint that the model started from.
   /// The `content` of the untrained tensors that `start` was proved to have, and those tensors.
@@ -34,8 +38,8 @@ struct PlacedState {
   /// The version of the last commit that succeeded.
   std::shared_ptr<const VersionManifest> written;
   bool has_failed_commit = false;
-  /// The last commit's GPU edits. The next call frees them, since freeing would lengthen the pause.
-  GpuReplay written_edits;
+  /// The last commit's edits. The next call frees them, since freeing would lengthen the pause.
+  std::pair<GpuReplay, std::deque<ShadowLayers::Change>> written_edits;
 };
 
 /// The holder for placed memory, and the update that it prepares.
@@ -67,11 +71,15 @@ class PlacedHolder final : public Holder {
   Plan plan_after_measuring() const;
   /// Accepts the placements that `measured_` proves, and plans a reload if any remain unproved.
   void prove_placements(const std::vector<uint64_t>* crcs);
-  void check_codec(Codec codec) const;
+  /// Why patches in `codec` need a host copy on this rank. Empty if they do not.
+  std::string codec_problem(Codec codec) const;
+  void make_host_copy_if_needed();
+  /// A tensor of the wanted version, proved by its checksum.
+  TensorChanges read_wanted(const std::string& name) const;
   /// Stages the changes, and returns whether they would give every rank the wanted version.
   bool stage();
   void write_in_place();
-  void reload();
+  void load_completely();
 
   PlacedState& state_;
   const bool asks_for_reload_;
@@ -85,6 +93,7 @@ class PlacedHolder final : public Holder {
   std::vector<size_t> damaged_;
   EngineLoad load_;
   Staged staged_;
+  std::deque<ShadowLayers::Change> shadowed_;
 };
 
 }  // namespace weightpulse

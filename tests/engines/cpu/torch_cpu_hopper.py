@@ -4,9 +4,11 @@ import asyncio
 
 import torch
 import torch_cpu_platform
+from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.layers.fused_moe.oracle import unquantized as oracle
+from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.v1.engine.core_client import AsyncMPClient
 
 
@@ -26,6 +28,17 @@ def permuted_experts():
 
     method.convert_to_unquantized_kernel_format = convert
     torch_cpu_platform.op(cpu_fused_moe)
+
+
+def requantised():
+    """DeepGEMM wants scales that are powers of two, so block FP8 is decoded and coded again."""
+    stock = CPUFp8BlockScaledMMKernel.process_weights_after_loading
+
+    def process(kernel, layer):
+        fp8_utils.requant_weight_ue8m0_inplace(layer.weight.data, layer.weight_scale_inv.data)
+        stock(kernel, layer)
+
+    CPUFp8BlockScaledMMKernel.process_weights_after_loading = process
 
 
 def skewed_engines():

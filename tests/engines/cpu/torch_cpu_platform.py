@@ -50,12 +50,13 @@ def silu_and_mul(out, x):
 
 @op
 def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox, *_):
-    assert is_neox
     cos, sin = cos_sin_cache[positions].float().unsqueeze(1).chunk(2, -1)
     for x in (query, key):
         x = x.view(len(positions), -1, head_size)[..., : cos_sin_cache.shape[-1]]
-        a, b = x.float().chunk(2, -1)
-        x.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], -1))
+        first, second = x.chunk(2, -1) if is_neox else (x[..., ::2], x[..., 1::2])
+        a, b = first.float(), second.float()
+        first.copy_(a * cos - b * sin)
+        second.copy_(b * cos + a * sin)
 
 
 @op
@@ -146,9 +147,11 @@ def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, slots, *_):
 
 @op
 def cpu_attention_with_kv_cache(
-    query, keys, values, output, starts, seq_lens, scale, causal, alibi, window, table, *_
+    query, keys, values, output, starts, seq_lens, scale, causal, alibi, window, table, *more
 ):
-    assert (causal, alibi, window) == (True, None, -1)
+    assert (causal, alibi) == (True, None)
+    assert window == -1 or window >= seq_lens.max()
+    sinks = more[2]
     starts = starts.tolist()
     for blocks, length, start, end in zip(
         table, seq_lens.tolist(), starts, starts[1:], strict=False
@@ -160,10 +163,22 @@ def cpu_attention_with_kv_cache(
         )
         mask = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
         q = query[start:end].transpose(0, 1)[None].float()
+        if sinks is not None:
+            # A sink is one more key, with a given score and a value of zeros.
+            k, v = (torch.nn.functional.pad(each, (0, 0, 0, 1)) for each in (k, v))
+            scores = torch.where(mask, 0, -torch.inf).expand(len(sinks), -1, -1)
+            mask = torch.cat([scores, sinks.float()[:, None, None].expand(-1, end - start, 1)], -1)
         result = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, mask, scale=scale, enable_gqa=True
         )
         output[start:end] = result[0].transpose(0, 1)
+
+
+@op
+def mla_decode_kvcache(out, query, cache, scale, table, seq_lens):
+    for row, length in enumerate(seq_lens.tolist()):
+        latent = cache[table[row, : -(-length // cache.shape[1])]].flatten(0, -2)[:length].float()
+        out[row] = (query[row].float() @ latent.T * scale).softmax(-1) @ latent[:, : out.shape[-1]]
 
 
 def arrange(weight):
