@@ -64,6 +64,28 @@ std::optional<Layer> layer_in_checkpoint(const TensorInfo& tensor,
   return Layer{is_left ? LayerKind::kOther : kind, {layer}};
 }
 
+/// Adds the names that engines look for, in a config's list of the layers that stay in 16 bits.
+/// For a tower they often look up only their own fused name, and may drop the model's prefix.
+void add_engine_names(std::vector<std::string>& names) {
+  const std::string layer = names.front();
+  const auto add = [&](const std::string& name) {
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  };
+  if (last_word(owner_of(layer)) == "mamba")
+    add(concat(owner_of(owner_of(layer)), ".mixer.", last_word(layer)));
+  if (kind_by_name(layer) != LayerKind::kOther || owner_of(layer).empty()) return;
+  const std::string_view own = last_word(layer);
+  const std::string_view fused = is_among(own, {"q_proj", "qkv"}) ? "qkv_proj"
+                                 : own == "gate_proj"             ? "gate_up_proj"
+                                 : own == "o_proj"                ? "proj"
+                                 : own == "w1"                    ? "w13"
+                                                                  : own;
+  for (const std::string& name : {layer, concat(owner_of(layer), ".", fused)}) {
+    add(name);
+    if (name.starts_with("model.")) add(name.substr(name.find('.') + 1));
+  }
+}
+
 }  // namespace
 
 std::optional<Layer> layer_of(const TensorInfo& tensor, const ModelDescription& model) {
@@ -72,6 +94,7 @@ std::optional<Layer> layer_of(const TensorInfo& tensor, const ModelDescription& 
   std::optional<Layer> layer = layer_in_checkpoint(tensor, known);
   if (layer && known != nullptr && known->name != layer->names.front())
     layer->names.push_back(known->name);
+  if (layer && layer->kind == LayerKind::kOther) add_engine_names(layer->names);
   return layer;
 }
 

@@ -1,5 +1,7 @@
 """Methods that let a test look into vLLM's workers, and harm them."""
 
+import zlib
+
 import safetensors.torch
 import torch
 
@@ -66,6 +68,27 @@ class Probe:
         if torch.distributed.get_rank() == int(rank):
             bits = as_integers(self.get_model().get_parameter(name).data)
             bits[(-1,) * bits.dim()] ^= 0x40
+
+    def probe_load_draft(self, method, folder):
+        """vLLM loads a draft model as on a GPU. Its runner for CPUs cannot use one."""
+        from vllm.config import SpeculativeConfig, set_current_vllm_config
+        from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+
+        config = self.vllm_config
+        config.speculative_config = SpeculativeConfig(
+            method=method,
+            model=folder if method == "eagle" else None,
+            num_speculative_tokens=1,
+            target_model_config=config.model_config,
+            target_parallel_config=config.parallel_config,
+        )
+        with set_current_vllm_config(config):
+            draft = load_eagle_model(self.get_model(), config)
+        self.model_runner.get_draft_model = lambda: draft
+
+    def probe_draft(self):
+        named = self.get_draft_model().named_parameters(remove_duplicate=False)
+        return [[name, zlib.crc32(as_integers(t.data).contiguous().numpy())] for name, t in named]
 
     def probe_fail(self, times, rank):
         """The next complete loads fail inside a fused layer, on one rank."""

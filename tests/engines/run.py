@@ -24,10 +24,10 @@ FAMILIES = {
     "moe": lambda **more: tf.Qwen3MoeConfig(
         **SIZES | {"moe_intermediate_size": 64} | more, num_experts=4, num_experts_per_tok=2
     ),
-    "mla": lambda: tf.DeepseekV3Config(
+    "mla": lambda **more: tf.DeepseekV3Config(
         **{name: size for name, size in SIZES.items() if name != "head_dim"}
-        | {"num_key_value_heads": 4},
-        first_k_dense_replace=2,
+        | {"num_key_value_heads": 4, "first_k_dense_replace": 2}
+        | more,
         q_lora_rank=None,
     ),
     "gpt-oss": lambda **more: tf.GptOssConfig(

@@ -111,8 +111,9 @@ class Vllm(Server):
     def version(self):
         return self.call("weight_info")["weight_version"]
 
-    def logprobs(self, tokens=4):
+    def logprobs(self, tokens=4, **more):
         body = {
+            **more,
             "token_ids": PROMPT,
             "sampling_params": {
                 "max_tokens": tokens,

@@ -84,6 +84,7 @@ class Fit:
             checkpoint has and what the loader takes. Empty if that checkpoint is not known.
         found: The trace of the stream's tensors.
         lacking: The trace of the tensors that only `first` has.
+        shared: The storages that stand for parameters of another model.
     """
 
     module: torch.nn.Module
@@ -91,6 +92,7 @@ class Fit:
     first: Shapes
     found: Trace
     lacking: Trace
+    shared: set[int]
 
     def check(self, whole_layers: Iterable[torch.nn.Module]) -> None:
         """Raise SchemaMismatch if loading the stream would leave the model with wrong weights.
@@ -201,7 +203,7 @@ class Fit:
         """One entry for each storage. Scalars are left out, since checkpoints may lack them."""
         found: dict[int, _Parameter] = {}
         for name, parameter in self.module.named_parameters():
-            if parameter.numel() <= 1 or _OPTIONAL.search(name):
+            if parameter.numel() <= 1 or _OPTIONAL.search(name) or storage_of(parameter) in self.shared:
                 continue
             storage = storage_of(parameter)
             each = found.setdefault(storage, _Parameter(name, storage, {}))

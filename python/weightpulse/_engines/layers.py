@@ -93,8 +93,10 @@ class Layer:
         """
         loaded = {storage_of(memory[storage]) for storage in self.loaded}
         others = {storage_of(whole): storage for storage, whole in memory.items()}
+        before = self._floats()
         for step in self.steps.values():
             step()
+        self.results.update(slot for slot, each in self._floats().items() if each is not before.get(slot))
 
         def is_result(tensor: torch.Tensor) -> bool:
             if storage_of(tensor) in loaded:
@@ -116,7 +118,10 @@ class Layer:
         return {slot: dict(each) for slot, each in self.parts() if slot[1][-1:] == (ATTRIBUTES,)}
 
     def numbers(self) -> dict[Slot, float]:
-        """The Python floats that post-processing may have worked out, such as a KV cache's scale."""
+        """The Python floats that post-processing has worked out, such as a KV cache's scale."""
+        return {slot: each for slot, each in self._floats().items() if slot in self.results}
+
+    def _floats(self) -> dict[Slot, float]:
         return {slot: value for slot, value in self.parts() if type(value) is float}
 
 

@@ -13,6 +13,7 @@ from weightpulse._tensors.borrowed import has_memory
 from weightpulse._tracing.blueprint import Blueprint
 from weightpulse._tracing.loading import Slot, view_key
 from weightpulse._tracing.parts import Parts, at, is_tensor, spelt
+from weightpulse._tracing.state import storage_of, storages_of
 
 
 class LiveModel:
@@ -43,6 +44,16 @@ class LiveModel:
             if module in self.twins
             for path, tensor in self._parts.tensors(self.twins[module], is_deep=True).items()
             if has_memory(tensor)
+        }
+
+    def shared_with(self, other: torch.nn.Module) -> set[int]:
+        """The blueprint's storages whose live parameters are those of `other`."""
+        theirs = storages_of(other.parameters())
+        return {
+            storage_of(built)
+            for module, twin in self.twins.items()
+            for name, built in module.named_parameters(recurse=False)
+            if has_memory(live := getattr(twin, name, None)) and storage_of(live) in theirs
         }
 
     def watch(self, slots: Iterable[Slot]) -> None:

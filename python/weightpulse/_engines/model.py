@@ -29,7 +29,7 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
 @dataclass
-class _Placements:
+class Placements:
     boxes: list[PlacementSpec]
     unused: list[str]
     needs_proof: bool = False
@@ -41,7 +41,7 @@ class _Placements:
 
 
 @dataclass
-class _Shadow:
+class Shadow:
     built: Borrowed
     live: list[PlacementSpec]
 
@@ -54,7 +54,7 @@ class PlacedModel:
         self._addresses: list[int] = []
         self.devices = Devices()
 
-    def place(self, tensors: Listed, started_from: Listed) -> _Placements:
+    def place(self, tensors: Listed, started_from: Listed) -> Placements:
         dtypes = {each["name"]: torch_dtype_and_shape(each)[0] for each in tensors}
         for each in self._placements:
             if not isinstance(each, Placement) or not isinstance(each.tensor, torch.Tensor):
@@ -78,7 +78,7 @@ class PlacedModel:
             for each in self._placements
         ]
         self.devices.join_streams()
-        return _Placements(boxes, self._unused)
+        return Placements(boxes, self._unused)
 
     def has_moved(self) -> bool:
         return self._look() != self._addresses
@@ -109,6 +109,10 @@ class TracedModel(PlacedModel):
     stored_as: str | None = None
     # The default dtype while the engine loads, unless it is the process's.
     dtype: torch.dtype | None = None
+    # What the stream has in front of the names that the model's loader knows.
+    prefix = ""
+    # For a draft model, the model whose layers it may share. That model writes those layers.
+    target: "TracedModel | None" = None
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__(())
@@ -149,7 +153,7 @@ class TracedModel(PlacedModel):
     def finish(self) -> None:
         """Run the hooks that end every update."""
 
-    def place(self, tensors: Listed, started_from: Listed) -> _Placements:
+    def place(self, tensors: Listed, started_from: Listed) -> Placements:
         meta_tensors, blueprint = _meta_tensors_of(tensors), self.blueprint()
         self._live = LiveModel(self.module, blueprint)
         self._captured = CapturedTensors(self.module) if self.has_graphs else None
@@ -158,13 +162,19 @@ class TracedModel(PlacedModel):
             for layer, method in self.post_processors(blueprint.module)
         }
         fit = self._fit(blueprint, meta_tensors, _meta_tensors_of(started_from))
+        self._layers = [
+            layer
+            for layer in layers_of(blueprint, fit.found, steps)
+            if not (layer.loaded and fit.shared.issuperset(layer.loaded))
+        ]
+        if self.target and not self._layers and not fit.found.untraced:
+            return Placements([], [*meta_tensors])
         fit.check(steps)
         self.omitted = fit.omitted()
-        self.devices = Devices()
-        self._layers = layers_of(blueprint, fit.found, steps)
+        self.devices = self.target.devices if self.target else Devices()
         self._survey = Survey(self._live, fit.found, dict(fit.stream), self.dtype)
         used = fit.found.untraced.union(*(layer.names for layer in self._layers))
-        placed = _Placements([], [*meta_tensors.keys() - used], True, frozen=fit.frozen())
+        placed = Placements([], [*meta_tensors.keys() - used], True, frozen=fit.frozen())
         placed.was_updated = self._was_updated
         self._is_by_layer = not (
             self.is_offloaded
@@ -194,7 +204,7 @@ class TracedModel(PlacedModel):
     def has_moved(self) -> bool:
         return self._live.has_moved()
 
-    def build(self, number: int, whole: _core.WholeTensors) -> _Shadow:
+    def build(self, number: int, whole: _core.WholeTensors) -> Shadow:
         layer = self._layers[number]
         with self._loaded(layer, whole) as memory:
             results = layer.process(memory)
@@ -206,13 +216,20 @@ class TracedModel(PlacedModel):
             built[name := self._live.name(slot)] = tensor
             boxes.append(self._describe(LiveBox(name, (0,) * live.dim(), live)))
         self.devices.join_streams()
-        return _Shadow(Borrowed(built, writable=False), boxes)
+        return Shadow(Borrowed(built, writable=False), boxes)
+
+    def load(self, names: list[str], whole: _core.WholeTensors, is_complete: bool) -> None:
+        self.write(names, whole)
+        if is_complete and self._is_by_layer:
+            self.refresh()
+        self.devices.join_streams()
 
     @torch.no_grad()
-    def load(self, names: list[str], whole: _core.WholeTensors, is_complete: bool) -> None:
+    def write(self, names: list[str], whole: _core.WholeTensors) -> None:
+        """Write whole layers, while the model is not in use."""
         self._was_updated = True
         if not self._is_by_layer:
-            self._reload(_read(names, whole))
+            self._reload(read_tensors(names, whole))
         wanted = set(names) if self._is_by_layer else set()
         for layer in (each for each in self._layers if each.names[0] in wanted):
             is_hidden = self._survey.is_hidden(layer)
@@ -222,9 +239,6 @@ class TracedModel(PlacedModel):
                 if is_hidden:
                     self._live.adopt(layer, before)
                 self._live.overwrite(results, layer.numbers())
-        if is_complete and self._is_by_layer:
-            self.refresh()
-        self.devices.join_streams()
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -238,7 +252,7 @@ class TracedModel(PlacedModel):
     ) -> Fit:
         def load(tensors: NamedTensors) -> None:
             with AsAtStart(self.dtype):
-                self.load_some(blueprint.module, tensors)
+                self._load_into(blueprint, tensors)
 
         found = trace(blueprint, load, stream)
         check_quantization(
@@ -253,6 +267,7 @@ class TracedModel(PlacedModel):
             {name: tuple(meta.shape) for name, meta in first.items()},
             found,
             trace(blueprint, load, {name: meta for name, meta in first.items() if name not in stream}),
+            self._live.shared_with(self.target.module) if self.target else set(),
         )
 
     @contextlib.contextmanager
@@ -261,8 +276,11 @@ class TracedModel(PlacedModel):
     ) -> Iterator[dict[int, torch.Tensor]]:
         """Load the layer's tensors into the blueprint."""
         with layer.opened() as memory, AsAtStart(self.dtype, is_paused):
-            self.load_some(layer.blueprint.module, _read(layer.names, whole))
+            self._load_into(layer.blueprint, read_tensors(layer.names, whole))
             yield memory
+
+    def _load_into(self, blueprint: Blueprint, tensors: NamedTensors) -> None:
+        self.load_some(blueprint.module, ((n.removeprefix(self.prefix), t) for n, t in tensors))
 
     def _reload(self, tensors: NamedTensors) -> None:
         parts = Parts(self.module, ()).under(self.module, is_deep=True)
@@ -288,7 +306,16 @@ class TracedModel(PlacedModel):
         )
 
 
-def _read(names: list[str], whole: _core.WholeTensors) -> Iterator[tuple[str, torch.Tensor]]:
+def recorded_blueprint(module: torch.nn.Module) -> Blueprint:
+    if (recorded := Blueprint.recorded(module)) is None:
+        raise InvalidArgument(
+            "the engine built its model without weightpulse's plug-in; if VLLM_PLUGINS or "
+            "SGLANG_PLUGINS is set, add weightpulse to it"
+        )
+    return recorded
+
+
+def read_tensors(names: list[str], whole: _core.WholeTensors) -> Iterator[tuple[str, torch.Tensor]]:
     for name in names:
         yield name, positions_and_values(whole.read(name), "torch")[1]
 

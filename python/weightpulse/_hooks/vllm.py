@@ -5,9 +5,15 @@ from weightpulse._hooks.check import require
 NEEDED = {
     "vllm.distributed.weight_transfer.base:ModuleSource": ["_module"],
     "vllm.distributed.weight_transfer.factory:WeightTransferEngineFactory": ["_registry"],
+    "vllm.lora.model_manager:LRUCacheLoRAModelManager": [
+        "_create_merged_loras_inplace",
+        "_pin_lora_in_cpu_cache",
+    ],
+    "vllm.lora.request": ["_TensorLoRARequest"],
+    "vllm.lora.worker_manager:WorkerLoRAManager": ["_load_adapter"],
     "vllm.model_executor.model_loader.reload.layerwise": ["_get_original_loader"],
     "vllm.model_executor.model_loader.reload.lifecycle": ["_weight_update_active"],
 }
-OPTIONAL = ["_connectors"]
+OPTIONAL = ["_adapter_manager", "_connectors", "_lora_tensors"]
 
 require(NEEDED)

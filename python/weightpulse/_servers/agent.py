@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import json
 import queue
 import threading
@@ -15,10 +16,10 @@ import torch
 import torch.distributed as dist
 from transformers.utils import cached_file
 
-from weightpulse._engines.model import Listed, TracedModel
+from weightpulse._engines.draft import TargetModel
+from weightpulse._engines.model import Listed, PlacedModel, Placements
 from weightpulse._errors import Cancelled, Conflict, Error, InvalidArgument, UnsupportedFormat
 from weightpulse._servers.settings import Settings, choose_settings, fixed_settings
-from weightpulse._tracing.blueprint import Blueprint
 from weightpulse.torch._group import Group
 from weightpulse.torch._placed import PlacedSubscriber, PlacedUpdate
 
@@ -56,7 +57,7 @@ class _Job:
     update: PlacedUpdate | None = None
 
 
-class Agent(TracedModel):
+class Agent(TargetModel):
     """Answers a client's requests. The engine's thread calls `answer`.
 
     The work runs on another thread, with a process group of its own. A rank that waited on the
@@ -82,13 +83,9 @@ class Agent(TracedModel):
     def check(self) -> None:
         """Raise unless the engine may be updated now. Every rank must come to the same verdict."""
 
-    def blueprint(self) -> Blueprint:
-        if (recorded := Blueprint.recorded(self.module)) is None:
-            raise InvalidArgument(
-                "the engine built its model without weightpulse's plug-in; if VLLM_PLUGINS or "
-                "SGLANG_PLUGINS is set, add weightpulse to it"
-            )
-        return recorded
+    def adapter(self, name: str) -> tuple[PlacedModel, Path]:
+        """The LoRA adapter that the engine serves under `name`, and the folder that it came from."""
+        raise InvalidArgument("only vLLM takes an adapter; publish the merged model instead")
 
     def facts(self) -> Reply:
         """What the client must know of the engine."""
@@ -122,16 +119,19 @@ class Agent(TracedModel):
         self.devices.suspend(is_lent)
         self._job = None
 
-    def place(self, tensors: Listed, started_from: Listed) -> Any:
-        """Trace on the engine's thread, which may otherwise change the model's attributes meanwhile."""
-        if threading.current_thread() is not self._thread:
-            return super().place(tensors, started_from)
-        result: Future[Any] = Future()
-        self._engine_tasks.put(lambda: _settle(result, lambda: self.place(tensors, started_from)))
-        placed = result.result()
+    def place(self, tensors: Listed, started_from: Listed) -> Placements:
+        """Trace on the engine's thread, which may otherwise change the model meanwhile."""
+        placed = self.on_engine_thread(functools.partial(super().place, tensors, started_from))
         # The new handles have the engine's stream, on which each pass would wait for a step.
         self.devices.join_streams()
         return placed
+
+    def on_engine_thread(self, work: Callable[[], Result]) -> Result:
+        if threading.current_thread() is not self._thread:
+            return work()
+        result: Future[Result] = Future()
+        self._engine_tasks.put(lambda: _settle(result, work))
+        return result.result()
 
     def _fetch(self, request: Request) -> Reply:
         if not self._job or self._job.request != request:
@@ -233,11 +233,13 @@ class Agent(TracedModel):
 
     def _subscribe(self, settings: Settings) -> PlacedSubscriber:
         options: Any = {name: value for name, value in settings.items() if name != "framework"}
+        name = options.pop("adapter", None)
+        model, folder = self.adapter(name) if name else (self, _folder_of(self._started_from))
         try:
             return PlacedSubscriber(
-                model=self,  # type: ignore[arg-type]
+                model=model,  # type: ignore[arg-type]
                 group=self._ranks,
-                started_from=_folder_of(self._started_from),
+                started_from=folder,
                 **options,
             )
         except TypeError as error:

@@ -12,10 +12,11 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel
 
 from weightpulse._engines.fit import Fit
-from weightpulse._engines.model import NamedTensors
+from weightpulse._engines.model import NamedTensors, recorded_blueprint
 from weightpulse._errors import Conflict, InvalidArgument, IoError, UnsupportedFormat
 from weightpulse._hooks import sglang as _checked  # noqa: F401
 from weightpulse._servers.agent import Agent, Reply
+from weightpulse._tracing.blueprint import Blueprint
 from weightpulse._tracing.state import storages_of
 
 
@@ -59,6 +60,9 @@ class SglangAgent(Agent):
             "has_external_cache": scheduler.enable_hicache_storage or scheduler.enable_lmcache,
             "stays_paused": scheduler.pause_state.paused and bool(self._manager.offload_tags),
         }
+
+    def blueprint(self) -> Blueprint:
+        return recorded_blueprint(self.module)
 
     def check_reload(self, fit: Fit, twins: dict[torch.nn.Module, torch.nn.Module]) -> None:
         self._left_out = []

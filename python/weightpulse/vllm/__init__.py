@@ -34,6 +34,7 @@ def _register() -> None:
         "weightpulse", "weightpulse.vllm._plugin", "TransferEngine"
     )
     _record_blueprints()
+    _record_adapters()
     stock = DPLBAsyncMPClient.collective_rpc_async
 
     async def ask_all(client: Any, method: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -44,6 +45,21 @@ def _register() -> None:
         return [reply for replies in engines for reply in replies]
 
     DPLBAsyncMPClient.collective_rpc_async = ask_all
+
+
+def _record_adapters() -> None:
+    """A worker knows its LoRA adapters only by number, so have it remember their names."""
+    from vllm.lora.worker_manager import WorkerLoRAManager
+
+    stock = WorkerLoRAManager._load_adapter
+
+    def record(manager: Any, request: Any) -> Any:
+        adapter = stock(manager, request)
+        if getattr(request, "_lora_tensors", None) is None:
+            vars(manager).setdefault("_weightpulse_requests", {})[request.lora_name] = request
+        return adapter
+
+    WorkerLoRAManager._load_adapter = record
 
 
 def _record_blueprints() -> None:

@@ -1,26 +1,21 @@
-"""How vLLM loads, sleeps and recovers."""
+"""How vLLM reloads, sleeps and recovers."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import torch
 from vllm.config import set_current_vllm_config
 from vllm.device_allocator import get_mem_allocator_instance
 from vllm.distributed import kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.model_loader import weight_utils
-from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle
-from vllm.model_executor.utils import weights_already_processed
+from vllm.model_executor.model_loader.reload import direct, layerwise
 
-from weightpulse._engines.model import NamedTensors
+from weightpulse._engines.draft import DRAFT_PREFIX
+from weightpulse._engines.model import NamedTensors, PlacedModel
 from weightpulse._errors import Conflict, InvalidArgument
-from weightpulse._hooks import vllm as _checked  # noqa: F401
-from weightpulse._hooks.check import replaced
 from weightpulse._servers.agent import Agent, Reply
-from weightpulse._tracing.blueprint import Blueprint
+from weightpulse.vllm._model import VllmDraft, VllmModel
 
 # These hold a request's KV only while it runs, so they need no reset.
 _PASSING_CONNECTORS = {
@@ -34,18 +29,23 @@ _PASSING_CONNECTORS = {
 }
 
 
-class VllmAgent(Agent):
+class VllmAgent(Agent, VllmModel):
     def __init__(self, worker: Any) -> None:
         self._worker, self._config = worker, worker.vllm_config
         is_dummy = self._config.load_config.load_format == "dummy"
         model = self._config.model_config
         super().__init__(worker.get_model(), None if is_dummy else model.model, model.hf_config)
         self.is_offloaded = direct.direct_reload_refusal(self._config) == "weight offloading"
-        self.dtype = model.dtype
+        self.configure(model)
+        if (draft := worker.get_draft_model()) is not None:
+            own = self._config.speculative_config.draft_model_config
+            self.draft = VllmDraft(draft)
+            self.draft.configure(own)
+            self.draft.has_graphs = self.has_graphs
+            self.draft.prefix = "" if own.model == model.model else DRAFT_PREFIX
         # Layers are built on another thread, and vLLM has one current config for the process.
         self._configured = set_current_vllm_config(self._config)
         self._configured.__enter__()
-        self.has_graphs = not model.enforce_eager
         self._is_asleep = False
         worker.sleep = functools.partial(self._sleep, worker.sleep)
         worker.wake_up = functools.partial(self._wake_up, worker.wake_up)
@@ -66,18 +66,11 @@ class VllmAgent(Agent):
             or parallel.data_parallel_hybrid_lb,
         }
 
-    def blueprint(self) -> Blueprint:
-        blueprint = super().blueprint()
-        # A layer that is quantised as it is loaded would report its progress to the live layer.
-        for parameter in blueprint.module.parameters():
-            if hasattr(parameter, "weight_loader"):
-                parameter.weight_loader = layerwise._get_original_loader(parameter)
-        return blueprint
+    def adapter(self, name: str) -> tuple[PlacedModel, Path]:
+        from weightpulse.vllm._adapter import LoraAdapter
 
-    def load_some(self, module: torch.nn.Module, tensors: NamedTensors) -> None:
-        # Otherwise some models insist on a whole checkpoint.
-        with replaced(lifecycle, "_weight_update_active", True):
-            super().load_some(module, tensors)
+        adapter = LoraAdapter(self._worker.model_runner, name, self.on_engine_thread)
+        return adapter, adapter.folder
 
     def load_all(self, tensors: NamedTensors) -> None:
         self._worker.reload_weights(weights_iterator=tensors)
@@ -86,19 +79,8 @@ class VllmAgent(Agent):
         for layer in self.module.modules():
             layerwise.get_layerwise_info(layer).reset()
 
-    def post_processors(self, module: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
-        for layer in module.modules():
-            if isinstance(method := getattr(layer, "quant_method", None), QuantizeMethodBase):
-                yield layer, method
-
-    def post_process(self, layer: Any, method: Any) -> None:
-        if shared_experts := getattr(layer, "shared_expert_online_loader", None):
-            shared_experts.finalize(layer)
-        super().post_process(layer, method)
-
     def finish(self) -> None:
-        with weights_already_processed() if self.omitted else contextlib.nullcontext():
-            weight_utils.finalize_model_weights(self.module)
+        super().finish()
         self._worker.model_runner.on_target_weights_replaced()
 
     def _may_unmap(self) -> bool:

@@ -42,7 +42,7 @@ LAYOUTS = {
     "permuted_on_two": Layout("moe", EXPERTS, PERMUTED, options=("--tensor-parallel-size", 2)),
     "requantised": Layout("dense", MLP, QUANTIZED | {"SHIM_HOPPER": "requantised"}, fp8()),
     "int4": Layout("dense", f"{MLP}_packed", QUANTIZED, int4(), needs_copy=False),
-    "mxfp4": Layout("gpt-oss", EXPERTS, QUANTIZED, MXFP4, needs_copy=False),
+    "mxfp4": Layout("gpt-oss", EXPERTS, QUANTIZED, MXFP4),
     "mla": Layout("mla", "model.layers.1.self_attn.kv_b_proj.weight", needs_copy=False),
     "quantised_at_load": Layout("dense", MLP, QUANTIZED, options=("-q", "fp8_per_block")),
 }
