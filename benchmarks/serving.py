@@ -16,10 +16,11 @@ import safetensors.torch
 import torch
 
 import weightpulse
-from engines.run import save_model
+from engines.run import save_model, save_quantized
 from measure import Row, machine, print_table, resident, timed
 from support.engines import Sglang, Vllm
 from support.programs import isolated
+from support.recipes import fp8
 
 ROUNDS = 7
 SIZES = {
@@ -30,6 +31,14 @@ SIZES = {
     "num_attention_heads": 16,
     "num_key_value_heads": 8,
     "head_dim": 64,
+}
+# The engine, the model, the recipe, and how the engine is to behave.
+CASES: dict[str, tuple[Any, str, Any, dict[str, Any]]] = {
+    "vllm": (Vllm, "dense", None, {}),
+    "sglang": (Sglang, "dense", None, {}),
+    "experts": (Vllm, "moe", None, {"SHIM_HOPPER": ""}),
+    "permuted-experts": (Vllm, "moe", None, {"SHIM_HOPPER": "permuted_experts"}),
+    "requantised-fp8": (Vllm, "dense", fp8(), {"SHIM_HOPPER": "requantised", "SHIM_QUANTIZED": 1}),
 }
 Weights = dict[str, torch.Tensor]
 
@@ -71,52 +80,64 @@ def paused(server: Any, write: Callable[[], object]) -> float:
     return timed(update)[1]
 
 
-def measure(kind: Any, folder: Path) -> Row:
-    model = save_model("dense", folder / "model", **SIZES)
+def measure(name: str, folder: Path) -> Row:
+    kind, family, recipe, variables = CASES[name]
+    model = save_model(family, folder / "model", **SIZES, moe_intermediate_size=768)
     weights = {
         n: t.clone() for n, t in safetensors.torch.load_file(model / "model.safetensors").items()
     }
-    size = sum(each.nbytes for each in weights.values())
-    publisher = weightpulse.Publisher(folder / "run", codec="absolute", background=False)
+    if recipe:
+        model = save_quantized(model, recipe, folder / "rollout")
+    size = (model / "model.safetensors").stat().st_size
+    publisher = weightpulse.Publisher(
+        folder / "run", codec="absolute", background=False, quantize=recipe and model, files=model
+    )
     publisher.publish(weights, 0)
     times: dict[str, list[float]] = {
         name: [] for name in ("ours", "all", "reload", "sparse", "idle")
     }
-    with kind(model, *kind.EXTENSION) as server:
+    with kind(model, *kind.EXTENSION, **variables) as server:
         client = weightpulse.vllm.Client(server.address, folder / "run", api_key=server.key)
         server.logprobs(1)
         worker = worker_of_server()
-        before = resident(process=worker)
+        before = resident(process=worker) - resident("RssShmem", worker)
         extra = 0
         for number in range(ROUNDS + 1):
             changes = step(weights)
             sequence = publisher.publish(weights, 0).sequence
             Path(f"/proc/{worker}/clear_refs").write_text("5")
             done, seconds = timed(functools.partial(client.update, sequence))
-            assert len(done.proof.proved) == len(weights)
+            assert not done.was_complete
+            assert not done.proof.reloaded
             if number > 0:  # The first also traces, and reads the first checkpoint.
                 times["ours"].append(done.pause)
                 times["all"].append(seconds)
-                extra = max(extra, resident("VmHWM", worker) - before)
+                # A host copy is shared memory, and gets a column of its own.
+                extra = max(
+                    extra, resident("VmHWM", worker) - resident("RssShmem", worker) - before
+                )
+        copy = sum(each.stat().st_size for each in Path("/dev/shm").glob("weightpulse-copy-*/*/*"))
 
         # They write what the server already holds, which costs them the same.
-        safetensors.torch.save_file(weights, model / "model.safetensors")
+        weightpulse.sync(folder / "run", folder / "last")
+        (folder / "last/model.safetensors").replace(model / "model.safetensors")
         safetensors.torch.save_file(changes, folder / "changes")
         ways: dict[str, Callable[[], object]] = {"idle": lambda: None}
         if kind is Vllm:
-            server.probe("probe_stage_sparse", folder / "changes")
-            ways["sparse"] = lambda: server.probe("probe_load_sparse")
+            if not variables:
+                server.probe("probe_stage_sparse", folder / "changes")
+                ways["sparse"] = lambda: server.probe("probe_load_sparse")
             ways["reload"] = lambda: server.probe("reload_weights")
         else:
             body = {"model_path": str(model)}
             ways["reload"] = lambda: server.call("update_weights_from_disk", body)
         for _ in range(ROUNDS):
-            for name, write in ways.items():
-                times[name].append(paused(server, write))
+            for way, write in ways.items():
+                times[way].append(paused(server, write))
         assert not client.update(sequence).info.repaired
     ms = {name: 1000 * statistics.median(each) for name, each in times.items() if each}
     return {
-        "engine": kind.NAME,
+        "server": name,
         "MB": size / 1e6,
         "our pause, ms": ms["ours"],
         "own reload, ms": ms["reload"],
@@ -125,6 +146,7 @@ def measure(kind: Any, folder: Path) -> Row:
         "ours / reload": ms["ours"] / ms["reload"],
         "our whole update, ms": ms["all"],
         "extra memory, % of weights": 100 * extra / size,
+        "host copy, MB": copy / 1e6,
     }
 
 
@@ -133,9 +155,8 @@ if __name__ == "__main__":
         print(isolated(sys.executable, __file__, "--inside", *sys.argv[1:], timeout=1800))
         sys.exit()
     rows = []
-    for kind in (Vllm, Sglang):
-        if kind.NAME in (sys.argv[2:] or [kind.NAME]):
-            with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-                rows.append(measure(kind, Path(folder)))
+    for name in sys.argv[2:] or CASES:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            rows.append(measure(name, Path(folder)))
     print(machine())
     print_table("Updating a server, with 1% changed", rows)

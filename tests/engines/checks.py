@@ -1,6 +1,7 @@
 """What several tests of on_servers/ ask of a real server. Each check leaves its first weights."""
 
 import itertools
+import re
 import subprocess
 import time
 import urllib.error
@@ -24,8 +25,11 @@ def answers(server):
     return server.logprobs()
 
 
-def follows(server, model, url, fresh, codec="absolute", in_place=True, without=None, **options):
-    """From a server that holds the first checkpoint, away from it and back."""
+def follows(server, model, url, fresh, codec="absolute", hidden="^$", without=None, **options):
+    """From a server that holds the first checkpoint, away from it and back.
+
+    `hidden` matches the tensors that cannot be proved.
+    """
     run = Run(model, url, codec, without)
     options |= {"frozen": f"*{without}*"} if without else {}
     client = Client(server.address, url, api_key=server.key, **options)
@@ -35,11 +39,10 @@ def follows(server, model, url, fresh, codec="absolute", in_place=True, without=
         done = server.while_generating(lambda: client.update(sequence))  # noqa: B023
         assert server.version() == str(sequence)
         assert server.logprobs() != fresh
-        assert (done.was_complete, done.info.repaired) == (not in_place, False)
+        assert (done.was_complete, done.info.repaired, done.info.from_anchor) == (False,) * 3
         assert sorted(done.proof.proved + done.proof.reloaded) == sorted(run.first)
         assert bool(done.proof.frozen) == bool(without)
-        if in_place:
-            assert (done.info.from_anchor, done.proof.reloaded) == (False, [])
+        assert all(re.search(hidden, name) for name in done.proof.reloaded)
     # What the prefix cache holds now is of other weights.
     client.update(run.go_back())
     assert server.logprobs() == fresh

@@ -29,6 +29,12 @@ FAMILIES = {
         | {"num_key_value_heads": 4, "first_k_dense_replace": 2}
         | more,
         q_lora_rank=None,
+        max_position_embeddings=8192,
+        rope_parameters={
+            "rope_type": "yarn",
+            "factor": 2.0,
+            "original_max_position_embeddings": 4096,
+        },
     ),
     "gpt-oss": lambda **more: tf.GptOssConfig(
         **SIZES | more, num_local_experts=4, num_experts_per_tok=2, sliding_window=2048

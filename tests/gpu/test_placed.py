@@ -222,7 +222,10 @@ def test_a_traced_model_ends_as_a_fresh_one_does(tmp_path, case, anywhere):
         update.commit()
         assert state(model) == state(fresh())
     proof = subscriber.prove()
-    assert (getattr(proof, "proved" if outcome == "proved" else "reloaded"), proof.unused) == (["a", "b", "w"], ["ignored"])
+    assert (getattr(proof, "proved" if outcome == "proved" else "reloaded"), proof.unused) == (
+        ["a", "b", "w"],
+        ["ignored"],
+    )
 
 
 @pytest.mark.parametrize("is_first_known", [False, True])

@@ -23,12 +23,14 @@ class TargetModel(TracedModel):
         if not (draft := self.draft):
             return own
         draft.target = self
-        theirs = draft.place(*(
-            [each for each in listed if each["name"].startswith(draft.prefix)]
-            if draft.prefix
-            else _not_of_a_draft(listed)
-            for listed in (tensors, started_from)
-        ))
+        theirs = draft.place(
+            *(
+                [each for each in listed if each["name"].startswith(draft.prefix)]
+                if draft.prefix
+                else _not_of_a_draft(listed)
+                for listed in (tensors, started_from)
+            )
+        )
         if not theirs.layers:
             return own
         self._with_draft, self._own_layers = draft, len(own.layers)

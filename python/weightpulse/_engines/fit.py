@@ -203,7 +203,11 @@ class Fit:
         """One entry for each storage. Scalars are left out, since checkpoints may lack them."""
         found: dict[int, _Parameter] = {}
         for name, parameter in self.module.named_parameters():
-            if parameter.numel() <= 1 or _OPTIONAL.search(name) or storage_of(parameter) in self.shared:
+            if (
+                parameter.numel() <= 1
+                or _OPTIONAL.search(name)
+                or storage_of(parameter) in self.shared
+            ):
                 continue
             storage = storage_of(parameter)
             each = found.setdefault(storage, _Parameter(name, storage, {}))

@@ -18,11 +18,18 @@ from weightpulse._tracing.state import storage_of
 
 Step = Callable[[], object]
 _UNFILLED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
-_OF_DEFAULT_DTYPE = {torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.full, torch.tensor}
+_OF_DEFAULT_DTYPE = {
+    torch.empty,
+    torch.empty_strided,
+    torch.zeros,
+    torch.ones,
+    torch.full,
+    torch.tensor,
+}
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
-class NeedsOtherRanks(Exception):  # noqa: N818
+class NeedsOtherRanks(Exception):
     """Post-processing joins a collective, which only the engine's own thread may do."""
 
 
@@ -96,7 +103,9 @@ class Layer:
         before = self._floats()
         for step in self.steps.values():
             step()
-        self.results.update(slot for slot, each in self._floats().items() if each is not before.get(slot))
+        self.results.update(
+            slot for slot, each in self._floats().items() if each is not before.get(slot)
+        )
 
         def is_result(tensor: torch.Tensor) -> bool:
             if storage_of(tensor) in loaded:
@@ -125,7 +134,9 @@ class Layer:
         return {slot: value for slot, value in self.parts() if type(value) is float}
 
 
-def layers_of(blueprint: Blueprint, found: Trace, steps: Mapping[torch.nn.Module, Step]) -> list[Layer]:
+def layers_of(
+    blueprint: Blueprint, found: Trace, steps: Mapping[torch.nn.Module, Step]
+) -> list[Layer]:
     """Tensors that share a storage, a computation or a step belong to one layer."""
     slots = collections.defaultdict(list)
     for module in blueprint.module.modules():

@@ -69,7 +69,9 @@ class LiveModel:
             for slot, (address, _) in self._watched.items()
         )
 
-    def pair(self, results: Mapping[Slot, torch.Tensor]) -> dict[Slot, tuple[torch.Tensor, torch.Tensor]]:
+    def pair(
+        self, results: Mapping[Slot, torch.Tensor]
+    ) -> dict[Slot, tuple[torch.Tensor, torch.Tensor]]:
         """Return each result and its live memory, as integers and in the order of memory."""
         pairs: dict[object, tuple[Slot, tuple[torch.Tensor, torch.Tensor]]] = {}
         for slot, built in results.items():
@@ -90,7 +92,9 @@ class LiveModel:
                     f"to {number}; restart the model from a synced folder"
                 )
 
-    def overwrite(self, results: Mapping[Slot, torch.Tensor], numbers: Mapping[Slot, float]) -> None:
+    def overwrite(
+        self, results: Mapping[Slot, torch.Tensor], numbers: Mapping[Slot, float]
+    ) -> None:
         for built, live in self.pair(results).values():
             live.copy_(built)
         for (module, path), number in numbers.items():

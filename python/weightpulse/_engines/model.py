@@ -74,7 +74,9 @@ class PlacedModel:
         self._storages = [each.tensor.untyped_storage() for each in self._placements]
         self._addresses = self._look()
         boxes = [
-            self._describe(LiveBox(each.name, tuple(each.offset or [0] * each.tensor.dim()), each.tensor))
+            self._describe(
+                LiveBox(each.name, tuple(each.offset or [0] * each.tensor.dim()), each.tensor)
+            )
             for each in self._placements
         ]
         self.devices.join_streams()
@@ -91,7 +93,9 @@ class PlacedModel:
         address, device = (
             self.devices.reach(view) if is_on_device(view) else (view.data_ptr(), None)
         )
-        return PlacementSpec(box.name, box.offset, view.shape, address, view.stride(), device, box.whole)
+        return PlacementSpec(
+            box.name, box.offset, view.shape, address, view.stride(), device, box.whole
+        )
 
     def _look(self) -> list[int]:
         return [each.tensor.data_ptr() for each in self._placements]
@@ -266,7 +270,9 @@ class TracedModel(PlacedModel):
             {name: tuple(meta.shape) for name, meta in stream.items()},
             {name: tuple(meta.shape) for name, meta in first.items()},
             found,
-            trace(blueprint, load, {name: meta for name, meta in first.items() if name not in stream}),
+            trace(
+                blueprint, load, {name: meta for name, meta in first.items() if name not in stream}
+            ),
             self._live.shared_with(self.target.module) if self.target else set(),
         )
 

@@ -118,7 +118,9 @@ class Survey:
                 if storage_of(view) != storage_of(inputs[number]):
                     continue
                 start = int(view.storage_offset())
-                moved = order.follow(Box(self._shapes[name], offset, view.shape, start, view.stride()))
+                moved = order.follow(
+                    Box(self._shapes[name], offset, view.shape, start, view.stride())
+                )
                 if not moved or view.element_size() != live.element_size():
                     return []
                 for box in moved:
@@ -126,7 +128,9 @@ class Survey:
                         return []
                     start = int(live.storage_offset()) + box.start
                     there = live.view(view.dtype).as_strided(box.shape, box.strides, start)
-                    boxes[name, box.offset, view_key(there)] = LiveBox(name, box.offset, there, box.whole)
+                    boxes[name, box.offset, view_key(there)] = LiveBox(
+                        name, box.offset, there, box.whole
+                    )
         self._live.watch(slots)
         return list(boxes.values())
 

@@ -76,7 +76,9 @@ class Agent(TargetModel):
         self._subscriber: PlacedSubscriber | None = None
         self._settings: Settings = {}
         self._failure: Exception | None = None  # Of the last commit.
-        self._device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
+        self._device = (
+            torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
+        )
         self._thread = threading.Thread(target=self._work, name="weightpulse", daemon=True)
         self._thread.start()
 

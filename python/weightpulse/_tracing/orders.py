@@ -71,7 +71,9 @@ class Order:
                 whole, offset, size = whole // taken, offset // taken, size // taken
                 step *= taken
             axes.insert(0, (whole, offset, size, stride if size > 1 else 1))
-        start = self.start + sum(n * stride for n, (_, stride) in zip(first, self.digits, strict=True))
+        start = self.start + sum(
+            n * stride for n, (_, stride) in zip(first, self.digits, strict=True)
+        )
         return _forward_boxes(axes, start)
 
 
@@ -199,7 +201,9 @@ def _is_in_order(result: torch.Tensor, number: int, order: Order, count: int) ->
         return False
     for box in boxes:
         part = tuple(slice(a, a + n) for a, n in zip(box.offset, box.shape, strict=True))
-        end = box.start + sum((n - 1) * step for n, step in zip(box.shape, box.strides, strict=True))
+        end = box.start + sum(
+            (n - 1) * step for n, step in zip(box.shape, box.strides, strict=True)
+        )
         if not 0 <= box.start <= end < len(memory):
             return False
         moved = memory[box.start :].as_strided(box.shape, box.strides)

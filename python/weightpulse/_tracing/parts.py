@@ -53,7 +53,9 @@ def at(value: Any, path: Path) -> Any:
 
 
 def spelt(path: Path) -> str:
-    return ".".join(str(key) for key in path if key not in (".", "_parameters", "_buffers", "_modules"))
+    return ".".join(
+        str(key) for key in path if key not in (".", "_parameters", "_buffers", "_modules")
+    )
 
 
 class Parts:
@@ -88,7 +90,9 @@ class Parts:
     def tensors(self, module: torch.nn.Module, is_deep: bool = False) -> dict[Path, torch.Tensor]:
         return {path: each for path, each in self.under(module, is_deep) if is_tensor(each)}
 
-    def copy(self, root: Any, copy_tensor: Callable[[torch.Tensor], torch.Tensor]) -> dict[int, Any]:
+    def copy(
+        self, root: Any, copy_tensor: Callable[[torch.Tensor], torch.Tensor]
+    ) -> dict[int, Any]:
         """Copy `root` and all its parts. Return the copy of each part, by the part's id."""
         copies: dict[int, Any] = {}
         unfilled: list[tuple[Any, Any]] = []
@@ -102,9 +106,11 @@ class Parts:
             if kind is weakref.ref and _is_module(value()):
                 return weakref.ref(copied(value()))
             if kind is functools.partial:
-                return functools.partial(copied(value.func), *copied(value.args), **{
-                    name: copied(each) for name, each in value.keywords.items()
-                })
+                return functools.partial(
+                    copied(value.func),
+                    *copied(value.args),
+                    **{name: copied(each) for name, each in value.keywords.items()},
+                )
             if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
                 return tuple.__new__(kind, map(copied, value))
             if id(value) not in copies:
@@ -123,7 +129,9 @@ class Parts:
             if type(value) in (list, set):
                 (shell.extend if type(value) is list else shell.update)(map(copied, value))
             else:
-                table, into = (value, shell) if type(value) in _DICTS else (vars(value), vars(shell))
+                table, into = (
+                    (value, shell) if type(value) in _DICTS else (vars(value), vars(shell))
+                )
                 into.update({key: copied(each) for key, each in table.items()})
         return copies
 
@@ -157,7 +165,9 @@ class Parts:
             return kind()
         if kind is types.FunctionType and value.__closure__:
             cells = tuple(types.CellType() for _ in value.__closure__)
-            shell = kind(value.__code__, value.__globals__, value.__name__, value.__defaults__, cells)
+            shell = kind(
+                value.__code__, value.__globals__, value.__name__, value.__defaults__, cells
+            )
             shell.__kwdefaults__ = value.__kwdefaults__
             return shell
         if kind is types.SimpleNamespace:

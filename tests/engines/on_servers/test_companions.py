@@ -39,16 +39,22 @@ def draft_tensors(method, target):
     if method == "eagle":
         own = {f"layers.0.{n}": t for n, t in layer.items() if n != "input_layernorm.weight"}
         return {f"draft/{n}": t for n, t in (own | {"fc.weight": mixer}).items()}
-    layer |= {f"{n}.weight": torch.rand(128).bfloat16() for n in ("enorm", "hnorm", "shared_head.norm")}
+    layer |= {
+        f"{n}.weight": torch.rand(128).bfloat16() for n in ("enorm", "hnorm", "shared_head.norm")
+    }
     layer |= {"eh_proj.weight": mixer}
     # A release has these copies, though vLLM shares the target's.
-    layer |= {f"{n}.weight": target["lm_head.weight"] + 1 for n in ("embed_tokens", "shared_head.head")}
+    layer |= {
+        f"{n}.weight": target["lm_head.weight"] + 1 for n in ("embed_tokens", "shared_head.head")
+    }
     return {f"model.layers.2.{name}": tensor for name, tensor in layer.items()}
 
 
 @pytest.mark.parametrize(("method", "family"), [("mtp", "mla"), ("eagle", "llama")])
 def test_a_draft_model(folder, method, family):
-    model = save_model(family, folder / "model", **{"first_k_dense_replace": 3} if method == "mtp" else {})
+    model = save_model(
+        family, folder / "model", **{"first_k_dense_replace": 3} if method == "mtp" else {}
+    )
     target = safetensors.torch.load_file(model / "model.safetensors")
     both = target | draft_tensors(method, target)
     save_with(both, folder / "both", model)
@@ -63,7 +69,9 @@ def test_a_draft_model(folder, method, family):
         assert not done.was_complete
         assert all(".embed_tokens" in name or ".head" in name for name in done.proof.unused)
         held = server.probe("probe_draft"), answers(server)
-        assert all(new != old for new, old in zip(held[0][0], first, strict=True) if "proj" in old[0])
+        assert all(
+            new != old for new, old in zip(held[0][0], first, strict=True) if "proj" in old[0]
+        )
         # A trainer that does not train the draft model need not send it.
         client = Client(server.address, Run(model, folder / "target").url)
         assert sorted(client.update(1).proof.proved) == sorted(target)
@@ -75,9 +83,11 @@ def test_a_draft_model(folder, method, family):
 
 def test_an_adapter(folder):
     model = save_model("dense", folder / "model")
-    config = peft.LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=8, lora_alpha=32, target_modules="all-linear", init_lora_weights=False
+    )
     trainer = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), config)
-    publisher = wp.Publisher(url := folder / "run", background=False)
+    publisher = wp.Publisher(url := folder / "run", background=False, peft="adapter")
     publisher.publish(trainer, 0)
     wp.sync(url, folder / "first")
     options = [*Vllm.EXTENSION, "--enable-lora", "--max-cpu-loras", 2, "--lora-modules"]
@@ -91,7 +101,11 @@ def test_an_adapter(folder):
             for parameter in (each for each in trainer.parameters() if each.requires_grad):
                 parameter.data += 0.01 * torch.randn(parameter.shape)
             done = client.update(publisher.publish(trainer, step).sequence)
-            assert (len(done.proof.proved), done.proof.reloaded, done.was_complete) == (28, [], False)
+            assert (len(done.proof.proved), done.proof.reloaded, done.was_complete) == (
+                28,
+                [],
+                False,
+            )
             assert server.logprobs(model="policy") not in [base, *seen]
             seen.append(server.logprobs(model="policy"))
             if step == 2:  # The other adapter takes the only slot.

@@ -27,7 +27,7 @@ MLP = "model.layers.1.mlp.down_proj.weight"
 @dataclass
 class Layout:
     family: str
-    damaged: str  # A parameter that the engine rearranges.
+    damaged: str  # A parameter that the engine rearranges. Only vLLM lets a test damage one.
     variables: dict = field(default_factory=dict)
     recipe: dict | None = None
     options: tuple = ()
@@ -44,6 +44,7 @@ LAYOUTS = {
     "int4": Layout("dense", f"{MLP}_packed", QUANTIZED, int4(), needs_copy=False),
     "mxfp4": Layout("gpt-oss", EXPERTS, QUANTIZED, MXFP4),
     "mla": Layout("mla", "model.layers.1.self_attn.kv_b_proj.weight", needs_copy=False),
+    "mla_on_sglang": Layout("mla", "", needs_copy=False, engine="sglang"),
     "quantised_at_load": Layout("dense", MLP, QUANTIZED, options=("-q", "fp8_per_block")),
 }
 
@@ -59,8 +60,10 @@ def test_layout(folder, name):
 
     with kind(start, *kind.EXTENSION, *layout.options, **layout.variables) as server:
         client = Client(server.address, run.url, api_key=server.key)
-        seen, addresses = [answers(server)], server.probe("probe_addresses")
-        server.probe("probe_pretend_graphs")
+        seen = [answers(server)]
+        if layout.damaged:
+            addresses = server.probe("probe_addresses")
+            server.probe("probe_pretend_graphs")
         for publish in (run.step, run.step, run.go_back, run.step, run.step):
             done = server.while_generating(lambda: client.update(publish()), 60)  # noqa: B023
             assert (done.was_complete, done.info.from_anchor, done.info.repaired) == (False,) * 3
@@ -69,10 +72,11 @@ def test_layout(folder, name):
         assert [each == seen[0] for each in seen[1:]] == [False, False, True, False, False]
         assert ("keeping a host copy" in server.log(10**7)) == layout.needs_copy
 
-        server.probe("probe_flip", layout.damaged, 0)
-        done = client.update(done.info.version.sequence)
-        assert (done.info.repaired, done.was_complete) == (True, False)
-        assert (server.logprobs(), server.probe("probe_addresses")) == (seen[-1], addresses)
+        if layout.damaged:
+            server.probe("probe_flip", layout.damaged, 0)
+            done = client.update(done.info.version.sequence)
+            assert (done.info.repaired, done.was_complete) == (True, False)
+            assert (server.logprobs(), server.probe("probe_addresses")) == (seen[-1], addresses)
     wp.sync(run.url, folder / "synced")
     with kind(folder / "synced", *layout.options, **layout.variables) as server:
         assert answers(server) == seen[-1]

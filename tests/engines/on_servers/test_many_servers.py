@@ -100,8 +100,7 @@ def test_hybrid_models(folder, family):
         for publish in (run.step, run.step, run.go_back):
             done = Client(server.address, run.url).update(publish())
             assert (done.was_complete, done.info.from_anchor) == (False, False)
-            assert all(name.endswith("A_log") for name in done.proof.reloaded), done.proof
-            assert any("conv1d" in name for name in done.proof.proved)
+            assert sorted(done.proof.proved) == sorted(run.first)
             held = server.call("weight_checker", {"action": "compare", "baseline": fresh})
             assert held["match"] == (publish == run.go_back)
 
@@ -113,14 +112,8 @@ def test_rearranged_layers(folder, family):
         fresh = answers(server)
         if family == "dense":
             refuses_what_does_not_fit(server, model, folder, fresh)
-            follows(server, model, folder / "run", fresh, "relative", in_place=False)
-            return
-        # vLLM packs experts only at its start, so its own reload would leave them wrong.
-        sequence = Run(model, folder / "run").step()
-        for threads in (1, 2):
-            with pytest.raises(wp.UnsupportedFormat, match="restart it"):
-                Client(server.address, folder / "run", threads=threads).update(sequence)
-        assert (server.call("is_paused")["is_paused"], server.version()) == (True, "unproved")
+        # oneDNN hides the linear layers. vLLM packs experts at its start, but not when it reloads.
+        follows(server, model, folder / "run", fresh, "relative", hidden="_proj|lm_head")
 
 
 def test_frozen_experts(folder):
@@ -136,7 +129,7 @@ def test_frozen_experts(folder):
         Run(model, folder / "down", without="down_proj")
         for name in ("half", "down"):
             with pytest.raises(wp.SchemaMismatch, match="lacks"):
-                Client(server.address, folder / name).update(1)
+                Client(server.address, folder / name, frozen="*").update(1)
 
 
 def test_the_same_version_again(folder):
@@ -167,17 +160,15 @@ def test_a_start_from_no_checkpoint(folder):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "family", "how", "options"),
+    ("recipe", "family", "is_packed", "options"),
     [
-        ("fp8", "dense", "in_place", []),
-        ("fp8_ue8m0", "moe", "in_place", ["--tensor-parallel-size", 2]),
-        ("fp8_compressed", "dense", "in_place", []),
-        ("fp8", "dense", "packed", []),
-        ("int4", "dense", "reloaded", []),
-        ("int4_asymmetric", "tied", "reloaded", []),
+        ("fp8_ue8m0", "moe", False, ["--tensor-parallel-size", 2]),
+        ("fp8_compressed", "dense", False, []),
+        ("fp8", "dense", True, []),
+        ("int4_asymmetric", "tied", False, []),
     ],
 )
-def test_quantized(folder, recipe, family, how, options):
+def test_quantized(folder, recipe, family, is_packed, options):
     """A BF16 trainer, and a server that starts from its rollout checkpoint."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
     model = save_model(family, folder / "model", **sizes, moe_intermediate_size=256)
@@ -185,7 +176,7 @@ def test_quantized(folder, recipe, family, how, options):
     variables = {
         "SHIM_QUANTIZED": 1,
         "VLLM_CPU_INT4_W4A8": 0,
-        "SHIM_PACKED": how == "packed" or None,
+        "SHIM_PACKED": is_packed or None,
     }
     with Vllm(rollout, *Vllm.EXTENSION, *options, **variables) as server:
         fresh = answers(server)
@@ -203,29 +194,34 @@ def test_quantized(folder, recipe, family, how, options):
         for publish in (run.step, run.go_back, run.step, run.step):
             done = server.while_generating(lambda: client.update(publish()))  # noqa: B023
             assert (server.logprobs() == fresh) == (publish == run.go_back)
-            assert done.was_complete == (how != "in_place")
-            if how == "in_place":
-                # The loader widens the scales of compressed-tensors.
-                cast = [name for name in run.first if "proj" in name and recipe == "fp8_compressed"]
-                assert (done.info.from_anchor, len(done.proof.reloaded)) == (False, len(cast))
+            assert (done.was_complete, done.info.from_anchor) == (False, False)
+            assert done.proof.reloaded == (["lm_head.weight"] if is_packed else [])
         last = answers(server)
     wp.sync(run.url, folder / "synced")
     with Vllm(folder / "synced", *options, **variables) as server:
         assert answers(server) == last
 
 
-def test_layers_that_sglang_packs_are_refused(folder):
-    """FP8 by channel, whose parameters SGLang replaces with ones that have no loader."""
+def test_layers_that_sglang_packs(folder):
+    """FP8 by channel, whose parameters SGLang replaces. It has no kernel to run them on a CPU."""
+
+    def checksums(server):
+        return server.call("weights_checker", {"action": "checksum"})["per_engine_checksum"]
+
     by_token = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
     recipe = compressed("float-quantized", by_token, num_bits=8, type="float", strategy="channel")
     model = save_model("dense", folder / "model")
     rollout = save_quantized(model, recipe, folder / "rollout")
     with Sglang(rollout, SHIM_QUANTIZED=1) as server:
-        before = server.version()
-        run = Run(model, folder / "run", quantize=rollout)
-        with pytest.raises(wp.UnsupportedFormat, match="once it has packed it"):
-            Client(server.address, run.url, api_key=server.key).update(run.step())
-        assert server.version() == before
+        first = checksums(server)
+        run = Run(model, folder / "run", "relative", files=rollout, quantize=rollout)
+        for publish in (run.step, run.go_back, run.step):
+            done = Client(server.address, run.url, api_key=server.key).update(publish())
+            assert (done.was_complete, done.proof.reloaded, done.proof.unused) == (False, [], [])
+            assert ((last := checksums(server)) == first) == (publish == run.go_back)
+    wp.sync(run.url, folder / "synced")
+    with Sglang(folder / "synced", SHIM_QUANTIZED=1) as server:
+        assert checksums(server) == last
 
 
 def test_trl_with_a_quantized_server(folder):
