@@ -50,6 +50,8 @@ CHECKS = [
     ("stream/read/repairs.cc", "++count_ > kMaxRepairs", "*Sync*"),
     ("placed/weights.cc", "found[t] != crcs[t]", "Placed*"),
     ("placed/weights.cc", "!tiling.is_covered[t]", "Placed*"),
+    ("placed/weights.cc", "after[t] != crcs[t])", "Shadowed*"),
+    ("placed/shadows.cc", "found[*t] != known.remainders[p]", "Shadowed*"),
     ("placed/weights.cc", "!is_proved_[t] && is_shuffled", "Traced*"),
     ("placed/weights.cc", "after[t] == before[t]", "Traced*"),
     ("stream/read/reader.cc", "ticket.epoch != epoch_", "Placed*"),

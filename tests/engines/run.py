@@ -29,6 +29,7 @@ FAMILIES = {
         | {"num_key_value_heads": 4, "first_k_dense_replace": 2}
         | more,
         q_lora_rank=None,
+        moe_layer_freq=1,
         max_position_embeddings=8192,
         rope_parameters={
             "rope_type": "yarn",

@@ -27,7 +27,8 @@ ENGINE_FAULTS = {
     "vllm": {"bloom": "int4"},
     "sglang": {
         # Its loader for Llama renames the scales of block FP8, and then skips them.
-        **dict.fromkeys(["internlm3", "iquestcoder", "llama", "ministral3", "mistral", "phi3"], "fp8"),
+        **dict.fromkeys(["llama", "ministral3", "mistral", "phi3"], "fp8"),
+        **dict.fromkeys(["internlm3", "iquestcoder"], "fp8"),
         **dict.fromkeys(["gpt_bigcode", "olmo", "stablelm"], "fp8 channel int4"),
         "beam": "fp8 int4",
         "granitemoe_swa": "fp8",

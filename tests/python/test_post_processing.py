@@ -1,5 +1,6 @@
 """An engine works on its layers after loading. No proof may pass over what that leaves stale."""
 
+import argparse
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import weightpulse as wp
 from support.runs import Run
-from support.weights import bits
+from support.weights import bits, clone
 from weightpulse._devices.bits import as_integers
 from weightpulse._engines.model import TracedModel
 from weightpulse._tracing.blueprint import Blueprint
@@ -264,6 +265,107 @@ def test_a_python_number_that_would_go_stale_is_refused(tmp_path):
     run.weights["blocks.0.proj.gate"][0] = 1e30
     with pytest.raises(wp.UnsupportedFormat, match=r'"blocks.0.proj.bound", which is no tensor'):
         next(updates)
+
+
+def test_a_flag_that_would_go_stale_is_refused(tmp_path):
+    def look(layer):
+        layer.is_positive = bool(layer.gate[0, 0] > 0)
+
+    run = Run(tmp_path, SHAPES)
+    updates = follow(run, Engine(run.weights, look))
+    run.weights["blocks.0.proj.gate"].neg_()
+    with pytest.raises(wp.UnsupportedFormat, match=r'"blocks.0.proj.is_positive", which is no'):
+        next(updates)
+
+
+def test_a_result_that_is_all_zeros_is_written(tmp_path):
+    def double(layer):
+        layer.doubled = layer.gate * 2
+
+    run = Run(tmp_path, SHAPES)
+    engine = Engine(run.weights, double, double)
+    run.weights["blocks.1.proj.gate"].zero_()
+    run.publisher.publish(run.weights, 1)
+    PlacedSubscriber(run.url, engine).fetch().commit()
+    assert bits(engine.state()) == bits(Engine(run.weights, double, double).state())
+
+
+def test_layers_that_differ_by_a_flag_are_tried_each(tmp_path):
+    def maybe(layer):
+        if layer.is_packed:
+            layer.gate.mul_(2)
+
+    def fresh():
+        engine = Engine({}, shape=LARGE)
+        for module in (engine.module, engine.as_built.module):
+            module.blocks[0].proj.is_packed, module.blocks[1].proj.is_packed = False, True
+        engine.steps = maybe, maybe
+        engine.load_all(run.weights.items())
+        return engine
+
+    run = Run(tmp_path, shapes(LARGE))
+    engine = fresh()
+    assert not any(update.is_complete for update in follow(run, engine))
+    assert bits(engine.state()) == bits(fresh().state())
+
+
+class Plain(torch.nn.Module):
+    """A module with no engine, whose `load_weights` is `load`."""
+
+    def __init__(self, load):
+        super().__init__()
+        self.load, self.holder = load, argparse.Namespace(doubled=torch.zeros(LARGE).bfloat16())
+        self.a, self.b = (parameter(torch.zeros(LARGE).bfloat16()) for _ in range(2))
+        self.padded = torch.arange(200 * 128).view(200, 128).bfloat16()
+
+    def load_weights(self, weights):
+        self.load(self, weights)
+
+    def state(self):
+        tensors = {n: t for n, t in vars(self).items() if isinstance(t, torch.Tensor)}
+        return bits(self.state_dict() | tensors | vars(self.holder)), getattr(self, "first", None)
+
+
+def then(work):
+    def load(model, weights):
+        for name, tensor in weights:
+            getattr(model, name).copy_(tensor)
+            if name == "a":
+                work(model, tensor)
+
+    return load
+
+
+PLAIN_LOADERS = {
+    "strict": lambda m, weights: m.load_state_dict(dict(weights)),
+    "strict and computed": lambda m, weights: m.load_state_dict({n: t * 2 for n, t in weights}),
+    "device": then(lambda m, t: m.a.copy_(t.to(m.b.device) * 2)),
+    "constant": then(lambda m, t: m.a.copy_(t * m.padded[:192])),
+    "padded": then(lambda m, t: m.padded[:192].copy_(t)),
+    "padded and computed": then(lambda m, t: m.padded[:192].copy_(t * 2)),
+    "number": then(lambda m, t: setattr(m, "first", t.float().sum().item())),
+    "new tensor": then(lambda m, t: setattr(m, "turned", t.t().contiguous())),
+    "foreign holder": then(lambda m, t: setattr(m.holder, "doubled", t * 2)),
+}
+
+
+@pytest.mark.parametrize("has_start", [True, False])
+@pytest.mark.parametrize("case", PLAIN_LOADERS)
+def test_a_plain_module_ends_as_its_own_loader_would_leave_it(tmp_path, case, has_start):
+    def loaded():
+        model = Plain(PLAIN_LOADERS[case])
+        model.load_weights(clone(run.weights).items())
+        return model
+
+    run = Run(tmp_path, {"a": LARGE, "b": LARGE})
+    model = loaded() if has_start else Plain(PLAIN_LOADERS[case])
+    subscriber = PlacedSubscriber(run.url, model, started_from=run.first if has_start else None)
+    for complete in (False, False, True):
+        before = model.state()
+        update = subscriber.fetch(sequence=run.step(), complete=complete)
+        assert model.state() == before
+        update.commit()
+        assert model.state() == loaded().state()
 
 
 def test_weights_that_a_library_hides_cost_that_layer_alone(tmp_path):

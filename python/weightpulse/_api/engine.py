@@ -38,7 +38,7 @@ class Proof:
 
     Attributes:
         proved: The model's real bytes match the version's checksum.
-        reloaded: The tensor matched that checksum when it was handed to the model's own loader.
+        reloaded: The tensor matched that checksum when it was loaded, but cannot be read back.
         unused: The model does not take the tensor.
         frozen: The stream lacks the tensor, which keeps the values that the model started with.
     """

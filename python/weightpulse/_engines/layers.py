@@ -13,7 +13,7 @@ from weightpulse._devices.bits import as_integers
 from weightpulse._tensors.order import natural_key
 from weightpulse._tracing.blueprint import Blueprint
 from weightpulse._tracing.loading import Slot, Trace
-from weightpulse._tracing.parts import ATTRIBUTES, at, is_tensor
+from weightpulse._tracing.parts import ATTRIBUTES, at, is_tensor, numbers_in
 from weightpulse._tracing.state import storage_of
 
 Step = Callable[[], object]
@@ -26,6 +26,7 @@ _OF_DEFAULT_DTYPE = {
     torch.full,
     torch.tensor,
 }
+_TO_PYTHON = {"__bool__", "__float__", "__int__", "allclose", "equal", "item", "tolist"}
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
@@ -42,10 +43,13 @@ class AsAtStart(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype | None, is_paused: bool = False) -> None:
         super().__init__()
         self._dtype, self._is_paused = dtype, is_paused
+        self.has_read_values = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._is_paused and getattr(func, "__name__", "").startswith(_COLLECTIVES):
+        name = getattr(func, "__name__", "")
+        self.has_read_values |= name in _TO_PYTHON
+        if not self._is_paused and name.startswith(_COLLECTIVES):
             raise NeedsOtherRanks
         if self._dtype and func in _OF_DEFAULT_DTYPE and kwargs.get("dtype") is None:
             given = args[-1] if func in (torch.full, torch.tensor) and args else 0.0
@@ -66,6 +70,7 @@ class Layer:
         slots: Where the loader's results are.
         steps: The post-processing of each module that has one.
         results: Where post-processing has been seen to leave something that it computed.
+        first_numbers: The Python numbers that the first post-processing left.
     """
 
     blueprint: Blueprint
@@ -74,6 +79,7 @@ class Layer:
     slots: list[Slot] = field(default_factory=list)
     steps: dict[torch.nn.Module, Step] = field(default_factory=dict)
     results: set[Slot] = field(default_factory=set)
+    first_numbers: dict[Slot, float] = field(default_factory=dict)
 
     def parts(self) -> Iterator[tuple[Slot, Any]]:
         """All that post-processing may have made or changed."""
@@ -92,7 +98,7 @@ class Layer:
         ):
             yield memory
 
-    def process(self, memory: dict[int, torch.Tensor]) -> dict[Slot, torch.Tensor]:
+    def process(self, memory: dict[int, torch.Tensor], mode: AsAtStart) -> dict[Slot, torch.Tensor]:
         """Post-process the opened layer, and return the tensors that depend on its weights.
 
         A kernel's workspace is left out, since the engine writes to it while it serves. So is any
@@ -100,12 +106,15 @@ class Layer:
         """
         loaded = {storage_of(memory[storage]) for storage in self.loaded}
         others = {storage_of(whole): storage for storage, whole in memory.items()}
-        before = self._floats()
-        for step in self.steps.values():
-            step()
-        self.results.update(
-            slot for slot, each in self._floats().items() if each is not before.get(slot)
-        )
+        before = self._numbers()
+        with mode:
+            for step in self.steps.values():
+                step()
+        # The engine may change a flag or a count while it serves, so those count only if they vary.
+        for slot, number in self._numbers().items():
+            is_new_float = type(number) is float and number is not before.get(slot)
+            if is_new_float or repr(self.first_numbers.setdefault(slot, number)) != repr(number):
+                self.results.add(slot)
 
         def is_result(tensor: torch.Tensor) -> bool:
             if storage_of(tensor) in loaded:
@@ -120,18 +129,22 @@ class Layer:
             for slot, value in (own | dict(self.parts())).items()
             if is_tensor(value) and value.numel() and not value.is_meta
         }
-        self.results.update(slot for slot, t in found.items() if slot in own or is_result(t))
+        self.results.update(slot for slot, t in found.items() if slot in self.slots or is_result(t))
         return {slot: tensor.data for slot, tensor in found.items() if slot in self.results}
 
     def attributes(self) -> dict[Slot, dict[str, Any]]:
         return {slot: dict(each) for slot, each in self.parts() if slot[1][-1:] == (ATTRIBUTES,)}
 
     def numbers(self) -> dict[Slot, float]:
-        """The Python floats that post-processing has worked out, such as a KV cache's scale."""
-        return {slot: each for slot, each in self._floats().items() if slot in self.results}
+        """The Python numbers that post-processing has worked out, such as a KV cache's scale."""
+        return {slot: each for slot, each in self._numbers().items() if slot in self.results}
 
-    def _floats(self) -> dict[Slot, float]:
-        return {slot: value for slot, value in self.parts() if type(value) is float}
+    def _numbers(self) -> dict[Slot, float]:
+        return {
+            (module, path): number
+            for module in self.steps
+            for path, number in numbers_in(self.blueprint.parts.under(module, is_deep=True)).items()
+        }
 
 
 def layers_of(

@@ -1,4 +1,4 @@
-"""The serving model's side of a blueprint's layers: where each result lies, and writing it there."""
+"""Where the results of a blueprint's layers lie in the serving model, and writing them there."""
 
 import types
 from collections.abc import Iterable, Mapping
@@ -86,7 +86,7 @@ class LiveModel:
     def check_numbers(self, numbers: Mapping[Slot, float]) -> None:
         """Raise if a layer has worked out a Python number, which no write of bytes would change."""
         for slot, number in numbers.items():
-            if type(live := self.peek(slot)) is float and repr(live) != repr(number):
+            if repr(live := self.peek(slot)) != repr(number):
                 raise UnsupportedFormat(
                     f'the update would change "{self.name(slot)}", which is no tensor, from {live} '
                     f"to {number}; restart the model from a synced folder"

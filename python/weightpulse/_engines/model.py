@@ -20,7 +20,7 @@ from weightpulse._tensors.decoded import positions_and_values, torch_dtype_and_s
 from weightpulse._tensors.order import natural_key
 from weightpulse._tensors.placements import Placement, PlacementSpec
 from weightpulse._tracing.blueprint import Blueprint
-from weightpulse._tracing.loading import Trace, trace
+from weightpulse._tracing.loading import Slot, Trace, trace
 from weightpulse._tracing.parts import Backup, Parts
 from weightpulse._tracing.state import CapturedTensors
 
@@ -126,9 +126,9 @@ class TracedModel(PlacedModel):
         self.omitted: set[int] = set()
         self._was_updated = False
 
-    def blueprint(self) -> Blueprint:
-        """With no post-processing, the model as it is now will do."""
-        return Blueprint(self.module)
+    def blueprint(self) -> Blueprint | None:
+        """The model as the engine built it. A plain module has none, and is copied as it is now."""
+        return None
 
     def load_some(self, module: torch.nn.Module, tensors: NamedTensors) -> None:
         module.load_weights(tensors)  # type: ignore[operator]
@@ -158,7 +158,8 @@ class TracedModel(PlacedModel):
         """Run the hooks that end every update."""
 
     def place(self, tensors: Listed, started_from: Listed) -> Placements:
-        meta_tensors, blueprint = _meta_tensors_of(tensors), self.blueprint()
+        meta_tensors, recorded = _meta_tensors_of(tensors), self.blueprint()
+        self._is_plain, blueprint = recorded is None, recorded or Blueprint(self.module)
         self._live = LiveModel(self.module, blueprint)
         self._captured = CapturedTensors(self.module) if self.has_graphs else None
         steps = {
@@ -186,16 +187,24 @@ class TracedModel(PlacedModel):
             or self._writes_to_sealed(blueprint, fit.found)
             or any(map(self._survey.is_lost, self._layers))
         )
-        if not self._is_by_layer:
+        paused = [
+            each for each in self._layers if self._is_by_layer and self._survey.needs_a_pause(each)
+        ]
+        boxes = {
+            layer: [] if layer in paused else self._survey.boxes(layer)
+            for layer in self._layers
+            if self._is_by_layer
+        }
+        is_buildable = not self._is_plain or self._can_be_built(boxes, meta_tensors)
+        if not self._is_by_layer or not (is_buildable or all(boxes.values())):
+            self._is_by_layer = False
             fit.check(blueprint.module.modules())  # A reload may clear what a layer is not given.
             self.check_reload(fit, self._live.twins)
             placed.rearranged = [*used]
             return placed
-        for layer in self._layers:
-            placed.layers.append(layer.names)
-            if not self._survey.needs_a_pause(layer):
-                placed.boxes += map(self._describe, self._survey.boxes(layer))
-                continue
+        placed.boxes = [self._describe(box) for each in boxes.values() for box in each]
+        placed.layers = [layer.names for layer in self._layers if is_buildable]
+        for layer in paused:
             if self.has_graphs and self._survey.is_hidden(layer):
                 raise UnsupportedFormat(
                     f'the engine keeps tensor "{layer.names[0]}" in memory that cannot be written, '
@@ -210,8 +219,8 @@ class TracedModel(PlacedModel):
 
     def build(self, number: int, whole: _core.WholeTensors) -> Shadow:
         layer = self._layers[number]
-        with self._loaded(layer, whole) as memory:
-            results = layer.process(memory)
+        with layer.opened() as memory:
+            results = self._made(layer, memory, read_tensors(layer.names, whole), is_paused=False)
             self._live.check_numbers(layer.numbers())
         pairs = self._live.pair(results)
         self._live.watch(results)
@@ -232,14 +241,17 @@ class TracedModel(PlacedModel):
     def write(self, names: list[str], whole: _core.WholeTensors) -> None:
         """Write whole layers, while the model is not in use."""
         self._was_updated = True
-        if not self._is_by_layer:
+        if self._is_plain or not self._is_by_layer:
             self._reload(read_tensors(names, whole))
-        wanted = set(names) if self._is_by_layer else set()
+            return
+        wanted = set(names)
         for layer in (each for each in self._layers if each.names[0] in wanted):
             is_hidden = self._survey.is_hidden(layer)
-            with self._loaded(layer, whole, is_paused=True) as memory:
+            with layer.opened() as memory:
                 before = layer.attributes()
-                results = layer.process(memory)
+                results = self._made(
+                    layer, memory, read_tensors(layer.names, whole), is_paused=True
+                )
                 if is_hidden:
                     self._live.adopt(layer, before)
                 self._live.overwrite(results, layer.numbers())
@@ -250,6 +262,27 @@ class TracedModel(PlacedModel):
         with self._at_the_same_addresses():
             self.finish()
         super().refresh()
+
+    def _can_be_built(
+        self, boxes: dict[Layer, list[LiveBox]], meta_tensors: dict[str, torch.Tensor]
+    ) -> bool:
+        """Whether a plain module's loader takes one layer alone, and makes all of it."""
+        unplaced = [layer for layer, own in boxes.items() if not own]
+        if any(map(self._survey.is_partly_loaded, unplaced)):
+            return False
+        by_size = sorted(
+            unplaced or boxes, key=lambda x: sum(meta_tensors[n].nbytes for n in x.names)
+        )
+        try:
+            for layer in by_size[:1]:
+                with layer.opened(), AsAtStart(self.dtype):
+                    ones = (
+                        (n, torch.ones_like(meta_tensors[n], device="cpu")) for n in layer.names
+                    )
+                    self._load_into(layer.blueprint, ones)
+        except Exception:
+            return False
+        return True
 
     def _fit(
         self, blueprint: Blueprint, stream: dict[str, torch.Tensor], first: dict[str, torch.Tensor]
@@ -276,20 +309,19 @@ class TracedModel(PlacedModel):
             self._live.shared_with(self.target.module) if self.target else set(),
         )
 
-    @contextlib.contextmanager
-    def _loaded(
-        self, layer: Layer, whole: _core.WholeTensors, is_paused: bool = False
-    ) -> Iterator[dict[int, torch.Tensor]]:
-        """Load the layer's tensors into the blueprint."""
-        with layer.opened() as memory, AsAtStart(self.dtype, is_paused):
-            self._load_into(layer.blueprint, read_tensors(layer.names, whole))
-            yield memory
+    def _made(
+        self, layer: Layer, memory: dict[int, torch.Tensor], tensors: NamedTensors, is_paused: bool
+    ) -> dict[Slot, torch.Tensor]:
+        """Load and post-process an opened layer."""
+        with (mode := AsAtStart(self.dtype, is_paused)):
+            self._load_into(layer.blueprint, tensors)
+        return layer.process(memory, mode)
 
     def _load_into(self, blueprint: Blueprint, tensors: NamedTensors) -> None:
         self.load_some(blueprint.module, ((n.removeprefix(self.prefix), t) for n, t in tensors))
 
     def _reload(self, tensors: NamedTensors) -> None:
-        parts = Parts(self.module, ()).under(self.module, is_deep=True)
+        parts = Parts(self.module, ["torch.nn"]).under(self.module, is_deep=True)
         backup = Backup(part for _, part in parts)
         with self._at_the_same_addresses():
             try:

@@ -1,7 +1,10 @@
 """Decides for each layer whether it has placements, is built aside, or can only be loaded."""
 
 import contextlib
+import enum
 import math
+import re
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from weightpulse._engines.layers import AsAtStart, Layer, NeedsOtherRanks
 from weightpulse._engines.live import LiveModel
+from weightpulse._tensors.borrowed import has_memory
 from weightpulse._tensors.placements import Shape
 from weightpulse._tracing.blueprint import view_like
 from weightpulse._tracing.loading import Slot, Trace, view_key
@@ -18,6 +22,9 @@ from weightpulse._tracing.orders import Box, Order, find_orders
 from weightpulse._tracing.parts import at, is_tensor
 from weightpulse._tracing.state import storage_of
 
+_SETTINGS = (int, str, enum.Enum, torch.dtype, types.NoneType)
+# Attributes that only say which layer it is.
+_OF_ONE_LAYER = re.compile(r"prefix|name$|layer_(id|idx|index|num|number)$")
 Orders = dict[tuple[int, Any], tuple[int, Order]]
 
 
@@ -52,12 +59,23 @@ class Survey:
         self, live: LiveModel, found: Trace, shapes: dict[str, Shape], dtype: torch.dtype | None
     ) -> None:
         self._live, self._found, self._shapes, self._dtype = live, found, shapes, dtype
-        self._habits: dict[object, _Habit] = {}
+        self._habits: dict[object, tuple[_Habit, Layer]] = {}
 
     def is_lost(self, layer: Layer) -> bool:
         """Whether something other than the layer's own post-processing has changed its form."""
-        known = [slot for slot in layer.slots if slot not in self._found.assigned]
-        return not layer.steps and any(self._live.like(s, at(*s)) is None for s in known)
+        return not layer.steps and not all(
+            has_memory(self._live.peek(slot))
+            if slot in self._found.assigned
+            else self._live.like(slot, at(*slot)) is not None
+            for slot in layer.slots
+        )
+
+    def is_partly_loaded(self, layer: Layer) -> bool:
+        """Whether a large tensor has elements that no loader writes, which a blueprint lacks."""
+        return any(
+            each.is_meta and sum(self._found.written[storage_of(each)].values()) < each.nbytes
+            for each in self._inputs(layer)
+        )
 
     def is_hidden(self, layer: Layer) -> bool:
         """Whether post-processing hands the weights to a library, so that no tensor has them."""
@@ -147,26 +165,37 @@ class Survey:
             tuple((path, type(part)) for (_, path), part in layer.parts()),
             tuple((each.shape, each.dtype) for each in self._inputs(layer)),
             tuple(path for _, path in layer.slots),
+            tuple(
+                (name, value)
+                for attributes in layer.attributes().values()
+                for name, value in attributes.items()
+                if isinstance(value, _SETTINGS) and not _OF_ONE_LAYER.search(name)
+            ),
             tuple((path, t.shape, t.stride(), t.dtype) for (_, path), t in live.items()),
         )
         if kind not in self._habits:
-            self._habits[kind] = self._try_out(layer, live)
-        return self._habits[kind]
+            self._habits[kind] = self._try_out(layer, live), layer
+        habit, tried = self._habits[kind]
+        # A result that real weights leave all zeros must still be written.
+        twins = dict(zip(tried.steps, layer.steps, strict=True))
+        layer.results.update([(twins[m], path) for m, path in tried.results if m in twins])
+        return habit
 
     def _try_out(self, layer: Layer, live: dict[Slot, torch.Tensor]) -> _Habit:
         if self._does_nothing(layer, live):
             return _Habit(does_nothing=True)
         inputs, modules = self._inputs(layer), list(layer.steps)
         dtypes = [each.dtype for each in inputs]
-        numbers: list[str] = []
+
+        numbers: dict[Slot, float] = {}
+        mode = AsAtStart(self._dtype)
 
         def process(fill: Callable[[int, torch.Tensor], object]) -> dict[Any, torch.Tensor]:
             with layer.opened() as memory:
                 for number, storage in enumerate(layer.loaded):
                     fill(number, memory[storage].view(dtypes[number]))
-                with AsAtStart(self._dtype):
-                    results = layer.process(memory)
-                numbers.append(repr(list(layer.numbers().values())))
+                results = layer.process(memory, mode)
+                numbers.update(layer.numbers())
             for slot, result in results.items():
                 twin = self._live.like(slot, result)
                 if twin is None or twin.stride() != result.stride():
@@ -174,6 +203,7 @@ class Survey:
             return {(modules.index(module), path): t for (module, path), t in results.items()}
 
         # Wide integers may be indices, and a kernel must not get wrong ones.
+        is_code = [each.dim() > 1 or each.is_floating_point() for each in inputs]
         can_be_marked = all(
             each.is_contiguous()
             and each.nbytes == each.untyped_storage().nbytes()
@@ -181,8 +211,9 @@ class Survey:
             for each in inputs
         )
         try:
-            if not can_be_marked:
-                process(lambda _, flat: flat.view(torch.uint8).zero_())
+            process(lambda number, flat: flat.view(torch.uint8).fill_(0x21 * is_code[number]))
+            # Steps that look at values may take another branch for real weights.
+            if not can_be_marked or mode.has_read_values:
                 return _Habit()
             orders = find_orders(process, [each.shape for each in inputs])
         except NeedsOtherRanks:
@@ -190,7 +221,7 @@ class Survey:
         except Exception:
             # Post-processing may refuse made-up weights. With real ones, any error is reported.
             return _Habit()
-        return _Habit(orders=orders if len(set(numbers)) == 1 else None)
+        return _Habit(orders=None if numbers else orders)
 
     def _does_nothing(self, layer: Layer, live: dict[Slot, torch.Tensor]) -> bool:
         """Try the steps with no memory, which spares most layers of most models a real trial."""

@@ -86,7 +86,7 @@ class Agent(TargetModel):
         """Raise unless the engine may be updated now. Every rank must come to the same verdict."""
 
     def adapter(self, name: str) -> tuple[PlacedModel, Path]:
-        """The LoRA adapter that the engine serves under `name`, and the folder that it came from."""
+        """The LoRA adapter that the engine serves under `name`, and the folder it came from."""
         raise InvalidArgument("only vLLM takes an adapter; publish the merged model instead")
 
     def facts(self) -> Reply:

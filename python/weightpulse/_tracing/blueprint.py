@@ -36,14 +36,15 @@ class _Memory:
     """One storage of the blueprint."""
 
     device: torch.device
-    at_rest: torch.Tensor  # Bytes, which are on the meta device if they are many.
+    # Bytes: on the meta device if they are many, or else on the host, where no sleep discards them.
+    at_rest: torch.Tensor
     filler: torch.Tensor | None  # The element that many bytes were all set to, unless it is 0.
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "_Memory":
         whole = bytes_of(tensor.untyped_storage())
         if not tensor.is_meta and len(whole) <= _LARGE:
-            return _Memory(tensor.device, whole.clone(), None)
+            return _Memory(tensor.device, whole.to("cpu", copy=True), None)
         at_rest = torch.empty_like(whole, device="meta")
         if tensor.is_meta:
             return _Memory(torch.get_default_device(), at_rest, None)
@@ -54,7 +55,7 @@ class _Memory:
 
     def renewed(self) -> torch.Tensor:
         if not self.at_rest.is_meta:
-            return self.at_rest.clone()
+            return self.at_rest.to(self.device, copy=True)
         whole = torch.zeros_like(self.at_rest, device=self.device)
         if self.filler is not None:
             whole[: len(whole) - len(whole) % self.filler.nbytes].view(self.filler.dtype).fill_(
@@ -67,7 +68,7 @@ class Blueprint:
     """`module` is the second instance. See `Parts` for `packages`."""
 
     def __init__(self, live: torch.nn.Module, packages: Iterable[str] = ()) -> None:
-        self.packages = (*packages,) or (type(live).__module__.partition(".")[0],)
+        self.packages = tuple(packages)
         self._memories: dict[int, _Memory] = {}
         self._views: dict[int, list[torch.Tensor]] = {}
         copied: dict[int, _Memory] = {}

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from weightpulse._tensors.placements import Shape
 from weightpulse._tracing.blueprint import Blueprint
-from weightpulse._tracing.parts import Backup, Path
+from weightpulse._tracing.parts import Backup, Path, numbers_in
 from weightpulse._tracing.solver import boxes_of
 from weightpulse._tracing.state import storage_of
 
@@ -31,7 +31,7 @@ class Trace:
     boxes: dict[str, dict[object, tuple[Shape, torch.Tensor]]] = field(default_factory=dict)
     computed: set[str] = field(default_factory=set)
     casts: dict[str, tuple[torch.dtype, torch.dtype]] = field(default_factory=dict)  # From, to.
-    kept: set[str] = field(default_factory=set)  # Put where the blueprint does not reach.
+    kept: set[str] = field(default_factory=set)  # Their loader needs more than a blueprint.
     failed: dict[str, Exception] = field(default_factory=dict)
     # For each storage of the model: the size of each written view, and the names that write to it.
     written: dict[int, dict[object, int]] = field(default_factory=dict)
@@ -64,6 +64,8 @@ class _Tracer(TorchDispatchMode):
         self.real: set[str] = set()
         self._live = blueprint.storages
         self._made: set[int] = set()
+        # For each storage of the blueprint that has no elements, the names that are computed with it.
+        self.mixed: dict[int, set[str]] = collections.defaultdict(set)
         # For each storage, what it is a contiguous copy of: a checkpoint's tensor, by name, or a
         # view.
         self._origins: dict[int, tuple[Shape, str | torch.Tensor]] = {
@@ -108,6 +110,8 @@ class _Tracer(TorchDispatchMode):
         names.update(n for each in read for n in self.trace.writers.get(storage_of(each), ()))
         live = [each for each in written if storage_of(each) in self._live]
         self.read.update(storage_of(each) for each in read)
+        for each in (each for each in read if each.is_meta and storage_of(each) in self._live):
+            self.mixed[storage_of(each)] |= names | self.real
         for each in live:
             self.trace.written.setdefault(storage_of(each), {})[view_key(each)] = each.nbytes
             self.trace.writers.setdefault(storage_of(each), set()).update(names, self.real)
@@ -183,6 +187,12 @@ def trace(blueprint: Blueprint, load: Load, meta_tensors: Mapping[str, torch.Ten
     built = tensors_by_slot()
     backup = Backup(part for _, part in blueprint.parts.under(module, is_deep=True))
 
+    numbers = numbers_in(blueprint.parts.under(module, is_deep=True))
+
+    def changed_numbers() -> set[Path]:
+        now = numbers_in(blueprint.parts.under(module, is_deep=True))
+        return {path for path, number in now.items() if number is not numbers.get(path)}
+
     def note_assigned_and_restore() -> None:
         for slot, tensor in tensors_by_slot().items():
             names = tracer.sources.get(storage_of(tensor), set()) | tracer.real
@@ -217,14 +227,17 @@ def trace(blueprint: Blueprint, load: Load, meta_tensors: Mapping[str, torch.Ten
         remaining = remaining[len(consumed) :]
         doubtful += [name for name in remaining if _without_numbers(name) in kinds]
         remaining = [name for name in remaining if _without_numbers(name) not in kinds]
+    usual = changed_numbers()
     note_assigned_and_restore()
     # A loader that reads elements shows where it writes only when it is given some.
     for name in doubtful:
         tracer.real = {name}
-        error = run_loader([name])[1]
+        error, changed = run_loader([name])[1], changed_numbers()
         note_assigned_and_restore()
         if error:
             found.failed[name] = error
+        elif changed - usual:
+            found.kept.add(name)
         elif any(name in each for each in (*found.writers.values(), *found.assigned.values())):
             found.computed.add(name)
         else:
@@ -245,6 +258,9 @@ def trace(blueprint: Blueprint, load: Load, meta_tensors: Mapping[str, torch.Ten
     # Whatever the loader works out from the model's memory must be worked out again.
     for storage in tracer.read:
         found.computed |= found.writers.get(storage, set())
+    # A blueprint lacks the values of a large tensor that nothing loads.
+    if constants := [s for s in tracer.mixed if not found.writers.get(s)]:
+        found.kept |= set().union(*(tracer.mixed[each] for each in constants)) or found.computed
     # The loader computes with some tensors only to drop the result, as for another rank's experts.
     found.computed &= set().union(*found.writers.values(), *found.assigned.values())
     return found

@@ -46,7 +46,7 @@ class Order:
     digits: tuple[tuple[int, int], ...]
 
     def follow(self, box: Box) -> list[Box] | None:
-        """Return where a box in the input's memory lies afterwards, unless that is in no few boxes."""
+        """Return where a box in the input's memory lies afterwards, or None if it is scattered."""
         places = [math.prod(base for base, _ in self.digits[:k]) for k in range(len(self.digits))]
         first = [box.start // p % base for p, (base, _) in zip(places, self.digits, strict=True)]
         last = list(first)

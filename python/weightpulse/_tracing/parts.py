@@ -52,6 +52,17 @@ def at(value: Any, path: Path) -> Any:
     return value
 
 
+def numbers_in(parts: Iterable[tuple[Path, Any]]) -> dict[Path, float]:
+    """The attributes of `parts` that are Python numbers or flags."""
+    return {
+        (*path, name): value
+        for path, part in parts
+        if path[-1:] == (ATTRIBUTES,)
+        for name, value in part.items()
+        if type(value) in (bool, int, float)
+    }
+
+
 def spelt(path: Path) -> str:
     return ".".join(
         str(key) for key in path if key not in (".", "_parameters", "_buffers", "_modules")
@@ -62,11 +73,13 @@ class Parts:
     """Finds the parts of the modules in one tree.
 
     Instances of classes from `packages` are parts. All other objects, such as configs and process
-    groups, are shared by every copy of the tree.
+    groups, are shared by every copy of the tree. With no `packages`, the parts are those of the
+    root's package, and any object that holds a tensor.
     """
 
     def __init__(self, root: torch.nn.Module, packages: Iterable[str]) -> None:
-        self._packages = (*packages, "types")
+        self._takes_holders = not (packages := tuple(packages))
+        self._packages = (*(packages or [type(root).__module__.partition(".")[0]]), "types")
         self._tree = set(map(id, root.modules()))
 
     def under(self, module: torch.nn.Module, is_deep: bool = False) -> Iterator[tuple[Path, Any]]:
@@ -138,9 +151,12 @@ class Parts:
     def _is_own(self, value: object) -> bool:
         kind = type(value)
         return _is_module(value) or (
-            kind.__module__.startswith(self._packages)
-            and kind.__dictoffset__ != 0
-            and not issubclass(kind, (type, enum.Enum))
+            kind.__dictoffset__ != 0
+            and not issubclass(kind, (type, enum.Enum, types.ModuleType))
+            and (
+                kind.__module__.startswith(self._packages)
+                or (self._takes_holders and any(map(is_tensor, vars(value).values())))
+            )
             and not hasattr(kind, "__del__")
         )
 

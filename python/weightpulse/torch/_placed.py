@@ -56,13 +56,13 @@ class PlacedSubscriber:
 
     Args:
         model: Placements, which are taken as they are. Or a module with a `load_weights` method
-            that takes names and tensors. That method is traced, and each placement that the trace
-            finds is used once it has been proved.
+            that takes names and tensors. That method is traced on a copy of the module. Where it
+            does more than move elements, the copy builds each layer aside.
         unused: With placements, the stream's tensors that no rank holds.
         started_from: The checkpoint that the model was loaded from, which spares an anchor.
         frozen: Names or globs of the tensors of `started_from` that the stream may lack.
-        host_copy: As for EngineSubscriber. The relative codec needs a host copy only if a rank
-            holds a part of a tensor.
+        host_copy: As for EngineSubscriber. By default the subscriber makes a temporary one if
+            it needs one.
         name: As for Subscriber. The first rank reports for all.
     """
 

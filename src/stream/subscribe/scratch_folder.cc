@@ -1,7 +1,12 @@
 #include "stream/subscribe/scratch_folder.h"
 
+#include <fcntl.h>
+#include <spawn.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
+
+#include <csignal>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -45,16 +50,45 @@ fs::path ScratchFolder::find_room(uint64_t room) {
 }
 
 ScratchFolder::ScratchFolder(const fs::path& parent, const std::string& name)
-    : path_(parent / (prefix() + name)) {
+    : path_(parent / (prefix() + name)), owner_(::getpid()) {
   // Until the lease is held, another process may take the folder for abandoned.
   for (int tries = 0; tries < 100 && !(lease_ && is_our_folder(path_)); ++tries) {
     ::mkdir(path_.c_str(), S_IRWXU);
     lease_ = is_our_folder(path_) ? PathLock::share(path_) : nullptr;
   }
   if (!lease_) throw IoError(concat("cannot make the folder ", path_));
+  start_watcher();
+}
+
+/// Engines end their workers by signals. Without a watcher, the folder would outlive them.
+void ScratchFolder::start_watcher() {
+  std::array<int, 2> ends = {};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) return;
+  posix_spawn_file_actions_t actions;
+  ::posix_spawn_file_actions_init(&actions);
+  ::posix_spawn_file_actions_adddup2(&actions, ends[0], STDIN_FILENO);
+  for (const int output : {STDOUT_FILENO, STDERR_FILENO})
+    ::posix_spawn_file_actions_addopen(&actions, output, "/dev/null", O_WRONLY, 0);
+  posix_spawnattr_t attributes;
+  ::posix_spawnattr_init(&attributes);
+  ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+  std::array<std::string, 4> words = {"sh", "-c", R"(read -r line; exec rm -rf -- "$0")", path_};
+  std::array<char*, 5> arguments = {words[0].data(), words[1].data(), words[2].data(),
+                                    words[3].data(), nullptr};
+  if (::posix_spawn(&watcher_, "/bin/sh", &actions, &attributes, arguments.data(), environ) != 0)
+    watcher_ = 0;
+  ::posix_spawnattr_destroy(&attributes);
+  ::posix_spawn_file_actions_destroy(&actions);
+  ::close(ends[0]);
+  to_watcher_ = ends[1];
 }
 
 ScratchFolder::~ScratchFolder() {
+  if (watcher_ != 0 && owner_ == ::getpid()) {
+    ::kill(watcher_, SIGKILL);
+    ::waitpid(watcher_, nullptr, 0);
+  }
+  if (to_watcher_ >= 0) ::close(to_watcher_);
   lease_.reset();
   remove_unless_held(path_);
 }

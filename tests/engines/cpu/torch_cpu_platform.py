@@ -187,6 +187,12 @@ def arrange(weight):
 
 
 @op
+def causal_conv1d_weight_pack(weight):
+    """vLLM calls this only on CPUs with AVX-512 BF16."""
+    return weight.t().contiguous().view(weight.shape)
+
+
+@op
 def prepack_moe_weight(weight, output, isa):
     output.copy_(arrange(weight))
 

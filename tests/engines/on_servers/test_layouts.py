@@ -4,6 +4,8 @@ The engine's conversions are its own, except where they are native code, which a
 bring: tests/engines/cpu then has a packing of the same kind.
 """
 
+import os
+import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -12,6 +14,7 @@ import safetensors.torch
 import weightpulse as wp
 from engines.checks import ENGINES, answers
 from engines.run import Run, save_model, save_quantized
+from support.programs import wait_for
 from support.recipes import fp8, int4
 from weightpulse.vllm import Client
 
@@ -70,13 +73,15 @@ def test_layout(folder, name):
             assert sorted(done.proof.proved) == names
             seen.append(server.logprobs())
         assert [each == seen[0] for each in seen[1:]] == [False, False, True, False, False]
-        assert ("keeping a host copy" in server.log(10**7)) == layout.needs_copy
+        copies = set(re.findall('keeping a host copy in "(.*)"', server.log(10**7)))
+        assert list(map(os.path.exists, copies)) == [True] * layout.needs_copy
 
         if layout.damaged:
             server.probe("probe_flip", layout.damaged, 0)
             done = client.update(done.info.version.sequence)
             assert (done.info.repaired, done.was_complete) == (True, False)
             assert (server.logprobs(), server.probe("probe_addresses")) == (seen[-1], addresses)
+    wait_for(lambda: not any(map(os.path.exists, copies)))
     wp.sync(run.url, folder / "synced")
     with kind(folder / "synced", *layout.options, **layout.variables) as server:
         assert answers(server) == seen[-1]

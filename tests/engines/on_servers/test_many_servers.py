@@ -113,7 +113,8 @@ def test_rearranged_layers(folder, family):
         if family == "dense":
             refuses_what_does_not_fit(server, model, folder, fresh)
         # oneDNN hides the linear layers. vLLM packs experts at its start, but not when it reloads.
-        follows(server, model, folder / "run", fresh, "relative", hidden="_proj|lm_head")
+        linear = r"(attn|mlp)\.\w+\.weight|lm_head"
+        follows(server, model, folder / "run", fresh, "relative", hidden=linear)
 
 
 def test_frozen_experts(folder):
