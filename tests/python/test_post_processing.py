@@ -23,6 +23,7 @@ def shapes(shape):
 
 
 SHAPES = shapes(SHAPE)
+LIBRARY = []
 
 
 def parameter(tensor):
@@ -368,22 +369,25 @@ def test_a_plain_module_ends_as_its_own_loader_would_leave_it(tmp_path, case, ha
         assert model.state() == loaded().state()
 
 
-def test_weights_that_a_library_hides_cost_that_layer_alone(tmp_path):
-    library = []
-
+@pytest.mark.parametrize("keeps_them_too", [False, True])
+def test_weights_that_a_library_hides_cost_that_layer_alone(tmp_path, keeps_them_too):
     def hand_over(layer):
-        handle = len(library)
-        library.append(torch.cat([layer.weight, layer.gate]))
-        layer.handle, layer.weight, layer.gate = handle, None, parameter(torch.empty(0))
+        if layer.weight.is_meta:
+            return
+        handle = len(LIBRARY)
+        LIBRARY.append(torch.cat([layer.weight, layer.gate]))
+        layer.handle, layer.run = handle, lambda x: x @ LIBRARY[handle]
+        if not keeps_them_too:
+            layer.weight, layer.gate = None, parameter(torch.empty(0))
 
-    run = Run(tmp_path, SHAPES)
-    engine = Engine(run.weights, hand_over)
+    run = Run(tmp_path, shapes(LARGE))
+    engine = Engine(run.weights, hand_over, shape=LARGE)
     subscriber = PlacedSubscriber(run.url, engine, started_from=run.first)
     for _ in range(2):
         update = subscriber.fetch(sequence=run.step())
         update.commit()
         wanted = torch.cat([run.weights[f"blocks.0.proj.{part}"] for part in ("weight", "gate")])
-        assert bits({"w": library[engine.layers[0].handle]}) == bits({"w": wanted})
+        assert bits({"w": LIBRARY[engine.layers[0].handle]}) == bits({"w": wanted})
     assert not update.is_complete
     assert subscriber.prove().reloaded == ["blocks.0.proj.gate", "blocks.0.proj.weight"]
 

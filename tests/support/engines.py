@@ -162,3 +162,7 @@ class Sglang(Server):
 
     def clear_cache(self):
         self.call("flush_cache?timeout=30", {})
+
+    def checksums(self):
+        """SGLang's own, of its model and its draft models."""
+        return self.call("weights_checker", {"action": "checksum"})["per_engine_checksum"]

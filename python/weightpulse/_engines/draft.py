@@ -1,6 +1,6 @@
-"""A model with a draft model for speculative decoding, which one stream updates together."""
+"""A model with draft models for speculative decoding, which one stream updates together."""
 
-import dataclasses
+from collections.abc import Sequence
 
 from weightpulse import _core
 from weightpulse._engines.model import Listed, Placements, Shadow, TracedModel
@@ -10,61 +10,53 @@ DRAFT_PREFIX = "draft/"
 
 
 class TargetModel(TracedModel):
-    """`draft.prefix` is DRAFT_PREFIX, or is empty if the draft loads the target's checkpoint."""
+    """A draft's `prefix` is DRAFT_PREFIX, or is empty if it loads the target's checkpoint."""
 
-    draft: TracedModel | None = None
-    _with_draft: TracedModel | None = None
-    _own_layers = 0
+    drafts: Sequence[TracedModel] = ()
+    _streamed: Sequence[TracedModel] = ()  # The drafts that the stream has tensors for.
 
     def place(self, tensors: Listed, started_from: Listed) -> Placements:
-        self._with_draft = None
-        own = super().place(_not_of_a_draft(tensors), _not_of_a_draft(started_from))
-        own.unused += [each["name"] for each in tensors if each["name"].startswith(DRAFT_PREFIX)]
-        if not (draft := self.draft):
-            return own
-        draft.target = self
-        theirs = draft.place(
-            *(
-                [each for each in listed if each["name"].startswith(draft.prefix)]
-                if draft.prefix
-                else _not_of_a_draft(listed)
-                for listed in (tensors, started_from)
-            )
-        )
-        if not theirs.layers:
-            return own
-        self._with_draft, self._own_layers = draft, len(own.layers)
-        # A tensor that either model builds aside is built aside by both.
-        unplaced = _unplaced(own) | _unplaced(theirs)
-        return dataclasses.replace(
-            own,
-            boxes=[box for box in own.boxes + theirs.boxes if box.name not in unplaced],
-            unused=[*set(own.unused).difference(*theirs.layers)],
-            transformed=own.transformed + theirs.transformed,
-            layers=own.layers + theirs.layers,
-        )
+        self._streamed = ()
+        placed = super().place(_under("", tensors), _under("", started_from))
+        placed.unused += [each["name"] for each in _under(DRAFT_PREFIX, tensors)]
+        self._own_layers, unplaced = len(placed.layers), _unplaced(placed)
+        self._draft_layers: list[tuple[TracedModel, int]] = []
+        for draft in self.drafts:
+            draft.target = self
+            theirs = draft.place(_under(draft.prefix, tensors), _under(draft.prefix, started_from))
+            self._streamed = [*self._streamed, draft] if theirs.layers else self._streamed
+            self._draft_layers += [(draft, number) for number in range(len(theirs.layers))]
+            unplaced |= _unplaced(theirs)
+            placed.boxes += theirs.boxes
+            placed.transformed += theirs.transformed
+            placed.layers += theirs.layers
+        # A tensor that any of the models builds aside is built aside by all.
+        placed.boxes = [box for box in placed.boxes if box.name not in unplaced]
+        placed.unused = [*set(placed.unused).difference(*placed.layers)]
+        return placed
 
     def has_moved(self) -> bool:
-        return super().has_moved() or bool(self._with_draft and self._with_draft.has_moved())
+        return super().has_moved() or any(draft.has_moved() for draft in self._streamed)
 
     def build(self, number: int, whole: _core.WholeTensors) -> Shadow:
-        if self._with_draft and number >= self._own_layers:
-            return self._with_draft.build(number - self._own_layers, whole)
-        return super().build(number, whole)
+        if number < self._own_layers:
+            return super().build(number, whole)
+        draft, number = self._draft_layers[number - self._own_layers]
+        return draft.build(number, whole)
 
     def write(self, names: list[str], whole: _core.WholeTensors) -> None:
-        if self._with_draft:
-            self._with_draft.write(names, whole)
+        for draft in self._streamed:
+            draft.write(names, whole)
         super().write([name for name in names if not name.startswith(DRAFT_PREFIX)], whole)
 
     def refresh(self) -> None:
-        if self._with_draft:
-            self._with_draft.refresh()
+        for draft in self._streamed:
+            draft.refresh()
         super().refresh()
 
 
-def _not_of_a_draft(tensors: Listed) -> Listed:
-    return [each for each in tensors if not each["name"].startswith(DRAFT_PREFIX)]
+def _under(prefix: str, tensors: Listed) -> Listed:
+    return [each for each in tensors if each["name"].startswith(DRAFT_PREFIX) == bool(prefix)]
 
 
 def _unplaced(placements: Placements) -> set[str]:

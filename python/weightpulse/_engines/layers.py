@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from weightpulse._devices.bits import as_integers
+from weightpulse._tensors.borrowed import has_memory
 from weightpulse._tensors.order import natural_key
 from weightpulse._tracing.blueprint import Blueprint
 from weightpulse._tracing.loading import Slot, Trace
@@ -44,6 +46,7 @@ class AsAtStart(TorchFunctionMode):
         super().__init__()
         self._dtype, self._is_paused = dtype, is_paused
         self.has_read_values = False
+        self.made: list[weakref.ref[torch.UntypedStorage]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -58,6 +61,8 @@ class AsAtStart(TorchFunctionMode):
         result = func(*args, **kwargs)
         if func in _UNFILLED and not result.requires_grad:
             as_integers(result).zero_()
+        if has_memory(result):
+            self.made.append(weakref.ref(result.untyped_storage()))
         return result
 
 

@@ -30,11 +30,20 @@ class LiveModel:
     def peek(self, slot: Slot) -> Any:
         return at(self.twins.get(slot[0]), slot[1])
 
-    def like(self, slot: Slot, built: torch.Tensor) -> torch.Tensor | None:
+    def like(self, slot: Slot, built: torch.Tensor | None) -> torch.Tensor | None:
         """The live tensor in that slot, if it has the shape and the dtype of `built`."""
         live = self.peek(slot)
-        is_like = has_memory(live) and (live.shape, live.dtype) == (built.shape, built.dtype)
-        return live.data if is_like else None
+        if built is None or not has_memory(live):
+            return None
+        return live.data if (live.shape, live.dtype) == (built.shape, built.dtype) else None
+
+    def kinds(self, layer: Layer) -> set[tuple[Slot, type]]:
+        """The types of the parts of the layer's post-processed modules."""
+        return {
+            ((module, path), type(part))
+            for module in layer.steps
+            for path, part in self._parts.under(self.twins.get(module, module), is_deep=True)
+        }
 
     def tensors(self, layer: Layer) -> dict[Slot, torch.Tensor]:
         """The live tensors of the layer's post-processed modules."""
@@ -53,7 +62,7 @@ class LiveModel:
             storage_of(built)
             for module, twin in self.twins.items()
             for name, built in module.named_parameters(recurse=False)
-            if has_memory(live := getattr(twin, name, None)) and storage_of(live) in theirs
+            if has_memory(live := getattr(twin, name, built)) and storage_of(live) in theirs
         }
 
     def watch(self, slots: Iterable[Slot]) -> None:
@@ -119,4 +128,4 @@ def _plain(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """`tensor` with its axes in the order that `like` has in memory, and with none repeated."""
     once = tuple(slice(None if step else 1) for step in like.stride())
     axes = sorted(range(like.dim()), key=like.stride, reverse=True)
-    return torch.atleast_1d(as_integers(tensor)[once].permute(axes))
+    return as_integers(tensor)[once].permute(axes)[None]

@@ -198,14 +198,19 @@ class TracedModel(PlacedModel):
         is_buildable = not self._is_plain or self._can_be_built(boxes, meta_tensors)
         if not self._is_by_layer or not (is_buildable or all(boxes.values())):
             self._is_by_layer = False
+            if self.target:
+                raise UnsupportedFormat(
+                    "the draft model cannot be updated by layer; publish without its tensors"
+                )
             fit.check(blueprint.module.modules())  # A reload may clear what a layer is not given.
             self.check_reload(fit, self._live.twins)
             placed.rearranged = [*used]
             return placed
+        self._hidden = set(filter(self._survey.is_hidden, paused))
         placed.boxes = [self._describe(box) for each in boxes.values() for box in each]
         placed.layers = [layer.names for layer in self._layers if is_buildable]
         for layer in paused:
-            if self.has_graphs and self._survey.is_hidden(layer):
+            if self.has_graphs and layer in self._hidden:
                 raise UnsupportedFormat(
                     f'the engine keeps tensor "{layer.names[0]}" in memory that cannot be written, '
                     "and that captured graphs read; start the engine without them"
@@ -246,13 +251,12 @@ class TracedModel(PlacedModel):
             return
         wanted = set(names)
         for layer in (each for each in self._layers if each.names[0] in wanted):
-            is_hidden = self._survey.is_hidden(layer)
             with layer.opened() as memory:
                 before = layer.attributes()
                 results = self._made(
                     layer, memory, read_tensors(layer.names, whole), is_paused=True
                 )
-                if is_hidden:
+                if layer in self._hidden:
                     self._live.adopt(layer, before)
                 self._live.overwrite(results, layer.numbers())
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import gc
 import math
 import re
 import types
@@ -20,7 +21,7 @@ from weightpulse._tracing.blueprint import view_like
 from weightpulse._tracing.loading import Slot, Trace, view_key
 from weightpulse._tracing.orders import Box, Order, find_orders
 from weightpulse._tracing.parts import at, is_tensor
-from weightpulse._tracing.state import storage_of
+from weightpulse._tracing.state import storage_of, storages_of
 
 _SETTINGS = (int, str, enum.Enum, torch.dtype, types.NoneType)
 # Attributes that only say which layer it is.
@@ -44,7 +45,12 @@ class _Habit:
 
     does_nothing: bool = False
     needs_other_ranks: bool = False
+    hides_a_copy: bool = False
     orders: Orders | None = None
+
+
+class _HidesACopy(Exception):
+    pass
 
 
 class _NoWork(TorchDispatchMode):
@@ -78,9 +84,36 @@ class Survey:
         )
 
     def is_hidden(self, layer: Layer) -> bool:
-        """Whether post-processing hands the weights to a library, so that no tensor has them."""
+        """Whether post-processing hands the weights to a library, whose copy cannot be reached."""
+        if not layer.steps:
+            return False
         held = max((each.nbytes for each in self._live.tensors(layer).values()), default=0)
-        return bool(layer.steps) and 16 * held < max(each.nbytes for each in self._inputs(layer))
+        return held < self._least_copy(layer) or self._habit(layer).hides_a_copy
+
+    def _least_copy(self, layer: Layer) -> float:
+        """No packing makes a layer's largest tensor smaller than this many bytes."""
+        return max((each.nbytes for each in self._inputs(layer)), default=0) / 16
+
+    def _has_hidden_a_copy(
+        self, layer: Layer, mode: AsAtStart, known: set[int], least: float
+    ) -> bool:
+        """Whether the opened layer has a handle of native memory, or a tensor out of our reach."""
+        parts = [part for _, part in layer.parts()]
+        if any(
+            id(part) not in known
+            and (hasattr(type(part), "__del__") or isinstance(part, torch.ScriptObject))
+            for part in parts
+        ):
+            return True
+        reached = known | storages_of(filter(has_memory, parts))
+
+        def has_strays() -> bool:
+            made = (each for reference in mode.made if (each := reference()) is not None)
+            return any(s._cdata not in reached and s.nbytes() >= max(least, 1024) for s in made)
+
+        if has_strays():
+            gc.collect()
+        return has_strays()
 
     def needs_a_pause(self, layer: Layer) -> bool:
         """Whether the layer can only be loaded on the engine's thread."""
@@ -188,13 +221,18 @@ class Survey:
         dtypes = [each.dtype for each in inputs]
 
         numbers: dict[Slot, float] = {}
-        mode = AsAtStart(self._dtype)
+        mode, least = AsAtStart(self._dtype), self._least_copy(layer)
 
         def process(fill: Callable[[int, torch.Tensor], object]) -> dict[Any, torch.Tensor]:
+            mode.made.clear()
             with layer.opened() as memory:
                 for number, storage in enumerate(layer.loaded):
                     fill(number, memory[storage].view(dtypes[number]))
+                before = [part for _, part in layer.parts()]
+                known = set(map(id, before)) | storages_of(memory.values())
                 results = layer.process(memory, mode)
+                if self._has_hidden_a_copy(layer, mode, known, least):
+                    raise _HidesACopy
                 numbers.update(layer.numbers())
             for slot, result in results.items():
                 twin = self._live.like(slot, result)
@@ -216,6 +254,8 @@ class Survey:
             if not can_be_marked or mode.has_read_values:
                 return _Habit()
             orders = find_orders(process, [each.shape for each in inputs])
+        except _HidesACopy:
+            return _Habit(hides_a_copy=True)
         except NeedsOtherRanks:
             return _Habit(needs_other_ranks=True)
         except Exception:
@@ -239,8 +279,12 @@ class Survey:
             contextlib.suppress(Exception),
             layer.blueprint.opened(((module, True) for module in layer.steps), ()),
         ):
-            with _NoWork():
+            with _NoWork():  # type: ignore[no-untyped-call]
                 for step in layer.steps.values():
                     step()
-            return all(storage_of(part) in before for _, part in layer.parts() if is_tensor(part))
+            # With real memory, a step may have taken another branch.
+            parts = dict(layer.parts())
+            return self._live.kinds(layer) <= {
+                (slot, type(part)) for slot, part in parts.items()
+            } and all(storage_of(part) in before for part in parts.values() if is_tensor(part))
         return False

@@ -28,7 +28,7 @@ def view_like(tensor: torch.Tensor, storage: torch.UntypedStorage, shift: int = 
     """The view of `storage` that `tensor` is of its own, moved by `shift` bytes."""
     offset = tensor.storage_offset() + shift // tensor.element_size()
     empty = torch.empty(0, dtype=tensor.dtype, device=storage.device)
-    return empty.set_(storage, offset, tensor.shape, tensor.stride())  # type: ignore[arg-type]
+    return empty.set_(storage, offset, tensor.shape, tensor.stride())
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class _Tracer(TorchDispatchMode):
         self.real: set[str] = set()
         self._live = blueprint.storages
         self._made: set[int] = set()
-        # For each storage of the blueprint that has no elements, the names that are computed with it.
+        # For each large storage of the blueprint, the names that are computed with it.
         self.mixed: dict[int, set[str]] = collections.defaultdict(set)
         # For each storage, what it is a contiguous copy of: a checkpoint's tensor, by name, or a
         # view.

@@ -1,7 +1,7 @@
-"""How SGLang loads, and when it may not."""
+"""How SGLang reloads, and when it may not."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,16 +11,16 @@ from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel
 
+from weightpulse._engines.draft import DRAFT_PREFIX
 from weightpulse._engines.fit import Fit
-from weightpulse._engines.model import NamedTensors, recorded_blueprint
+from weightpulse._engines.model import NamedTensors
 from weightpulse._errors import Conflict, InvalidArgument, IoError, UnsupportedFormat
-from weightpulse._hooks import sglang as _checked  # noqa: F401
 from weightpulse._servers.agent import Agent, Reply
-from weightpulse._tracing.blueprint import Blueprint
 from weightpulse._tracing.state import storages_of
+from weightpulse.sglang._model import SglangDraft, SglangModel
 
 
-class SglangAgent(Agent):
+class SglangAgent(Agent, SglangModel):
     def __init__(self, manager: Any) -> None:
         self._manager, self._runner = manager, manager.tp_worker.model_runner
         self._refusal = manager._weight_update_error
@@ -32,6 +32,15 @@ class SglangAgent(Agent):
         self.is_offloaded = offload.cpu_offload_gb > 0 or offload.offload_group_size > 0
         self.dtype = config.dtype
         self.has_graphs = self._runner.decode_cuda_graph_runner is not None
+        for _, runner in (
+            manager.draft_worker.weight_update_runners() if manager.draft_worker else ()
+        ):
+            draft = SglangDraft(runner, self.on_engine_thread)
+            draft.has_graphs = self.has_graphs
+            draft.prefix = (
+                "" if runner.model_config.model_path == config.model_path else DRAFT_PREFIX
+            )
+            self.drafts = [*self.drafts, draft]
 
     def answer(self, method: str, request: str) -> Reply:
         with self._runner.weight_updater.weight_scope():
@@ -60,9 +69,6 @@ class SglangAgent(Agent):
             "has_external_cache": scheduler.enable_hicache_storage or scheduler.enable_lmcache,
             "stays_paused": scheduler.pause_state.paused and bool(self._manager.offload_tags),
         }
-
-    def blueprint(self) -> Blueprint:
-        return recorded_blueprint(self.module)
 
     def check_reload(self, fit: Fit, twins: dict[torch.nn.Module, torch.nn.Module]) -> None:
         self._left_out = []
@@ -94,12 +100,6 @@ class SglangAgent(Agent):
             with self._without_omitted_layers():
                 if error := updater.end_weight_update(run_post_load=False):
                     raise IoError(error)
-
-    def post_processors(self, module: torch.nn.Module) -> Iterable[tuple[Any, Any]]:
-        return loader._modules_with_quant_method(module)  # type: ignore[no-any-return]
-
-    def sealed_layers(self) -> Iterable[torch.nn.Module]:
-        return [m for m in self.module.modules() if getattr(m, "_direct_weight_update_error", None)]
 
     @contextlib.contextmanager
     def _without_omitted_layers(self) -> Iterator[None]:

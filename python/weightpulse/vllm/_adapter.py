@@ -22,9 +22,9 @@ class LoraAdapter(PlacedModel):
 
     def __init__(self, runner: Any, name: str, on_engine_thread: Callable[..., Any]) -> None:
         super().__init__(())
-        self._loader = getattr(runner, "lora_manager", None)
+        self._loader: Any = getattr(runner, "lora_manager", None)
         self._name, self._on_engine_thread = name, on_engine_thread
-        self._manager = self._loader and self._loader._adapter_manager
+        self._manager: Any = self._loader and self._loader._adapter_manager
         self._live: Any = None
         self.folder = Path(utils.get_adapter_absolute_path(self._request().lora_path))
 

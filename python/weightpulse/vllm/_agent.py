@@ -15,7 +15,7 @@ from weightpulse._engines.draft import DRAFT_PREFIX
 from weightpulse._engines.model import NamedTensors, PlacedModel
 from weightpulse._errors import Conflict, InvalidArgument
 from weightpulse._servers.agent import Agent, Reply
-from weightpulse.vllm._model import VllmDraft, VllmModel
+from weightpulse.vllm._model import VllmModel
 
 # These hold a request's KV only while it runs, so they need no reset.
 _PASSING_CONNECTORS = {
@@ -36,13 +36,12 @@ class VllmAgent(Agent, VllmModel):
         model = self._config.model_config
         super().__init__(worker.get_model(), None if is_dummy else model.model, model.hf_config)
         self.is_offloaded = direct.direct_reload_refusal(self._config) == "weight offloading"
-        self.configure(model)
-        if (draft := worker.get_draft_model()) is not None:
-            own = self._config.speculative_config.draft_model_config
-            self.draft = VllmDraft(draft)
-            self.draft.configure(own)
-            self.draft.has_graphs = self.has_graphs
-            self.draft.prefix = "" if own.model == model.model else DRAFT_PREFIX
+        self.dtype, self.has_graphs = model.dtype, not model.enforce_eager
+        if (module := worker.get_draft_model()) is not None:
+            own, draft = self._config.speculative_config.draft_model_config, VllmModel(module)
+            draft.dtype, draft.has_graphs = own.dtype, self.has_graphs
+            draft.prefix = "" if own.model == model.model else DRAFT_PREFIX
+            self.drafts = [draft]
         # Layers are built on another thread, and vLLM has one current config for the process.
         self._configured = set_current_vllm_config(self._config)
         self._configured.__enter__()

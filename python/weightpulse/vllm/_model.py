@@ -11,17 +11,12 @@ from vllm.model_executor.model_loader.reload import layerwise, lifecycle
 from vllm.model_executor.utils import weights_already_processed
 
 from weightpulse._engines.model import NamedTensors, TracedModel, recorded_blueprint
-from weightpulse._errors import UnsupportedFormat
 from weightpulse._hooks import vllm as _checked  # noqa: F401
 from weightpulse._hooks.check import replaced
 from weightpulse._tracing.blueprint import Blueprint
 
 
 class VllmModel(TracedModel):
-    def configure(self, config: Any) -> None:
-        """`config` is the server's ModelConfig."""
-        self.dtype, self.has_graphs = config.dtype, not config.enforce_eager
-
     def blueprint(self) -> Blueprint:
         blueprint = recorded_blueprint(self.module)
         # A layer that is quantised as it is loaded would report its progress to the live layer.
@@ -48,10 +43,3 @@ class VllmModel(TracedModel):
     def finish(self) -> None:
         with weights_already_processed() if self.omitted else contextlib.nullcontext():
             weight_utils.finalize_model_weights(self.module)
-
-
-class VllmDraft(VllmModel):
-    def check_reload(self, *_: object) -> None:
-        raise UnsupportedFormat(
-            "the draft model cannot be updated by layer; leave its tensors out of the stream"
-        )

@@ -1,9 +1,15 @@
-"""With SHIM_QUANTIZED, SGLang loads FP8 by channel as it does on a GPU. It cannot run it."""
+"""Lets SGLang load, but not run, FP8 by channel (SHIM_QUANTIZED) and draft models (SHIM_DRAFT)."""
 
 import os
 
 
 def register():
+    if os.environ.get("SHIM_DRAFT"):
+        from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+        from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+        MHATokenToKVPool._init_kv_copy_and_warmup = lambda _: None
+        DraftBackendFactory._create_backend = lambda *_, **__: None
     if not os.environ.get("SHIM_QUANTIZED"):
         return
     from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors

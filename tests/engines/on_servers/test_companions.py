@@ -12,7 +12,7 @@ import transformers
 import weightpulse as wp
 from engines.checks import answers
 from engines.run import Run, save_model
-from support.engines import Vllm
+from support.engines import Sglang, Vllm
 from weightpulse.vllm import Client
 
 
@@ -79,6 +79,31 @@ def test_a_draft_model(folder, method, family):
     with Vllm(folder / "last", *Vllm.EXTENSION) as server:
         server.probe(*load_draft)
         assert (server.probe("probe_draft"), answers(server)) == held
+
+
+def test_a_draft_model_on_sglang(folder):
+    def serve(weights, name):
+        draft = save_both("eagle", model, weights, folder / name)[-1]
+        config = json.loads((draft / "config.json").read_text())
+        config["architectures"] = ["LlamaForCausalLMEagle"]
+        (draft / "config.json").write_text(json.dumps(config))
+        options = "--speculative-algorithm EAGLE --speculative-num-steps 1"
+        options += " --speculative-eagle-topk 1 --speculative-num-draft-tokens 2"
+        path = "--speculative-draft-model-path"
+        return Sglang(folder / name, *options.split(), path, draft, SHIM_DRAFT=1)
+
+    model = save_model("llama", folder / "model")
+    target = safetensors.torch.load_file(model / "model.safetensors")
+    bias = {"draft/fc.bias": torch.rand(128).bfloat16()}
+    save_with(both := target | draft_tensors("eagle", target) | bias, folder / "both", model)
+    run = Run(folder / "both", folder / "run", "relative")
+    with serve(both, "start") as server:
+        for _ in range(2):
+            done = Client(server.address, run.url, api_key=server.key).update(run.step())
+        assert (done.was_complete, sorted(done.proof.proved)) == (False, sorted(both))
+        held = server.checksums()
+    with serve(run.weights, "last") as server:
+        assert server.checksums() == held
 
 
 def test_an_adapter(folder):

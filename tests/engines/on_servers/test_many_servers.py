@@ -20,7 +20,7 @@ from engines.checks import (
 from engines.run import Run, save_model, save_quantized
 from support.engines import Sglang, Vllm
 from support.programs import CLI, cli, running, wait_for
-from support.recipes import compressed, fp8, int4
+from support.recipes import fp8, int4
 from weightpulse.vllm import Client
 
 RECIPES = {
@@ -114,7 +114,9 @@ def test_rearranged_layers(folder, family):
             refuses_what_does_not_fit(server, model, folder, fresh)
         # oneDNN hides the linear layers. vLLM packs experts at its start, but not when it reloads.
         linear = r"(attn|mlp)\.\w+\.weight|lm_head"
-        follows(server, model, folder / "run", fresh, "relative", hidden=linear)
+        _, client = follows(server, model, folder / "run", fresh, "relative", hidden=linear)
+        # The head keeps its parameter, but the kernel reads oneDNN's copy.
+        assert "lm_head.weight" in client.update(int(server.version())).proof.reloaded
 
 
 def test_frozen_experts(folder):
@@ -201,28 +203,6 @@ def test_quantized(folder, recipe, family, is_packed, options):
     wp.sync(run.url, folder / "synced")
     with Vllm(folder / "synced", *options, **variables) as server:
         assert answers(server) == last
-
-
-def test_layers_that_sglang_packs(folder):
-    """FP8 by channel, whose parameters SGLang replaces. It has no kernel to run them on a CPU."""
-
-    def checksums(server):
-        return server.call("weights_checker", {"action": "checksum"})["per_engine_checksum"]
-
-    by_token = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
-    recipe = compressed("float-quantized", by_token, num_bits=8, type="float", strategy="channel")
-    model = save_model("dense", folder / "model")
-    rollout = save_quantized(model, recipe, folder / "rollout")
-    with Sglang(rollout, SHIM_QUANTIZED=1) as server:
-        first = checksums(server)
-        run = Run(model, folder / "run", "relative", files=rollout, quantize=rollout)
-        for publish in (run.step, run.go_back, run.step):
-            done = Client(server.address, run.url, api_key=server.key).update(publish())
-            assert (done.was_complete, done.proof.reloaded, done.proof.unused) == (False, [], [])
-            assert ((last := checksums(server)) == first) == (publish == run.go_back)
-    wp.sync(run.url, folder / "synced")
-    with Sglang(folder / "synced", SHIM_QUANTIZED=1) as server:
-        assert checksums(server) == last
 
 
 def test_trl_with_a_quantized_server(folder):
