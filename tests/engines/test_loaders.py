@@ -24,7 +24,7 @@ ENGINE_LIMITS = re.compile(
 )
 # The engine's own code for these families cannot load the format, whatever the config says.
 ENGINE_FAULTS = {
-    "vllm": {"bloom": "int4"},
+    "vllm": {"blip-2": "fp8 channel int4", "bloom": "int4"},
     "sglang": {
         # Its loader for Llama renames the scales of block FP8, and then skips them.
         **dict.fromkeys(["llama", "ministral3", "mistral", "phi3"], "fp8"),

@@ -11,6 +11,7 @@ import weightpulse as wp
 from support.models import build, load, logits, nudge, stored
 from support.recipes import config_in, fp8
 from support.weights import bits
+from weightpulse.torch import PlacedSubscriber
 
 DRAFT = {
     "mtp.fc.weight": torch.randn(32, 64).bfloat16(),
@@ -49,6 +50,33 @@ def test_a_copy_of_the_release_keeps_them(family, names_release, in_place, tmp_p
     assert done.digest == wp.digest(model)
     assert torch.equal(logits(type(model).from_pretrained(worker)), logits(model))
     assert not (worker / "replaced-model/more.safetensors").exists()
+
+
+@pytest.mark.parametrize("is_the_release", [True, False])
+def test_a_server_may_keep_them_only_if_they_are_the_releases(is_the_release, tmp_path):
+    class Server(torch.nn.Module):
+        def __init__(self, tensors):
+            super().__init__()
+            self.places = {name: number for number, name in enumerate(tensors)}
+            self.held = torch.nn.ParameterList(each.clone() for each in tensors.values())
+
+        def load_weights(self, weights):
+            for name, tensor in weights:
+                self.held[self.places[name]].copy_(tensor)
+
+    model, url = release_of("dense", base := tmp_path / "base"), tmp_path / "run"
+    wp.Publisher(url, files=base, background=False).publish(nudge(model), 0)
+    if not is_the_release:
+        safetensors.torch.save_file({n: t + 1 for n, t in DRAFT.items()}, base / "more.safetensors")
+    files = map(safetensors.torch.load_file, base.glob("*.safetensors"))
+    server = Server({name: each for file in files for name, each in file.items()})
+    subscriber = PlacedSubscriber(url, server, started_from=base)
+    if is_the_release:
+        subscriber.fetch().commit()
+        assert subscriber.prove().frozen == sorted(DRAFT)
+    else:
+        with pytest.raises(wp.SchemaMismatch, match="`frozen`"):
+            subscriber.fetch()
 
 
 def test_a_new_folder_gets_them_from_the_stream_and_has_them_repaired(tmp_path):

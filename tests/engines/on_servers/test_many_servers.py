@@ -113,10 +113,8 @@ def test_rearranged_layers(folder, family):
         if family == "dense":
             refuses_what_does_not_fit(server, model, folder, fresh)
         # oneDNN hides the linear layers. vLLM packs experts at its start, but not when it reloads.
-        linear = r"(attn|mlp)\.\w+\.weight|lm_head"
-        _, client = follows(server, model, folder / "run", fresh, "relative", hidden=linear)
-        # The head keeps its parameter, but the kernel reads oneDNN's copy.
-        assert "lm_head.weight" in client.update(int(server.version())).proof.reloaded
+        linear = r"(attn|mlp)\.\w+\.weight"
+        follows(server, model, folder / "run", fresh, "relative", hidden=linear)
 
 
 def test_frozen_experts(folder):
@@ -198,7 +196,7 @@ def test_quantized(folder, recipe, family, is_packed, options):
             done = server.while_generating(lambda: client.update(publish()))  # noqa: B023
             assert (server.logprobs() == fresh) == (publish == run.go_back)
             assert (done.was_complete, done.info.from_anchor) == (False, False)
-            assert done.proof.reloaded == (["lm_head.weight"] if is_packed else [])
+            assert done.proof.reloaded == []
         last = answers(server)
     wp.sync(run.url, folder / "synced")
     with Vllm(folder / "synced", *options, **variables) as server:
