@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,7 @@ def measure(name: str, folder: Path) -> Row:
         client = weightpulse.vllm.Client(server.address, folder / "run", api_key=server.key)
         server.logprobs(1)
         worker = worker_of_server()
-        before = resident(process=worker) - resident("RssShmem", worker)
+        before, private = resident(process=worker), resident("RssAnon", worker)
         extra = 0
         for number in range(ROUNDS + 1):
             changes = step(weights)
@@ -112,10 +113,16 @@ def measure(name: str, folder: Path) -> Row:
             if number > 0:  # The first also traces, and reads the first checkpoint.
                 times["ours"].append(done.pause)
                 times["all"].append(seconds)
-                # A host copy is shared memory, and gets a column of its own.
-                extra = max(
-                    extra, resident("VmHWM", worker) - resident("RssShmem", worker) - before
-                )
+                extra = max(extra, resident("VmHWM", worker) - before)
+        # The peak above counts the pages of a host copy. Sampling would disturb the timed rounds.
+        changes = step(weights)
+        sequence = publisher.publish(weights, 0).sequence
+        peak = private
+        with ThreadPoolExecutor() as pool:
+            update = pool.submit(client.update, sequence)
+            while wait([update], 0.001).not_done:
+                peak = max(peak, resident("RssAnon", worker))
+        update.result()
         copy = sum(each.stat().st_size for each in Path("/dev/shm").glob("weightpulse-copy-*/*/*"))
 
         # They write what the server already holds, which costs them the same.
@@ -146,6 +153,7 @@ def measure(name: str, folder: Path) -> Row:
         "ours / reload": ms["ours"] / ms["reload"],
         "our whole update, ms": ms["all"],
         "extra memory, % of weights": 100 * extra / size,
+        "extra private memory, MB": (peak - private) / 1e6,
         "host copy, MB": copy / 1e6,
     }
 

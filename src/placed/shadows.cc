@@ -1,5 +1,8 @@
 #include "placed/shadows.h"
 
+#include <malloc.h>
+
+#include "base/scope_exit.h"
 #include "base/text.h"
 #include "group/collectives.h"
 #include "tensor/memory_source.h"
@@ -57,6 +60,10 @@ ShadowLayers::ShadowLayers(PlacedModel& model, std::vector<Layer> layers, Execut
 
 ShadowLayers::Change ShadowLayers::compare(size_t layer, const PlacedModel::Read& read,
                                            const std::vector<uint64_t>& crcs) {
+#ifdef __GLIBC__
+  // Small edits outlive the large tensors between them, so glibc would keep all those pages.
+  const ScopeExit release_pages([] { ::malloc_trim(0); });
+#endif
   Shadow shadow = model_.build(layers_[layer].number, read);
   const MemorySource built(shadow.built);
   const auto memory = std::make_shared<PlacedMemory>(
