@@ -133,7 +133,7 @@ Finding check_sizes(const Config& config, const Schema& tensors) {
   if (config.contains("auto_map") || embeddings == nullptr) return std::nullopt;
   // Some models have rows for images or sounds beyond the vocabulary, but none of those in its
   // head.
-  const Finding of_embeddings = check_side(text, "vocab_size", embeddings, 0);
+  Finding of_embeddings = check_side(text, "vocab_size", embeddings, 0);
   const TensorInfo* head = find_ending(tensors, "lm_head.weight");
   if (of_embeddings && (head == nullptr || check_side(text, "vocab_size", head, 0)))
     return of_embeddings;

@@ -86,6 +86,7 @@ const Config& field(const Config& config, std::string_view key) {
 }
 
 const Config& text_config(const Config& config) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): any result is a part of `config`.
   return field(config, "text_config").is_object() ? field(config, "text_config") : config;
 }
 
