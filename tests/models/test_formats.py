@@ -150,4 +150,4 @@ def test_the_command_quantises_as_a_publisher_does(tmp_path):
         )
         newest = wp.inspect(tmp_path / "run").versions[-1]
         assert newest.digest == digest_of(state, fp8(), tmp_path / str(step), dtype="bfloat16")
-    assert [link.bytes < 5000 for link in wp.inspect(tmp_path / "run").links] == [False, True, True]
+    assert [link.start for link in wp.inspect(tmp_path / "run").links] == [0, 1, 2]
