@@ -259,6 +259,11 @@ Schema joined(const Schema& first, const Schema& second) {
 }
 
 Schema list_untrained(const Schema& held, const Schema& published, const SideFiles& files) {
+  const auto is_held = [&](const TensorInfo& tensor) {
+    const std::optional<size_t> t = find_tensor(held, tensor.name);
+    return t && held[*t].shape == tensor.shape;
+  };
+  if (std::ranges::none_of(published, is_held)) return {};  // It is another model.
   // Where a name has no number, its layer stands in for its block.
   const auto place_of = [](const TensorInfo& tensor) {
     const auto block = block_of(tensor.name);

@@ -253,7 +253,10 @@ class Examination {
     timed([&] { fill.run(); });
     speed_ /= 2;
     Bytes found(expected.size());
-    keeper.read(flat_rows(codes.get(), found.size()), found);
+    for (size_t start = 0; start < found.size(); start += kCellBytes) {
+      const size_t size = std::min<size_t>(kCellBytes, found.size() - start);
+      keeper.read(flat_rows(codes.get() + start, size), {&found[start], size});
+    }
     return found == expected;
   }
 

@@ -75,7 +75,10 @@ def test_a_fault_on_one_rank(folder, mesh):
 def test_fused_experts_and_global_scales(in_turn, folder, mesh):
     torch.manual_seed(0)
     model = build("dense")
-    rollout = nvfp4_rollout(model, folder / f"rollout-{in_turn}-{dist.get_rank()}")
+    rollout = folder / "rollout"
+    if dist.get_rank() == 0:
+        nvfp4_rollout(model, rollout)
+    dist.barrier()
     model.model.layers[0].self_attn.k_proj.weight.data[-1, 0] = 1  # No longer covered.
     shapes = {"experts.gate_up_proj": (3, 24, 32), "experts.down_proj": (3, 16, 24)}
     experts = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
