@@ -94,7 +94,7 @@ def test_fused_experts_and_global_scales(in_turn, folder, mesh):
 
 
 def test_fp8_experts(url, mesh):
-    check(url, build("moe", torch.float32), mesh, quantize=fp8((20, 20)))
+    check(url, build("moe", torch.float32), mesh, quantize=fp8((8, 8)))
 
 
 def test_int4_with_a_merged_adapter(url, mesh):
