@@ -66,6 +66,7 @@ class Survey:
     ) -> None:
         self._live, self._found, self._shapes, self._dtype = live, found, shapes, dtype
         self._habits: dict[object, tuple[_Habit, Layer]] = {}
+        self._habit_of: dict[Layer, _Habit] = {}
 
     def is_lost(self, layer: Layer) -> bool:
         """Whether something other than the layer's own post-processing has changed its form."""
@@ -193,6 +194,8 @@ class Survey:
         return [largest[storage] for storage in layer.loaded if storage in largest]
 
     def _habit(self, layer: Layer) -> _Habit:
+        if layer in self._habit_of:
+            return self._habit_of[layer]
         live = self._live.tensors(layer)
         kind = (
             tuple((path, type(part)) for (_, path), part in layer.parts()),
@@ -212,6 +215,7 @@ class Survey:
         # A result that real weights leave all zeros must still be written.
         twins = dict(zip(tried.steps, layer.steps, strict=True))
         layer.results.update([(twins[m], path) for m, path in tried.results if m in twins])
+        self._habit_of[layer] = habit
         return habit
 
     def _try_out(self, layer: Layer, live: dict[Slot, torch.Tensor]) -> _Habit:

@@ -5,7 +5,7 @@ The model's own code can load and process single layers of it while the model go
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, KeysView
 from dataclasses import dataclass
 
 import torch
@@ -102,8 +102,8 @@ class Blueprint:
         return _RECORDED.get(live)
 
     @property
-    def storages(self) -> set[int]:
-        return set(self._memories)
+    def storages(self) -> KeysView[int]:
+        return self._memories.keys()
 
     def pair_with(self, live: torch.nn.Module) -> dict[torch.nn.Module, torch.nn.Module]:
         """Return the live module for each of the blueprint's, and tie what `live` has tied since.
