@@ -8,11 +8,13 @@ the trainer, bit for bit, after every commit.
 import argparse
 import contextlib
 import functools
+import re
 import statistics
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from unittest import mock
@@ -242,6 +244,78 @@ def beside_an_engine(run: Run) -> list[Row]:
     return rows
 
 
+def quantising(run: Run) -> list[Row]:
+    """The trainer's stall in each format, with the snapshot on the GPU."""
+
+    def compressed(**weights: object) -> dict[str, Any]:
+        groups = {"all": {"targets": ["Linear"], "weights": weights}}
+        return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+    recipes = {
+        "BF16": None,
+        "Block FP8": {"quant_method": "fp8"},
+        "FP8 by channel": compressed(type="float", strategy="channel"),
+        "INT4 by 128": compressed(num_bits=4, group_size=128),
+        "MXFP4": compressed(num_bits=4, type="float", group_size=32, scale_dtype="torch.uint8"),
+    }
+    rows: list[Row] = []
+    for name, recipe in recipes.items():
+        stalls = []
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            options: dict[str, Any] = {"background": True, "diff_on_device": True}
+            with weightpulse.Publisher(folder, quantize=recipe, **options) as publisher:
+                for _ in range(2 + ROUNDS):
+                    run.step()
+                    stalls.append(run.timed(lambda: publisher.publish(run.trainer, 0))[1])
+                    publisher.flush()
+        stall = 1000 * statistics.median(stalls[2:])
+        plain = rows[0]["stall, ms"] if rows else stall
+        rows.append({"format": name, "stall, ms": stall, "stall / BF16": stall / plain})
+    return rows
+
+
+class Narrowing(torch.nn.Module):
+    """Stands for an engine that quantises as it loads, so that each matrix has a shadow layer."""
+
+    def __init__(self, weights: Bits) -> None:
+        super().__init__()
+        self.numbers = {name: number for number, name in enumerate(weights)}
+        self.layers = torch.nn.ModuleList(torch.nn.Module() for _ in weights)
+        for layer, tensor in zip(self.layers, weights.values(), strict=True):
+            layer.weight = torch.nn.Parameter(tensor.to(torch.float8_e5m2), requires_grad=False)
+
+    def load_weights(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        for name, tensor in tensors:
+            weight: Any = self.layers[self.numbers[name]].weight
+            weight.data.copy_(tensor.to(weight.device).to(weight.dtype))
+
+
+def shadows(run: Run) -> Row:
+    """A worker that holds the matrices of the first eight layers."""
+    held = {n: t for n, t in run.trainer.items() if re.search(r"layers\.[0-7]\..*proj", n)}
+    model, fetches, pauses = Narrowing(held), [], []
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+        weightpulse.Publisher(folder, diff_on_device=True) as publisher,
+    ):
+        subscriber = weightpulse.torch.PlacedSubscriber(folder, model)
+        for _ in range(1 + ROUNDS):
+            run.step()
+            publisher.publish(held, 0)
+            update, fetching = run.timed(subscriber.fetch)
+            assert update
+            fetches.append(fetching)
+            pauses.append(run.timed(update.commit)[1])
+            for ours, right in zip(model.parameters(), Narrowing(held).parameters(), strict=True):
+                assert torch.equal(ours.view(torch.uint8), right.view(torch.uint8))
+        assert len(subscriber.prove().proved) == len(held)
+    return {
+        "GB of BF16": sum(each.nbytes for each in held.values()) / 1e9,
+        "fetch, ms": 1000 * statistics.median(fetches[1:]),
+        "pause, ms": 1000 * statistics.median(pauses[1:]),
+    }
+
+
 def join(run: Run) -> Row:
     for tensor in run.worker.values():
         tensor.zero_()
@@ -284,6 +358,8 @@ def main() -> None:
     print_table("A join from the first anchor", [joined])
     if run.is_gpu:
         print_table("Beside an engine", beside_an_engine(run))
+    print_table("Quantising", quantising(run))
+    print_table("Shadow layers", [shadows(run)])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Each format's arithmetic is that of its makers' own code, on the host and on a GPU."""
+"""Each format's arithmetic is that of its makers' own code."""
 
 import pytest
 import safetensors.torch
@@ -6,41 +6,19 @@ import torch
 from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES, preset_name_to_scheme
 
 import weightpulse as wp
-from support.devices import BACKEND, KINDS, device_of
 from support.models import held, stored
 from support.programs import cli
 from support.recipes import (
-    COMPRESSED,
-    DYNAMIC,
-    compressed,
+    FORMATS,
+    awkward,
     compressed_by_the_library,
     config_in,
     digest_of,
     fp8,
-    int4,
     synced,
     tensors_in,
 )
 from support.weights import bits
-
-FORMATS = COMPRESSED | {
-    "int5 asymmetric": int4(32, symmetric=False, num_bits=5),
-    "int7 by channel": compressed("pack-quantized", num_bits=7, strategy="channel"),
-    "int8 asymmetric": compressed(
-        "int-quantized", DYNAMIC | {"type": "int"}, strategy="channel", symmetric=False
-    ),
-}
-BLOCKS = {"fp8": fp8(), "odd blocks": fp8((7, 24)), "powers": fp8(scale_fmt="ue8m0")}
-
-
-def awkward(dtype, rows=75, columns=160):
-    """Each row has a magnitude of its own, and some have zeros or only one sign."""
-    torch.manual_seed(0)
-    least, most = (-24, 12) if dtype == torch.float16 else (-135, 120)
-    matrix = torch.randn(rows, columns) * 2.0 ** torch.linspace(least, most, rows)[:, None]
-    matrix[::7, ::3], matrix[1::7, ::5], matrix[2::14] = 0.0, -0.0, 0.0
-    matrix[3::7], matrix[4::7] = matrix[3::7].abs(), -matrix[4::7].abs()
-    return matrix.to(dtype)
 
 
 def layer_of(matrix):
@@ -79,44 +57,6 @@ def test_presets_are_those_of_compressed_tensors(preset, tmp_path):
     theirs = preset_name_to_scheme(preset, ["Linear"])
     ours = config_in(folder)["quantization_config"]["config_groups"][preset]
     assert type(theirs).model_validate(ours | {"format": None}).model_dump() == theirs.model_dump()
-
-
-@pytest.mark.parametrize("given", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("name", FORMATS | BLOCKS)
-def test_a_gpu_or_its_stand_in_gives_the_hosts_version(name, given, tmp_path):
-    recipe, options = (FORMATS | BLOCKS)[name], {"dtype": "bfloat16", "background": False}
-    experts = {"experts.gate_up_proj": (2, 128, 768), "experts.down_proj": (2, 384, 128)}
-    with device_of(BACKEND) as device:
-        publisher = wp.Publisher(
-            tmp_path / "gpu", quantize=recipe, diff_on_device=given == torch.float32, **options
-        )
-        state = {"up.weight": awkward(given, 300, 288), "norm.weight": torch.ones(8, dtype=given)}
-        if name != "odd blocks":
-            state |= {n: torch.randn(shape).to(given) for n, shape in experts.items()}
-        for step in range(3):
-            state["up.weight"][step::50, ::9] *= 1.5
-            expected = digest_of(state, recipe, tmp_path / str(step), **options)
-            weights = iter(device.on(state).items()) if step == 2 else device.on(state)
-            assert publisher.publish(weights, step).digest == expected
-        state["up.weight"][-1, -1] = torch.nan
-        with pytest.raises(wp.InvalidArgument, match=r"up\.weight.*NaN"):
-            publisher.publish(device.on(state), 3)
-        publisher.close()
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_blocks_that_straddle_cells_on_a_device(kind, tmp_path):
-    state = {"up.weight": torch.randn(1100, 2000).bfloat16()}
-    with device_of(kind) as device:
-        publisher = wp.Publisher(tmp_path / "far", quantize=fp8(), diff_on_device=True)
-        publisher.publish(device.on(state), 0)
-        state["up.weight"][::100, ::50] += 1
-        far, before = device.on(state), kind == "stand-in" and device.counters.to_host
-        done = publisher.publish(far, 1)
-        publisher.close()
-        if before:
-            assert device.counters.to_host - before < done.dense_bytes / 10
-    assert done.digest == digest_of(state, fp8(), tmp_path / "near")
 
 
 def test_scales_that_are_powers_of_two_survive_quantising_again(tmp_path):

@@ -5,9 +5,6 @@ import json
 
 import safetensors.torch
 import torch
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
 
 import weightpulse as wp
 
@@ -53,6 +50,23 @@ COMPRESSED = {
     "mxfp4": compressed("mxfp4-pack-quantized", num_bits=4, **MX),
     "mxfp8": compressed("mxfp8-quantized", **MX),
 }
+FORMATS = COMPRESSED | {
+    "int5 asymmetric": int4(32, symmetric=False, num_bits=5),
+    "int7 by channel": compressed("pack-quantized", num_bits=7, strategy="channel"),
+    "int8 asymmetric": compressed(
+        "int-quantized", DYNAMIC | {"type": "int"}, strategy="channel", symmetric=False
+    ),
+}
+
+
+def awkward(dtype, rows=75, columns=160):
+    """Each row has a magnitude of its own, and some have zeros or only one sign."""
+    torch.manual_seed(0)
+    least, most = (-24, 12) if dtype == torch.float16 else (-135, 120)
+    matrix = torch.randn(rows, columns) * 2.0 ** torch.linspace(least, most, rows)[:, None]
+    matrix[::7, ::3], matrix[1::7, ::5], matrix[2::14] = 0.0, -0.0, 0.0
+    matrix[3::7], matrix[4::7] = matrix[3::7].abs(), -matrix[4::7].abs()
+    return matrix.to(dtype)
 
 
 def synced(weights, folder, recipe, **options):
@@ -122,6 +136,11 @@ def plain_fp8(matrix, block, round_scale=lambda scales: scales):
 @torch.no_grad()
 def compressed_by_the_library(model, recipe):
     """Its whole flow for a model, with scales from each block's least and greatest weight."""
+    # The GPU kit has no compressed-tensors.
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams
+
     model = copy.deepcopy(model)
     config = QuantizationConfig.model_validate(recipe | {"quantization_status": "frozen"})
     apply_quantization_config(model, config, show_progress=False)
