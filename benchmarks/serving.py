@@ -4,10 +4,13 @@ It starts itself again in a network namespace that has only loopback.
 """
 
 import functools
+import itertools
+import json
 import os
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -23,7 +26,9 @@ from support.engines import Sglang, Vllm
 from support.programs import isolated
 from support.recipes import fp8
 
-ROUNDS = 7
+ROUNDS = 11
+# A client streams this many tokens, and the update is asked for after the quiet ones.
+TOKENS, QUIET_TOKENS = 40, 10
 SIZES = {
     "vocab_size": 32000,
     "hidden_size": 1024,
@@ -37,6 +42,8 @@ SIZES = {
 CASES: dict[str, tuple[Any, str, Any, dict[str, Any]]] = {
     "vllm": (Vllm, "dense", None, {}),
     "sglang": (Sglang, "dense", None, {}),
+    "vllm-recompute": (Vllm, "dense", None, {}),
+    "sglang-recompute": (Sglang, "dense", None, {}),
     "experts": (Vllm, "moe", None, {"SHIM_HOPPER": ""}),
     "permuted-experts": (Vllm, "moe", None, {"SHIM_HOPPER": "permuted_experts"}),
     "requantised-fp8": (Vllm, "dense", fp8(), {"SHIM_HOPPER": "requantised", "SHIM_QUANTIZED": 1}),
@@ -66,7 +73,7 @@ def worker_of_server() -> int:
 
 
 def paused(server: Any, write: Callable[[], object]) -> float:
-    """Seconds for the same calls around `write` that our client makes."""
+    """Seconds for `write` between the engine's own pause and resume."""
 
     def update() -> None:
         if isinstance(server, Vllm):
@@ -79,6 +86,71 @@ def paused(server: Any, write: Callable[[], object]) -> float:
             server.call("continue_generation", {"torch_empty_cache": False})
 
     return timed(update)[1]
+
+
+def while_streaming(server: Any, update: Callable[[], Any]) -> tuple[Any, float, float]:
+    """Return the update, the gap in which the version changed less one step, and that step."""
+    arrivals = []
+    with ThreadPoolExecutor() as pool:
+        for event in server.stream(TOKENS):
+            arrivals.append(time.perf_counter())
+            last = json.loads(event)
+            if len(arrivals) == QUIET_TOKENS:
+                done = pool.submit(update)
+    assert len(arrivals) == TOKENS, "the server has sent several tokens in one event"
+    _, second = (last.get("meta_info") or last["choices"][0])["weight_versions"]
+    gaps = [later - earlier for earlier, later in itertools.pairwise(arrivals)]
+    usual = statistics.median(gaps[: QUIET_TOKENS - 1])
+    return done.result(), gaps[second["start"] - 1] - usual, usual
+
+
+def ours(server: Any, publish: Callable[[], int], size: int) -> Row:
+    client = weightpulse.vllm.Client(server.address, api_key=server.key)
+    server.logprobs(1)
+    worker = worker_of_server()
+    before, private = resident(process=worker), resident("RssAnon", worker)
+    client.update(publish())  # The first also traces, and reads the first checkpoint.
+    Path(f"/proc/{worker}/clear_refs").write_text("5")
+    wholes = [timed(functools.partial(client.update, publish()))[1] for _ in range(3)]
+    extra = resident("VmHWM", worker) - before
+    # The peak above counts the pages of a host copy. Sampling would disturb the timed rounds.
+    peak = private
+    with ThreadPoolExecutor() as pool:
+        update = pool.submit(client.update, publish())
+        while wait([update], 0.001).not_done:
+            peak = max(peak, resident("RssAnon", worker))
+    update.result()
+    rounds = [
+        while_streaming(server, functools.partial(client.update, publish())) for _ in range(ROUNDS)
+    ]
+    updates, gaps, steps = zip(*rounds, strict=True)
+    assert not any(each.was_complete or each.proof.reloaded for each in updates)
+    copy = sum(each.stat().st_size for each in Path("/dev/shm").glob("weightpulse-copy-*/*/*"))
+    return {
+        "our pause, ms": 1000 * statistics.median(each.pause for each in updates),
+        "client's gap less a step, ms": 1000 * statistics.median(gaps),
+        "step, ms": 1000 * statistics.median(steps),
+        "whole update, ms": 1000 * statistics.median(wholes),
+        "extra memory, %": 100 * extra / size,
+        "private, MB": (peak - private) / 1e6,
+        "host copy, MB": copy / 1e6,
+    }
+
+
+def theirs(server: Any, model: Path, changes: Path | None) -> Row:
+    """They write what the server already holds, which costs them the same."""
+    ways: dict[str, Callable[[], object]] = {"own empty pause, ms": lambda: None}
+    if not isinstance(server, Vllm):
+        body = {"model_path": str(model)}
+        ways["own reload, ms"] = lambda: server.call("update_weights_from_disk", body)
+    else:
+        ways["own reload, ms"] = lambda: server.probe("reload_weights")
+        if changes:
+            server.probe("probe_stage_sparse", changes)
+            ways["own sparse loader, ms"] = lambda: server.probe("probe_load_sparse")
+    rounds = [{way: paused(server, write) for way, write in ways.items()} for _ in range(7)]
+    medians = {way: 1000 * statistics.median(each[way] for each in rounds) for way in ways}
+    return {"own sparse loader, ms": "", **medians}
 
 
 def measure(name: str, folder: Path) -> Row:
@@ -94,67 +166,23 @@ def measure(name: str, folder: Path) -> Row:
         folder / "run", codec="absolute", background=False, quantize=recipe and model, files=model
     )
     publisher.publish(weights, 0)
-    times: dict[str, list[float]] = {
-        name: [] for name in ("ours", "all", "reload", "sparse", "idle")
-    }
-    with kind(model, *kind.EXTENSION, **variables) as server:
-        client = weightpulse.vllm.Client(server.address, folder / "run", api_key=server.key)
-        server.logprobs(1)
-        worker = worker_of_server()
-        before, private = resident(process=worker), resident("RssAnon", worker)
-        extra = 0
-        for number in range(ROUNDS + 1):
-            changes = step(weights)
-            sequence = publisher.publish(weights, 0).sequence
-            Path(f"/proc/{worker}/clear_refs").write_text("5")
-            done, seconds = timed(functools.partial(client.update, sequence))
-            assert not done.was_complete
-            assert not done.proof.reloaded
-            if number > 0:  # The first also traces, and reads the first checkpoint.
-                times["ours"].append(done.pause)
-                times["all"].append(seconds)
-                extra = max(extra, resident("VmHWM", worker) - before)
-        # The peak above counts the pages of a host copy. Sampling would disturb the timed rounds.
-        changes = step(weights)
-        sequence = publisher.publish(weights, 0).sequence
-        peak = private
-        with ThreadPoolExecutor() as pool:
-            update = pool.submit(client.update, sequence)
-            while wait([update], 0.001).not_done:
-                peak = max(peak, resident("RssAnon", worker))
-        update.result()
-        copy = sum(each.stat().st_size for each in Path("/dev/shm").glob("weightpulse-copy-*/*/*"))
 
-        # They write what the server already holds, which costs them the same.
-        weightpulse.sync(folder / "run", folder / "last")
-        (folder / "last/model.safetensors").replace(model / "model.safetensors")
-        safetensors.torch.save_file(changes, folder / "changes")
-        ways: dict[str, Callable[[], object]] = {"idle": lambda: None}
-        if kind is Vllm:
-            if not variables:
-                server.probe("probe_stage_sparse", folder / "changes")
-                ways["sparse"] = lambda: server.probe("probe_load_sparse")
-            ways["reload"] = lambda: server.probe("reload_weights")
-        else:
-            body = {"model_path": str(model)}
-            ways["reload"] = lambda: server.call("update_weights_from_disk", body)
-        for _ in range(ROUNDS):
-            for way, write in ways.items():
-                times[way].append(paused(server, write))
-        assert not client.update(sequence).info.repaired
-    ms = {name: 1000 * statistics.median(each) for name, each in times.items() if each}
+    def publish() -> int:
+        step(weights)
+        return publisher.publish(weights, 0).sequence
+
+    settings = {"url": folder / "run", "kv_cache": "recompute" if "recompute" in name else "keep"}
+    with kind(model, settings=settings, **variables) as server:
+        row = ours(server, publish, size)
+    safetensors.torch.save_file(step(weights), folder / "changes")
+    with kind(model, *kind.EXTENSION, WEIGHTPULSE_WORKER=None, **variables) as server:
+        row |= theirs(server, model, folder / "changes" if name == "vllm" else None)
     return {
         "server": name,
         "MB": size / 1e6,
-        "our pause, ms": ms["ours"],
-        "own reload, ms": ms["reload"],
-        "own sparse loader, ms": ms.get("sparse", "none"),
-        "pause with no write, ms": ms["idle"],
-        "ours / reload": ms["ours"] / ms["reload"],
-        "our whole update, ms": ms["all"],
-        "extra memory, % of weights": 100 * extra / size,
-        "extra private memory, MB": (peak - private) / 1e6,
-        "host copy, MB": copy / 1e6,
+        "ours / reload": row["our pause, ms"] / row["own reload, ms"],
+        "ours / gap": row["our pause, ms"] / row["client's gap less a step, ms"],
+        **row,
     }
 
 

@@ -55,6 +55,7 @@ void define_apply(Command& command);
 void define_diff(Command& command);
 void define_digest(Command& command);
 void define_doctor(Command& command);
+void define_forget(Command& command);
 void define_inspect(Command& command);
 void define_keygen(Command& command);
 void define_merge(Command& command);

@@ -25,7 +25,7 @@ struct Definition {
   void (*define)(Command&);
 };
 
-constexpr std::array<Definition, 17> kCommands = {{
+constexpr std::array<Definition, 18> kCommands = {{
     {"diff", "Write the patch from one checkpoint to another", define_diff},
     {"anchor", "Write a whole checkpoint, compressed", define_anchor},
     {"apply", "Write the checkpoint that patches lead to", define_apply},
@@ -35,9 +35,10 @@ constexpr std::array<Definition, 17> kCommands = {{
     {"profile", "Measure how sparse the updates of a run are", define_profile},
     {"publish", "Add a checkpoint to a stream", define_publish},
     {"sync", "Bring a folder up to date with a stream", define_sync},
-    {"update", "Bring vLLM and SGLang servers up to date with a stream", define_update},
+    {"update", "Tell vLLM and SGLang servers which version to hold", define_update},
     {"status", "Show a stream's newest version, and which version each worker holds",
      define_status},
+    {"forget", "Take dead workers off a stream's list", define_forget},
     {"tag", "Name a version of a stream, and keep it through pruning", define_tag},
     {"serve", "Serve or relay a stream over HTTP", define_serve},
     {"merge", "Add multi-step patches and fresh anchors to a stream", define_merge},

@@ -23,6 +23,8 @@ Json json_of_status(const StreamStatus& status) {
                                {"time", worker.time},
                                {"pause_seconds", worker.pause.count()},
                                {"silence_seconds", worker.silence.count()},
+                               {"bytes", worker.bytes},
+                               {"dead", worker.is_dead},
                                {"error", worker.error.empty() ? Json() : Json(worker.error)}});
   }
   return data;
@@ -45,14 +47,15 @@ std::string text_of_pace(const StreamStatus& status) {
 
 /// A table of at most `most` workers. Workers with an error come first, then those furthest behind.
 std::string text_of_workers(std::vector<WorkerStatus> workers, size_t most) {
-  if (workers.empty())
-    return "\nno worker has reported in the last 30 s; only workers with a name report";
+  if (workers.empty()) return "\nno worker has reported; only workers with a name report";
   std::ranges::stable_sort(workers, std::greater(), [](const WorkerStatus& worker) {
     return std::pair(!worker.error.empty(), worker.lag);
   });
+  const auto current = std::ranges::count_if(
+      workers, [](const WorkerStatus& worker) { return worker.lag == 0 && !worker.is_dead; });
   std::ostringstream out;
-  out << "\ncurrent workers: " << std::ranges::count(workers, 0U, &WorkerStatus::lag) << " of "
-      << workers.size() << "\n version  behind  pause ms  heard s  worker";
+  out << "\ncurrent workers: " << current << " of " << workers.size()
+      << "\n version  behind  pause ms  heard s  worker";
   for (const WorkerStatus& worker : std::span(workers).first(std::min(most, workers.size()))) {
     out << "\n"
         << std::setw(8) << (worker.sequence != 0 ? std::to_string(worker.sequence) : "none")

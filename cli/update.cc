@@ -79,13 +79,14 @@ void define_update(Command& command) {
   command.required("URL", given.stream.url, "The stream");
   command.required("SERVER", given.servers, "Each server's address, such as http://127.0.0.1:8000");
   given.version.attach(command, "Go to");
-  command.flag("--follow", given.follow, "Keep them current, also after restarts, until a signal");
+  command.flag("--follow", given.follow,
+               "Have them follow the stream or --tag, also after restarts");
   command.flag("--complete", given.complete, "Have them load every tensor, not only the changes");
   command.protection("--api-key-file", given.api_key_file, "A file with the servers' API key");
   command.protection("--server-url", given.server_url,
-                     "The stream as the servers reach it, if that is not URL");
+                     "The stream as servers with any_url reach it, if not by URL");
   command.protection("--host-copy", given.host_copy,
-                     "A folder on each server's host for a copy of the weights, if one is needed");
+                     "The folder that the servers' own settings name for a host copy");
   given.stream.attach_subscriber(command);
   command.run = [&given, &command] {
     run_update(given, given.version.selector(command), command.console());

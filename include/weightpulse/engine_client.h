@@ -7,12 +7,13 @@ namespace weightpulse {
 #pragma GCC visibility push(default)
 
 struct EngineClientOptions {
-  /// The settings of the server's workers, as the JSON that WEIGHTPULSE_WORKER takes: the stream's
-  /// "url" as the workers reach it, and any "host_copy", "trust" or "secret".
+  /// What the caller expects of the server's WEIGHTPULSE_WORKER, as a JSON object such as
+  /// {"url": ...}. A server with other settings refuses the call, unless a digest proves the
+  /// stream.
   std::string settings = "{}";
   /// Sent with each request as a bearer token.
   std::string api_key = {};
-  /// The time limit for the download, and for each request.
+  /// How long a call waits. The server goes on towards its target afterwards.
   Seconds timeout{1800};
   std::function<void(const std::string&)> warn = {};
 };
@@ -20,37 +21,39 @@ struct EngineClientOptions {
 /// How a server reached a version.
 struct ServerUpdate {
   Synced synced;
-  Seconds pause{0};           ///< From the request to pause until the server had resumed.
+  Seconds pause{0};  ///< From the last step before the write until its requests could go on.
   bool was_complete = false;  ///< The server loaded every tensor, and not only the changes.
   Proof proof;                ///< The proof of the server's memory after the update.
 };
 
-/// Walks a vLLM or SGLang server that has weightpulse's adapter through updates.
+/// Tells a vLLM or SGLang server which version to hold. The server does all the work, so any number
+/// of clients may call at once, or die. A call that fails leaves the server's target as it was. If
+/// a later call replaces the target first, the earlier one throws Conflict.
 class EngineClient {
  public:
-  explicit EngineClient(const std::string& address, EngineClientOptions options = {});
+  explicit EngineClient(const std::string& address, const EngineClientOptions& options = {});
 
-  /// The server downloads and proves the version while still serving, pauses to clear its caches
-  /// and write, and then proves its memory again. If the download fails, the server keeps serving
-  /// its last version. If writing fails twice, the server stays paused until a call succeeds.
-  /// `version` must have a field set. `complete` has the server load every tensor. With a `digest`,
-  /// a version with other weights is a Conflict.
+  /// Pins the server to `version`, which must have a field set, and waits until the server has
+  /// proved it. `complete` has the server load every tensor. With a `digest`, a version with other
+  /// weights is a Conflict.
   ServerUpdate update(const VersionSelector& version, bool complete = false,
                       const std::optional<Digest>& digest = {});
-  /// The weight version that the server reports: after an update, the sequence number.
+  /// Has the server follow `tag` or else the newest version, and waits until it has proved that.
+  ServerUpdate follow(const std::optional<std::string>& tag = {});
+  /// Sets the target as `update` or `follow` does, and returns at once.
+  void aim(const VersionSelector& version, bool follow = false);
+  /// The sequence number that the server holds, or "unproved", or "default" before any update.
   std::string weight_version();
 
  private:
   class Impl;
-  friend struct Internal;
-  explicit EngineClient(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
   std::shared_ptr<Impl> impl_;
 };
 
 struct ServersOptions {
   VersionSelector version = {};
-  /// Keeps updating until interrupted, despite errors of servers and transient errors of the store.
-  /// A server that reports another version, as after a restart, is updated again.
+  /// Has the servers follow the newest version or the tag, and runs until interrupted. A server
+  /// that restarts, or could not be told, is told again.
   bool follow = false;
   bool complete = false;
   /// Called from any thread.
@@ -59,7 +62,7 @@ struct ServersOptions {
   SubscriberOptions subscriber = {};
 };
 
-/// Updates all the servers concurrently; no server waits for another. Without `options.follow`,
+/// Tells all the servers concurrently; no server waits for another. Without `options.follow`,
 /// throws the first server's failure once all the updates have ended.
 void update_servers(const std::shared_ptr<Store>& store, const std::vector<std::string>& addresses,
                     const ServersOptions& options);

@@ -16,7 +16,10 @@ struct WorkerStatus {
   Seconds pause{0};
   /// Any fault in the report, and the worker's last error since it got that version.
   std::string error = {};
-  Seconds silence{0};  ///< Since the last report. After 30 s the worker is left out.
+  Seconds silence{0};  ///< Since the last report.
+  uint64_t bytes = 0;  ///< What the worker downloaded to get that version.
+  /// The worker has ended, or has been silent for 30 s. It is listed for a day, or until `forget`.
+  bool is_dead = false;
 };
 
 struct StreamStatus {
@@ -39,6 +42,11 @@ StreamStatus status(const std::shared_ptr<Store>& store, const StreamOptions& op
 /// Calls `show` every two seconds until interrupted, despite transient errors.
 [[noreturn]] void watch_status(const std::shared_ptr<Store>& store, const StreamOptions& options,
                                const std::function<void(const StreamStatus&)>& show);
+
+/// Takes dead workers off the list: those with `names`, or all if there are none. Returns their
+/// names. Throws NotFound for a name that is not listed, and Conflict for a worker that is alive.
+std::vector<std::string> forget(const std::shared_ptr<Store>& store,
+                                const std::vector<std::string>& names = {});
 
 #pragma GCC visibility pop
 

@@ -62,6 +62,8 @@ struct StoreOptions {
   std::filesystem::path ca_file = {};
   /// S3: asked before each request, in place of the AWS variables and profiles.
   std::function<Credentials()> credentials = {};
+  /// Leaves out WEIGHTPULSE_TOKEN and the AWS credentials, for a URL that somebody else chose.
+  bool is_anonymous = false;
 };
 
 /// Takes a plain path, `file://`, `s3://bucket/prefix`, `http(s)://` (read-only), or

@@ -130,11 +130,13 @@ ByteView view_of(const nb::bytes& bytes);
 nb::dict to_dict(const TensorInfo& tensor);
 nb::dict to_dict(const TensorChanges& changes);
 nb::dict to_dict(const Published& published);
+nb::dict to_dict(const Proof& proof);
 nb::dict to_dict(const Synced& synced);
 nb::dict to_dict(const Version& version);
 std::vector<nb::dict> to_dicts(const std::vector<WorkerStatus>& workers);
 std::optional<nb::dict> to_dict(const std::optional<Version>& version);
 
+void bind_control(nb::module_& module);
 void bind_device(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_group(nb::module_& module);

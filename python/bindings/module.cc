@@ -121,6 +121,7 @@ NB_MODULE(_core, module) {
   bind_subscriber(module);
   bind_engine(module);
   bind_placement(module);
+  bind_control(module);
   bind_server(module);
   bind_profile(module);
 }

@@ -134,7 +134,8 @@ void bind_options(nb::module_& module) {
        Field("cast", &DiffOptions::cast), Field("execution", &DiffOptions::execution));
   bind(module, "StoreOptions", Field("timeout", &StoreOptions::timeout),
        Field("token", &StoreOptions::token), Field("ca_file", &StoreOptions::ca_file),
-       Field("credentials", &StoreOptions::credentials));
+       Field("credentials", &StoreOptions::credentials),
+       Field("anonymous", &StoreOptions::is_anonymous));
   bind(module, "StreamOptions", Field("sign_key", &StreamOptions::sign_key),
        Field("trust", &StreamOptions::trust), Field("secret", &StreamOptions::secret),
        Field("stream_id", &StreamOptions::stream_id), Field("warn", &StreamOptions::warn),

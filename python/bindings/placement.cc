@@ -71,21 +71,12 @@ class PythonModel final : public PlacedModel {
   std::shared_ptr<nb::object> object_;
 };
 
-/// Empty bytes give no digest.
-std::optional<Digest> digest_from(const nb::bytes& bytes) {
-  Digest digest;
-  if (bytes.size() == 0) return std::nullopt;
-  if (bytes.size() != digest.bytes.size()) throw InvalidArgument("a digest has 32 bytes");
-  std::ranges::copy(view_of(bytes), digest.bytes.begin());
-  return digest;
-}
+}  // namespace
 
-nb::dict proof_dict(const Proof& proof) {
+nb::dict to_dict(const Proof& proof) {
   return dict_of("proved", proof.proved, "reloaded", proof.reloaded, "unused", proof.unused,
                  "frozen", proof.frozen);
 }
-
-}  // namespace
 
 void bind_placement(nb::module_& module) {
   using Read = Lent<const PlacedModel::Read>;
@@ -118,41 +109,13 @@ void bind_placement(nb::module_& module) {
             return update;
           },
           nb::arg("timeout"), nb::arg("version"), nb::arg("complete"), nb::arg("stop").none())
-      .def("prove",
-           [](PlacedSubscriber& self) {
-             return proof_dict(without_gil([&] { return self.prove(); }));
-           })
+      .def(
+          "prove",
+          [](PlacedSubscriber& self) { return to_dict(without_gil([&] { return self.prove(); })); })
       .def(
           "stop_download", [](PlacedSubscriber& self) { Internal::stop_download(self); },
           nb::call_guard<nb::gil_scoped_release>())
       .def("version", [](const PlacedSubscriber& self) { return to_dict(self.version()); });
-
-  nb::class_<EngineClient>(module, "EngineClient")
-      .def(nb::init<const std::string&, EngineClientOptions>())
-      .def_static("in_worker",
-                  [](Internal::AskWorker ask, const EngineClientOptions& options) {
-                    const auto ask_python = [ask = std::move(ask)](const std::string& method,
-                                                                   const std::string& request) {
-                      std::string reply;
-                      run_python([&] { reply = ask(method, request); });
-                      return reply;
-                    };
-                    return Internal::client_in_worker(ask_python, options);
-                  })
-      .def("prefetch",
-           [](EngineClient& self, const VersionSelector& version, bool complete,
-              const nb::bytes& bytes) {
-             const std::optional<Digest> digest = digest_from(bytes);
-             run_without_gil([&] { Internal::prefetch(self, version, complete, digest); });
-           })
-      .def("update", [](EngineClient& self, const VersionSelector& version, bool complete,
-                        const nb::bytes& bytes) {
-        const std::optional<Digest> digest = digest_from(bytes);
-        const ServerUpdate done =
-            without_gil([&] { return self.update(version, complete, digest); });
-        return dict_of("info", to_dict(done.synced), "pause", done.pause.count(), "was_complete",
-                       done.was_complete, "proof", proof_dict(done.proof));
-      });
 }
 
 }  // namespace weightpulse::python

@@ -31,7 +31,8 @@ std::vector<nb::dict> to_dicts(const std::vector<WorkerStatus>& workers) {
     return dict_of("name", worker.name, "sequence", worker.sequence, "lag", worker.lag, "time",
                    worker.time, "pause_seconds", worker.pause.count(), "error",
                    worker.error.empty() ? std::nullopt : std::optional(worker.error),
-                   "silence_seconds", worker.silence.count());
+                   "silence_seconds", worker.silence.count(), "bytes", worker.bytes, "is_dead",
+                   worker.is_dead);
   });
   return out;
 }
@@ -69,6 +70,9 @@ void bind_stream(nb::module_& module) {
   module.def("merge_forever", [](const StoreHandle& handle, const MergeOptions& options,
                                  const std::function<bool()>& stop) {
     run_without_gil([&] { merge_forever(handle.store, options, {}); }, stop);
+  });
+  module.def("forget", [](const StoreHandle& handle, const std::vector<std::string>& names) {
+    return without_gil([&] { return forget(handle.store, names); });
   });
   module.def("prune", [](const StoreHandle& handle, const Retention& retention,
                          const StreamOptions& options, bool dry_run) {

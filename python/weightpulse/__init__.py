@@ -8,7 +8,7 @@ from types import ModuleType
 
 from weightpulse import _core
 from weightpulse._api.engine import EngineSubscriber, EngineUpdate, Proof, TensorChanges
-from weightpulse._api.fleet import WorkerStatus
+from weightpulse._api.fleet import WorkerStatus, forget
 from weightpulse._api.folder import follow, sync
 from weightpulse._api.patch import Patch, Update, anchor, apply, diff, digest, prepare
 from weightpulse._api.profile import Profile, Profiler, profile
@@ -91,6 +91,7 @@ __all__ = [
     "digest",
     "doctor",
     "follow",
+    "forget",
     "inspect",
     "keygen",
     "merge",

@@ -30,8 +30,7 @@ def use(
     """Return a subclass of GRPOTrainer, RLOOTrainer or AsyncGRPOTrainer that syncs through `url`.
 
     Args:
-        worker: Keywords for weightpulse.vllm.Client, with a "url" if the server reads the stream
-            from another URL.
+        worker: Keywords for weightpulse.vllm.Client, such as "api_key".
         options: Keywords for Publisher. The codec is "absolute" unless `worker` has a "host_copy".
 
     The trainer's `published` is the result of the last sync, on the main process.
@@ -88,7 +87,7 @@ def use(
                 publisher.flush()
                 if is_asynchronous:
                     self.vllm_client.wait_for_server_ready()
-                client.update(self.published.sequence)
+                client.update(self.published.sequence, digest=self.published.digest)
 
             Group(None).together(send)
 

@@ -1,11 +1,10 @@
-#include <weightpulse/engine_client.h>
-
 #include <list>
 
 #include "base/backoff.h"
 #include "base/clock.h"
 #include "base/task.h"
 #include "base/text.h"
+#include "control/server_api.h"
 #include "store/http/url.h"
 #include "stream/read/head_tracker.h"
 #include "stream/read/retry.h"
@@ -14,55 +13,32 @@
 namespace weightpulse {
 namespace {
 
-/// The stream's newest version. One thread sets it, and each server's thread waits for a change.
-class Newest {
- public:
-  void set(const Version& version) {
-    const std::scoped_lock lock(mutex_);
-    version_ = version;
-    changed_.notify_all();
-  }
+using nlohmann::json;
 
-  /// Returns the newest version, after waiting up to `timeout` for it to differ from `known`.
-  Version get(const Version& known, Seconds timeout) {
-    std::unique_lock lock(mutex_);
-    wait_until(changed_, lock, [&] { return version_ != known; }, deadline_after(timeout));
-    return version_;
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  Version version_;
-};
-
-void update_one(EngineClient& client, const std::string& address, const Version& version,
-                const ServersOptions& options) {
-  // A tagged version may have been pruned, and then only its tag leads to it.
-  const VersionSelector selector =
-      options.version.tag ? options.version : VersionSelector{.sequence = version.sequence};
-  const ServerUpdate done = client.update(selector, options.complete, version.digest);
+void announce(const std::string& address, const ServerUpdate& done, const ServersOptions& options) {
   if (options.updated) options.updated(public_part(address), done);
 }
 
-[[noreturn]] void keep_current(EngineClient& client, const std::string& address, Newest& newest,
-                               const ServersOptions& options) {
-  constexpr Seconds kRestartCheck{1};
+/// Sends `call` once to each life of a server, so that somebody else may pin the server meanwhile.
+[[noreturn]] void keep_following(ServerApi& server, const std::string& address, const json& call,
+                                 const ServersOptions& options) {
   OutageLog log(options.client.warn);
   Backoff backoff(Seconds(0.5), Seconds(10));
-  for (Version held;;) {
-    const Version wanted = newest.get(held, kRestartCheck);
+  for (ServerApi::Status known;;) {
     try {
-      if (wanted.sequence == 0 ||
-          (wanted == held && client.weight_version() == concat(held.sequence)))
-        continue;
-      update_one(client, address, wanted, options);
-      held = wanted;
+      ServerApi::Status now = server.status();
+      if (now.instance != known.instance) {
+        server.aim_and_wait(call);
+        now = server.status();
+        known = {now.instance};
+      }
+      if (now.last && now.updates != known.updates) announce(address, *now.last, options);
+      known.updates = now.updates;
       log.clear(concat(public_part(address), " follows again"));
       backoff.reset();
+      pause_for(Seconds(0.5));
     } catch (const Error& error) {
       check_interrupt();
-      held = {};
       log.report(concat(to_string(error.kind()), ": ", error.what(), "; trying again"),
                  std::string(to_string(error.kind())));
       pause_for(backoff.next());
@@ -74,36 +50,40 @@ void update_one(EngineClient& client, const std::string& address, const Version&
 
 void update_servers(const std::shared_ptr<Store>& store, const std::vector<std::string>& addresses,
                     const ServersOptions& options) {
-  options.version.check();
-  if (options.follow && !options.version.is_newest())
-    throw InvalidArgument(
-        "a tag, step or sequence number names one version, so it cannot be followed");
-  std::map<std::string, EngineClient> clients;
+  const VersionSelector& version = options.version;
+  version.check();
+  if (options.follow && (version.step || version.sequence))
+    throw InvalidArgument("a step or sequence number names one version, so it cannot be followed");
+  std::map<std::string, ServerApi> servers;
   for (const std::string& address : addresses)
-    clients.try_emplace(address, address, options.client);
+    servers.try_emplace(address, address, options.client);
   const StreamContext context(store, options.subscriber.stream);
   HeadTracker tracker(context, options.subscriber.max_age);
-  Newest newest;
-  Version wanted;
+  json call = json_of(version);
+  call.update({{"follow", options.follow}, {"complete", options.complete}});
   std::list<Task> tasks;
 
   if (options.follow) {
-    for (auto& each : clients)
-      tasks.emplace_back([&] { keep_current(each.second, each.first, newest, options); });
     tracker.warn_while_empty();
     repeat_forever(context, [&](Seconds wait) {
       for (const Task& task : tasks) {
         if (const std::exception_ptr failure = task.failure()) std::rethrow_exception(failure);
       }
-      if (const std::optional<Record> head = tracker.wait(wanted.sequence, wait, wanted.digest))
-        newest.set(wanted = head->version);
+      const std::optional<Record> head = tracker.wait(tasks.empty() ? 0 : tracker.highest(), wait);
+      if (!head || !tasks.empty()) return;
+      call["stream_id"] = head->stream;
+      for (auto& each : servers)
+        tasks.emplace_back([&] { keep_following(each.second, each.first, call, options); });
     });
   }
   const Record head = tracker.current(Seconds(0));
-  wanted = options.version.is_newest() ? head.version
-                                       : RouteFinder(context, head).find(options.version).version;
-  for (auto& each : clients)
-    tasks.emplace_back([&] { update_one(each.second, each.first, wanted, options); });
+  const Version wanted =
+      version.is_newest() ? head.version : RouteFinder(context, head).find(version).version;
+  call["digest"] = wanted.digest.hex();
+  // A tagged version may have been pruned, and then only its tag leads to it.
+  if (!version.tag) call.update({{"step", nullptr}, {"sequence", wanted.sequence}});
+  for (auto& each : servers)
+    tasks.emplace_back([&] { announce(each.first, each.second.aim_and_wait(call), options); });
   std::exception_ptr first;
   for (Task& task : tasks) {
     task.wait(Seconds::max());

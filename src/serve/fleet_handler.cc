@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "serve/status_page.h"
+#include "stream/fleet/prometheus.h"
 #include "stream/fleet/status.h"
 
 namespace weightpulse {
@@ -13,12 +14,6 @@ namespace {
 constexpr HeartbeatSender::Pace kNearPace = {Seconds(0.05), Seconds(2)};
 constexpr HeartbeatSender::Pace kRelayPace = {Seconds(0.2), Seconds(2)};
 constexpr uint64_t kMaxArrivingBytes = 8 * kMaxRegistryBytes;
-
-std::string as_label(std::string_view name) {
-  std::string out;
-  for (const char c : name) out += c == '"' || c == '\\' ? std::string{'\\', c} : std::string{c};
-  return out;
-}
 
 }  // namespace
 
@@ -126,20 +121,27 @@ ServerReply FleetHandler::serve_page() {
 std::string FleetHandler::metrics() {
   const std::optional<Record> newest = head();
   const bool is_local = context_.store().is_local();
-  const std::vector<WorkerStatus> workers =
+  std::vector<WorkerStatus> workers =
       workers_on(is_local ? everyone() : heartbeats_.registry(), newest, is_local);
+  if (!is_local && std::ranges::any_of(workers, &WorkerStatus::is_dead)) {
+    // Only the store knows whether a worker is forgotten, or now reports by another way.
+    std::set<std::string> dead;
+    for (const WorkerStatus& worker : workers_on(everyone(), newest, false)) {
+      if (worker.is_dead) dead.insert(worker.name);
+    }
+    std::erase_if(workers, [&](const WorkerStatus& worker) {
+      return worker.is_dead && !dead.contains(worker.name);
+    });
+  }
+  const auto alive = std::ranges::count(workers, false, &WorkerStatus::is_dead);
   std::string text = metric("report_requests_total", requests_, "Requests that brought reports.") +
-                     metric("workers", workers.size(), "Workers that report.");
+                     metric("workers", alive, "Workers that report.");
   if (newest) {
     const double age = std::max(0.0, wall_time() - newest->version.time);
     text += metric("head_sequence", newest->version.sequence, "The newest version.") +
             metric("head_age_seconds", std::lround(age), "Since that was committed.");
   }
-  if (!workers.empty()) text += metric_heading("worker_lag", "Versions that a worker is behind.");
-  for (const WorkerStatus& worker : workers)
-    text +=
-        concat("weightpulse_worker_lag{name=\"", as_label(worker.name), "\"} ", worker.lag, "\n");
-  return text;
+  return text + worker_metrics(workers);
 }
 
 }  // namespace weightpulse

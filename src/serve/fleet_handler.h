@@ -18,8 +18,8 @@ class FleetHandler {
   ServerReply take_reports(const ServerRequest& request);
   ServerReply serve_reports();
   ServerReply serve_page();
-  /// The fleet's metrics, in Prometheus's text format. The call never waits for an upstream, so a
-  /// relay lists only the workers that report through that relay.
+  /// The fleet's metrics, in Prometheus's text format. A relay lists only the workers that report
+  /// through that relay, and asks its upstream only about those that seem dead.
   std::string metrics();
 
  private:

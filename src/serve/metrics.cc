@@ -1,17 +1,8 @@
 #include "serve/metrics.h"
 
-#include "base/text.h"
+#include "stream/fleet/prometheus.h"
 
 namespace weightpulse {
-
-std::string metric_heading(std::string_view name, std::string_view help) {
-  return concat("# HELP weightpulse_", name, " ", help, "\n# TYPE weightpulse_", name,
-                name.ends_with("_total") ? " counter\n" : " gauge\n");
-}
-
-std::string metric(std::string_view name, uint64_t value, std::string_view help) {
-  return concat(metric_heading(name, help), "weightpulse_", name, " ", value, "\n");
-}
 
 std::string Metrics::render(bool upstream_up) const {
   std::string text;

@@ -6,10 +6,6 @@
 
 namespace weightpulse {
 
-/// Lines in Prometheus's text format. A name that ends in "_total" is a counter.
-std::string metric_heading(std::string_view name, std::string_view help);
-std::string metric(std::string_view name, uint64_t value, std::string_view help);
-
 struct Metrics {
   std::atomic<uint64_t> requests = 0;
   std::atomic<uint64_t> refused = 0;

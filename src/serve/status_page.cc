@@ -69,8 +69,9 @@ std::string worker_table(std::vector<WorkerStatus> workers) {
 }  // namespace
 
 std::string status_page(const StreamStatus& status, std::string_view notice) {
-  const auto current = std::ranges::count_if(
-      status.workers, [](const WorkerStatus& each) { return each.lag == 0 && each.sequence != 0; });
+  const auto current = std::ranges::count_if(status.workers, [](const WorkerStatus& each) {
+    return each.lag == 0 && each.sequence != 0 && !each.is_dead;
+  });
   std::string page = page_start("weightpulse status", "<meta http-equiv='refresh' content='5'>");
   page += concat("<p id='verdict'>", notice, " ");
   if (status.head.sequence != 0) {
@@ -79,7 +80,7 @@ std::string status_page(const StreamStatus& status, std::string_view notice) {
                    with_prefix(static_cast<double>(status.dense_bytes), "B"), ". ");
   }
   page += status.workers.empty()
-              ? "No worker has reported in the last 30 s. Only workers with a name report."
+              ? "No worker has reported. Only workers with a name report."
               : concat("Current workers: ", current, " of ", status.workers.size(), ".");
   page += "</p><main>" + step_charts(status.recent);
   if (status.workers.empty()) return page + "</main>\n";

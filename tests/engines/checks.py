@@ -1,18 +1,17 @@
 """What several tests of on_servers/ ask of a real server. Each check leaves its first weights."""
 
-import itertools
 import re
 import subprocess
-import time
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import safetensors.torch
 
 import weightpulse as wp
 from engines.run import Run
-from support.engines import Sglang, Vllm
-from support.programs import ROOT
+from support.engines import PROMPT, Sglang, Vllm
+from support.programs import ROOT, wait_for
 from weightpulse.vllm import Client
 
 ENGINES = {"vllm": Vllm, "sglang": Sglang}
@@ -88,12 +87,17 @@ def recovers(server, run, client, fresh, rank=0):
         assert (done.info.repaired, done.was_complete) == (True, False)
         assert server.logprobs() == fresh
 
-    server.probe("probe_fail", 2, rank)
+    server.probe("probe_fail", 1000, rank)
     with pytest.raises(wp.IoError, match=r"fault that the test made.*stays paused"):
         client.update(run.step(), complete=True)
-    assert (server.call("is_paused")["is_paused"], server.version()) == (True, "unproved")
+    assert (server.answers("health"), server.version()) == (503, "unproved")
+    assert server.answers(*server.request(1, PROMPT)) == 503
+    # With nobody calling, the server returns to the version that it was pinned to.
+    server.probe("probe_fail", 0, rank)
+    server.await_version(done.info.version.sequence)
+    assert (server.answers("health"), server.logprobs()) == (200, fresh)
     server.probe("probe_fail", 1, rank)
-    assert Client(server.address, run.url, threads=1).update(run.go_back()).was_complete
+    assert Client(server.address, run.url).update(run.go_back(), complete=True).was_complete
     assert server.logprobs() == fresh
     assert server.probe("probe_addresses") == addresses
 
@@ -115,25 +119,46 @@ def recovers(server, run, client, fresh, rank=0):
     server.call("wake_up", {})
     assert server.logprobs() == fresh
 
+    server.call("sleep?level=2", {})
+    wait_for(lambda: server.answers("health") == 503)
+    server.probe("probe_flip", QKV, rank)  # A GPU would have lost all of its weights.
+    server.call("wake_up", {})
+    wait_for(lambda: server.answers("health") == 200)
+    assert server.logprobs() == fresh
+
+
+def leaves_a_pause_alone(server, run, client, fresh):
+    """Whoever paused the server resumes it. The request waits, and gets the new weights."""
+    client.update(run.step())
+    is_vllm = isinstance(server, Vllm)
+    server.call(*("pause?mode=keep", {}) if is_vllm else ("pause_generation", {"mode": "in_place"}))
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(server.logprobs)
+        try:
+            client.update(run.go_back())
+            was_paused = not wait([request], timeout=1).done
+        finally:
+            server.call(
+                "resume" if is_vllm else "continue_generation", {"torch_empty_cache": False}
+            )
+    assert (was_paused, request.result()) == (True, fresh)
+
 
 def by_the_routes_for_backends(server, run, fresh):
-    def download(sequence):
-        order = {"settings": {"url": str(run.url)}, "sequence": sequence}
-        server.call("init_weight_transfer_engine", {"init_info": order})
+    """These routes reach the methods that a trainer calls on Ray actors."""
 
-    started = time.monotonic()
-    with pytest.raises(urllib.error.HTTPError):
-        download(99)
-    assert time.monotonic() - started < 30
-    for is_damaged, publish in itertools.product((False, True), (run.step, run.go_back)):
-        download(sequence := publish())
-        if is_damaged:  # Only the proof after the write can see it.
-            server.probe("probe_flip", QKV, 0)
-        server.call("pause?mode=keep", {})
+    def send(sequence, **more):
+        call = {"settings": {"url": str(run.url)}, "sequence": sequence, **more}
         server.call("start_weight_update", {})
-        server.call("update_weights", {"update_info": {"sequence": sequence}})
-        server.call("finish_weight_update", {})
-        server.call("resume", {})
+        try:
+            server.call("update_weights", {"update_info": call})
+        finally:
+            server.call("finish_weight_update", {})
+
+    with pytest.raises(urllib.error.HTTPError):
+        send(99, timeout=2)
+    for publish in (run.step, run.go_back):
+        send(publish())
         assert (server.logprobs() == fresh) == (publish == run.go_back)
 
 

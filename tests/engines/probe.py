@@ -93,7 +93,7 @@ class Probe:
     def probe_fail(self, times, rank):
         """The next complete loads fail inside a fused layer, on one rank."""
         model, left = Blueprint.recorded(self.get_model()).module, [None] * int(times)
-        load_weights = model.load_weights
+        load_weights = vars(model).setdefault("probe_stock", model.load_weights)
 
         def failing(weights):
             for name, tensor in weights:
@@ -107,4 +107,4 @@ class Probe:
 
 
 class Extension(Probe, WorkerExtension):
-    pass
+    """An extension may inherit the methods that the plug-in adds."""

@@ -17,7 +17,8 @@ FOLDER = ROOT / "tests/engines/on_servers"
 def long_tests():
     if not os.environ.get("WEIGHTPULSE_LONG"):
         return []
-    command = [*INNER_PYTEST, "--collect-only", f"--ignore={FOLDER}/test_one_server.py", FOLDER]
+    short = [f"--ignore={FOLDER}/test_{name}.py" for name in ("one_server", "following")]
+    command = [*INNER_PYTEST, "--collect-only", *short, FOLDER]
     return re.findall(r"\w+\.py::.*", subprocess.check_output(command, text=True))
 
 
@@ -32,6 +33,11 @@ def run_isolated(tmp_path, *selection):
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_one_server(engine, tmp_path):
     run_isolated(tmp_path, FOLDER / "test_one_server.py", "-k", f"[{engine}")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_server_that_follows(engine, tmp_path):
+    run_isolated(tmp_path, FOLDER / "test_following.py", "-k", f"[{engine}")
 
 
 @pytest.mark.parametrize("layout", ["permuted", "requantised"])

@@ -50,7 +50,7 @@ def send(engine, model, address, url):
 def main(address, folder, url):
     dist.init_process_group("gloo")
     model = load(folder)
-    engine = start(address, model, url, worker={"name": "server"})
+    engine = start(address, model, url)
     for step in range(10):
         for parameter in model.parameters():
             parameter.to_local().detach().view(-1)[step::50] *= 1.25

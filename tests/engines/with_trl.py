@@ -108,7 +108,7 @@ def train_against(engine, model, folder):
     with pytest.raises(wp.InvalidArgument, match="PublishCallback"):
         build(engine, model, folder / "none", len, use_vllm=False)
     doomed = build(engine, model, folder / "doomed", len, worker={"trust": folder / "missing.pub"})
-    with pytest.raises(wp.Error, match=r"missing\.pub"):
+    with pytest.raises(wp.Error, match='no "trust"'):
         doomed.train()
     assert not engine.call("is_paused")["is_paused"]
     sys.argv[1:] = [

@@ -1,7 +1,6 @@
 """Placements that are given, or traced from loaders like those of engines."""
 
 import ctypes
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,6 @@ import weightpulse as wp
 from support.runs import Run
 from support.weights import bits, clone
 from weightpulse._engines.model import TracedModel
-from weightpulse._servers.settings import VARIABLE, choose_settings, fixed_settings
 from weightpulse._tracing.solver import boxes_of
 from weightpulse.torch import PlacedSubscriber, Placement
 
@@ -267,39 +265,6 @@ def test_a_head_that_only_the_model_ties_is_refused(tmp_path):
     subscriber = PlacedSubscriber(run.url, model)
     subscriber.fetch(sequence=run.step()).commit()
     assert subscriber.prove().proved == ["head", "w"]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_an_operator_fixes_the_settings(tmp_path, monkeypatch, encoding):
-    settings = {"url": "/runs/größe", "trust": "/keys/run.pub"}
-    (tmp_path / "worker.json").write_text(
-        json.dumps(settings, ensure_ascii=False) + "\r\n", encoding
-    )
-    for given in (tmp_path / "worker.json", json.dumps(settings)):
-        monkeypatch.setenv(VARIABLE, str(given))
-        assert fixed_settings() == settings
-    assert choose_settings(settings, {"url": settings["url"]}, False) == settings
-    assert choose_settings(settings, {"url": "/other", "host_copy": "/etc"}, True) == settings
-    with pytest.raises(wp.TrustError, match="host_copy"):
-        choose_settings(settings, {"url": settings["url"], "host_copy": "/etc"}, False)
-
-
-@pytest.mark.parametrize("name", ["trust", "secret"])
-def test_protection_that_a_request_asks_for_is_never_dropped(name):
-    asked = {"url": "/run", name: "/here/key"}
-    with pytest.raises(wp.TrustError, match=f'no "{name}"'):
-        choose_settings({"url": "/run", "name": "w1"}, asked, True)
-    fixed = {"url": "/run", name: "/there/key"}
-    assert choose_settings(fixed, asked, True) == fixed
-
-
-@pytest.mark.parametrize(
-    "given", ["", "missing.json", "{url: 1}", "[]", '{"trust": "a"}', '{"url": "a", "url": "b"}']
-)
-def test_settings_that_fix_nothing_by_mistake_are_refused(monkeypatch, given):
-    monkeypatch.setenv(VARIABLE, given)
-    with pytest.raises(wp.InvalidArgument, match=VARIABLE):
-        fixed_settings()
 
 
 BF16, FP8 = {"weight": torch.bfloat16}, {"weight": torch.float8_e4m3fn}

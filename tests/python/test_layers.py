@@ -59,12 +59,12 @@ def test_every_private_name_of_a_framework_is_listed():
     listed = {name for path, name in strings if path.parts[0] == "_hooks"}
     attributes = nodes_of(ast.Attribute)
     own = {node.attr for _, node in attributes if isinstance(node.ctx, ast.Store)}
-    own |= {node.name for _, node in nodes_of(ast.FunctionDef)}
+    own |= {node.name for _, node in nodes_of((ast.FunctionDef, ast.AsyncFunctionDef))}
     own |= {node.id for _, node in nodes_of(ast.Name) if isinstance(node.ctx, ast.Store)}
     used = {node.attr for _, node in attributes} | {name for _, name in strings}
     foreign = {name for name in used - own if is_private(name) and "weightpulse" not in name}
     assert "_buffers" in foreign
-    assert foreign - listed == {"_replace"}  # NamedTuple's.
+    assert foreign - listed == {"_exit", "_replace"}  # The standard library has both.
 
 
 @pytest.mark.slow

@@ -47,10 +47,12 @@ TEST(WorkerRegistry, KeepsTheNewestReportUntilItExpires) {
   EXPECT_THAT(workers_on(registry),
               ElementsAre(Field(&WorkerStatus::lag, 4), Field(&WorkerStatus::lag, 0)));
   clock.now += 11;
-  EXPECT_THAT(workers_on(registry), ElementsAre(Field(&WorkerStatus::name, "b")));
+  EXPECT_THAT(workers_on(registry), ElementsAre(is_worker(3, "it is dead"), is_worker(7)));
   EXPECT_FALSE(registry.add(report_of("b", 7)));
   clock.now += 29;
-  EXPECT_EQ(workers_on(registry).size(), 1);
+  EXPECT_THAT(workers_on(registry), ElementsAre(Field(&WorkerStatus::is_dead, true), is_worker(7)));
+  clock.now += kReportExpiry.count() - 40;
+  EXPECT_THAT(workers_on(registry), ElementsAre(is_worker(7, "it is dead")));
 }
 
 TEST(WorkerRegistry, CorrectsTheClockOfWhoeverHasJustSentIt) {
@@ -79,6 +81,7 @@ TEST(WorkerRegistry, IsBoundedAndFitsItsLimitWhenFull) {
     report.digest.assign(64, 'a');
     report.id.assign(2 * kWorkerIdBytes, 'a');
     report.has_ended = true;
+    report.worker.bytes = UINT64_MAX;
     registry.add(report);
   }
   EXPECT_EQ(workers_on(WorkerRegistry::decode(registry.encode(), true)).size(), kMaxWorkers);
@@ -112,7 +115,7 @@ TEST(WorkerRegistry, ShowsMalformedKeysAndTidiesExpiredOnes) {
   const auto store = memory_store();
   for (size_t i = 0; i < 2 * kMaxWorkers + 1; ++i)
     put_reports(*store, concat("workers/", i), {report_of(concat("old-", i), 1)});
-  clock.now += 31;
+  clock.now += kReportExpiry.count() + 1;
   put_reports(*store, "workers/new", {report_of("new", 1)});
   put_reports(*store, "workers/escape", {report_of("\x1b[2J", 1)});
   store->put("workers/junk", BlobView(as_bytes("[")));
@@ -150,7 +153,32 @@ TEST(WorkerRegistry, NamesakesCountAsTheOneFurthestBehindUnlessThatHasEnded) {
   EXPECT_THAT(judged({{2, false}, {1, false}}), ElementsAre(is_worker(1, "2 workers share")));
   EXPECT_THAT(judged({{1, true}, {2, false}}), ElementsAre(is_worker(2)));
   EXPECT_THAT(judged({{1, false}, {2, true}}), ElementsAre(is_worker(1)));
-  EXPECT_THAT(judged({{2, true}, {1, true}}), ElementsAre(is_worker(1)));
+  EXPECT_THAT(judged({{2, true}, {1, true}}), ElementsAre(is_worker(1, "it is dead")));
+}
+
+TEST(WorkerRegistry, ARestartReplacesADeadWorkerAndItsKey) {
+  SimulatedClock clock;
+  const auto store = memory_store();
+  for (const char* id : {"01", "02", "03"}) {
+    clock.now += 31;
+    Report report = report_of("w", 1);
+    report.id = id;
+    put_reports(*store, concat("workers/", id), {report});
+  }
+  EXPECT_THAT(workers_on(read_registry(*store, true)), ElementsAre(is_worker(1)));
+  clock.now += 31;
+  EXPECT_THAT(workers_on(read_registry(*store, true)), ElementsAre(is_worker(1, "it is dead")));
+  EXPECT_THAT(store->list("workers"), ElementsAre("workers/03"));
+}
+
+TEST(WorkerRegistry, DeadWorkersLeaveRoomForTheLiving) {
+  SimulatedClock clock;
+  WorkerRegistry registry;
+  for (size_t i = 0; i < kMaxWorkers; ++i) registry.add(report_of(concat(i), 1));
+  clock.now += 31;
+  EXPECT_TRUE(registry.add(report_of("new", 1)));
+  EXPECT_TRUE(std::ranges::none_of(registry.reports(), &Report::is_overflow));
+  EXPECT_EQ(workers_on(registry).back().name, "new");
 }
 
 /// A publisher whose store can be put back to its second version.
@@ -226,7 +254,33 @@ TEST(Fleet, AWorkerDatesItsReportsByATrainerWhoseClockIsAhead) {
   Worker(store, trainer.model(), {.name = "w"}).subscriber.sync();
   SimulatedClock clock;
   clock.now = later + 1;
-  EXPECT_THAT(status(store).workers, ElementsAre(is_worker(1)));
+  EXPECT_THAT(status(store).workers,
+              ElementsAre(AllOf(Field(&WorkerStatus::sequence, 1),
+                                Field(&WorkerStatus::silence, testing::Lt(Seconds(2))))));
+}
+
+TEST_F(Reports, WaitingNeverEndsBecauseAWorkerDied) {
+  Report behind = current_report("behind");
+  train(publisher, trainer, 1);
+  Report done = current_report("done");
+  behind.heard = done.heard = wall_time() - 31;
+  put_reports(*store, "workers/dead", {behind, done});
+  put_reports(*store, "workers/alive", {current_report("alive")});
+  EXPECT_FALSE(publisher.wait_for(3, {}, at_once));
+  EXPECT_THAT(warnings, HasSubstr("\"behind\": it is dead"));
+  EXPECT_FALSE(publisher.wait_for(3, 2, at_once));
+  EXPECT_TRUE(publisher.wait_for(3, 1, at_once));
+
+  EXPECT_THROW(forget(store, {"behind", "alive"}), Conflict);
+  EXPECT_THAT(forget(store, {"behind"}), ElementsAre("behind"));
+  put_reports(*store, "workers/dead", {behind, done});  // As a relay would.
+  EXPECT_THAT(publisher.workers(), ElementsAre(is_worker(3), is_worker(3, "it is dead")));
+  EXPECT_TRUE(publisher.wait_for(3, {}, at_once));
+
+  behind.heard = wall_time();
+  behind.made += 1;
+  put_reports(*store, "workers/back", {behind});
+  EXPECT_FALSE(publisher.wait_for(3, {}, at_once));
 }
 
 TEST_F(Reports, AVersionThatARollbackUndidCountsForNothing) {

@@ -1,5 +1,7 @@
 """Real vLLM and SGLang servers on a CPU. Use them only in a namespace from `isolated`."""
 
+import collections
+import contextlib
 import json
 import os
 import signal
@@ -12,12 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 from support.programs import ROOT, free_ports, wait_for
 
 PROMPT = [5, 81, 17, 200, 33, 9, 140, 61] * 5
+Reply = collections.namedtuple("Reply", "tokens logprobs versions")
 
 
 class Server:
     """It starts at once. `with` waits until it answers, and ends it afterwards."""
 
-    def __init__(self, folder, *options, port=None, **variables):
+    def __init__(self, folder, *options, port=None, settings=None, **variables):
+        """`settings` go into WEIGHTPULSE_WORKER. By default, calls may name any stream."""
         self.port = port or free_ports(1)[0]
         self.address = f"http://127.0.0.1:{self.port}"
         environment = {
@@ -26,6 +30,7 @@ class Server:
             "PYTHONDONTWRITEBYTECODE": "",
             "DO_NOT_TRACK": "1",
             "TORCHDYNAMO_DISABLE": "1",
+            "WEIGHTPULSE_WORKER": json.dumps(settings or {"any_url": True}, default=str),
             **self.VARIABLES,
             **variables,
         }
@@ -50,7 +55,10 @@ class Server:
         def is_up():
             assert self._process.poll() is None, self.log()
             try:
-                return self.version()
+                self.call("v1/models")
+                return self.status()
+            except urllib.error.HTTPError as error:
+                return error.code == 404
             except OSError:
                 return False
 
@@ -58,22 +66,54 @@ class Server:
         return self
 
     def __exit__(self, kind, *_):
-        os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self.kill()
         if kind:
             print(self.log())
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def exit_status(self):
+        return self._process.wait(600)
+
+    def status(self):
+        return self.call("v1/weightpulse")
+
+    def await_version(self, sequence):
+        wait_for(lambda: (self.status()["version"] or {}).get("sequence") == sequence)
+
+    def answers(self, route, body=None):
+        """The HTTP status."""
+        try:
+            self.call(route, body)
+        except urllib.error.HTTPError as error:
+            return error.code
+        return 200
 
     def log(self, most=6000):
         size = os.fstat(self._log.fileno()).st_size
         return os.pread(self._log.fileno(), most, max(0, size - most)).decode(errors="replace")
 
-    def call(self, route, body=None):
+    def open(self, route, body=None):
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(f"{self.address}/{route}", data, headers)
-        with urllib.request.urlopen(request, timeout=300) as reply:
+        return urllib.request.urlopen(request, timeout=300)
+
+    def call(self, route, body=None):
+        with self.open(route, body) as reply:
             text = reply.read()
             return json.loads(text) if "json" in reply.headers.get("Content-Type", "") else text
+
+    def logprobs(self, tokens=4, **more):
+        return self.generate(tokens, **more).logprobs
+
+    def stream(self, tokens):
+        """Yield the text of each event, as it arrives."""
+        with self.open(*self.request(tokens, PROMPT, stream=True)) as reply:
+            yield from (line[6:] for line in reply if line.startswith(b"data: {"))
 
     def while_generating(self, work, tokens=150):
         """Return what `work` gives, while requests are under way that must all end whole."""
@@ -87,6 +127,10 @@ class Server:
         return result
 
 
+def versions_in(reply):
+    return [span["version"] for span in reply["weight_versions"]]
+
+
 class Vllm(Server):
     NAME, key = "vllm", ""
     COMMAND = "-m vllm.entrypoints.cli.main serve"
@@ -95,15 +139,16 @@ class Vllm(Server):
         "--kv-cache-memory-bytes 200000000 --generation-config vllm"
     )
     VARIABLES = {  # noqa: RUF012
-        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_PLUGINS": "weightpulse,torch_cpu,torch_cpu_shims",
+        "VLLM_SERVER_DEV_MODE": "1",  # For the probes.
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_CPU_SIM_MULTI_NUMA": "0",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     }
-    EXTENSION = ("--worker-extension-cls", "engines.probe.Extension")
+    EXTENSION = ("--worker-extension-cls", "engines.probe.Probe")
     PLUGIN = (
-        *("--worker-extension-cls", "engines.probe.Probe"),
+        *("--worker-extension-cls", "engines.probe.Extension"),
         *("--weight-transfer-config", '{"backend": "weightpulse"}'),
     )
     RANKS = "--tensor-parallel-size"
@@ -111,19 +156,14 @@ class Vllm(Server):
     def version(self):
         return self.call("weight_info")["weight_version"]
 
-    def logprobs(self, tokens=4, **more):
-        body = {
-            **more,
-            "token_ids": PROMPT,
-            "sampling_params": {
-                "max_tokens": tokens,
-                "temperature": 0,
-                "logprobs": 0,
-                "ignore_eos": True,
-            },
-        }
-        (choice,) = self.call("inference/v1/generate", body)["choices"]
-        return [each["logprob"] for each in choice["logprobs"]["content"]]
+    def request(self, tokens, prompt, **more):
+        sampling = {"max_tokens": tokens, "temperature": 0, "logprobs": 0, "ignore_eos": True}
+        return "inference/v1/generate", {**more, "token_ids": prompt, "sampling_params": sampling}
+
+    def generate(self, tokens=4, prompt=PROMPT, **more):
+        (choice,) = self.call(*self.request(tokens, prompt, **more))["choices"]
+        logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
+        return Reply(choice["token_ids"], logprobs, versions_in(choice))
 
     def clear_cache(self):
         self.call("reset_prefix_cache", {})
@@ -145,7 +185,6 @@ class Sglang(Server):
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
         "SGLANG_HOST_IP": "127.0.0.1",
-        "WEIGHTPULSE_WORKER": "{}",
     }
     EXTENSION = ()
     RANKS = "--tp-size"
@@ -153,12 +192,14 @@ class Sglang(Server):
     def version(self):
         return self.call("model_info")["weight_version"]
 
-    def logprobs(self, tokens=4):
+    def request(self, tokens, prompt, **more):
         sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        body = {"input_ids": PROMPT, "sampling_params": sampling, "return_logprob": True}
-        return [
-            each[0] for each in self.call("generate", body)["meta_info"]["output_token_logprobs"]
-        ]
+        return "generate", {**more, "input_ids": prompt, "sampling_params": sampling}
+
+    def generate(self, tokens=4, prompt=PROMPT, **more):
+        info = self.call(*self.request(tokens, prompt, return_logprob=True, **more))["meta_info"]
+        logprobs, made, _ = map(list, zip(*info["output_token_logprobs"], strict=True))
+        return Reply(made, logprobs, versions_in(info))
 
     def clear_cache(self):
         self.call("flush_cache?timeout=30", {})

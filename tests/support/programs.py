@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CLI = shutil.which("weightpulse", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+PROMTOOL = ROOT / "build/tools/bin/promtool"
 # Runs named tests within a test, where they need a namespace or ranks of their own.
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 

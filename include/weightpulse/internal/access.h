@@ -1,8 +1,8 @@
 #pragma once
 
 #include <weightpulse/broadcaster.h>
-#include <weightpulse/engine_client.h>
 #include <weightpulse/internal/mirror.h>
+#include <weightpulse/placement.h>
 #include <weightpulse/profile.h>
 #include <weightpulse/publisher.h>
 
@@ -91,14 +91,6 @@ struct Internal {
   static Broadcast send(Broadcaster& broadcaster, const Weights& weights,
                         const DiffOptions& options, const std::string& views);
   static Broadcast receive(Broadcaster& broadcaster, Mirror& weights, const Execution& execution);
-
-  /// Sends a worker the method "fetch" or "commit" with a JSON request, and returns its JSON reply.
-  using AskWorker = std::function<std::string(const std::string&, const std::string&)>;
-  /// A client inside each worker of an engine that pauses and resumes by itself.
-  static EngineClient client_in_worker(AskWorker ask, EngineClientOptions options);
-  /// Has the client's worker download and prove what `update` will write, given the same arguments.
-  static void prefetch(EngineClient& client, const VersionSelector& version, bool complete,
-                       const std::optional<Digest>& digest);
 };
 
 }  // namespace weightpulse

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from weightpulse import _core
+from weightpulse._api.store import Location, native_store
 from weightpulse._errors import InvalidArgument
 
 
@@ -17,6 +19,9 @@ class WorkerStatus:
 
     Workers that share a name show as the one that is furthest behind. Reports that cannot be read,
     or are past the limit, show as a worker with no version.
+
+    `bytes` is what the worker downloaded for that version. A worker `is_dead` once it has ended or
+    has been silent for 30 s. It is listed for a day, or until `forget`.
     """
 
     name: str
@@ -26,6 +31,16 @@ class WorkerStatus:
     pause_seconds: float
     error: str | None
     silence_seconds: float
+    bytes: int = 0
+    is_dead: bool = False
+
+
+def forget(url: Location, *names: str) -> list[str]:
+    """Take dead workers off the list: those with `names`, or else all. Return their names.
+
+    Raises NotFound for a name that is not listed, and Conflict for a worker that is alive.
+    """
+    return _core.forget(native_store(url), names)
 
 
 def metadata_text(metadata: object) -> str:

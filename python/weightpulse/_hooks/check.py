@@ -1,9 +1,10 @@
 """Checks and swaps the private names of a framework."""
 
 import contextlib
+import functools
 import inspect
 import pkgutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -25,6 +26,17 @@ def _has(owner: Any, name: str) -> bool:
         return True
     constructor = getattr(inspect.unwrap(owner.__init__), "__code__", None)
     return constructor is not None and name in (*constructor.co_names, *constructor.co_consts)
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """From now on, calls of the attribute go to `around`, with the stock function in front."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return around(stock, *arguments, **keywords)
+
+    setattr(owner, name, wrapped)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ from weightpulse._hooks.check import require
 
 NEEDED = {
     "vllm.distributed.weight_transfer.base:ModuleSource": ["_module"],
-    "vllm.distributed.weight_transfer.factory:WeightTransferEngineFactory": ["_registry"],
     "vllm.lora.model_manager:LRUCacheLoRAModelManager": [
         "_create_merged_loras_inplace",
         "_pin_lora_in_cpu_cache",
@@ -13,6 +12,13 @@ NEEDED = {
     "vllm.lora.worker_manager:WorkerLoRAManager": ["_load_adapter"],
     "vllm.model_executor.model_loader.reload.layerwise": ["_get_original_loader"],
     "vllm.model_executor.model_loader.reload.lifecycle": ["_weight_update_active"],
+    "vllm.v1.core.sched.scheduler:Scheduler": [
+        "_get_local_prefix_cache_hit",
+        "_pause_state",
+        "_preempt_request",
+    ],
+    "vllm.v1.engine.core:EngineCore": ["_kv_cache_reclaimable", "_set_kv_cache_reclaimable"],
+    "vllm.v1.engine.core:DPEngineCoreProc": ["_has_global_unfinished_reqs"],
 }
 OPTIONAL = ["_adapter_manager", "_connectors", "_lora_tensors"]
 

@@ -1,1 +1,1 @@
-"""Both ends of a server's update: the client, and the agent in each of the engine's workers."""
+"""What vLLM and SGLang share: the client, and the updater's parts in each process of a server."""

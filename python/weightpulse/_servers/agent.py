@@ -1,4 +1,4 @@
-"""Carries out a client's requests in one worker of an engine, which goes on serving meanwhile."""
+"""Carries out the updater's requests in one rank of an engine, which goes on serving meanwhile."""
 
 import dataclasses
 import datetime
@@ -16,38 +16,34 @@ import torch
 import torch.distributed as dist
 from transformers.utils import cached_file
 
+from weightpulse import _core
+from weightpulse._api.store import BuiltInStore
 from weightpulse._engines.draft import TargetModel
 from weightpulse._engines.model import Listed, PlacedModel, Placements
-from weightpulse._errors import Cancelled, Conflict, Error, InvalidArgument, UnsupportedFormat
-from weightpulse._servers.settings import Settings, choose_settings, fixed_settings
+from weightpulse._errors import Conflict, InvalidArgument, UnsupportedFormat
+from weightpulse._servers.replies import Reply, error_reply
+from weightpulse._servers.settings import server_settings
 from weightpulse.torch._group import Group
 from weightpulse.torch._placed import PlacedSubscriber, PlacedUpdate
 
-Reply = dict[str, Any]
 Result = TypeVar("Result")
 # A rank waits in a collective for as long as no request has reached the others.
 _FOR_EVER = datetime.timedelta(days=3650)
+# A relay or a cache may show a version to one rank later than to the updater.
+_LONGEST_LAG = 60
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What a client asks for. A failed request is tried anew if repeated, unless it has an `id`."""
+    """What the updater asks for. `settings` are only those that a call was allowed to choose."""
 
-    settings: Settings
-    sequence: int | None = None
-    step: int | None = None
-    tag: str | None = None
-    complete: bool = False
-    wait: float = 60  # A relay or a cache may show a version some time after its commit.
-    digest: str = ""
     id: str = ""
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    sequence: int | None = None
+    tag: str | None = None
+    digest: str = ""
+    complete: bool = False
     prove: bool = False
-
-    @property
-    def version(self) -> dict[str, Any]:
-        """The keywords that name the version."""
-        named = {"sequence": self.sequence, "step": self.step, "tag": self.tag}
-        return {name: value for name, value in named.items() if value is not None}
 
 
 @dataclasses.dataclass
@@ -55,10 +51,13 @@ class _Job:
     request: Request
     result: Future[Reply] = dataclasses.field(default_factory=Future)
     update: PlacedUpdate | None = None
+    # The subscriber, if it held a version when the job began.
+    trusted: PlacedSubscriber | None = None
+    engine_seconds: float = 0
 
 
 class Agent(TargetModel):
-    """Answers a client's requests. The engine's thread calls `answer`.
+    """Answers the updater's requests. The engine's thread calls `answer`.
 
     The work runs on another thread, with a process group of its own. A rank that waited on the
     engine's thread could block another rank's step, and so deadlock.
@@ -74,7 +73,7 @@ class Agent(TargetModel):
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._engine_tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._subscriber: PlacedSubscriber | None = None
-        self._settings: Settings = {}
+        self._settings = ""
         self._failure: Exception | None = None  # Of the last commit.
         self._device = (
             torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
@@ -89,10 +88,6 @@ class Agent(TargetModel):
         """The LoRA adapter that the engine serves under `name`, and the folder it came from."""
         raise InvalidArgument("only vLLM takes an adapter; publish the merged model instead")
 
-    def facts(self) -> Reply:
-        """What the client must know of the engine."""
-        return {}
-
     def answer(self, method: str, request: str) -> Reply:
         """Return the reply. An error is returned too, never raised.
 
@@ -106,15 +101,11 @@ class Agent(TargetModel):
                 parsed = Request(**json.loads(request))
             except (TypeError, ValueError) as error:
                 raise InvalidArgument(f"that is no request: {error}") from None
-            if not parsed.version:
-                raise InvalidArgument("the request names no sequence number, step or tag")
+            if method == "check":
+                return {}
             return {"fetch": self._fetch, "commit": self._commit}[method](parsed)
         except Exception as error:
-            is_ours = isinstance(error, Error) and not isinstance(error, Cancelled)
-            return {
-                "kind": type(error).__name__ if is_ours else "IoError",
-                "error": str(error) if isinstance(error, Error) else repr(error),
-            }
+            return error_reply(error)
 
     def lend_memory(self, is_lent: bool) -> None:
         """Call with True before the engine releases its memory, and with False once it is back."""
@@ -140,21 +131,20 @@ class Agent(TargetModel):
             self._job = _Job(request)
             self._jobs.put(self._job)
         job = self._job
-        self._run_engine_tasks()
-        if not job.result.done():
-            return {"ready": False}
-        if job.result.exception() and not request.id:
-            self._job = None
-        return {"ready": True, **job.result.result(), **self.facts()}
+        while not self._engine_tasks.empty():
+            started = time.monotonic()
+            self._engine_tasks.get()()
+            job.engine_seconds += time.monotonic() - started
+        reply: Reply = {"ready": job.result.done(), "engine_seconds": job.engine_seconds}
+        if reply["ready"]:
+            failure: Any = job.result.exception()
+            reply |= error_reply(failure) if failure else job.result.result()
+        return {**reply, "is_unproved": bool(job.trusted and not job.trusted.version)}
 
     def _commit(self, request: Request) -> Reply:
-        job = self._job
-        if not job or (job.request.version, job.request.id) != (request.version, request.id):
-            raise InvalidArgument("that version has not been fetched")
-        while not job.result.done():
-            self._run_engine_tasks()
-            time.sleep(0.001)
-        self._job = None
+        job, self._job = self._job, None
+        if not job or job.request.id != request.id or not job.result.done():
+            raise Conflict("that version has not been fetched, or the server has slept since")
         job.result.result()
         if job.update:
             if torch.accelerator.is_available():
@@ -163,13 +153,9 @@ class Agent(TargetModel):
                 job.update.commit()
             except Exception as error:
                 self._failure = error
-                raise
+                return {**error_reply(error), "is_unproved": True}
             self._failure = None
-        return {"ready": True}
-
-    def _run_engine_tasks(self) -> None:
-        while not self._engine_tasks.empty():
-            self._engine_tasks.get()()
+        return {}
 
     def _work(self) -> None:
         job = self._jobs.get()
@@ -184,7 +170,7 @@ class Agent(TargetModel):
                 # latest.
                 while not self._jobs.empty():
                     job = self._jobs.get()
-                key = repr(dataclasses.replace(job.request, settings={})).encode()
+                key = repr(job.request).encode()
                 if len(set(group.together(lambda: group.native.exchange(key)))) > 1:  # noqa: B023
                     time.sleep(0.01)
                     continue
@@ -203,7 +189,9 @@ class Agent(TargetModel):
             proof = self._subscriber.prove()
             return {"proof": dataclasses.asdict(proof)} if group.rank == 0 else {}
         settings = group.together(
-            lambda: choose_settings(fixed_settings(), request.settings, bool(request.digest))
+            lambda: _core.subscriber_settings(
+                json.dumps(server_settings()), json.dumps(request.settings)
+            )
         )
         complete = request.complete or self._failure is not None
 
@@ -213,39 +201,43 @@ class Agent(TargetModel):
                 self._subscriber = group.together(lambda: self._subscribe(settings))
                 self._settings = settings
             self._subscriber._stop = lambda: self._job is not job
-            return self._subscriber.fetch(request.wait, complete=complete, **request.version)
+            job.trusted = self._subscriber if self._subscriber.version else None
+            return self._subscriber.fetch(
+                _LONGEST_LAG, sequence=request.sequence, tag=request.tag, complete=complete
+            )
 
         try:
             update = fetch(settings != self._settings)
         except Conflict:
             update = fetch(True)  # A new run has the old URL.
         assert update
-        if request.digest not in {"", update.version.digest}:
+        if request.digest != update.version.digest:
             raise Conflict(
                 f"version {update.version.sequence} of the server's stream has other weights"
             )
         if update.is_empty:
             # An empty update gets no pause, and a serving engine's thread must never wait for other
             # ranks, so the commit runs here.
+            job.trusted = None
             update.commit()
         else:
             job.update = update
         info = dataclasses.asdict(update.info)
         return {"info": info, "writes": not update.is_empty, "is_complete": update.is_complete}
 
-    def _subscribe(self, settings: Settings) -> PlacedSubscriber:
-        options: Any = {name: value for name, value in settings.items() if name != "framework"}
+    def _subscribe(self, settings: str) -> PlacedSubscriber:
+        options = json.loads(settings)
+        anonymous = _core.StoreOptions(anonymous=options.pop("anonymous"))
+        store = BuiltInStore(_core.open_store(options.pop("url"), anonymous))
         name = options.pop("adapter", None)
         model, folder = self.adapter(name) if name else (self, _folder_of(self._started_from))
-        try:
-            return PlacedSubscriber(
-                model=model,  # type: ignore[arg-type]
-                group=self._ranks,
-                started_from=folder,
-                **options,
-            )
-        except TypeError as error:
-            raise InvalidArgument(f"the settings are wrong: {error}") from None
+        return PlacedSubscriber(
+            store,
+            model,  # type: ignore[arg-type]
+            group=self._ranks,
+            started_from=folder,
+            **options,
+        )
 
 
 def _settle(future: Future[Result], work: Callable[[], Result]) -> None:

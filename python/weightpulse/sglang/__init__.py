@@ -13,7 +13,12 @@ __all__ = ["Client", "ServerUpdate"]
 
 def _register() -> None:
     """SGLang calls this entry point in each of its processes."""
-    if VARIABLE in os.environ:
+    if VARIABLE not in os.environ:
+        return
+    try:
         from weightpulse.sglang._plugin import register
 
         register()
+    except Exception as error:
+        # SGLang would only log an exception, and serve without the plug-in.
+        raise SystemExit(f"weightpulse: {error}") from error

@@ -9,13 +9,22 @@ from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
 from sglang.srt.layers.quantization.compressed_tensors.schemes import compressed_tensors_scheme
 from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.runtime_context import get_exec, get_memory, get_model, get_parallel
+from sglang.srt.runtime_context import (
+    get_disagg,
+    get_exec,
+    get_memory,
+    get_model,
+    get_parallel,
+    is_control_broadcast_local,
+)
 
 from weightpulse._engines.draft import DRAFT_PREFIX
 from weightpulse._engines.fit import Fit
 from weightpulse._engines.model import NamedTensors
 from weightpulse._errors import Conflict, InvalidArgument, IoError, UnsupportedFormat
-from weightpulse._servers.agent import Agent, Reply
+from weightpulse._servers.agent import Agent
+from weightpulse._servers.replies import Reply
+from weightpulse._servers.settings import server_settings
 from weightpulse._tracing.state import storages_of
 from weightpulse.sglang._model import SglangDraft, SglangModel
 
@@ -53,6 +62,15 @@ class SglangAgent(Agent, SglangModel):
         # collective.
         if get_parallel().pp_size > 1:
             raise InvalidArgument("with pipeline parallelism, reload a synced folder instead")
+        if is_control_broadcast_local():
+            raise InvalidArgument(
+                "with a local control broadcast, the ranks cannot agree on a step; start without it"
+            )
+        if server_settings().get("kv_cache") == "keep" and self._moves_kv():
+            raise InvalidArgument(
+                "a KV store or a peer would get the KV that requests keep from older weights; "
+                'leave out "kv_cache"'
+            )
         if refusal := self._refusal("weightpulse"):
             raise InvalidArgument(refusal)
         if "weights" in self._manager.offload_tags:
@@ -62,13 +80,6 @@ class SglangAgent(Agent, SglangModel):
                 f"{store} cannot be cleared, so new weights would run on the old weights' "
                 "prefixes; start the server without it"
             )
-
-    def facts(self) -> Reply:
-        scheduler = self._manager.scheduler
-        return {
-            "has_external_cache": scheduler.enable_hicache_storage or scheduler.enable_lmcache,
-            "stays_paused": scheduler.pause_state.paused and bool(self._manager.offload_tags),
-        }
 
     def check_reload(self, fit: Fit, twins: dict[torch.nn.Module, torch.nn.Module]) -> None:
         self._left_out = []
@@ -111,6 +122,13 @@ class SglangAgent(Agent, SglangModel):
         finally:
             for layer, method in self._left_out:
                 layer.quant_method = method
+
+    def _moves_kv(self) -> bool:
+        scheduler = self._manager.scheduler
+        is_disaggregated = get_disagg().disaggregation_mode != "null"
+        return bool(
+            scheduler.enable_hicache_storage or scheduler.enable_lmcache or is_disaggregated
+        )
 
     def _lasting_kv_store(self) -> str | None:
         """Name the KV store that cannot be cleared, if there is one.

@@ -1,27 +1,62 @@
-"""Gives SGLang's schedulers an agent."""
+"""Installs the updater's parts in SGLang's schedulers and HTTP workers."""
 
-import json
-from typing import TYPE_CHECKING, Any
+import multiprocessing
+import sys
+from typing import Any
 
+from sglang.srt.environ import envs
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-if TYPE_CHECKING:
-    from weightpulse.sglang._agent import SglangAgent
+from weightpulse._hooks import sglang as _checked  # noqa: F401
+from weightpulse._hooks.check import wrap
+from weightpulse._servers.settings import starts_with_a_target
+from weightpulse._servers.stepper import refuse_to_serve
+from weightpulse.sglang._stepper import SglangStepper
 
-_MANAGER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-_agents: dict[int, "SglangAgent"] = {}
+_OVERWRITING_METHODS = (
+    *(f"update_weights_from_{source}" for source in ("disk", "distributed", "ipc", "tensor")),
+    *("begin_weight_update", "plugin_weight_update"),
+)
 
 
 def register() -> None:
-    for method, hook in (
-        ("get_weights_by_name", _take_request),
-        ("release_memory_occupation", _move_memory),
-        ("resume_memory_occupation", _move_memory),
-    ):
-        HookRegistry.register(f"{_MANAGER}.{method}", hook, HookType.AROUND)
+    if starts_with_a_target() and envs.SGLANG_RUST_SERVER.get():
+        refuse_to_serve()
     HookRegistry.register(
         "sglang.srt.model_loader.loader._initialize_model", _record_blueprint, HookType.AROUND
     )
+    wrap(Scheduler, "init_pause_state", _add_stepper)
+    wrap(Scheduler, "_add_request_to_queue", _on_stepper(SglangStepper.enqueue))
+    wrap(Scheduler, "process_batch_result", _on_stepper(SglangStepper.process_result))
+    for name, method in (
+        ("get_weights_by_name", SglangStepper.take_request),
+        ("release_memory_occupation", SglangStepper.move_memory),
+        ("resume_memory_occupation", SglangStepper.move_memory),
+        *((name, SglangStepper.overwrite) for name in _OVERWRITING_METHODS),
+    ):
+        wrap(SchedulerWeightUpdaterManager, name, _on_stepper(method))
+    # Only the first process and any further HTTP workers need the HTTP server's slow imports.
+    if not multiprocessing.parent_process() or "sglang.srt.entrypoints.http_server" in sys.modules:
+        from weightpulse.sglang._host import install
+
+        install()
+
+
+def _on_stepper(method: Any) -> Any:
+    """Hand a method of the scheduler, or of one of its parts, to the scheduler's stepper."""
+
+    def around(stock: Any, owner: Any, *arguments: Any, **keywords: Any) -> Any:
+        stepper = getattr(owner, "scheduler", owner).weightpulse_stepper
+        return method(stepper, lambda: stock(owner, *arguments, **keywords), *arguments)
+
+    return around
+
+
+def _add_stepper(stock: Any, scheduler: Any) -> None:
+    stock(scheduler)
+    scheduler.weightpulse_stepper = SglangStepper(scheduler)
 
 
 def _record_blueprint(stock: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -30,34 +65,3 @@ def _record_blueprint(stock: Any, *arguments: Any, **keywords: Any) -> Any:
     model = stock(*arguments, **keywords)
     Blueprint.record(model, ("sglang.srt.layers.", "sglang.srt.models."))
     return model
-
-
-def _take_request(stock: Any, manager: Any, request: Any) -> Any:
-    """Take our requests through `get_weights_by_name`, and return the reply as a list of bytes.
-
-    SGLang's other routes for weights wait until no request is running.
-    """
-    from sglang.srt.managers.io_struct import GetWeightsByNameReqOutput
-
-    method, _, text = request.name.partition(":")
-    if method not in {"weightpulse_fetch", "weightpulse_commit"}:
-        return stock(manager, request)
-    try:
-        if id(manager) not in _agents:
-            from weightpulse.sglang._agent import SglangAgent
-
-            _agents[id(manager)] = SglangAgent(manager)
-        reply = _agents[id(manager)].answer(method.removeprefix("weightpulse_"), text)
-    except (AttributeError, ImportError) as error:
-        reply = {"kind": "UnsupportedFormat", "error": f"this SGLang lacks a hook: {error}"}
-    return GetWeightsByNameReqOutput(parameter=list(json.dumps(reply).encode()))
-
-
-def _move_memory(stock: Any, manager: Any, request: Any) -> Any:
-    if not (agent := _agents.get(id(manager))):
-        return stock(manager, request)
-    agent.lend_memory(True)
-    try:
-        return stock(manager, request)
-    finally:
-        agent.lend_memory("weights" in manager.offload_tags)

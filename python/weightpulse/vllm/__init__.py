@@ -1,11 +1,13 @@
-"""vLLM: a worker extension, both sides of a weight-transfer plug-in, and a client.
+"""vLLM: a plug-in for servers that start with WEIGHTPULSE_WORKER set, and its callers.
 
 Importing this needs no vLLM, so a trainer can use the client alone.
 """
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from weightpulse._servers.client import Client, ServerUpdate
+from weightpulse._servers.settings import VARIABLE
 from weightpulse.vllm._extension import WorkerExtension
 
 if TYPE_CHECKING:
@@ -24,57 +26,27 @@ def __getattr__(name: str) -> Any:
 
 
 def _register() -> None:
-    """vLLM calls this entry point in each of its processes, perhaps more than once."""
-    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-    from vllm.v1.engine.core_client import DPLBAsyncMPClient
+    """vLLM calls this entry point in each of its processes."""
+    if VARIABLE in os.environ:
+        from weightpulse.vllm._plugin import register
 
-    if "weightpulse" in WeightTransferEngineFactory._registry:
-        return
-    WeightTransferEngineFactory.register_engine(
-        "weightpulse", "weightpulse.vllm._plugin", "TransferEngine"
-    )
-    _record_blueprints()
-    _record_adapters()
-    stock = DPLBAsyncMPClient.collective_rpc_async
-
-    async def ask_all(client: Any, method: Any, *arguments: Any, **keywords: Any) -> Any:
-        """With data parallelism, vLLM would pass on the replies of its first engine alone."""
-        if method not in ("weightpulse_fetch", "weightpulse_commit") or keywords:
-            return await stock(client, method, *arguments, **keywords)
-        engines = await client.call_utility_all_async("collective_rpc", method, *arguments)
-        return [reply for replies in engines for reply in replies]
-
-    DPLBAsyncMPClient.collective_rpc_async = ask_all
+        register()
 
 
-def _record_adapters() -> None:
-    """A worker knows its LoRA adapters only by number, so have it remember their names."""
-    from vllm.lora.worker_manager import WorkerLoRAManager
+class _EndpointPlugin:
+    """vLLM makes this entry point in each API process, if VLLM_PLUGINS names it."""
 
-    stock = WorkerLoRAManager._load_adapter
+    name, required_tasks = "weightpulse", None
 
-    def record(manager: Any, request: Any) -> Any:
-        adapter = stock(manager, request)
-        if getattr(request, "_lora_tensors", None) is None:
-            vars(manager).setdefault("_weightpulse_requests", {})[request.lora_name] = request
-        return adapter
+    def attach_router(self, app: Any) -> None:
+        if VARIABLE in os.environ:
+            from weightpulse.vllm._host import add_routes
 
-    WorkerLoRAManager._load_adapter = record
+            self._routes = add_routes(app)
 
+    async def init_state(self, engine: Any, state: Any, arguments: Any) -> None:
+        if VARIABLE in os.environ:
+            from weightpulse.vllm._host import host_of, name_versions_in_replies
 
-def _record_blueprints() -> None:
-    """Have vLLM record each model as it builds it, on a server that weightpulse can update."""
-    from vllm.config import get_current_vllm_config
-    from vllm.model_executor.model_loader import utils
-
-    stock = utils.record_metadata_for_reloading
-
-    def record(model: Any) -> None:
-        stock(model)
-        config = get_current_vllm_config()
-        if config.parallel_config.worker_extension_cls or config.weight_transfer_config:
-            from weightpulse._tracing.blueprint import Blueprint
-
-            Blueprint.record(model, ("vllm.model_executor.", "vllm.models."))
-
-    utils.record_metadata_for_reloading = record
+            self._routes.host = await host_of(engine, arguments.port)
+            name_versions_in_replies(state)

@@ -14,7 +14,8 @@ from vllm.model_executor.model_loader.reload import direct, layerwise
 from weightpulse._engines.draft import DRAFT_PREFIX
 from weightpulse._engines.model import NamedTensors, PlacedModel
 from weightpulse._errors import Conflict, InvalidArgument
-from weightpulse._servers.agent import Agent, Reply
+from weightpulse._servers.agent import Agent
+from weightpulse._servers.settings import server_settings
 from weightpulse.vllm._model import VllmModel
 
 # These hold a request's KV only while it runs, so they need no reset.
@@ -50,20 +51,19 @@ class VllmAgent(Agent, VllmModel):
         worker.wake_up = functools.partial(self._wake_up, worker.wake_up)
 
     def check(self) -> None:
-        if self._config.parallel_config.enable_eplb:
+        parallel = self._config.parallel_config
+        if parallel.enable_eplb:
             raise InvalidArgument("expert load balancing moves weights about; start without it")
+        has_own_servers = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
+        if has_own_servers and self._config.model_config.is_moe:
+            raise InvalidArgument(
+                "the ranks of this MoE model belong to several servers, which no one updater "
+                "reaches; start it with vLLM's internal load balancing"
+            )
         if self._is_asleep or (self._may_unmap() and self._is_unmapped()):
             raise Conflict("the server is asleep; wake it up first")
         if kv_transfer.has_kv_transfer_group():
             _check_can_be_cleared(kv_transfer.get_kv_transfer_group())
-
-    def facts(self) -> Reply:
-        parallel = self._config.parallel_config
-        return {
-            "is_multimodal": self._config.model_config.supports_multimodal_inputs,
-            "has_own_servers": parallel.data_parallel_external_lb
-            or parallel.data_parallel_hybrid_lb,
-        }
 
     def adapter(self, name: str) -> tuple[PlacedModel, Path]:
         from weightpulse.vllm._adapter import LoraAdapter
@@ -115,5 +115,12 @@ def _check_can_be_cleared(connector: Any) -> None:
             f"the KV connector {kind.__name__} has no reset_cache, so new weights would run on the "
             "old weights' prefixes; start the server without it"
         )
-    for each in getattr(connector, "_connectors", ()):
+    children = getattr(connector, "_connectors", ())
+    is_lasting = not children and kind.__name__ not in _PASSING_CONNECTORS
+    if is_lasting and server_settings().get("kv_cache") == "keep":
+        raise InvalidArgument(
+            f"the KV connector {kind.__name__} would store the KV that requests keep from older "
+            'weights; leave out "kv_cache", or start the server without the connector'
+        )
+    for each in children:
         _check_can_be_cleared(each)

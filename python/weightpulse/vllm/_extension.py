@@ -1,22 +1,27 @@
-"""Methods for vLLM to mix into its workers."""
+"""The methods by which the updater reaches vLLM's workers."""
 
 from typing import Any
 
+from weightpulse._servers.replies import error_reply
+
 
 class WorkerExtension:
-    """Name it in --worker-extension-cls, or inherit from it if that slot is taken.
+    """The plug-in gives each worker these methods, so --worker-extension-cls need not name it.
 
-    Both methods take the JSON of {"settings": keywords of PlacedSubscriber, "sequence": a number,
-    "complete": a boolean}. A "step" or a "tag" may take the place of "sequence". A fault comes back
-    as {"kind", "error"}, so that every worker answers.
+    Only the server's updater calls them. A fault comes back as {"kind", "error"}, so that every
+    worker answers.
     """
 
+    def weightpulse_check(self: Any, order: str) -> dict[str, Any]:
+        """Say whether this engine can be updated."""
+        return _answer(self, "check", order)
+
     def weightpulse_fetch(self: Any, order: str) -> dict[str, Any]:
-        """Download and prove in the background. Call it again until it says {"ready": true}."""
+        """Start or poll a download or a proof, which runs in the background."""
         return _answer(self, "fetch", order)
 
     def weightpulse_commit(self: Any, order: str) -> dict[str, Any]:
-        """Write what was fetched. Pause generation first, and reset the prefix cache."""
+        """Write what was fetched."""
         return _answer(self, "commit", order)
 
 
@@ -26,6 +31,6 @@ def _answer(worker: Any, method: str, order: str) -> dict[str, Any]:
             from weightpulse.vllm._agent import VllmAgent
 
             worker._weightpulse_agent = VllmAgent(worker)
-    except (AttributeError, ImportError) as error:
-        return {"kind": "UnsupportedFormat", "error": f"this vLLM lacks a hook: {error}"}
+    except Exception as error:
+        return error_reply(error)
     return worker._weightpulse_agent.answer(method, order)  # type: ignore[no-any-return]

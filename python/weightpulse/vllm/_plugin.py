@@ -1,114 +1,82 @@
-"""The backend that --weight-transfer-config '{"backend": "weightpulse"}' picks.
+"""Installs the updater's parts in vLLM's workers and engine cores."""
 
-The backend gives the workers WorkerExtension's methods, since vLLM's routes for backends return
-nothing. Those routes work too, but the workers then do not serve during the download.
-"""
-
-import contextlib
-import dataclasses
-import json
-import math
-from collections.abc import Iterator
+import functools
 from typing import Any
 
-import torch.distributed as dist
-from vllm.distributed.weight_transfer import base
-from vllm.v1.worker.gpu_worker import Worker
+from vllm import envs
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.lora.worker_manager import WorkerLoRAManager
+from vllm.model_executor.model_loader import utils
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core import DPEngineCoreProc, EngineCore, EngineCoreProc
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from weightpulse import _core
-from weightpulse._errors import Error, InvalidArgument, logger
+from weightpulse._hooks.check import wrap
+from weightpulse._servers.settings import starts_with_a_target
+from weightpulse._servers.stepper import refuse_to_serve
 from weightpulse.vllm._extension import WorkerExtension
 
-_INITIALISE = Worker.init_weight_transfer_engine
+_UPDATE_WEIGHTS = AsyncLLM.update_weights
 
 
-def _initialise(worker: Any, init_info: dict[str, Any]) -> None:
-    """Give the backend its worker, which vLLM does not pass to it."""
-    worker.weight_transfer_engine.worker = worker
-    _INITIALISE(worker, init_info)
+def register() -> None:
+    if starts_with_a_target():
+        if envs.VLLM_PLUGINS is None or envs.VLLM_USE_RUST_FRONTEND:
+            refuse_to_serve()
+        wrap(EngineCore, "add_request", _add_request)
+    WeightTransferEngineFactory.register_engine(
+        "weightpulse", "weightpulse.vllm._backend", "TransferEngine"
+    )
+    wrap(utils, "record_metadata_for_reloading", _record_blueprint)
+    wrap(WorkerLoRAManager, "_load_adapter", _record_adapter)
+    AsyncLLM.update_weights = _update_weights
+    for kind in (EngineCoreProc, DPEngineCoreProc):
+        wrap(kind, "run_busy_loop", _run_with_stepper)
+    # On the wrapper, these cannot clash with an extension that inherits them.
+    for name in ("weightpulse_check", "weightpulse_fetch", "weightpulse_commit"):
+        setattr(WorkerWrapperBase, name, functools.partialmethod(_ask_worker, name))
 
 
-@dataclasses.dataclass
-class InitInfo(base.WeightTransferInitInfo):  # type: ignore[misc]
-    settings: dict[str, Any]
-    sequence: int
-    complete: bool = False
-    digest: str = ""
+def _ask_worker(wrapper: Any, name: str, order: str) -> Any:
+    return getattr(WorkerExtension, name)(wrapper.worker, order)
 
 
-@dataclasses.dataclass
-class UpdateInfo(base.WeightTransferUpdateInfo):  # type: ignore[misc]
-    sequence: int
+def _run_with_stepper(stock: Any, core: Any) -> Any:
+    from weightpulse.vllm._stepper import LockstepStepper, VllmStepper
+
+    kind = LockstepStepper if isinstance(core, DPEngineCoreProc) else VllmStepper
+    core.weightpulse_stepper = kind(core)
+    return stock(core)
 
 
-class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
-    """Downloads each version in `init_transfer_engine`, the only call that needs no pause."""
-
-    init_info_cls = InitInfo
-    update_info_cls = UpdateInfo
-    supports_draft_weight_update = False
-    worker: Any = None
-    _info: InitInfo | None = None
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        if Worker.init_weight_transfer_engine is _INITIALISE:
-            Worker.weightpulse_fetch = WorkerExtension.weightpulse_fetch
-            Worker.weightpulse_commit = WorkerExtension.weightpulse_commit
-            Worker.init_weight_transfer_engine = _initialise
-
-    def init_transfer_engine(self, init_info: InitInfo) -> None:
-        self._info = init_info
-        with self._failing_together():
-            self._client().prefetch(*_arguments(init_info))
-
-    def start_weight_update(self) -> None:
-        """Do nothing: changes must bypass vLLM's reload, so the agent starts one only if needed."""
-
-    def update_weights(self, update_info: dict[str, Any]) -> None:
-        """Skip vLLM's wait for the device, since the commit has already waited."""
-        self.receive_weights(self.parse_update_info(update_info))
-
-    def receive_weights(self, update_info: UpdateInfo) -> None:
-        with self._failing_together():
-            if not self._info or self._info.sequence != update_info.sequence:
-                raise InvalidArgument(
-                    f"call init_weight_transfer_engine for version {update_info.sequence} first"
-                )
-            self._client().update(*_arguments(self._info))
-
-    def finish_weight_update(self) -> None:
-        """`receive_weights` leaves nothing to do."""
-
-    def shutdown(self) -> None:
-        """The worker keeps what it has proved."""
-
-    def _client(self) -> _core.EngineClient:
-        """The core drives this worker through the same steps as it does a whole server."""
-
-        def ask(method: str, request: str) -> str:
-            return json.dumps(getattr(self.worker, f"weightpulse_{method}")(request))
-
-        assert self._info
-        options = _core.EngineClientOptions(
-            settings=json.dumps(self._info.settings), timeout=math.inf, warn=logger.warning
-        )
-        return _core.EngineClient.in_worker(ask, options)
-
-    @contextlib.contextmanager
-    def _failing_together(self) -> Iterator[None]:
-        """vLLM reads no reply after a failure, so only the last rank raises."""
-        try:
-            yield
-        except Error as error:
-            size = self.parallel_config.world_size
-            if dist.get_rank() % size == size - 1:
-                raise type(error)(f"{type(error).__name__}: {error}") from None
+def _add_request(stock: Any, core: Any, *arguments: Any) -> Any:
+    if not hasattr(core, "weightpulse_stepper"):
+        refuse_to_serve()
+    core.weightpulse_stepper.check_may_serve()
+    return stock(core, *arguments)
 
 
-def _arguments(info: InitInfo) -> tuple[_core.VersionSelector, bool, bytes]:
-    try:
-        digest = bytes.fromhex(info.digest)
-    except (TypeError, ValueError):
-        raise InvalidArgument(f"{info.digest!r} is no digest") from None
-    return _core.VersionSelector(sequence=info.sequence), bool(info.complete), digest
+async def _update_weights(engine: Any, request: Any) -> None:
+    """Under the backend "weightpulse", vLLM's call for weights is a call to the updater."""
+    config = engine.vllm_config.weight_transfer_config
+    if config is None or config.backend != "weightpulse":
+        await _UPDATE_WEIGHTS(engine, request)
+        return
+    from weightpulse.vllm._host import call_updater
+
+    await call_updater(engine, request.update_info)
+
+
+def _record_adapter(stock: Any, manager: Any, request: Any) -> Any:
+    """A worker knows its LoRA adapters only by number, so have it remember their names."""
+    adapter = stock(manager, request)
+    if getattr(request, "_lora_tensors", None) is None:
+        vars(manager).setdefault("_weightpulse_requests", {})[request.lora_name] = request
+    return adapter
+
+
+def _record_blueprint(stock: Any, model: Any) -> None:
+    from weightpulse._tracing.blueprint import Blueprint
+
+    stock(model)
+    Blueprint.record(model, ("vllm.model_executor.", "vllm.models."))

@@ -1,8 +1,6 @@
 """The trainer's side of the backend "weightpulse". Run with vLLM 0.35.0."""
 
 import dataclasses
-import json
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -11,6 +9,7 @@ from weightpulse._api.publisher import Published
 from weightpulse._errors import InvalidArgument
 from weightpulse._hooks import vllm as _checked  # noqa: F401
 from weightpulse._publish.plan import Gathered
+from weightpulse._servers.client import Client, stated_settings
 from weightpulse.torch import Shard, ShardedPublisher
 from weightpulse.torch._group import Group
 
@@ -30,8 +29,7 @@ class TrainerInitInfo(base.TrainerInitInfo):  # type: ignore[misc]
         url: The stream.
         options: Keywords for ShardedPublisher. The codec is "absolute" unless `worker` has a
             "host_copy".
-        worker: Keywords for each worker's PlacedSubscriber, with a "url" if the workers read the
-            stream from another URL.
+        worker: Keywords for Client, such as "api_key".
     """
 
     backend: ClassVar[str] = "weightpulse"
@@ -46,6 +44,7 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
     def __init__(self, info: TrainerInitInfo, client: Any, source: Any) -> None:
         super().__init__(client=client, source=source, is_sender=info.is_sender, rank=info.rank)
         self._group = Group(info.options.get("group"))
+        self._server: Client | None = None
 
         def check() -> None:
             if not hasattr(source, "implements_iter_local"):
@@ -55,9 +54,11 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
                     f"rank {info.rank} is rank {self._group.rank} of torch.distributed; "
                     'pass the ranks\' own process group as options={"group": ...}'
                 )
-            self._settings = json.loads(
-                json.dumps({"url": info.url, **info.worker}, default=os.fspath)
-            )
+            worker = {"url": info.url, **info.worker}
+            if address := getattr(client, "base_url", None):
+                self._server = Client(address, **worker)
+            else:
+                self._settings = stated_settings(worker.pop("url"), worker)
 
         self._group.together(check)
         codec = "relative" if info.worker.get("host_copy") else "absolute"
@@ -85,13 +86,12 @@ class TrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         self._publisher.close()
 
     def _update(self, published: Published) -> None:
-        version = {"sequence": published.sequence}
-        self.client.init_weight_transfer_engine(
-            {**version, "settings": self._settings, "digest": published.digest}
-        )
-        self.client.start_weight_update()
-        self.client.update_weights(version)
-        self.client.finish_weight_update(str(published.sequence))
+        if self._server:
+            self._server.update(published.sequence, digest=published.digest)
+            return
+        # Ray actors have no HTTP server, so the same call travels by vLLM's own method.
+        call = {"sequence": published.sequence, "digest": published.digest}
+        self.client.update_weights({**call, "settings": self._settings})
 
     def _pairs(self) -> Iterator[tuple[str, Any]]:
         if not self.source.implements_iter_local():

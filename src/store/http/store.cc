@@ -25,8 +25,9 @@ class HttpStore final : public Store {
         timeout_(options.timeout),
         base_(url.substr(0, url.find('?'))),
         query_(url.substr(base_.size())),
-        token_(options.token.empty() ? environment("WEIGHTPULSE_TOKEN").value_or("")
-                                     : options.token) {
+        token_(options.token) {
+    if (token_.empty() && !options.is_anonymous)
+      token_ = environment("WEIGHTPULSE_TOKEN").value_or("");
     while (base_.ends_with('/')) base_.pop_back();
     if (token_.find_first_of("\r\n") != std::string::npos)
       throw InvalidArgument("the token holds a line break");

@@ -82,7 +82,9 @@ AwsConfig::Profile AwsConfig::read_profile() {
 }
 
 AwsConfig::AwsConfig(const StoreOptions& options)
-    : callback_(options.credentials), timeout_(options.timeout) {
+    : callback_(options.credentials),
+      is_anonymous_(options.is_anonymous),
+      timeout_(options.timeout) {
   Profile profile = read_profile();
   region_ = first_of({"AWS_REGION", "AWS_DEFAULT_REGION"}, profile["region"]);
   if (region_.empty()) region_ = "us-east-1";
@@ -148,6 +150,7 @@ void AwsConfig::refresh() {
 
 std::optional<Credentials> AwsConfig::credentials() {
   if (callback_) return callback_();
+  if (is_anonymous_) return std::nullopt;
   const auto lock = mutex_.acquire();
   if (Clock::now() >= good_until_) refresh();
   return credentials_;

@@ -34,6 +34,7 @@ class AwsConfig {
   void refresh();
 
   std::function<Credentials()> callback_;
+  bool is_anonymous_;
   Seconds timeout_;
   std::string region_;
   std::string endpoint_;

@@ -34,15 +34,18 @@ Standing judge_report(const Report& report, const Lineage* lineage) {
   return standing;
 }
 
-/// Drops the workers that have ended. If all have ended, keeps the worker that ended last.
-void drop_replaced(std::vector<const Report*>& namesakes) {
-  const Report* last = std::ranges::max(namesakes, {}, &Report::made);
-  std::erase_if(namesakes, [](const Report* report) { return report->has_ended; });
-  if (namesakes.empty()) namesakes.push_back(last);
+/// Drops the dead workers. If all are dead, keeps the last one, unless it is forgotten or belongs
+/// to another stream.
+void drop_replaced(std::vector<const Report*>& namesakes, const Lineage* lineage) {
+  const Report* last = std::ranges::max(
+      namesakes, [](const Report* a, const Report* b) { return b->is_later_than(*a); });
+  std::erase_if(namesakes, [](const Report* report) { return report->is_dead(); });
+  const bool is_foreign =
+      lineage != nullptr && !last->stream.empty() && last->stream != lineage->stream;
+  if (namesakes.empty() && !last->is_forgotten && !is_foreign) namesakes.push_back(last);
 }
 
-Standing judge_name(std::vector<const Report*> namesakes, const Lineage* lineage) {
-  drop_replaced(namesakes);
+Standing judge_name(const std::vector<const Report*>& namesakes, const Lineage* lineage) {
   std::vector<Standing> each;
   each.reserve(namesakes.size());
   for (const Report* report : namesakes) each.push_back(judge_report(*report, lineage));
@@ -55,9 +58,12 @@ Standing judge_name(std::vector<const Report*> namesakes, const Lineage* lineage
   if (each.size() > 1) {
     least.doubt =
         joined(concat(each.size(), " workers share this name, or one was killed in the last ",
-                      kReportExpiry.count(), " s"),
+                      kLongestSilence.count(), " s"),
                least.doubt);
   }
+  least.worker.is_dead = namesakes.front()->is_dead();
+  if (least.worker.is_dead)
+    least.doubt = joined("it is dead; restart it, or run `weightpulse forget`", least.doubt);
   least.worker.error = joined(least.doubt, least.worker.error);
   return least;
 }
@@ -106,7 +112,9 @@ std::vector<Standing> judge_reports(const std::vector<Report>& reports, const Li
   for (const Report& report : reports) by_name[report.worker.name].push_back(&report);
   std::vector<Standing> standings;
   uint64_t newest = lineage != nullptr ? lineage->newest : 0;
-  for (const auto& [name, namesakes] : by_name) {
+  for (auto& [name, namesakes] : by_name) {
+    drop_replaced(namesakes, lineage);
+    if (namesakes.empty()) continue;
     const Standing& standing = standings.emplace_back(judge_name(namesakes, lineage));
     if (lineage == nullptr) newest = std::max(newest, standing.worker.sequence);
   }

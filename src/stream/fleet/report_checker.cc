@@ -76,13 +76,18 @@ bool ReportChecker::have_reached(uint64_t sequence, std::optional<uint64_t> coun
 
   const std::vector<Standing> standings = judge(reports, newest_of(*last, head), sequence);
   const auto is_current = [&](const Standing& each) { return each.proved >= sequence; };
-  const auto current = static_cast<uint64_t>(std::ranges::count_if(standings, is_current));
+  const auto counts = [&](const Standing& each) {
+    return is_current(each) && !each.worker.is_dead;
+  };
+  const auto current = static_cast<uint64_t>(std::ranges::count_if(standings, counts));
+  const bool is_enough =
+      count ? current >= *count : current != 0 && std::ranges::all_of(standings, is_current);
   // A worker that did not fit in a full registry may share its name with a worker that did.
   const bool has_all = std::ranges::none_of(reports, &Report::is_overflow);
-  if (has_all && current >= count.value_or(std::max<size_t>(1, standings.size()))) return true;
+  if (has_all && is_enough) return true;
 
   const auto doubted = std::ranges::find_if(
-      standings, [&](const Standing& each) { return !is_current(each) && !each.doubt.empty(); });
+      standings, [&](const Standing& each) { return !counts(each) && !each.doubt.empty(); });
   if (doubted != standings.end()) {
     doubts_.report(
         concat("wait_for does not count ", quote(doubted->worker.name), ": ", doubted->doubt),

@@ -17,8 +17,9 @@ class ReportChecker {
 
   /// Empty if nothing has been published.
   std::vector<WorkerStatus> workers();
-  /// Whether `count` workers hold the publisher's version `sequence` or a newer one; with no count,
-  /// all, and at least one. Throws Conflict if the stream is no longer this publisher's.
+  /// Whether `count` live workers hold the publisher's version `sequence` or a newer one; with no
+  /// count, one at least, and no worker is behind or died behind.
+  /// Throws Conflict if the stream is no longer this publisher's.
   bool have_reached(uint64_t sequence, std::optional<uint64_t> count);
 
  private:

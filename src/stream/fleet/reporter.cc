@@ -85,7 +85,7 @@ void Reporter::note_stream_seen(double head_time) {
 }
 
 void Reporter::note_version(const std::string& stream, uint64_t sequence, const std::string& digest,
-                            Seconds pause) {
+                            Seconds pause, uint64_t bytes) {
   amend([&] {
     WorkerStatus& worker = report_.worker;
     const bool had_error = sequence != 0 && !std::exchange(worker.error, "").empty();
@@ -96,6 +96,7 @@ void Reporter::note_version(const std::string& stream, uint64_t sequence, const 
     worker.sequence = sequence;
     worker.time = wall_time();
     worker.pause = pause;
+    worker.bytes = bytes;
     return true;
   });
 }

@@ -21,8 +21,8 @@ class Reporter {
   void note_stream_seen(double head_time);
   /// `digest` is as `reported_digest` gives it.
   void note_version(const std::string& stream, uint64_t sequence, const std::string& digest,
-                    Seconds pause);
-  void note_no_version() { note_version("", 0, "", {}); }
+                    Seconds pause, uint64_t bytes);
+  void note_no_version() { note_version("", 0, "", {}, 0); }
   /// Runs `work`, and notes any error that it throws.
   void watch(const std::function<void()>& work);
   void start();

@@ -19,7 +19,8 @@ constexpr std::string_view kPlaceholderId = "00";
 constexpr std::string_view kOverflowName = "(other workers)";
 
 bool has_expired(const Report& report, double now) {
-  return !(std::abs(now - report.heard) <= kReportExpiry.count());
+  const Seconds life = report.is_placeholder() ? kLongestSilence : kReportExpiry;
+  return !(std::abs(now - report.heard) <= life.count());
 }
 
 json parse_line(std::string_view line) {
@@ -33,18 +34,22 @@ bool is_hex(const std::string& text, size_t max_bytes) {
 
 Report read_report(const json& in) {
   // Converting a float that is out of range would be undefined.
-  if (!in.at("sequence").is_number_unsigned()) throw CorruptData("a report is malformed");
+  const json bytes = in.value("bytes", json(0U));
+  if (!in.at("sequence").is_number_unsigned() || !bytes.is_number_unsigned())
+    throw CorruptData("a report is malformed");
   const Report report = {{.name = in.at("name"),
                           .sequence = in.at("sequence"),
                           .time = in.at("time"),
                           .pause = Seconds(in.at("pause").get<double>()),
-                          .error = in.value("error", "")},
+                          .error = in.value("error", ""),
+                          .bytes = bytes},
                          in.value("stream", ""),
                          in.at("made"),
                          in.at("heard"),
                          in.value("id", ""),
                          in.value("digest", ""),
-                         in.value("ended", false)};
+                         in.value("ended", false),
+                         in.value("forgotten", false)};
   const WorkerStatus& worker = report.worker;
   if (!is_worker_name(worker.name) || worker.error.size() > kMaxWorkerErrorBytes ||
       printable(worker.error) != worker.error || !is_hex(report.stream, 32) ||
@@ -65,6 +70,10 @@ std::string write_report(const Report& report) {
   if (!report.id.empty()) out["id"] = report.id;
   if (!report.digest.empty()) out["digest"] = report.digest;
   if (report.has_ended) out["ended"] = true;
+  if (report.is_forgotten) out["forgotten"] = true;
+  if (report.worker.bytes != 0) out["bytes"] = report.worker.bytes;
+  // An error that is all escapes leaves no room for both of the last two fields.
+  if (out.dump().size() > kMaxLineBytes) out.erase("bytes");
   return out.dump();
 }
 
@@ -119,6 +128,10 @@ Report Report::placeholder(std::string_view name, std::string_view why) {
 
 bool Report::is_placeholder() const { return id == kPlaceholderId; }
 bool Report::is_overflow() const { return is_placeholder() && worker.name == kOverflowName; }
+bool Report::is_silent() const { return std::abs(wall_time() - heard) > kLongestSilence.count(); }
+bool Report::is_later_than(const Report& other) const {
+  return std::tie(heard, made) > std::tie(other.heard, other.made);
+}
 
 std::string as_worker_error(std::string_view message) {
   return shortened(message, kMaxWorkerErrorBytes);
@@ -135,17 +148,40 @@ bool WorkerRegistry::add(const Report& report) {
   const std::pair key(report.worker.name, report.id);
   const auto found = reports_.find(key);
   if (found == reports_.end()) {
-    if (reports_.size() == kMaxWorkers) return note_overflow(report.heard);
+    if (reports_.size() == kMaxWorkers) {
+      if (report.is_silent()) return false;
+      if (!drop_a_silent_report()) return note_overflow(report.heard);
+    }
     reports_.emplace(key, report);
     return true;
   }
-  const bool was_gone = has_expired(found->second, now);
+  // A worker that comes back may have had its clock set back.
+  const bool was_gone = found->second.is_silent() && !report.is_silent();
   if (!was_gone && found->second.made >= report.made) return false;
   const Report old = std::exchange(found->second, report);
   const auto news_in = [](const Report& one) {
-    return std::tie(one.stream, one.worker.sequence, one.digest, one.worker.error, one.has_ended);
+    return std::tie(one.stream, one.worker.sequence, one.digest, one.worker.error, one.has_ended,
+                    one.is_forgotten);
   };
   return was_gone || news_in(old) != news_in(report);
+}
+
+bool WorkerRegistry::drop_a_silent_report() {
+  const auto oldest =
+      std::ranges::min_element(reports_, {}, [](const auto& entry) { return entry.second.heard; });
+  if (!oldest->second.is_silent()) return false;
+  reports_.erase(oldest);
+  return true;
+}
+
+bool WorkerRegistry::outdates(const Report& report) const {
+  if (!report.is_silent()) return false;
+  const std::string& name = report.worker.name;
+  for (auto other = reports_.lower_bound({name, ""});
+       other != reports_.end() && other->first.first == name; ++other) {
+    if (other->second.is_later_than(report)) return true;
+  }
+  return false;
 }
 
 /// The placeholder expires when the last report that it stands for would have.
@@ -168,7 +204,9 @@ bool WorkerRegistry::add(const WorkerRegistry& other) {
 
 void WorkerRegistry::expire() {
   const double now = wall_time();
-  std::erase_if(reports_, [now](const auto& entry) { return has_expired(entry.second, now); });
+  std::erase_if(reports_, [&](const auto& entry) {
+    return has_expired(entry.second, now) || outdates(entry.second);
+  });
   if (overflow_ && has_expired(*overflow_, now)) overflow_.reset();
 }
 
@@ -178,7 +216,8 @@ std::vector<Report> WorkerRegistry::reports() const {
   if (overflow_ && !has_expired(*overflow_, now)) current.push_back(*overflow_);
   for (const auto& [key, report] : reports_) {
     // Readers refuse more than kMaxWorkers reports, so the placeholder displaces one worker.
-    if (current.size() < kMaxWorkers && !has_expired(report, now)) current.push_back(report);
+    if (current.size() < kMaxWorkers && !has_expired(report, now) && !outdates(report))
+      current.push_back(report);
   }
   return current;
 }
@@ -206,7 +245,7 @@ WorkerRegistry WorkerRegistry::decode(ByteView bytes, bool was_just_sent) {
     for (const std::string_view line : std::span(lines).subspan(1)) {
       Report report = read_report(parse_line(line));
       report.heard += shift;
-      if (report.heard > now + kReportExpiry.count() && !report.is_placeholder()) {
+      if (report.heard > now + kLongestSilence.count() && !report.is_placeholder()) {
         std::string& error = report.worker.error;
         error = as_worker_error(concat("its report is dated ahead, so a clock is wrong",
                                        error.empty() ? "" : "; ", error));
@@ -223,15 +262,25 @@ WorkerRegistry WorkerRegistry::decode(ByteView bytes, bool was_just_sent) {
 WorkerRegistry read_registry(Store& store, bool tidies) {
   const std::vector<std::string> keys = store.list(kReportsFolder);
   WorkerRegistry registry;
+  std::map<std::string, std::vector<Report>> silent_keys;
   std::mutex mutex;
   const unsigned connections = store.is_local() ? 1 : MonitoredStore::kConnections;
   parallel_for(keys.size(), connections, [&](size_t i, unsigned /*worker*/) {
     const std::optional<WorkerRegistry> some = read_key(store, keys[i]);
     if (!some) return;
-    if (tidies && some->is_empty() && keys[i] != kAllReportsKey) tidy_away(store, keys[i]);
     const std::scoped_lock lock(mutex);
     registry.add(*some);
+    if (!tidies || keys[i] == kAllReportsKey) return;
+    std::vector<Report> reports = some->reports();
+    if (std::ranges::all_of(reports, &Report::is_silent)) silent_keys[keys[i]] = std::move(reports);
   });
+  std::vector<std::string> useless;
+  for (const auto& [key, reports] : silent_keys) {
+    if (std::ranges::all_of(reports, std::bind_front(&WorkerRegistry::outdates, &registry)))
+      useless.push_back(key);
+  }
+  parallel_for(useless.size(), connections,
+               [&](size_t i, unsigned /*worker*/) { tidy_away(store, useless[i]); });
   return registry;
 }
 

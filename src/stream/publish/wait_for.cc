@@ -15,6 +15,8 @@ void write_worker(const WorkerStatus& worker, WireWriter& out) {
   out.fixed(worker.pause.count());
   out.sized(as_bytes(worker.error));
   out.fixed(worker.silence.count());
+  out.varint(worker.bytes);
+  out.fixed(worker.is_dead);
 }
 
 WorkerStatus read_worker(WireReader& in) {
@@ -24,7 +26,9 @@ WorkerStatus read_worker(WireReader& in) {
           in.fixed<double>(),
           Seconds(in.fixed<double>()),
           std::string(as_text(in.sized())),
-          Seconds(in.fixed<double>())};
+          Seconds(in.fixed<double>()),
+          in.varint(),
+          in.fixed<bool>()};
 }
 
 }  // namespace

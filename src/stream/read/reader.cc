@@ -110,7 +110,8 @@ void Reader::announce(const Ticket& ticket) {
   const std::string digest = reported_digest(context_.keyring(), version.digest);
   const std::scoped_lock lock(mutex_);
   if (version_ == version)
-    reporter_.note_version(ticket.stream, version.sequence, digest, ticket.synced.pause);
+    reporter_.note_version(ticket.stream, version.sequence, digest, ticket.synced.pause,
+                           ticket.synced.bytes);
 }
 
 uint64_t Reader::forget() {

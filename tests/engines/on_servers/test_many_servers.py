@@ -13,6 +13,7 @@ from engines.checks import (
     by_the_routes_for_backends,
     by_the_trainer_engine,
     follows,
+    leaves_a_pause_alone,
     recovers,
     refuses_what_does_not_fit,
     serves_through_bad_downloads,
@@ -42,6 +43,8 @@ RECIPES = {
         ("vllm", "moe", "PLUGIN", []),
         ("vllm", "dense", "PLUGIN", ["--data-parallel-size", 2]),
         ("vllm", "dense", "EXTENSION", ["--data-parallel-size", 2]),
+        ("vllm", "moe", "EXTENSION", ["--data-parallel-size", 2]),
+        ("sglang", "dense", "EXTENSION", ["--tokenizer-worker-num", 2]),
         ("sglang", "dense", "EXTENSION", []),
         ("sglang", "moe", "EXTENSION", []),
     ],
@@ -52,12 +55,10 @@ def test_two_ranks(folder, engine, family, adapter, options):
         fresh = answers(server)
         if not options:
             refuses_what_does_not_fit(server, model, folder, fresh)
-            Run(model, folder / "no-copy", "relative")
-            with pytest.raises(wp.InvalidArgument, match="host_copy"):
-                Client(server.address, folder / "no-copy", api_key=server.key).update(1)
-        follows(server, model, folder / "relative", fresh, "relative", host_copy=folder / "copy")
+        follows(server, model, folder / "relative", fresh, "relative")
         run, client = follows(server, model, folder / "absolute", fresh)
         serves_through_bad_downloads(server, run, client, fresh)
+        leaves_a_pause_alone(server, run, client, fresh)
         if engine == "vllm" and not options:
             recovers(server, run, client, fresh, rank=1)
         if engine == "vllm":
@@ -216,7 +217,7 @@ def test_trl_with_a_quantized_server(folder):
 
 
 def test_a_restart(folder):
-    """Two engines follow one signed stream, which their operator has fixed."""
+    """Two engines wait to be told a version of a signed stream, and the command tells them."""
     model = save_model("dense", folder / "model")
     wp.keygen(folder / "keys")
     run = Run(model, folder / "run", sign_key=folder / "keys.key")
@@ -246,8 +247,27 @@ def test_a_restart(folder):
 def test_no_adapter(folder):
     model = save_model("dense", folder / "model")
     Run(model, folder / "run")
-    for server in (Vllm(model), Sglang(model, WEIGHTPULSE_WORKER=None)):
+    for server in (Vllm(model, WEIGHTPULSE_WORKER=None), Sglang(model, WEIGHTPULSE_WORKER=None)):
         with server:
             with pytest.raises(wp.InvalidArgument, match="no weightpulse adapter"):
                 Client(server.address, folder / "run", api_key=server.key).update(1)
             assert server.logprobs()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_server_that_cannot_follow_does_not_start(folder, engine):
+    model = save_model("dense", folder / "model")
+    Run(save_model("moe", folder / "other"), folder / "unfit")
+    following = {"url": folder / "unfit", "follow": True}
+    cases = [
+        ({"settings": following | {"folow": True}}, 'unknown field "folow"'),
+        ({"settings": following | {"trust": folder / "lost.pub"}}, "lost.pub"),
+        ({"settings": following}, "so it ends"),
+    ]
+    if engine == "vllm":
+        cases.append(({"settings": following, "VLLM_PLUGINS": None}, "VLLM_PLUGINS=weightpulse"))
+    for options, cause in cases:
+        server = ENGINES[engine](model, **options)
+        assert server.exit_status() != 0
+        server.kill()
+        assert cause in server.log(10**6)

@@ -12,8 +12,10 @@ import weightpulse as wp
 from engines.checks import (
     ENGINES,
     answers,
+    by_the_routes_for_backends,
     by_the_trainer_engine,
     follows,
+    leaves_a_pause_alone,
     recovers,
     refuses_what_does_not_fit,
     serves_through_bad_downloads,
@@ -22,6 +24,8 @@ from engines.run import Run, save_model
 from support.engines import Vllm
 from support.programs import CLI, ROOT, cli, cli_json, running, wait_for
 from weightpulse.vllm import Client
+
+TOKEN = "the-operators-own"
 
 
 @pytest.fixture(scope="module", params=ENGINES)
@@ -43,7 +47,7 @@ def model(engine, tmp_path_factory):
 def server(engine, model):
     options = [*Vllm.PLUGIN, "--logprobs-mode", "processed_logprobs"] if engine == "vllm" else []
     assert " ".join(options[-2:]) in (ROOT / "examples/trl_grpo.py").read_text()
-    with ENGINES[engine](model, *options) as started:
+    with ENGINES[engine](model, *options, WEIGHTPULSE_TOKEN=TOKEN) as started:
         yield started
 
 
@@ -84,6 +88,18 @@ def test_it_serves_through_bad_downloads(server, run, client, fresh):
 @only("vllm")
 def test_it_recovers_from_damage_failures_and_sleep(server, run, client, fresh):
     recovers(server, run, client, fresh)
+
+
+def test_it_never_ends_a_pause_of_somebody_else(server, run, client, fresh):
+    leaves_a_pause_alone(server, run, client, fresh)
+
+
+def test_a_url_that_a_call_names_gets_no_credentials(server, run, folder, fresh):
+    with wp.Server(run.url, token=TOKEN) as guarded, pytest.raises(wp.StoreError, match="401"):
+        Client(server.address, guarded.url, api_key=server.key).update(1)
+    for name in ("host_copy", "downloads", "trust", "name"):
+        with pytest.raises(wp.TrustError, match=name):
+            Client(server.address, run.url, api_key=server.key, **{name: folder}).update(1)
 
 
 @only("sglang")
@@ -132,10 +148,11 @@ def test_it_obeys_the_command(server, run, folder, fresh):
     result = cli_json(*command)
     assert (result["sequence"], result["proved"]) == (sequence, len(run.first))
     assert "paused 0 ms" in cli(*command).stdout
-    with running(CLI, *command, "--follow", stdout=subprocess.DEVNULL):
+    with running(CLI, *command, "--follow", stdout=subprocess.PIPE) as follower:
+        assert f"version {sequence} " in follower.stdout.readline()
         sequence = run.go_back()
-        wait_for(lambda: server.version() == str(sequence))
-        assert server.logprobs() == fresh
+        assert f"version {sequence} " in follower.stdout.readline()
+        assert (server.version(), server.logprobs()) == (str(sequence), fresh)
 
 
 def test_it_takes_a_tag_whose_version_was_pruned(server, run, client, folder, fresh):
@@ -166,10 +183,16 @@ def test_a_reloaded_folder_is_noticed_and_repaired(server, client, model, folder
         hook = ["--post", f"{server.address}/update_weights_from_disk", "--post-body", body]
         assert "401" in cli("sync", run.url, folder / "synced", *hook, code=8).stderr
         hook += ["--post-key-file", folder / "key"]
+    updates = server.status()["updates"]
     cli("sync", run.url, folder / "synced", *hook)
-    assert server.logprobs() != fresh
-    assert client.update(1).info.repaired
-    assert server.logprobs() == fresh
+    wait_for(lambda: server.status()["updates"] > updates)
+    assert server.status()["last_update"]["info"]["repaired"]
+    assert (server.version(), server.logprobs()) == ("1", fresh)
+
+
+@only("vllm")
+def test_vllms_routes_for_backends(server, run, fresh):
+    by_the_routes_for_backends(server, run, fresh)
 
 
 @only("vllm")
