@@ -127,7 +127,7 @@ Seconds Engines::await_pause() const {
   for (Backoff backoff = polling();; pause_for(backoff.next())) {
     const json replies = ask("state", json::object());
     throw_first_error(replies);
-    if (!any_says(replies, "is_recomputing")) return longest(replies, "pause");
+    if (!any_says(replies, "is_pausing")) return longest(replies, "pause");
   }
 }
 

@@ -66,7 +66,7 @@ def main(address, folder, url):
 
     torch.manual_seed(0)  # The ranks' replicas must be equal.
     engine = start(address, torch.nn.Linear(2, 2), f"{url}-unfit")
-    with pytest.raises((wp.Error, OSError), match="500"):
+    with pytest.raises(wp.SchemaMismatch, match="bias"):
         engine.send_weights()
     engine.shutdown()
 

@@ -1,12 +1,12 @@
 """The updater's part on the thread that steps an engine. What it does lies between two steps."""
 
 import json
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from weightpulse._errors import InvalidArgument
+from weightpulse._servers.pause import PauseTimer
 from weightpulse._servers.replies import Reply, error_reply
 from weightpulse._servers.settings import VARIABLE, starts_with_a_target
 
@@ -27,9 +27,7 @@ class Stepper:
         self._has_updater = False
         self._salt = ""
         self._fetch_id = self._stale_id = ""
-        self._pause = 0.0
-        self._paused_at: float | None = None
-        self._stalled: list[tuple[Any, int]] = []  # Requests, each with its count of tokens.
+        self.timer = PauseTimer(self.progress)
 
     def ask_ranks(self, method: str, request: str) -> Replies:
         """Have the Agent of each rank answer."""
@@ -66,9 +64,10 @@ class Stepper:
         self._has_updater = True
         request = json.loads(text)
         if method == "state":
-            self.note_step()
-            state = {"is_held": self.is_held, "is_recomputing": bool(self._stalled)}
-            return [{**state, "pause": self._pause}]
+            is_pausing = not self.timer.is_over()
+            return [
+                {"is_held": self.is_held, "is_pausing": is_pausing, "pause": self.timer.seconds}
+            ]
         if method == "hold":
             return self.between_steps(self._hold)
         if method == "commit":
@@ -86,14 +85,6 @@ class Stepper:
         if self.is_held and not self._has_updater:
             refuse_to_serve()
 
-    def note_step(self) -> None:
-        """Call after each step. A pause ends once each request that it stalled has gone on."""
-        if self._stalled:
-            while self._stalled and self.progress(self._stalled[-1][0]) != self._stalled[-1][1]:
-                self._stalled.pop()
-            if not self._stalled:
-                self._end_pause()
-
     def note_overwrite(self) -> None:
         """Call when somebody else replaces or discards the weights."""
         self._stale_id = self._fetch_id
@@ -102,8 +93,8 @@ class Stepper:
 
     def _hold(self) -> Replies:
         self.finish_steps(keeps_kv=True)
-        if not self.is_held:
-            self._paused_at, self._stalled = time.monotonic() if self.running() else None, []
+        if self.running():
+            self.timer.begin(is_generating=True)
         self.is_held = True
         self.set_label(_UNPROVED)
         return [{}]
@@ -111,18 +102,19 @@ class Stepper:
     def _commit(self, request: Reply) -> Replies:
         order = json.dumps({"id": request["id"]})
         if not request["writes"] and not self.is_held:
-            self._pause, self._paused_at, self._stalled = 0, None, []
-            return self._labelled(self.ask_ranks("commit", order), request["label"])
+            self.timer.cancel()
+            self.set_label(request["label"])
+            return self.ask_ranks("commit", order)
         keeps_kv = request["keeps_kv"] and not self.is_held
+        stalled = []
         try:
             self.finish_steps(keeps_kv)
-            if not self.is_held or self._paused_at is None:
-                self._paused_at = time.monotonic()
-            stalled = [] if keeps_kv else self.running()
+            self.timer.begin(bool(stalled := self.running()))
             is_cleared = self.clear_caches(keeps_kv)
         except Exception as error:
-            return [error_reply(error)]
-        replies = self.write(order, keeps_kv)
+            replies = [error_reply(error)]
+        else:
+            replies = self.write(order, keeps_kv)
         if any(reply.get("is_unproved") for reply in replies):
             self._hold()
         elif not any("kind" in reply for reply in replies):
@@ -130,20 +122,10 @@ class Stepper:
             # Requests that keep their KV go on storing it under the last salt, so that salt must
             # never come back, not even with the same weights.
             self._salt = _SALT_MARK + request["digest"] + ("" if is_cleared else request["id"])
-            self._labelled(replies, request["label"])
-            counts = ((each, self.progress(each)) for each in stalled)
-            self._stalled = [(each, count) for each, count in counts if count is not None]
-            if not self._stalled:
-                self._end_pause()
+            self.set_label(request["label"])
+        if not self.is_held:
+            self.timer.release(stalled, is_recomputing=not keeps_kv)
         return replies
-
-    def _labelled(self, replies: Replies, label: str) -> Replies:
-        if not any("kind" in reply for reply in replies):
-            self.set_label(label)
-        return replies
-
-    def _end_pause(self) -> None:
-        self._pause, self._paused_at = time.monotonic() - (self._paused_at or 0), None
 
 
 def refuse_to_serve() -> None:

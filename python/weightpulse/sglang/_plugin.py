@@ -29,6 +29,7 @@ def register() -> None:
     )
     wrap(Scheduler, "init_pause_state", _add_stepper)
     wrap(Scheduler, "_add_request_to_queue", _on_stepper(SglangStepper.enqueue))
+    wrap(Scheduler, "run_batch", _on_stepper(SglangStepper.run_batch))
     wrap(Scheduler, "process_batch_result", _on_stepper(SglangStepper.process_result))
     for name, method in (
         ("get_weights_by_name", SglangStepper.take_request),

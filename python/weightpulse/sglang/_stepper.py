@@ -70,12 +70,16 @@ class SglangStepper(Stepper):
         self._salt_request(request)
         return stock()
 
+    def run_batch(self, stock: Stock, *_: Any) -> Any:
+        self.timer.before_step()
+        return stock()
+
     def process_result(self, stock: Stock, *_: Any) -> Any:
         result = stock()
         if self._results_before_label:
             self._results_before_label -= 1
             self._apply_label()
-        self.note_step()
+        self.timer.after_step()
         return result
 
     def move_memory(self, stock: Stock, _request: Any) -> Any:
@@ -105,6 +109,8 @@ class SglangStepper(Stepper):
     def finish_steps(self, keeps_kv: bool) -> None:
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
+        if len(self._scheduler.inflight_steps):
+            self.timer.after_step()
 
     def running(self) -> list[Any]:
         scheduler = self._scheduler

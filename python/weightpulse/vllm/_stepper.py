@@ -23,7 +23,7 @@ class VllmStepper(Stepper):
         self._core, self._scheduler = core, core.scheduler
         core.weightpulse = self.answer
         wrap(core, "has_work", lambda stock: not self.is_held and stock())
-        wrap(core, "post_step", self._post_step)
+        wrap(core, "step_fn", self._step)
         wrap(core, "preprocess_add_request", self._preprocess)
         wrap(core, "collective_rpc", self._collective_rpc)
         wrap(core.model_executor, "sleep", self._sleep)
@@ -75,9 +75,11 @@ class VllmStepper(Stepper):
     def set_label(self, label: str) -> None:
         self._core.set_weight_version(label)
 
-    def _post_step(self, stock: Any, *arguments: Any, **keywords: Any) -> None:
-        stock(*arguments, **keywords)
-        self.note_step()
+    def _step(self, stock: Any) -> Any:
+        self.timer.before_step()
+        result = stock()
+        self.timer.after_step()
+        return result
 
     def _preprocess(self, stock: Any, request: Any) -> Any:
         """Salt on the input thread, which then hashes the prompt."""
