@@ -1,7 +1,7 @@
 """TRL's GRPO, with a vLLM server that is kept current by patches.
 
-VLLM_SERVER_DEV_MODE=1 vllm serve HuggingFaceTB/SmolLM2-135M-Instruct \\
-    --worker-extension-cls weightpulse.vllm.WorkerExtension --logprobs-mode processed_logprobs
+VLLM_PLUGINS=weightpulse WEIGHTPULSE_WORKER='{"url": "/tmp/trl-run"}' \\
+    vllm serve HuggingFaceTB/SmolLM2-135M-Instruct --logprobs-mode processed_logprobs
 python examples/trl_grpo.py /tmp/trl-run --server http://127.0.0.1:8000
 
 With no server, the trainer generates for itself and a callback publishes for other workers.
