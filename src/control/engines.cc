@@ -41,6 +41,14 @@ Synced sum_of(const Version& version, const json& replies) {
   return sum;
 }
 
+/// One rank gives the proof of all, and replies come in any order.
+Proof proof_among(const json& replies) {
+  for (const json& reply : replies) {
+    if (reply.contains("proof")) return proof_in(reply["proof"]);
+  }
+  throw IoError("no engine gave a proof");
+}
+
 }  // namespace
 
 ServerUpdate Engines::update(Order order) const {
@@ -63,7 +71,7 @@ ServerUpdate Engines::update(Order order) const {
   }
 }
 
-std::optional<ServerUpdate> Engines::attempt(const Order& order, bool& has_failed_to_write) const {
+std::optional<ServerUpdate> Engines::attempt(Order& order, bool& has_failed_to_write) const {
   json request = {{"id", to_hex(random_bytes(8))},
                   {"settings", order.settings},
                   {"digest", order.version.digest.hex()},
@@ -71,6 +79,10 @@ std::optional<ServerUpdate> Engines::attempt(const Order& order, bool& has_faile
   request.update(order.tag ? json{{"tag", *order.tag}}
                            : json{{"sequence", order.version.sequence}});
   const json fetched = await(request);
+  if (order.has_unreadable_memory && !order.complete && any_says(fetched, "was_overwritten")) {
+    order.complete = true;
+    return std::nullopt;
+  }
   ServerUpdate done = {.synced = sum_of(order.version, fetched),
                        .was_complete = any_says(fetched, "is_complete")};
   check_interrupt();
@@ -87,9 +99,10 @@ std::optional<ServerUpdate> Engines::attempt(const Order& order, bool& has_faile
   throw_first_error(committed);
   request["prove"] = true;
   try {
-    done.proof = proof_in(await(request).front().at("proof"));
-  } catch (const BaseMismatch&) {
-    has_failed_to_write = true;
+    done.proof = proof_among(await(request));
+  } catch (const Error& error) {
+    has_failed_to_write = error.kind() == ErrorKind::kBaseMismatch;
+    events_.unproved();
     throw;
   }
   // The first fetch traces the model between two steps, which stops generation too.
@@ -132,7 +145,7 @@ Seconds Engines::await_pause() const {
 }
 
 void Engines::hold() const {
-  events_.held();
+  events_.unproved();
   throw_first_error(ask("hold", json::object()));
 }
 

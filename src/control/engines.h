@@ -16,12 +16,14 @@ class Engines {
     std::optional<std::string> tag = {};
     bool complete = false;
     bool keeps_kv = false;
+    /// Memory that cannot be read cannot show what somebody else has written to it.
+    bool has_unreadable_memory = false;
   };
   struct Events {
     /// The engines' memory may no longer hold the version that it held.
     std::function<void()> writing;
-    /// The engines are held, since their memory is unproved.
-    std::function<void()> held;
+    /// A write or a proof has failed.
+    std::function<void()> unproved;
   };
 
   /// `options` must outlive this object.
@@ -34,8 +36,8 @@ class Engines {
   bool is_held() const;
 
  private:
-  /// Nothing if the memory was replaced between the fetch and the commit.
-  std::optional<ServerUpdate> attempt(const Order& order, bool& has_failed_to_write) const;
+  /// Nothing if the memory was replaced, so that the fetch no longer fits it.
+  std::optional<ServerUpdate> attempt(Order& order, bool& has_failed_to_write) const;
   nlohmann::json ask(const std::string& method, const nlohmann::json& request) const;
   /// Polls until every rank has carried `request` out.
   nlohmann::json await(const nlohmann::json& request) const;

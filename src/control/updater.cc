@@ -58,10 +58,11 @@ class Updater::Impl {
         settings_(options_.settings),
         name_(settings_.fields().value("name", options_.default_name)),
         engines_(options_,
-                 {.writing = [this] { unsettle(false); }, .held = [this] { unsettle(true); }}),
+                 {.writing = [this] { note_writing(); }, .unproved = [this] { note_unproved(); }}),
         outages_(options_.warn) {
     const json& fields = settings_.fields();
     const VersionSelector version = selector_in(fields);
+    if (fields.contains("url")) first_stream_ = stream_for(json::object());
     if (const bool follows = fields.value("follow", false); follows || !version.is_newest()) {
       standing_ = {stream_for(json::object()), version, follows};
       is_settled_ = is_ready_ = false;
@@ -149,6 +150,7 @@ class Updater::Impl {
       if (known != nullptr && (granted.empty() || granted == known->stream->granted()))
         return known->stream;
     }
+    if (first_stream_ && granted.empty()) return first_stream_;
     return std::make_shared<WatchedStream>(settings_.for_subscriber(granted), granted, name_,
                                            options_.warn);
   }
@@ -169,16 +171,21 @@ class Updater::Impl {
     changed_.notify_all();
   }
 
-  /// Notes that the memory must be proved again.
-  void unsettle(bool is_held) {
+  /// A report of a version promises that no earlier one answers, so it ends before a way back.
+  void note_writing() {
     const std::scoped_lock lock(mutex_);
     is_settled_ = false;
-    if (is_held) note_held();
+    if (goes_back_ && standing_) standing_->stream->reporter().note_no_version();
+  }
+
+  void note_unproved() {
+    const std::scoped_lock lock(mutex_);
+    withdraw();
   }
 
   /// Call with `mutex_` held.
-  void note_held() {
-    is_ready_ = false;
+  void withdraw() {
+    is_settled_ = is_ready_ = false;
     if (standing_) standing_->stream->reporter().note_no_version();
   }
 
@@ -193,14 +200,26 @@ class Updater::Impl {
       if (error_of([&] { is_held = engines_.is_held(); }) || !is_held) continue;
       lock.lock();
       if (!is_ready_ || updates != updates_) continue;
-      is_settled_ = false;
-      was_overwritten_ = true;
-      note_held();
+      withdraw();
       redirect();
     }
   }
 
+  /// A server reports that it holds no version, or the report of its last run would still count.
+  void await_a_target() {
+    const auto has_target = [&] { return newest_target() != nullptr; };
+    std::unique_lock lock(mutex_);
+    while (first_stream_ && first_stream_->newest() == 0 && !has_target()) {
+      lock.unlock();
+      first_stream_->reporter().start();
+      error_of([&] { first_stream_->await_news(Seconds(0)); });
+      lock.lock();
+      wait_until(changed_, lock, has_target, deadline_after(Seconds(1)));
+    }
+  }
+
   [[noreturn]] void move_for_ever() {
+    await_a_target();
     Backoff backoff(Seconds(0.25), Seconds(5));
     while (true) {
       std::unique_lock lock(mutex_);
@@ -261,13 +280,14 @@ class Updater::Impl {
 
   void move_to(Target target, const Record& wanted, Calls::Call* call) {
     std::unique_lock lock(mutex_);
-    // Memory that cannot be read cannot show what somebody else has written to it.
-    const bool must_reload = was_overwritten_ && last_ && !last_->proof.reloaded.empty();
+    const bool has_unreadable_memory = last_ && !last_->proof.reloaded.empty();
+    goes_back_ = last_ && (wanted.stream != stream_id_ ||
+                           wanted.version.sequence < last_->synced.version.sequence);
     lock.unlock();
     const ServerUpdate done = engines_.update(
         {target.stream->granted(), wanted.version,
-         wanted.tag.empty() ? std::nullopt : target.version.tag, target.complete || must_reload,
-         settings_.fields().value("kv_cache", "") == "keep"});
+         wanted.tag.empty() ? std::nullopt : target.version.tag, target.complete,
+         settings_.fields().value("kv_cache", "") == "keep", has_unreadable_memory});
     target.complete = false;
     target.stream_id.clear();
     target.digest = target.follows ? "" : wanted.version.digest.hex();
@@ -275,17 +295,18 @@ class Updater::Impl {
     pinned_sequence_ = wanted.version.sequence;
     stream_id_ = wanted.stream;
 
-    std::optional<Target> earlier;  // Its stream may take a moment to close, so not under the lock.
     lock.lock();
-    earlier = std::exchange(standing_, target);
+    // A stream may take a moment to close, so not under the lock.
+    const std::shared_ptr<WatchedStream> earlier = standing_ ? standing_->stream : first_stream_;
+    first_stream_.reset();
+    standing_ = target;
     last_ = done;
     ++updates_;
-    was_overwritten_ = false;
     is_settled_ = is_ready_ = true;
     announce(*target.stream);
     if (call != nullptr) calls_.end(*call, json_of(done));
     lock.unlock();
-    if (earlier && earlier->stream != target.stream) earlier->stream->reporter().stop();
+    if (earlier && earlier != target.stream) earlier->reporter().stop();
     outages_.clear(concat("the server holds version ", wanted.version.sequence));
   }
 
@@ -331,12 +352,13 @@ class Updater::Impl {
   mutable std::mutex mutex_;  ///< Guards the members below. The atomic ones may be read without it.
   std::condition_variable changed_;
   Calls calls_;
+  std::shared_ptr<WatchedStream> first_stream_;  ///< That of the settings, until the first update.
   /// The target of the last call that succeeded, or else that of the settings.
   std::optional<Target> standing_;
   /// Rises whenever the mover must drop what it is doing.
   std::atomic<uint64_t> generation_ = 0;
   bool is_settled_ = true;  ///< Nothing was written since `last_`.
-  bool was_overwritten_ = false;
+  bool goes_back_ = false;  ///< The move under way leads to an earlier version, or another stream.
   std::atomic<bool> is_ready_ = true;
   std::optional<ServerUpdate> last_;
   uint64_t updates_ = 0;

@@ -47,8 +47,13 @@ class Updating : public testing::Test {
     if (method != "fetch") return json::object();
     is_complete = request.at("complete");
     json reply = json_of(ServerUpdate{{{request.at("sequence")}}});
-    reply.update(
-        {{"ready", request["sequence"] != slow.load()}, {"writes", true}, {"engine_seconds", 0}});
+    reply["proof"]["reloaded"] = reloaded;
+    const bool is_slow = request["sequence"] == slow.load() ||
+                         (stage == "prove" && request["sequence"] == slow_proof.load());
+    reply.update({{"ready", !is_slow},
+                  {"writes", true},
+                  {"engine_seconds", 0},
+                  {"was_overwritten", was_overwritten.load()}});
     return reply;
   }
 
@@ -89,6 +94,9 @@ class Updating : public testing::Test {
   bool is_held = false;
   bool is_complete = false;
   std::atomic<uint64_t> slow = 0;  ///< The fetch of this version does not end.
+  std::atomic<uint64_t> slow_proof = 0;
+  std::vector<std::string> reloaded;
+  std::atomic<bool> was_overwritten = false;
   std::atomic<bool> has_given_up = false;
   std::unique_ptr<Updater> updater;
 };
@@ -173,6 +181,41 @@ TEST_F(Updating, WeightsThatSomebodyReplacedAreProvedAgain) {
   }
   await([&] { return status()["updates"] == 2; });
   EXPECT_THAT(written(), ElementsAre("2", "2"));
+}
+
+TEST_F(Updating, ARestartEndsTheReportOfTheLastRun) {
+  start(json::object());
+  await([&] { return !publisher.workers().empty(); });
+  EXPECT_EQ(publisher.workers().front().sequence, 0);
+}
+
+TEST_F(Updating, AWayBackEndsTheReportOfTheLaterVersion) {
+  start({{"sequence", 3}});
+  ASSERT_TRUE(publisher.wait_for(3, 1, Seconds(30)));
+  slow_proof = 1;
+  aim({{"sequence", 1}});
+  await([&] { return publisher.workers().front().sequence == 0; });
+  slow_proof = 0;
+  await_version(1);
+}
+
+TEST_F(Updating, AProofThatCannotEndLeavesTheServerUnready) {
+  start({{"sequence", 2}});
+  await_version(2);
+  slow = 2;
+  fail("prove", Conflict("asleep"), false);
+  EXPECT_THAT(outcome(aim({{"sequence", 3}})), HasSubstr("asleep"));
+  EXPECT_EQ(status()["ready"], false);
+}
+
+TEST_F(Updating, UnreadableMemoryThatWasReplacedIsLoadedWhole) {
+  reloaded = {"packed"};
+  start({{"sequence", 1}});
+  await_version(1);
+  EXPECT_EQ(outcome(aim({{"sequence", 2}})), "2");
+  was_overwritten = true;
+  EXPECT_EQ(outcome(aim({{"sequence", 3}})), "3");
+  EXPECT_THAT(written(), ElementsAre("1", "2", "3 whole"));
 }
 
 TEST_F(Updating, OnlyAFirstVersionThatCanNeverFitEndsTheServer) {

@@ -68,7 +68,7 @@ class Server:
     def __exit__(self, kind, *_):
         self.kill()
         if kind:
-            print(self.log())
+            print(self.log(40_000))
 
     def kill(self):
         with contextlib.suppress(ProcessLookupError):

@@ -18,6 +18,7 @@ NEEDED = {
         "_preempt_request",
     ],
     "vllm.v1.engine.core:EngineCore": ["_kv_cache_reclaimable", "_set_kv_cache_reclaimable"],
+    "vllm.v1.engine.core:EngineCoreProc": ["_process_engine_step"],
     "vllm.v1.engine.core:DPEngineCoreProc": ["_has_global_unfinished_reqs"],
 }
 OPTIONAL = ["_adapter_manager", "_connectors", "_lora_tensors"]

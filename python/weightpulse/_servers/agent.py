@@ -8,6 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -131,20 +132,28 @@ class Agent(TargetModel):
             self._job = _Job(request)
             self._jobs.put(self._job)
         job = self._job
-        while not self._engine_tasks.empty():
-            started = time.monotonic()
-            self._engine_tasks.get()()
-            job.engine_seconds += time.monotonic() - started
+        self._run_engine_tasks(job)
         reply: Reply = {"ready": job.result.done(), "engine_seconds": job.engine_seconds}
         if reply["ready"]:
             failure: Any = job.result.exception()
             reply |= error_reply(failure) if failure else job.result.result()
         return {**reply, "is_unproved": bool(job.trusted and not job.trusted.version)}
 
+    def _run_engine_tasks(self, job: _Job) -> None:
+        while not self._engine_tasks.empty():
+            started = time.monotonic()
+            self._engine_tasks.get()()
+            job.engine_seconds += time.monotonic() - started
+
     def _commit(self, request: Request) -> Reply:
-        job, self._job = self._job, None
-        if not job or job.request.id != request.id or not job.result.done():
+        job = self._job
+        if not job or job.request.id != request.id:
+            self._job = None
             raise Conflict("that version has not been fetched, or the server has slept since")
+        # In SGLang one rank answers for all, so another may be a moment behind it.
+        while not futures.wait([job.result], timeout=0.001).done:
+            self._run_engine_tasks(job)
+        self._job = None
         job.result.result()
         if job.update:
             if torch.accelerator.is_available():

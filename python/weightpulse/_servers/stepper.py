@@ -27,6 +27,7 @@ class Stepper:
         self._has_updater = False
         self._salt = ""
         self._fetch_id = self._stale_id = ""
+        self._was_overwritten = False  # Since the last commit.
         self.timer = PauseTimer(self.progress)
 
     def ask_ranks(self, method: str, request: str) -> Replies:
@@ -36,6 +37,10 @@ class Stepper:
     def between_steps(self, work: Callable[[], Replies]) -> Replies | Future[Replies]:
         """Run `work` once all the engines that step together have come to the same step."""
         return work()
+
+    def any_engine(self, is_so: bool) -> bool:
+        """Whether it is so for any of the engines that step together. All of them must ask."""
+        return is_so
 
     def finish_steps(self, keeps_kv: bool) -> None:
         """Wait for the steps that are under way."""
@@ -53,7 +58,7 @@ class Stepper:
         """Drop what the old weights have computed. Return whether no KV of theirs is left."""
         raise NotImplementedError
 
-    def write(self, request: str, keeps_kv: bool) -> Replies:
+    def write(self, request: str, holds_kv: bool) -> Replies:
         return self.ask_ranks("commit", request)
 
     def set_label(self, label: str) -> None:
@@ -71,11 +76,10 @@ class Stepper:
         if method == "hold":
             return self.between_steps(self._hold)
         if method == "commit":
-            if request["id"] == self._stale_id:
-                return [{"is_stale": True}]
             return self.between_steps(lambda: self._commit(request))
         self._fetch_id = request.get("id", "")
-        return self.ask_ranks(method, text)
+        replies = self.ask_ranks(method, text)
+        return [{**reply, "was_overwritten": self._was_overwritten} for reply in replies]
 
     def salted(self, own: str | None) -> str | None:
         """A request's cache key, under which it matches only KV of the weights now in memory."""
@@ -87,8 +91,9 @@ class Stepper:
 
     def note_overwrite(self) -> None:
         """Call when somebody else replaces or discards the weights."""
-        self._stale_id = self._fetch_id
+        self._stale_id, self._was_overwritten = self._fetch_id, True
         if self._salt:
+            self.set_label(_UNPROVED)
             self.between_steps(self._hold)
 
     def _hold(self) -> Replies:
@@ -100,6 +105,10 @@ class Stepper:
         return [{}]
 
     def _commit(self, request: Reply) -> Replies:
+        if self.any_engine(request["id"] == self._stale_id):
+            if self._salt:
+                self._hold()
+            return [{"is_stale": True}]
         order = json.dumps({"id": request["id"]})
         if not request["writes"] and not self.is_held:
             self.timer.cancel()
@@ -114,11 +123,11 @@ class Stepper:
         except Exception as error:
             replies = [error_reply(error)]
         else:
-            replies = self.write(order, keeps_kv)
+            replies = self.write(order, holds_kv=not is_cleared)
         if any(reply.get("is_unproved") for reply in replies):
             self._hold()
         elif not any("kind" in reply for reply in replies):
-            self.is_held = False
+            self.is_held = self._was_overwritten = False
             # Requests that keep their KV go on storing it under the last salt, so that salt must
             # never come back, not even with the same weights.
             self._salt = _SALT_MARK + request["digest"] + ("" if is_cleared else request["id"])

@@ -15,6 +15,7 @@ from sglang.srt.runtime_context import (
     get_memory,
     get_model,
     get_parallel,
+    get_serving,
     is_control_broadcast_local,
 )
 
@@ -66,7 +67,12 @@ class SglangAgent(Agent, SglangModel):
             raise InvalidArgument(
                 "with a local control broadcast, the ranks cannot agree on a step; start without it"
             )
-        if server_settings().get("kv_cache") == "keep" and self._moves_kv():
+        keeps_kv = server_settings().get("kv_cache") == "keep"
+        if keeps_kv and get_serving().enable_streaming_session:
+            raise InvalidArgument(
+                'a streaming session would reuse the KV of older weights; leave out "kv_cache"'
+            )
+        if keeps_kv and self._moves_kv():
             raise InvalidArgument(
                 "a KV store or a peer would get the KV that requests keep from older weights; "
                 'leave out "kv_cache"'

@@ -12,6 +12,7 @@ from sglang.srt.managers.scheduler_components.pause_state import PauseState
 from sglang.srt.runtime_context import get_serving
 
 from weightpulse._errors import IoError
+from weightpulse._hooks.check import replaced
 from weightpulse._servers.replies import error_reply
 from weightpulse._servers.stepper import Replies, Stepper
 
@@ -131,11 +132,15 @@ class SglangStepper(Stepper):
         if "kv_cache" in self._offloaded():
             return False
         was_paused = self._pause_state.is_paused_by_owner
-        scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
+        # Retracted requests queue again, and a full queue would abort them.
+        with replaced(scheduler, "max_queued_requests", None):
+            scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
         try:
             # A flush fails while grammars compile or KV is in transit. A new salt then does.
             is_cleared = bool(scheduler.flush_cache(empty_cache=False))
             clear_mm_embedding_cache()
+            if get_serving().enable_streaming_session and not is_cleared:
+                raise IoError("the engine is busy, so its sessions' KV could not be cleared")
             if scheduler.enable_hicache_storage or scheduler.enable_lmcache:
                 if not is_cleared:
                     raise IoError("the KV store is busy, so it could not be cleared")

@@ -8,26 +8,14 @@ from typing import Any
 from vllm.config import set_current_vllm_config
 from vllm.device_allocator import get_mem_allocator_instance
 from vllm.distributed import kv_transfer
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.model_executor.model_loader.reload import direct, layerwise
 
 from weightpulse._engines.draft import DRAFT_PREFIX
 from weightpulse._engines.model import NamedTensors, PlacedModel
 from weightpulse._errors import Conflict, InvalidArgument
 from weightpulse._servers.agent import Agent
-from weightpulse._servers.settings import server_settings
+from weightpulse.vllm._connectors import check_can_be_cleared
 from weightpulse.vllm._model import VllmModel
-
-# These hold a request's KV only while it runs, so they need no reset.
-_PASSING_CONNECTORS = {
-    "DecodeBenchConnector",
-    "ExampleHiddenStatesConnector",
-    "HiSparseConnector",
-    "MoRIIOConnector",
-    "MooncakeConnector",
-    "NixlPullConnector",
-    "NixlPushConnector",
-}
 
 
 class VllmAgent(Agent, VllmModel):
@@ -63,7 +51,7 @@ class VllmAgent(Agent, VllmModel):
         if self._is_asleep or (self._may_unmap() and self._is_unmapped()):
             raise Conflict("the server is asleep; wake it up first")
         if kv_transfer.has_kv_transfer_group():
-            _check_can_be_cleared(kv_transfer.get_kv_transfer_group())
+            check_can_be_cleared(kv_transfer.get_kv_transfer_group())
 
     def adapter(self, name: str) -> tuple[PlacedModel, Path]:
         from weightpulse.vllm._adapter import LoraAdapter
@@ -102,25 +90,3 @@ class VllmAgent(Agent, VllmModel):
         if tags is None or "weights" in tags:
             self._is_asleep = False
             self.lend_memory(False)
-
-
-def _check_can_be_cleared(connector: Any) -> None:
-    """Refuse a KV connector that has no `reset_cache`, which vLLM would report as reset."""
-    kind = type(connector)
-    if (
-        kind.reset_cache is KVConnectorBase_V1.reset_cache
-        and kind.__name__ not in _PASSING_CONNECTORS
-    ):
-        raise InvalidArgument(
-            f"the KV connector {kind.__name__} has no reset_cache, so new weights would run on the "
-            "old weights' prefixes; start the server without it"
-        )
-    children = getattr(connector, "_connectors", ())
-    is_lasting = not children and kind.__name__ not in _PASSING_CONNECTORS
-    if is_lasting and server_settings().get("kv_cache") == "keep":
-        raise InvalidArgument(
-            f"the KV connector {kind.__name__} would store the KV that requests keep from older "
-            'weights; leave out "kv_cache", or start the server without the connector'
-        )
-    for each in children:
-        _check_can_be_cleared(each)

@@ -13,6 +13,7 @@ from weightpulse._errors import IoError
 from weightpulse._hooks import vllm as _checked  # noqa: F401
 from weightpulse._hooks.check import replaced, wrap
 from weightpulse._servers.stepper import Replies, Stepper
+from weightpulse.vllm._connectors import lasting_kinds
 
 _OVERWRITING_METHODS = ("reload_weights", "update_weights")
 
@@ -23,6 +24,8 @@ class VllmStepper(Stepper):
         self._core, self._scheduler = core, core.scheduler
         core.weightpulse = self.answer
         wrap(core, "has_work", lambda stock: not self.is_held and stock())
+        # A busy engine does not look for work again between its last call and its next step.
+        wrap(core, "_process_engine_step", lambda stock: not self.is_held and stock())
         wrap(core, "step_fn", self._step)
         wrap(core, "preprocess_add_request", self._preprocess)
         wrap(core, "collective_rpc", self._collective_rpc)
@@ -51,8 +54,7 @@ class VllmStepper(Stepper):
 
     def clear_caches(self, keeps_kv: bool) -> bool:
         scheduler = self._scheduler
-        if not keeps_kv and not scheduler.reset_prefix_cache(True, True):
-            raise IoError("the KV connector could not clear its cache")
+        is_cleared = not keeps_kv and self._clear_kv()
         if self._core.vllm_config.model_config.supports_multimodal_inputs:
             # A request that still reads encoded media cannot keep them, so it starts again.
             reads_media = scheduler.encoder_cache_manager.get_cached_input_ids
@@ -61,19 +63,29 @@ class VllmStepper(Stepper):
                 scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
             scheduler.reset_encoder_cache()
             self._core.model_executor.reset_encoder_cache()
-        return not keeps_kv
+        return is_cleared
 
-    def write(self, request: str, keeps_kv: bool) -> Replies:
+    def write(self, request: str, holds_kv: bool) -> Replies:
         """A complete load may borrow the memory of a KV cache that holds nothing."""
         was_reclaimable = self._core._kv_cache_reclaimable
-        self._core._set_kv_cache_reclaimable(was_reclaimable or not keeps_kv)
+        self._core._set_kv_cache_reclaimable(was_reclaimable or not holds_kv)
         try:
-            return super().write(request, keeps_kv)
+            return super().write(request, holds_kv)
         finally:
             self._core._set_kv_cache_reclaimable(was_reclaimable)
 
     def set_label(self, label: str) -> None:
         self._core.set_weight_version(label)
+
+    def _clear_kv(self) -> bool:
+        """A waiting request may hold KV, as while more comes from a peer. A new salt then does."""
+        try:
+            if self._scheduler.reset_prefix_cache(True, True):
+                return True
+        except RuntimeError:
+            if not lasting_kinds(self._scheduler.connector):
+                return False
+        raise IoError("the KV connector could not clear its cache")
 
     def _step(self, stock: Any) -> Any:
         self.timer.before_step()
@@ -127,11 +139,14 @@ class LockstepStepper(VllmStepper):
         core.engines_running = True
         return result
 
+    def any_engine(self, is_so: bool) -> bool:
+        return bool(ParallelConfig.has_unfinished_dp(self._core.dp_group, is_so))
+
     def _meet(self, stock: Any, has_requests: bool) -> Any:
         core = self._core
         goes_on = stock(has_requests or bool(self._waiting))
         is_meeting = core.step_counter == 1 or core.step_counter % core.dp_sync_interval == 0
-        if is_meeting and not ParallelConfig.has_unfinished_dp(core.dp_group, not self._waiting):
+        if is_meeting and not self.any_engine(not self._waiting):
             self._run_first()
             while self._waiting and self.is_held:
                 self._run_first()
