@@ -177,8 +177,9 @@ bench-quantize: setup .venv/has-bench
 	@scripts/install-packages $(BENCH_PACKAGES)
 	$(BIN)/python benchmarks/quantize.py $(ARGS)
 
-bench-streams: setup .venv/has-bench
-	$(BIN)/python benchmarks/streams.py $(ARGS)
+bench-streams: test-setup .venv/has-bench
+	$(BIN)/python benchmarks/streams.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/history.py
 
 bench-fleet: setup .venv/has-bench
 	$(BIN)/python benchmarks/fleet.py

@@ -1,7 +1,6 @@
 #include "arguments.h"
 
 #include <algorithm>
-#include <charconv>
 #include <fstream>
 
 namespace weightpulse::cli {
@@ -74,7 +73,14 @@ StreamOptions StreamArguments::options(Console& console) const {
           secret,
           stream_id,
           [&console](const std::string& message) { console.warn(message); },
-          console.execution()};
+          console.execution(),
+          start_from};
+}
+
+void StreamArguments::attach_start(Command& command) {
+  command.protection(
+      "--start-from", start_from,
+      "The checkpoint, or URL@STEP or URL@TAG of another stream, that the stream starts from");
 }
 
 void SubscriberArguments::attach_subscriber(Command& command) {
@@ -123,21 +129,6 @@ void RetentionArguments::attach(Command& command) {
   command.optional("--grace", grace,
                    "Seconds between withdrawing a version and deleting it (default: as last "
                    "published; at first 600)");
-}
-
-VersionSelector parse_version_name(const std::string& text) {
-  int64_t step = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), step);
-  if (error == std::errc() && end == text.data() + text.size()) return {.step = step};
-  return {.tag = text};
-}
-
-bool is_stream(const std::string& target) {
-  const char* home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe)
-  std::error_code ignored;
-  return target.find("://") != std::string::npos ||
-         std::filesystem::is_directory(target + "/versions", ignored) ||
-         (target.starts_with("~/") && home != nullptr && is_stream(home + target.substr(1)));
 }
 
 PatchChain::PatchChain(const std::vector<std::string>& paths) {

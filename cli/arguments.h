@@ -1,5 +1,7 @@
 #pragma once
 
+#include <weightpulse/internal/access.h>
+
 #include "command.h"
 
 /// Groups of options that several commands share. A group's `attach` declares its options on a
@@ -38,9 +40,12 @@ struct StreamArguments : StoreArguments {
   std::vector<std::string> trust;
   std::string secret;
   std::string stream_id;
+  std::string start_from;
 
   void attach_reader(Command& command);
   void attach_writer(Command& command);
+  /// For commands that need the weights.
+  void attach_start(Command& command);
   StreamOptions options(Console& console) const;
 };
 
@@ -76,12 +81,6 @@ struct RetentionArguments {
 /// Reads a token, which must be the file's only word. A token is never passed as an argument, where
 /// other users could see it.
 std::string read_token(const std::string& path);
-
-/// Takes `text` as a step if it is a number, and otherwise as a tag.
-VersionSelector parse_version_name(const std::string& text);
-
-/// Whether `target` names a stream, rather than a patch or a checkpoint.
-bool is_stream(const std::string& target);
 
 /// A checkpoint or an anchor, and the patches that follow it.
 struct PatchChain {

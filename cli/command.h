@@ -52,6 +52,7 @@ class Command {
 // Each function declares one command's options and action.
 void define_anchor(Command& command);
 void define_apply(Command& command);
+void define_copy(Command& command);
 void define_diff(Command& command);
 void define_digest(Command& command);
 void define_doctor(Command& command);

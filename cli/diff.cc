@@ -16,13 +16,15 @@ void define_diff(Command& command) {
   given.diff.attach(command);
   command.protection("--in", given.stream.url, "Take OLD and NEW as steps or tags of this stream");
   given.stream.attach_reader(command);
+  given.stream.attach_start(command);
   command.run = [&given, &console = command.console()] {
     if (!given.stream.url.empty()) {
       if (!given.diff.cast.dtype.empty() || !given.diff.cast.keep.empty())
         throw InvalidArgument("versions are compared as they were published, with no --dtype");
-      const Patch patch = diff_versions(
-          given.stream.open(), parse_version_name(given.before), parse_version_name(given.after),
-          given.out, parse_codec(given.diff.codec), given.stream.options(console));
+      const Patch patch =
+          diff_versions(given.stream.open(), Internal::parse_version_name(given.before),
+                        Internal::parse_version_name(given.after), given.out,
+                        parse_codec(given.diff.codec), given.stream.options(console));
       return report_written(console, patch, given.out);
     }
     const Checkpoint before = Checkpoint::open(given.before);

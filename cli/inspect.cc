@@ -68,6 +68,7 @@ void inspect_stream(const StreamInfo& stream, bool all, Console& console) {
                      (stream.is_encrypted ? ", encrypted" : "") + "; the weights take " +
                      human_bytes(stream.dense_bytes) + ", and a new worker downloads " +
                      human_bytes(stream.join_bytes);
+  if (!stream.start_from.empty()) text += "\nit starts from " + printable(stream.start_from);
   const size_t count = stream.versions.size();
   const size_t hidden = all || !console.is_for_a_person() ? 0 : count - std::min(count, kFew);
   if (hidden != 0) text += "\n" + std::to_string(hidden) + " earlier versions; --all shows them";
@@ -94,7 +95,7 @@ void define_inspect(Command& command) {
   command.flag("--all", all, "List every version, also on a terminal");
   given.attach_reader(command);
   command.run = [&given, &all, &console = command.console()] {
-    if (is_stream(given.url)) {
+    if (Internal::is_stream(given.url)) {
       inspect_stream(inspect(given.open(), given.options(console)), all, console);
     } else if (Patch::is_patch_file(given.url)) {
       inspect_patch(Patch::open(given.url), console);

@@ -25,7 +25,7 @@ struct Definition {
   void (*define)(Command&);
 };
 
-constexpr std::array<Definition, 18> kCommands = {{
+constexpr std::array<Definition, 19> kCommands = {{
     {"diff", "Write the patch from one checkpoint to another", define_diff},
     {"anchor", "Write a whole checkpoint, compressed", define_anchor},
     {"apply", "Write the checkpoint that patches lead to", define_apply},
@@ -41,6 +41,7 @@ constexpr std::array<Definition, 18> kCommands = {{
     {"forget", "Take dead workers off a stream's list", define_forget},
     {"tag", "Name a version of a stream, and keep it through pruning", define_tag},
     {"serve", "Serve or relay a stream over HTTP", define_serve},
+    {"copy", "Mirror a stream, with its tags, to another store", define_copy},
     {"merge", "Add multi-step patches and fresh anchors to a stream", define_merge},
     {"prune", "Withdraw and delete old versions of a stream", define_prune},
     {"keygen", "Make keys for signing and encrypting a stream", define_keygen},

@@ -13,6 +13,7 @@ void define_merge(Command& command) {
   command.flag("--anchor", options.anchor, "Write an anchor even if joining is still cheap");
   command.flag("--follow", follow, "Keep merging until a signal");
   given.attach_writer(command);
+  given.attach_start(command);
   command.run = [&options, &follow, &given, &console = command.console()] {
     options.stream = given.options(console);
     if (follow) {

@@ -28,6 +28,7 @@ void define_profile(Command& command) {
                      "View the weights as `publish` would with this recipe");
   given.cast.attach(command);
   given.stream.attach_reader(command);
+  given.stream.attach_start(command);
   command.run = [&given, &console = command.console()] {
     ProfileOptions options = given.options;
     options.cast = given.cast.cast();
@@ -36,12 +37,13 @@ void define_profile(Command& command) {
     options.execution = console.execution();
     std::vector<VersionSelector> versions;
     if (!given.stream.url.empty())
-      std::ranges::transform(given.inputs, std::back_inserter(versions), parse_version_name);
+      std::ranges::transform(given.inputs, std::back_inserter(versions),
+                             Internal::parse_version_name);
     if (versions.empty()) given.stream.url = given.inputs.front();
     const Profile result =
         !versions.empty() ? profile_versions(given.stream.open(), versions, options,
                                              given.stream.options(console))
-        : given.inputs.size() == 1 && is_stream(given.stream.url)
+        : given.inputs.size() == 1 && Internal::is_stream(given.stream.url)
             ? profile(given.stream.open(), options, given.stream.options(console))
             : profile({given.inputs.begin(), given.inputs.end()}, options);
     if (!given.html.empty()) write_html(result, given.html);

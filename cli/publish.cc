@@ -31,6 +31,7 @@ void define_publish(Command& command) {
   command.flag("--single-writer", given.single_writer,
                "Promise that nobody else publishes, so that the store needs no create-only writes");
   given.stream.attach_writer(command);
+  given.stream.attach_start(command);
   command.run = [&command, &given, &console = command.console()] {
     Retention retention = given.retention.retention(command);
     if (given.keep_all && retention.versions)

@@ -25,7 +25,8 @@ Json json_of(const Version& version) {
   Json data = {{"sequence", version.sequence},
                {"step", version.step},
                {"digest", version.digest.hex()},
-               {"time", version.time}};
+               {"time", version.time},
+               {"epoch", version.epoch}};
   if (!version.metadata.empty()) data["metadata"] = Json::parse(version.metadata);
   return data;
 }
@@ -46,6 +47,8 @@ Json json_of(const StreamInfo& stream) {
               {"join_bytes", stream.join_bytes}};
   for (const Version& version : stream.versions) out["versions"].push_back(json_of(version));
   for (const Link& link : stream.links) out["links"].push_back(json_of(link));
+  if (stream.links.empty()) out["links"] = Json::array();
+  if (!stream.start_from.empty()) out["start_from"] = stream.start_from;
   out["tags"] = Json::object();
   for (const auto& [name, version] : stream.tags) out["tags"][name] = json_of(version);
   return out;
@@ -69,7 +72,8 @@ std::string text_of(const Patch& patch) {
 
 std::string text_of(const Version& version) {
   return "version " + std::to_string(version.sequence) + " (step " + std::to_string(version.step) +
-         ", digest " + version.digest.hex().substr(0, 8) + ")";
+         (version.epoch == 0 ? "" : ", epoch " + std::to_string(version.epoch)) + ", digest " +
+         version.digest.hex().substr(0, 8) + ")";
 }
 
 std::string text_of(const Link& link) {

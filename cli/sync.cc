@@ -48,7 +48,8 @@ void define_sync(Command& command) {
                    "The Hugging Face folder, or the .gguf file, to create or update");
   given.version.attach(command, "Go to");
   command.protection("--name", given.name, "Report the folder's version under this name");
-  command.flag("--follow", given.follow, "Keep the folder current until a signal");
+  command.flag("--follow", given.follow,
+               "Keep the folder current, or with the tag, until a signal");
   command.flag("--as-published", given.as_published,
                "Give back a published checkpoint's own shards and index, byte for byte");
   command.flag("--in-place", given.in_place,
@@ -64,6 +65,7 @@ void define_sync(Command& command) {
   command.protection("--post-key-file", given.post_key_file,
                      "A file with the key that the POST carries as a bearer token");
   given.stream.attach_subscriber(command);
+  given.stream.attach_start(command);
   command.run = [&given, &command] {
     run(given, given.version.selector(command), command.console());
   };

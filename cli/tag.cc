@@ -16,8 +16,9 @@ void define_tag(Command& command) {
   command.required("NAME", given.name, "The tag");
   given.version.attach(command, "Name");
   command.flag("--force", given.options.force, "Move the tag if it names another version");
-  command.flag("--delete", given.remove, "Delete the tag, and the anchor that it keeps");
+  command.flag("--delete", given.remove, "Delete the tag, and what only it keeps");
   given.stream.attach_writer(command);
+  given.stream.attach_start(command);
   command.run = [&given, &command, &console = command.console()] {
     TagOptions options = given.options;
     options.stream = given.stream.options(console);

@@ -9,12 +9,13 @@ void define_verify(Command& command) {
   command.required("TARGET", paths,
                    "A patch; a checkpoint or anchor and the patches on it; or the URL of a stream");
   given.attach_reader(command);
+  given.attach_start(command);
   command.run = [&paths, &given, &console = command.console()] {
     const auto report = [&](const Digest& digest, bool proved, const std::string& text) {
       console.result({{"ok", true}, {"digest", digest.hex()}, {"digest_proved", proved}},
                      "ok: " + text);
     };
-    if (paths.size() == 1 && is_stream(paths[0])) {
+    if (paths.size() == 1 && Internal::is_stream(paths[0])) {
       given.url = paths[0];
       const StreamInfo stream = verify(given.open(), given.options(console));
       report(stream.versions.back().digest, true,

@@ -50,7 +50,7 @@ weightpulse_layer(stream/subscribe HEADERS_FROM store USES read placed
   LINKS nlohmann_json::nlohmann_json)
 weightpulse_layer(control HEADERS_FROM store USES read LINKS nlohmann_json::nlohmann_json)
 weightpulse_layer(page HEADERS_FROM store USES base)
-weightpulse_layer(serve HEADERS_FROM store USES fleet page LINKS microhttpd)
+weightpulse_layer(serve HEADERS_FROM store USES fleet page LINKS microhttpd nlohmann_json::nlohmann_json)
 weightpulse_layer(profile HEADERS_FROM base USES read page quantize LINKS nlohmann_json::nlohmann_json)
 
 add_library(weightpulse_layers INTERFACE)

@@ -45,7 +45,8 @@ struct FolderOptions {
 Synced sync(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
             const FolderOptions& options = {});
 
-/// Syncs the folder to each newest version until interrupted, despite transient errors.
+/// Syncs the folder to each newest version, or to each version that `options.version.tag` comes to
+/// name. Goes on until interrupted, despite transient errors.
 [[noreturn]] void follow(const std::shared_ptr<Store>& store, const std::filesystem::path& folder,
                          const FolderOptions& options = {});
 

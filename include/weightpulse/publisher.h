@@ -17,7 +17,8 @@ struct PublisherOptions {
   /// A folder whose config and tokenizer files travel with the stream. So do the tensors of its
   /// checkpoint that the trainer never loaded, such as draft layers.
   std::filesystem::path files = {};
-  /// Uploads on a background thread. By default, true unless the store is local.
+  /// Uploads on a background thread, and a new stream's first anchor behind the patches. By
+  /// default, true unless the store is local.
   std::optional<bool> background = {};
   /// If true, `publish` waits when uploads fall behind. If false, waiting steps become one patch.
   bool keep_every_step = true;
@@ -122,12 +123,12 @@ class Publisher {
   /// Waits for every upload, and returns the newest version.
   std::optional<Version> flush();
 
-  /// The workers that have reported within the last 30 s.
+  /// The workers that have reported, including dead ones that are not forgotten.
   std::vector<WorkerStatus> workers();
   /// Whether at least `workers` workers hold `sequence` or a newer version within `timeout`. By
-  /// default, waits for all workers that report, and for at least one. Only a worker that reports
-  /// this publisher's digest counts. Throws a failed upload, as `flush` does, and Conflict once
-  /// another publisher has taken over the stream.
+  /// default, waits for all listed workers, dead ones too, and for at least one. Only a worker that
+  /// reports this publisher's digest counts. Throws a failed upload, as `flush` does, and Conflict
+  /// once another publisher has taken over the stream.
   bool wait_for(uint64_t sequence, std::optional<uint64_t> workers = {},
                 Seconds timeout = Seconds::max());
   /// How many steps have been published, but are not committed yet.

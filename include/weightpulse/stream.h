@@ -16,8 +16,10 @@ struct Version {
   int64_t step = 0;           ///< Only the trainer's label: it may repeat or go backwards.
   double time = 0;            ///< Commit time: seconds since 1970, by the publisher's clock.
   std::string metadata = {};  ///< The JSON that the version was published with, if any.
+  /// From 0. Rises whenever a trainer resumes from an earlier step, and so abandons later ones.
+  uint64_t epoch = 0;
 
-  /// The comparison leaves the metadata out.
+  /// The comparison leaves the metadata and the epoch out.
   bool operator==(const Version&) const;
 };
 
@@ -47,6 +49,10 @@ struct StreamOptions {
   /// Called with a message for each fault that was worked around, from any thread.
   std::function<void(const std::string&)> warn = {};
   Execution execution = {};
+  /// A checkpoint that the workers have, or a version of another stream as URL@STEP or URL@TAG. A
+  /// new stream begins with a patch from it, and stores no anchor until one is due. Whoever lacks
+  /// those weights meanwhile needs this option too.
+  std::string start_from = {};
 };
 
 /// Writes PREFIX.key, PREFIX.pub and PREFIX.secret. Throws InvalidArgument if any exists.
@@ -69,6 +75,8 @@ struct StreamInfo {
   bool is_signed = false;   ///< With a valid signature, by a trusted key if any were given.
   bool is_encrypted = false;
   std::map<std::string, Version> tags = {};
+  /// The publisher's `start_from`, for as long as version 1 is retained. Its patch is not a Link.
+  std::string start_from = {};
 };
 
 /// Throws NotFound if nothing has been published.

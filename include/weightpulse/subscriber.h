@@ -29,6 +29,8 @@ struct SubscriberOptions {
   /// With a name, the worker reports the version that it holds, for `status` and `wait_for`. A
   /// worker that cannot report warns, and still syncs. Of several ranks, the first rank reports.
   std::string name = {};
+  /// Follows this tag, backwards too, in place of the stream's newest version.
+  std::string tag = {};
 };
 
 /// A version that is downloaded and verified, but not yet written.

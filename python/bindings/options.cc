@@ -139,7 +139,8 @@ void bind_options(nb::module_& module) {
   bind(module, "StreamOptions", Field("sign_key", &StreamOptions::sign_key),
        Field("trust", &StreamOptions::trust), Field("secret", &StreamOptions::secret),
        Field("stream_id", &StreamOptions::stream_id), Field("warn", &StreamOptions::warn),
-       Field("execution", &StreamOptions::execution));
+       Field("execution", &StreamOptions::execution),
+       Field("start_from", &StreamOptions::start_from));
   bind(module, "Retention", Field("versions", &Retention::versions),
        Field("anchors", &Retention::anchors), Field("grace", &Retention::grace));
   bind(module, "PublisherOptions", Field("codec", &PublisherOptions::codec),
@@ -154,7 +155,8 @@ void bind_options(nb::module_& module) {
        Field("quantize", &PublisherOptions::quantize));
   bind(module, "SubscriberOptions", Field("max_age", &SubscriberOptions::max_age),
        Field("stream", &SubscriberOptions::stream),
-       Field("downloads", &SubscriberOptions::downloads), Field("name", &SubscriberOptions::name));
+       Field("downloads", &SubscriberOptions::downloads), Field("name", &SubscriberOptions::name),
+       Field("tag", &SubscriberOptions::tag));
   bind(module, "EngineOptions", Field("host_copy", &EngineOptions::host_copy),
        Field("wants", &EngineOptions::wants), Field("subscriber", &EngineOptions::subscriber));
   bind(module, "PublishOptions", Field("anchor", &PublishOptions::anchor),

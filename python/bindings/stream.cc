@@ -22,7 +22,7 @@ nb::dict to_dict(const Version& version) {
                                   ? nb::none()
                                   : nb::module_::import_("json").attr("loads")(version.metadata);
   return dict_of("sequence", version.sequence, "digest", version.digest.hex(), "step", version.step,
-                 "time", version.time, "metadata", metadata);
+                 "time", version.time, "metadata", metadata, "epoch", version.epoch);
 }
 
 std::vector<nb::dict> to_dicts(const std::vector<WorkerStatus>& workers) {
@@ -54,7 +54,9 @@ void bind_stream(nb::module_& module) {
     for (const auto& [name, version] : info.tags) tags[name.c_str()] = to_dict(version);
     return dict_of("tags", tags, "id", info.id, "tensors", tensors, "versions", versions, "links",
                    link_dicts(info.links), "dense_bytes", info.dense_bytes, "join_bytes",
-                   info.join_bytes, "is_signed", info.is_signed, "is_encrypted", info.is_encrypted);
+                   info.join_bytes, "is_signed", info.is_signed, "is_encrypted", info.is_encrypted,
+                   "start_from",
+                   info.start_from.empty() ? std::nullopt : std::optional(info.start_from));
   });
   module.def("tag",
              [](const StoreHandle& handle, const std::string& name, const TagOptions& options) {
@@ -70,6 +72,14 @@ void bind_stream(nb::module_& module) {
   module.def("merge_forever", [](const StoreHandle& handle, const MergeOptions& options,
                                  const std::function<bool()>& stop) {
     run_without_gil([&] { merge_forever(handle.store, options, {}); }, stop);
+  });
+  module.def("copy", [](const StoreHandle& source, const StoreHandle& target,
+                        const StreamOptions& options) {
+    return without_gil([&] { return copy(source.store, target.store, options).sequence; });
+  });
+  module.def("copy_forever", [](const StoreHandle& source, const StoreHandle& target,
+                                const StreamOptions& options, const std::function<bool()>& stop) {
+    run_without_gil([&] { copy_forever(source.store, target.store, options, {}); }, stop);
   });
   module.def("forget", [](const StoreHandle& handle, const std::vector<std::string>& names) {
     return without_gil([&] { return forget(handle.store, names); });

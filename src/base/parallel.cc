@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/interrupt.h"
+#include "base/priority.h"
 
 namespace weightpulse {
 namespace {
@@ -70,6 +70,7 @@ class Team {
   void help(unsigned worker) {
     guarded([&] {
       const InterruptScope scope([this] { stop_if_failed(); });
+      const Priority::Behind behind(ahead_);
       work(worker);
     });
     const std::scoped_lock lock(mutex_);
@@ -80,6 +81,7 @@ class Team {
   void work(unsigned worker) {
     for (size_t index = next_++; index < count_ && !failed_; index = next_++) {
       check_interrupt();
+      Priority::give_way();
       task_(index, worker);
     }
   }
@@ -95,6 +97,7 @@ class Team {
     }
   }
 
+  Priority* const ahead_ = Priority::ahead();
   size_t count_;
   const std::function<void(size_t, unsigned)>& task_;
   std::atomic<size_t> next_ = 0;

@@ -116,6 +116,7 @@ json json_of(const Version& version) {
           {"digest", version.digest.hex()},
           {"step", version.step},
           {"time", version.time},
+          {"epoch", version.epoch},
           {"metadata", version.metadata.empty() ? json() : json::parse(version.metadata)}};
 }
 
@@ -144,6 +145,7 @@ Synced synced_in(const json& info) {
                      {},
                      whole_number<int64_t>(given.at("step")),
                      given.at("time")};
+  version.epoch = whole_number<uint64_t>(given.at("epoch"));
   if (!given.at("metadata").is_null()) version.metadata = given["metadata"].dump();
   Bytes digest = from_hex(given.at("digest").get<std::string>()).value_or(Bytes());
   digest.resize(version.digest.bytes.size());

@@ -13,7 +13,7 @@ namespace {
 using nlohmann::json;
 
 constexpr std::string_view kVariable = "WEIGHTPULSE_WORKER";
-constexpr std::array<FieldRule, 17> kSettings = {{
+constexpr std::array<FieldRule, 18> kSettings = {{
     // The updater's own.
     {"follow", FieldRule::kFlag},
     {"tag", FieldRule::kText},
@@ -27,6 +27,7 @@ constexpr std::array<FieldRule, 17> kSettings = {{
     {"secret", FieldRule::kText},
     {"host_copy", FieldRule::kText},
     {"downloads", FieldRule::kText},
+    {"start_from", FieldRule::kText},
     // With "any_url", a call may choose these.
     {"url", FieldRule::kText},
     {"stream_id", FieldRule::kText},

@@ -55,7 +55,9 @@ Record WatchedStream::find(const VersionSelector& version, Seconds patience) {
                           version.sequence.value_or(0), " yet"));
   }
   if (version.is_newest() || version.sequence == head->version.sequence) return *head;
-  return RouteFinder(context_, *head).find(version);
+  Record found = RouteFinder(context_, *head).find(version);
+  tracker_->note_move(found);
+  return found;
 }
 
 void WatchedStream::await_news(Seconds timeout) {

@@ -19,13 +19,15 @@ constexpr double kBottom = 222;
 std::vector<double> grid_of(const Chart& chart) {
   double least = HUGE_VAL;
   double most = 0;
+  double lowest = 0;
   for (const Chart::Line& line : chart.lines) {
     for (const double value : line.values) {
       if (value > 0) least = std::min(least, value);
       most = std::max(most, value);
+      if (!chart.logarithmic) lowest = std::min(lowest, value);
     }
   }
-  if (most == 0) least = most = 1;
+  if (most == lowest) least = most = 1;
   std::vector<double> grid;
   if (chart.logarithmic) {
     grid = {std::pow(10, std::floor(std::log10(least)))};
@@ -33,9 +35,12 @@ std::vector<double> grid_of(const Chart& chart) {
     while (grid.size() < 2 || grid.back() < most * 0.999) grid.push_back(grid.back() * factor);
     return grid;
   }
-  const double decade = std::pow(10, std::floor(std::log10(most / 2)));
-  const double spacing = decade * (most / decade > 10 ? 5 : most / decade > 5 ? 2 : 1);
-  for (grid = {0}; grid.back() < most;) grid.push_back(static_cast<double>(grid.size()) * spacing);
+  const double span = most - lowest;
+  const double decade = std::pow(10, std::floor(std::log10(span / 2)));
+  const double spacing = decade * (span / decade > 10 ? 5 : span / decade > 5 ? 2 : 1);
+  for (int64_t line = std::lround(std::floor(lowest / spacing)); grid.empty() || grid.back() < most;
+       ++line)
+    grid.push_back(static_cast<double>(line) * spacing);
   return grid;
 }
 

@@ -24,7 +24,7 @@ summary{font-weight:600;margin-top:1.2em;cursor:pointer}details{overflow-x:auto}
 table{border-collapse:collapse;width:100%;font-variant-numeric:tabular-nums}
 th,td{padding:.15em .6em;text-align:right;border-bottom:1px solid #e6eaef;white-space:nowrap}
 th:first-child,td:first-child{text-align:left;white-space:normal;overflow-wrap:anywhere;min-width:12em}
-main+table{margin-top:1.5em}.words{text-align:left;white-space:normal;overflow-wrap:anywhere}
+main~table{margin-top:1.5em}.words{text-align:left;white-space:normal;overflow-wrap:anywhere}
 </style>
 )";
 

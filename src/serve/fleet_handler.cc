@@ -7,6 +7,7 @@
 #include "serve/status_page.h"
 #include "stream/fleet/prometheus.h"
 #include "stream/fleet/status.h"
+#include "stream/log/tags.h"
 
 namespace weightpulse {
 namespace {
@@ -98,8 +99,17 @@ ServerReply FleetHandler::serve_reports() {
 
 ServerReply FleetHandler::serve_page() {
   const std::optional<Record> newest = head();
+  // The rest of the store's name may be a path or a bucket, which is not the client's business.
+  std::string name = context_.store().name();
+  name.erase(name.find_last_not_of('/') + 1);
+  StreamIdentity stream = {name.substr(name.rfind('/') + 1)};
   StreamStatus status;
   if (newest) {
+    stream.id = newest->stream;
+    read_briefly([&] {
+      for (const Record& tag : read_tags(context_, newest->stream, false))
+        stream.tags[tag.tag] = tag.version;
+    });
     status = {newest->version, {}, newest->dense_bytes};
     const auto lock = describing_.acquire();
     if (!described_ || described_->head != newest->version)
@@ -114,7 +124,7 @@ ServerReply FleetHandler::serve_page() {
       : watcher_.last() ? "This server cannot read the stream, as when it is encrypted. Lags count "
                           "from the furthest worker."
                         : "Nothing has been published.";
-  return ServerReply::of_text(200, status_page(status, notice),
+  return ServerReply::of_text(200, status_page(stream, status, notice),
                               {{"Content-Type", "text/html; charset=utf-8"}});
 }
 

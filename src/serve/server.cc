@@ -139,10 +139,26 @@ class Server::Impl {
       return ServerReply::of_text(200, metrics_.render(watcher_.is_store_up()) + fleet_.metrics());
     if (key == kAllReportsKey) return fleet_.serve_reports();
     if (key == key_names::kHead) return serve_head(request);
+    if (key.starts_with(kListPrefix)) return serve_list(key.substr(kListPrefix.size()));
     if (key == key_names::kCatalogHead || key == key_names::kTagList || key_names::is_tag(key) ||
         key_names::number_of(key))
       return serve_object(request, key);
     return ServerReply::of_text(404, "not found\n");
+  }
+
+  ServerReply serve_list(const std::string& folder) {
+    constexpr std::array kFolders = {key_names::kObjects, key_names::kVersions,
+                                     key_names::kCatalogs, key_names::kMoves, key_names::kTags};
+    if (std::ranges::count(kFolders, folder) == 0) return ServerReply::of_text(404, "not found\n");
+    std::string listing;
+    try {
+      for (const std::string& key : store_.list(folder)) {
+        if (key_names::number_of(key) || key_names::is_tag(key)) listing += key + "\n";
+      }
+    } catch (const InvalidArgument&) {
+      return ServerReply::of_text(404, "the store behind this server lists no keys\n");
+    }
+    return ServerReply::of_text(200, listing, {{"Cache-Control", "no-cache"}});
   }
 
   bool has_token(const ServerRequest& request, bool is_page) const {

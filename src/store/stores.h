@@ -33,6 +33,9 @@ inline constexpr const char* kReportsFolder = "workers";
 inline constexpr const char* kAllReportsKey = "workers/all";
 inline bool is_report_key(std::string_view key) { return key.starts_with("workers/"); }
 
+/// `weightpulse serve` answers this prefix and a folder's name with the folder's keys, one a line.
+inline constexpr std::string_view kListPrefix = "list/";
+
 /// Whether a write failed for lack of space. Disks, buckets and Python's stores share no error code
 /// for a full store, so this goes by the words of the message.
 bool is_full(const Error& error);

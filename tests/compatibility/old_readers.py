@@ -92,14 +92,56 @@ def test_its_merge_and_prune_spare_a_tag(tmp_path):
     with wp.Publisher(stream) as publisher:
         for step in range(20):
             publisher.publish(trainer.step(), step, metadata={"step": step})
+    wp.tag(stream, "first", step=1)
     best = wp.tag(stream, "best", step=3)
     wp.sync(stream, tmp_path / "folder", name="worker")
     released("merge", stream, "--span=2", "--anchor")
     released("prune", stream, "--keep-versions=1", "--keep-anchors=1", "--grace=0")
-    released("verify", stream)
     assert len(wp.verify(stream).versions) == 1
+    for command in (
+        ["sync", stream, tmp_path / "old", "--tag=best"],
+        ["tag", stream, "best", "--force"],
+        ["tag", stream, "first", "--delete"],
+    ):
+        assert "upgrade weightpulse" in released(*command, code=7).stderr
     wp.sync(stream, tmp_path / "folder", tag="best")
     assert wp.digest(tmp_path / "folder") == best.digest
+    expect_at(stream, 19, wp.digest(trainer.weights()))
+
+
+def test_its_tags_are_read_moved_and_deleted(tmp_path):
+    stream, trainer = tmp_path / "stream", Trainer()
+    with wp.Publisher(stream) as publisher:
+        digests = [publisher.publish(trainer.step(), step).digest for step in range(4)]
+    for name in ("moved", "deleted", "theirs"):
+        released("tag", stream, name, "--step=1")
+    assert wp.sync(stream, tmp_path / "folder", tag="moved").version.digest == digests[1]
+    wp.tag(stream, "moved", step=0, force=True)
+    wp.untag(stream, "deleted")
+    wp.prune(stream, wp.Retention(grace=0))
+    released("sync", stream, tmp_path / "old", "--tag=theirs")
+    released("tag", stream, "theirs", "--delete")
+    assert not list(stream.glob("objects/9*"))
+    assert wp.verify(stream).tags.keys() == {"moved"}
+    assert not wp.sync(stream, tmp_path / "folder", tag="moved").from_anchor
+    assert wp.digest(tmp_path / "folder") == digests[0]
+
+
+def test_it_refuses_a_stream_that_begins_with_no_anchor(tmp_path):
+    trainer = Trainer()
+    safetensors.torch.save_file(trainer.weights(), tmp_path / "start.safetensors")
+    for name, options in {
+        "started": {"start_from": tmp_path / "start.safetensors"},
+        "late": {"background": True},
+    }.items():
+        with wp.Publisher(tmp_path / name, **options) as publisher:
+            for step in range(3):
+                publisher.publish(trainer.step(), step)
+        for command in (["sync", tmp_path / name, tmp_path / "out"], ["prune", tmp_path / name]):
+            assert "upgrade weightpulse" in released(*command, code=7).stderr
+    with wp.Publisher(tmp_path / "anchored", background=True) as publisher:
+        publisher.publish(trainer.weights(), 0, anchor=True)
+    expect_at(tmp_path / "anchored", 0, wp.digest(trainer.weights()))
 
 
 def test_it_applies_a_new_patch(tmp_path):
@@ -122,11 +164,10 @@ def test_it_reads_the_stream_of_a_module_and_its_prune_loses_no_weights(tmp_path
     assert held(worker) == held(load("moe", tmp_path / "folder")) == held(trainer)
 
 
-def test_it_reads_shards_and_refuses_subfolders(tmp_path):
-    for kind, code in [("sharded", 0), ("embedder", 6), ("pipeline", 6)]:
-        wp.publish(save(tmp_path / kind, kind, 0), tmp_path / f"{kind}-stream", 0)
-        result = released("sync", tmp_path / f"{kind}-stream", tmp_path / f"{kind}-out", code=code)
-        assert ("forbidden name" in result.stderr) == bool(code)
+def test_it_reads_shards_and_subfolders(tmp_path):
+    for kind in ("sharded", "embedder", "pipeline"):
+        first = wp.publish(save(tmp_path / kind, kind, 0), tmp_path / kind.upper(), 0)
+        expect_at(tmp_path / kind.upper(), 0, first.digest)
 
     # A stream that it began goes on as it was.
     released("publish", tmp_path / "embedder", tmp_path / "old", "--step=0")

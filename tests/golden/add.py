@@ -4,17 +4,21 @@ The expected results come from the bytes that go in, never from decoding. Privat
 kept, so a new signed or encrypted stream needs keys with new names.
 """
 
+import contextlib
 import hashlib
 import json
 import math
+import os
 import shutil
 import struct
+import subprocess
 import tempfile
 import threading
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import safetensors.numpy
 from reader import crc64
 
 import weightpulse as wp
@@ -256,6 +260,43 @@ def make_streams(folder, cases):
         key.unlink()
 
 
+def make_histories(folder, cases):
+    """Streams that begin with no anchor, and tags of format 1 and of format 2."""
+    versions = [{"embed": each["embed"]} for each in trained(np.random.default_rng(3), 600, 6)]
+    arrays = [{"embed": each["embed"][2].view(ml_dtypes.bfloat16)} for each in versions]
+    safetensors.numpy.save_file(arrays[0], folder / "start.safetensors")
+
+    def add(stream, version, step, **options):
+        key = "tag" if isinstance(version, str) else "step"
+        case = {"stream": stream, "options": options, key: version}
+        cases[f"{stream}.{version}"] = case | expectation(versions[step])
+
+    with contextlib.chdir(folder):
+        for name, options in {
+            "started": {"start_from": "start.safetensors"},
+            "late-anchor": {"background": True},
+            "tagged": {},
+        }.items():
+            with wp.Publisher(name, **options) as publisher:
+                for step in (1, 2, 3, 2, 4, 5):
+                    publisher.publish(arrays[step], step)
+    add("started", 5, 5, start_from="start.safetensors")
+    cases["invalid.no-start"] = {"stream": "started", "options": {}, "step": 5, "error": "NotFound"}
+    add("late-anchor", 1, 1)
+    add("late-anchor", 4, 4)
+
+    # WEIGHTPULSE_RELEASE is a build of the release that wrote tags in format 1.
+    released = Path(os.environ["WEIGHTPULSE_RELEASE"], "bin/weightpulse")
+    subprocess.run([released, "tag", folder / "tagged", "old", "--step=1"], check=True)
+    for name, step in [("first", 1), ("shared", 3), ("moved", 4), ("moved", 2)]:
+        wp.tag(folder / "tagged", name, step=step, force=True)
+    wp.untag(folder / "tagged", "first")
+    wp.merge(folder / "tagged", spans=[], anchor=True)
+    wp.prune(folder / "tagged", wp.Retention(versions=1, anchors=1, grace=0))
+    for name, step in {"old": 1, "shared": 3, "moved": 2}.items():
+        add("tagged", name, step)
+
+
 if __name__ == "__main__":
     HERE.mkdir(exist_ok=True)
     listing, sums = HERE / "cases.json", HERE / "SHA256SUMS"
@@ -263,6 +304,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, sums.open("a") as out:
         make_patches(Path(scratch), cases)
         make_streams(Path(scratch), cases)
+        make_histories(Path(scratch), cases)
         for made in sorted(Path(scratch).iterdir()):
             if not (HERE / made.name).exists():
                 path = Path(shutil.move(made, HERE))

@@ -406,8 +406,10 @@ class Stream:
         need(data[-65:] == sha256(data[:-65]).encode() + b"\n", "a record fails its checksum")
         version = re.match(rb"weightpulse-record (\d+)\s", data)
         need(version, "not a record")
-        need(version[1] == b"1", "a record of another format version", "UnsupportedFormat")
-        lines = re.fullmatch(rb"(weightpulse-record 1 (clear|encrypted)\n(.*)\n)(.*)\n", data[:-65])
+        need(version[1] in (b"1", b"2"), "a record of another format version", "UnsupportedFormat")
+        lines = re.fullmatch(
+            rb"(weightpulse-record \d (clear|encrypted)\n(.*)\n)(.*)\n", data[:-65]
+        )
         need(lines, "a record is not four valid lines")
         signed, form, body, signer = lines.groups()
         signature = b"" if signer == b"unsigned" else unhex(signer.decode())
@@ -502,33 +504,74 @@ def number_of(record):
     return record["generation"] if record["kind"] == "catalog" else record["weights"]["to"]
 
 
-def route(records, shortcuts, goal):
-    """Returns the fewest edges that lead to version `goal` from an anchor."""
+def route(records, shortcuts, goal, has_start):
+    """Returns the fewest edges that lead to version `goal` from an anchor, or from the start."""
     edges = [record["weights"] for record in records.values()] + shortcuts
-    routes = {None: []}
+    routes = {None: [], 0: []} if has_start else {None: []}
     for number, record in records.items():
         usable = [edge for edge in edges if edge["to"] == number and edge.get("from") in routes]
+        if not usable and records[min(records)]["weights"].get("from") == 0:
+            continue
         need(usable, "a version cannot be reached from an anchor")
         for edge in usable:
-            base = records[edge["from"]]["weights"]["target"] if "from" in edge else None
+            base = (
+                records[edge["from"]]["weights"]["target"] if edge.get("from") else edge.get("base")
+            )
             digests = base, record["weights"]["target"]
             need((edge.get("base"), edge["target"]) == digests, "an edge has the wrong digests")
         routes[number] = min(([*routes[edge.get("from")], edge] for edge in usable), key=len)
+    need(goal in routes, "the stream's start is needed", "NotFound")
     return routes[goal]
 
 
-def read_stream(folder, step, trust=None, secret=None):
-    """Returns the newest offered version labelled `step`. Raises LookupError if there is none."""
-    stream, weights = Stream(folder, trust, secret), None
+def tagged(stream, name):
+    """Returns a tag, and the edges that lead to it."""
+    tag = stream.record(f"tags/{name}", "tag")
+    head = stream.newest("head", "versions", "version")
+    need((tag["stream"], tag["tag"]) == (head["stream"], name), "another tag", "TrustError")
+    if "move" not in tag:
+        return tag, [tag["weights"]]
+    table = stream.record(f"moves/{max((stream.folder / 'moves').iterdir()).name}", "moves")
+    (listed,) = [each for each in table["tags"] if each["tag"] == name]
+    for field in listed.keys() & {"route", "shortcuts"}:
+        listed[field] = [table["links"][place] for place in listed[field]]
+    need(listed == tag, "a tag is not a copy from the table")
+    for edge in tag.get("shortcuts", []):
+        stream.patch(edge)
+    return tag, tag["route"]
+
+
+def labelled(stream, step, has_start):
+    """Returns the newest offered record with a step, and the edges that lead to it."""
+    records, shortcuts = stream.offered()
+    numbers = [number for number, record in records.items() if record["step"] == step]
+    if not numbers:
+        raise LookupError(f"no offered version has step {step}")
+    return records[numbers[-1]], route(records, shortcuts, numbers[-1], has_start)
+
+
+def read_safetensors(path):
+    data = Path(path).read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    header.pop("__metadata__", None)
+    return {
+        name: (each["dtype"], each["shape"], data[start:][slice(*each["data_offsets"])])
+        for name, each in header.items()
+    }
+
+
+def read_stream(folder, version, trust=None, secret=None, start_from=None):
+    """Returns the version with a step or a tag. Raises LookupError if no version has the step."""
+    stream, weights = Stream(folder, trust, secret), start_from and read_safetensors(start_from)
     # Missing objects, and JSON that lacks a field or has one of another type, end up here.
     damage = FileNotFoundError, AttributeError, KeyError, TypeError, ValueError
     with refusing("CorruptData", *damage):
-        records, shortcuts = stream.offered()
-        labelled = [number for number, record in records.items() if record["step"] == step]
-        if not labelled:
-            raise LookupError(f"no offered version has step {step}")
-        record = records[labelled[-1]]
-        for edge in route(records, shortcuts, labelled[-1]):
+        if isinstance(version, str):
+            record, edges = tagged(stream, version)
+        else:
+            record, edges = labelled(stream, version, bool(start_from))
+        for edge in edges:
             weights = apply(stream.patch(edge), weights)
         tensors = stream.attachment(record["tensors"]).data
         need(tensors == b"".join(entries(weights).values()), "the record lists other tensors")

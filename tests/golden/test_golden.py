@@ -1,4 +1,4 @@
-"""The library and the second reader both read every stored example of format 1."""
+"""The library and the second reader both read every stored example of the formats."""
 
 import hashlib
 import json
@@ -47,8 +47,9 @@ def test_the_library(name, tmp_path):
     if "chain" in case:
         arguments = ["apply", *case["chain"], "-o", out]
     else:
-        arguments = ["sync", case["stream"], tmp_path, f"--step={case['step']}"]
-        arguments += [f"--{option}={file}" for option, file in case["options"].items()]
+        version = f"--tag={case['tag']}" if "tag" in case else f"--step={case['step']}"
+        arguments = ["sync", case["stream"], tmp_path, version]
+        arguments += [f"--{key.replace('_', '-')}={file}" for key, file in case["options"].items()]
     result = subprocess.run([CLI, *arguments], cwd=FILES, capture_output=True, text=True)
     if "error" in case:
         assert (result.stderr.splitlines()[-1].split(":")[0], out.exists()) == (
@@ -68,7 +69,7 @@ def test_the_second_reader(name):
         if "stream" in case:
             return reader.read_stream(
                 FILES / case["stream"],
-                case["step"],
+                case.get("tag") or case["step"],
                 **{key: FILES / file for key, file in case["options"].items()},
             )
         weights = None

@@ -187,7 +187,10 @@ TEST(DeferredManifests, OneThatTheStoreAltersMakesNoVersion) {
   guarded->before = [&](std::string_view, const std::string&) { altering.lock(); };
   guarded->after = [&](std::string_view, const std::string&) { altering.unlock(); };
   cluster.stores[0]->redirect(guarded);
-  std::vector<std::string> errors = cluster.publish(Trainer().model(), 0);
+  const Trainer trainer;
+  std::vector<std::string> errors = cluster.on_each([&](unsigned rank) {
+    cluster.publisher(rank).publish(cluster.shards(trainer.model(), rank), 0, {.anchor = true});
+  });
   if (errors.front() == "no error") errors = cluster.flush();
   EXPECT_THAT(errors, testing::Each(testing::ContainsRegex("^CorruptData.*rank 1 left.*altered")));
   EXPECT_FALSE(store->get("head", {}));

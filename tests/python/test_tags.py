@@ -79,7 +79,7 @@ def test_moving_and_deleting_leave_nothing_behind_and_spare_other_tags(tmp_path)
         wp.tag(tmp_path, "best", step=2, force=True)
         assert wp.inspect(relay.url).tags["best"].step == 2
     cli("tag", tmp_path, "best", "--delete")
-    assert stored(tmp_path) == before
+    assert {path.parent.name for path in stored(tmp_path) ^ before} == {"moves"}
     assert list(wp.verify(tmp_path).tags) == ["twin"]
     with pytest.raises(wp.NotFound, match='no tag "best"'):
         wp.untag(tmp_path, "best")
@@ -120,7 +120,11 @@ def test_tags_are_signed_and_cannot_be_swapped(tmp_path):
     with pytest.raises(wp.TrustError, match="needs a signing key"):
         wp.tag(url, "best")
     wp.tag(url, "forged", sign_key=tmp_path / "other.key", trust=trust)
-    wp.tag(url, "worst", step=0, sign_key=tmp_path / "run.key")
+    own = {"sign_key": tmp_path / "run.key"}
+    with pytest.raises(wp.TrustError, match="moves/.* not trusted"):
+        wp.tag(url, "worst", step=0, **own)
+    assert not wp.prune(url, wp.Retention(grace=0), **own).removed
+    wp.tag(url, "worst", step=0, trust=tmp_path / "other.pub", **own)
     shutil.copy(url / "tags/worst", url / "tags/best")
     for name in ("forged", "best"):
         with pytest.raises(wp.TrustError):

@@ -1,6 +1,6 @@
-// Trainers, workers, a relay, merge, prune and tag share a store and a clock that misbehave, and
-// are checked against full copies of all that was published. Each takes its turns on a thread of
-// its own, and a seeded scheduler decides who runs. WEIGHTPULSE_SEEDS is "first-last".
+// Trainers, workers, a relay, merge, prune, tag and copy share a store and a clock that misbehave,
+// and are checked against full copies of all that was published. Each takes its turns on a thread
+// of its own, and a seeded scheduler decides who runs. WEIGHTPULSE_SEEDS is "first-last".
 #include <sched.h>
 
 #include "base/text.h"
@@ -15,6 +15,9 @@ class Simulation {
  public:
   explicit Simulation(uint64_t seed)
       : world_(seed), loses_objects_(world_.pick(4) == 0), rolls_back_(world_.pick(3) == 0) {
+    World::start_from = world_.pick(4) == 0 ? scratch_ / "start.safetensors" : "";
+    if (!World::start_from.empty())
+      weightpulse::apply(std::vector{anchor(world_.weights.view())}, World::start_from, {1});
     for (const char* name : {"named", ""})
       workers_.push_back(std::make_unique<MemoryWorker>(world_, name));
     workers_.push_back(std::make_unique<FolderWorker>(world_, scratch_ / "folder"));
@@ -132,6 +135,12 @@ class Simulation {
     } else if (world_.pick(2) == 0) {
       taggers_.act();
       if (relay_) naming_->follow_tags();
+      if (!std::exchange(is_following_tag_, true)) {
+        tag_follower_.follow();
+        is_following_tag_ = false;
+      }
+    } else if (world_.pick(4) == 0) {
+      world_.survive([&] { copy(store(), mirror_); });
     } else if (world_.pick(2) == 0) {
       world_.survive([&] { merge(store(), {{2, 4}, world_.pick(3) == 0, World::options()}); });
     } else {
@@ -200,8 +209,13 @@ class Simulation {
   }
 
   void check_every_version() {
-    if (!world_.store->get("head", {})) return;
-    const StreamContext context(world_.store, World::options());
+    check_every_version_of(world_.store);
+    if (!has_lost_something() && !rolls_back_) check_every_version_of(mirror_);
+  }
+
+  void check_every_version_of(const std::shared_ptr<Store>& store) {
+    if (!store->get("head", {})) return;
+    const StreamContext context(store, World::options());
     RouteFinder routes(context, read_head(context));
     const History history = routes.read_all();
     // A commit that was under way at a rollback lands on top of versions that are gone.
@@ -214,6 +228,8 @@ class Simulation {
       try {
         prepare(routes.fetch(std::nullopt, record->version), rebuilt.target(), {1}).commit();
         ASSERT_EQ(rebuilt, world_.truth(record->version));
+      } catch (const NeedsStart& error) {
+        ASSERT_TRUE(World::start_from.empty()) << error.what();
       } catch (const NotFound& error) {
         ASSERT_TRUE(has_lost_something()) << error.what();
       }
@@ -229,6 +245,9 @@ class Simulation {
   bool has_backup_ = false;
   uint64_t highest_copied_ = 0;
   Taggers taggers_{world_};
+  TagFollower tag_follower_{world_};
+  bool is_following_tag_ = false;
+  const std::shared_ptr<Store> mirror_ = memory_store();
   std::optional<SimulatedRelay> relay_;
   std::optional<SimulatedTrainer> trainer_;
   std::vector<std::unique_ptr<SimulatedWorker>> workers_;

@@ -3,7 +3,8 @@
 #include "base/task.h"
 #include "base/text.h"
 #include "simulation/world.h"
-#include "stream/maintain/tag_objects.h"
+#include "stream/log/commit_log.h"
+#include "stream/maintain/prune.h"
 
 namespace weightpulse::test {
 
@@ -28,20 +29,21 @@ class Taggers {
     rival.await();
   }
 
-  /// For when nothing else runs or fails. Only the tags' own anchors are then left of old versions.
+  /// For when nothing else runs or fails. Only the tags' own objects are then left of old versions.
   void check_after_prune(bool loses_objects) {
     world_.scheduler.now += 1000;
     prune(world_.store, {1, 1, Seconds(0)}, World::options());
-    std::set<uint64_t> named;
+    std::set<std::string> named;
     for (const char* name : kNames) {
       const std::optional<Record> stored = world_.record_at(key_of(name), "tag");
-      if (stored) named.insert(key_names::number_of(stored->link.object.key).value_or(0));
+      for (const ObjectRef& object : stored ? stored->objects() : std::vector<ObjectRef>())
+        named.insert(object.key);
       check_promise(name, stored, loses_objects);
     }
-    ASSERT_THAT(numbers_in_store(), testing::IsSubsetOf(named));
+    ASSERT_THAT(keys_in_store(), testing::IsSubsetOf(named));
     for (const std::string& key : world_.store->list("tags"))
       untag(world_.store, key.substr(key.find('/') + 1), World::options());
-    ASSERT_THAT(numbers_in_store(), testing::IsEmpty());
+    ASSERT_THAT(keys_in_store(), testing::IsEmpty());
   }
 
   static std::string key_of(const std::string& name) { return "tags/" + name; }
@@ -59,13 +61,15 @@ class Taggers {
     world_.scheduler.stall();
     world_.survive([&] {
       const StreamContext context(view_of(world_, UnreliableStore::kJerky), World::options());
-      prune_tag_objects(context, read_head(context).stream, Seconds(0), false);
+      prune_tags(context, read_head(context), Seconds(0), false);
     });
   }
 
   void make(const std::shared_ptr<UnreliableStore>& store, const std::string& name) {
     TagOptions options = {.force = world_.pick(2) == 0, .stream = World::options()};
-    const std::optional<Record> before = world_.record_at(key_of(name), "tag");
+    const auto& table = world_.tags.table;
+    const std::optional<Record> before =
+        table.contains(name) ? std::optional(table.at(name)) : std::nullopt;
     if (before && world_.pick(3) == 0) {
       options.version.step = before->version.step;
     } else if (world_.pick(2) == 0) {
@@ -104,16 +108,16 @@ class Taggers {
     }
   }
 
-  /// Of the objects and marks that belong to tags.
-  std::set<uint64_t> numbers_in_store() const {
-    std::set<uint64_t> numbers;
-    for (const char* folder : {"objects", "marks"}) {
-      for (const std::string& key : world_.store->list(folder)) {
-        const uint64_t number = parse_number(key.substr(key.find('/') + 1, 12)).value_or(0);
-        if (number >= key_names::kFirstTagNumber) numbers.insert(number);
-      }
-    }
-    return numbers;
+  /// Of the objects that belong to tags. Those that a rollback has left ahead of the table stay.
+  std::vector<std::string> keys_in_store() const {
+    const uint64_t generation = highest_listed(StreamContext(world_.store, {}), key_names::kMoves);
+    std::vector<std::string> keys = world_.store->list("objects");
+    std::erase_if(keys, [&](const std::string& key) {
+      const uint64_t number = key_names::number_of(key).value_or(0);
+      return number < key_names::kFirstTagNumber ||
+             (world_.highest_lost != 0 && number > key_names::kFirstTagNumber + generation);
+    });
+    return keys;
   }
 
   World& world_;

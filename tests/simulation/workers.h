@@ -93,13 +93,44 @@ class NamingWorker final : public SimulatedWorker {
   void fetch_tag(const std::shared_ptr<Store>& store, const std::string& name) {
     const std::string key = Taggers::key_of(name);
     const std::optional<Record> named = world_.record_at(key, "tag");
-    const size_t writes = world_.tags.writers[key].size();
+    const size_t writes = world_.tags.copies_written;
     const std::optional<Version> got = fetch(store, [&](Subscriber& subscriber) {
       return subscriber.fetch_current(Seconds(0), {.tag = name});
     });
-    if (!got || writes != world_.tags.writers[key].size()) return;
+    if (!got || writes != world_.tags.copies_written) return;
     EXPECT_EQ(got, named ? std::optional(named->version) : std::nullopt);
   }
+};
+
+/// Follows a tag through caches that may serve any of its earlier moves.
+class TagFollower {
+ public:
+  explicit TagFollower(World& world) : world_(world) {}
+
+  void follow() {
+    const World::Outcome outcome = world_.survive([&] {
+      if (!worker_) {
+        move_ = 0;
+        worker_.emplace(view_of(world_, UnreliableStore::kThroughCaches), world_.weights,
+                        SubscriberOptions{.stream = World::options(), .tag = Taggers::kNames[0]});
+      }
+      const std::optional<StreamUpdate> update = worker_->subscriber.fetch();
+      if (!update) return;
+      update->commit();
+      EXPECT_EQ(worker_->model, world_.published.at(update->info().version.step));
+      // The earliest move that can have given this version, after the last one.
+      const std::set<uint64_t>& moves = world_.moves_to[update->info().version.step];
+      const auto move = moves.lower_bound(move_);
+      ASSERT_NE(move, moves.end()) << "it went back from move " << move_;
+      move_ = *move;
+    });
+    if (outcome == World::kCrashed) worker_.reset();
+  }
+
+ private:
+  World& world_;
+  std::optional<Worker> worker_;
+  uint64_t move_ = 0;
 };
 
 /// It may put a commit off until its next fetch is under way.

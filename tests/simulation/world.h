@@ -1,8 +1,10 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "simulation/scheduler.h"
+#include "store/stores.h"
 #include "stream/format/envelope.h"
 #include "stream/format/key_names.h"
 #include "stream/format/record.h"
@@ -15,9 +17,12 @@ struct Crash : std::exception {};
 /// Stands for Ctrl-C or a lack of memory: the program goes on.
 struct Interruption : std::exception {};
 
-/// Who has written or removed each tag. A program is known by the number of its view of the store.
+/// Who has changed each tag in the table. A program is known by the number of its view of the
+/// store.
 struct TagLedger {
   std::map<std::string, std::vector<uint64_t>> writers;  ///< By key, in the order of landing.
+  std::map<std::string, Record> table;                   ///< The tags of the newest generation.
+  size_t copies_written = 0;
   /// The step that each call has promised by succeeding. It is empty for a deletion.
   std::map<uint64_t, std::optional<int64_t>> promises;
 };
@@ -37,7 +42,9 @@ class World {
 
   uint64_t pick(uint64_t count) { return scheduler.pick(count); }
   bool goes_wrong() { return pick(100) < fault_percent; }
-  static StreamOptions options() { return {.execution = {1}}; }
+  static StreamOptions options() { return {.execution = {1}, .start_from = start_from}; }
+  /// The checkpoint of the first weights, in the runs whose programs are all given one.
+  static inline std::string start_from;
 
   Outcome survive(const std::function<void()>& body) {
     try {
@@ -103,6 +110,7 @@ class World {
   std::map<std::string, std::vector<Bytes>> old_copies;  ///< What a cache may still serve.
   uint64_t views = 0;
   TagLedger tags;
+  std::map<int64_t, std::set<uint64_t>> moves_to;  ///< The moves that have named each step.
   uint64_t highest_lost = 0;  ///< The highest version that was there before a rollback.
 
  private:
@@ -137,7 +145,7 @@ class UnreliableStore final : public Store {
   void put(const std::string& key, const Blob& bytes) override {
     attempt(
         [&world = world_, id = id_, key, copy = bytes.read_all()] {
-          if (key.find('/') == std::string::npos) world.old_copies[key].push_back(copy);
+          if (is_replaceable(key)) world.old_copies[key].push_back(copy);
           world.store->put(key, BlobView(copy));
           return note_write(world, id, key);
         },
@@ -166,7 +174,20 @@ class UnreliableStore final : public Store {
 
  private:
   static bool note_write(World& world, uint64_t id, const std::string& key) {
-    if (key_names::is_tag(key)) world.tags.writers[key].push_back(id);
+    if (key_names::is_tag(key)) ++world.tags.copies_written;
+    const std::vector<std::string> moves = world.store->list(key_names::kMoves);
+    if (moves.empty() || key != moves.back()) return true;
+    const std::string body = unseal(read_key(*world.store, key), Keyring({}), key).body;
+    const std::map<std::string, Record> before =
+        std::exchange(world.tags.table, parse_tag_table(body, key).tags);
+    for (const auto& [name, tag] : before) {
+      if (!world.tags.table.contains(name)) world.tags.writers["tags/" + name].push_back(id);
+    }
+    for (const auto& [name, tag] : world.tags.table) {
+      world.moves_to[tag.version.step].insert(tag.move);
+      if (!before.contains(name) || before.at(name).move != tag.move)
+        world.tags.writers["tags/" + name].push_back(id);
+    }
     return true;
   }
 

@@ -10,7 +10,7 @@ Digest digest_at(uint64_t sequence) { return {{static_cast<uint8_t>(sequence)}};
 StoredLink link(uint64_t from, uint64_t to, uint64_t megabytes) {
   return {from,
           to,
-          digest_at(from),
+          from != 0 ? std::optional(digest_at(from)) : std::nullopt,
           digest_at(to),
           {std::to_string(from) + ">" + std::to_string(to), megabytes << 20}};
 }

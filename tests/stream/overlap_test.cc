@@ -68,7 +68,7 @@ TEST_P(Overlap, APartIsStoredBeforeTheEncodingEnds) {
     if (stage == "compressing" && done > total / 2 && done < total) held += stored.wait() ? 1 : 0;
   };
   Publisher publisher(store_, {.stream = options(hold)});
-  const Published published = publisher.publish(model_.view(), 0);
+  const Published published = publisher.publish(model_.view(), 0, {.anchor = true});
   publisher.flush();
   EXPECT_GT(held, 0);
   EXPECT_THAT(written.end()[-2], testing::StartsWith("versions/"));
@@ -97,7 +97,7 @@ TEST_P(Overlap, EachRankStoresSeveralParts) {
                         rank == 0 ? tensor.data.first(half) : tensor.data.subspan(half)});
     }
     ShardedPublisher publisher(store_, ranks.ranks_of(rank), {.stream = options()});
-    publisher.publish(shards, 0);
+    publisher.publish(shards, 0, {.anchor = true});
     publisher.flush();
   }),
               kAllFine);

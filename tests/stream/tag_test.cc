@@ -43,11 +43,11 @@ class Tags : public testing::Test {
 
   static std::vector<std::string> kept_for_tags(Store& store) {
     std::vector<std::string> keys = store.list("objects");
-    std::erase_if(keys, [](const std::string& key) { return !key.starts_with("objects/9"); });
+    std::erase_if(keys, [](const std::string& key) { return !key.starts_with("objects/8"); });
     return keys;
   }
 
-  /// The tag must give one of `steps` from its own anchor, and be all that a prune leaves.
+  /// The tag must give one of `steps` from its own objects, and be all that a prune leaves.
   void expect_only(const std::shared_ptr<Store>& store, const std::vector<int64_t>& steps) {
     Publisher(store).publish(scrambled(models[0], 5).view(), 9, {.anchor = true});
     prune(store, {1, 1, Seconds(0)});
@@ -57,10 +57,9 @@ class Tags : public testing::Test {
     update.commit();
     ASSERT_THAT(steps, testing::Contains(update.info().version.step));
     EXPECT_EQ(worker.model, models[update.info().version.step]);
-    EXPECT_EQ(kept_for_tags(*store).size(), 2) << "an anchor and a list of tensors";
+    EXPECT_LE(kept_for_tags(*store).size(), 4) << "an anchor, two moves and a list of tensors";
     untag(store, "best");
     EXPECT_THAT(kept_for_tags(*store), testing::IsEmpty());
-    EXPECT_THAT(store->list("marks"), testing::IsEmpty());
   }
 
   Trainer trainer{2000};
@@ -78,10 +77,9 @@ TEST_F(Tags, ADeletionMayBeKilledAtAnyCall) {
   at_every_call([](const auto& store) { error_of([&] { untag(store, "best"); }); },
                 [](const auto& /*store*/) { throw StoreError("killed"); },
                 [&](const auto& store) {
-                  if (store->get("tags/best", {})) return expect_only(store, {0});
                   prune_at_once(store);
+                  if (store->get("tags/best", {})) return expect_only(store, {0});
                   EXPECT_THAT(kept_for_tags(*store), testing::IsEmpty());
-                  EXPECT_THAT(store->list("marks"), testing::IsEmpty());
                 });
 }
 
@@ -125,7 +123,7 @@ TEST_F(Tags, APruneMayWaitAtAnyCallWhileATagIsWritten) {
     };
     std::optional<Task> task;
     tagging->before = [&](std::string_view call, const std::string& key) {
-      if (call != "put" || key != "tags/best" || task) return;
+      if (call != "put" || !key.starts_with("objects/") || task) return;
       task.emplace([&] { prune_at_once(pruning); });
       while (!is_waiting && !task->wait(Seconds(0.001))) continue;
     };
@@ -136,35 +134,54 @@ TEST_F(Tags, APruneMayWaitAtAnyCallWhileATagIsWritten) {
   }
 }
 
-TEST_F(Tags, WhatNoTagNamesOutlastsTheGracePeriod) {
+TEST_F(Tags, WhatAKilledCallLeftOutlastsTheGracePeriod) {
   SimulatedClock clock;
-  start->remove("tags/best");
-  const std::vector<std::string> left = kept_for_tags(*start);
-  EXPECT_EQ(prune(start, kAtOnce, {}, true).removed, left);
-  EXPECT_THAT(start->list("marks"), testing::IsEmpty());
+  const size_t kept = kept_for_tags(*start).size();
+  const auto killed = std::make_shared<WatchedStore>(start);
+  killed->after = [](std::string_view call, const std::string& /*key*/) {
+    if (call == "put") throw StoreError("killed");
+  };
+  EXPECT_ERROR(move_to(1)(killed), "killed");
+  EXPECT_THAT(prune(start, kAtOnce, {}, true).removed, testing::SizeIs(1));
   for (const double wait : {0, 599}) {
     clock.now += wait;
     EXPECT_THAT(prune(start).removed, testing::IsEmpty());
   }
   clock.now += 1;
-  EXPECT_EQ(prune(start).removed, left);
-  EXPECT_THAT(start->list("marks"), testing::IsEmpty());
+  EXPECT_THAT(prune(start).removed, testing::SizeIs(1));
+  EXPECT_EQ(kept_for_tags(*start).size(), kept);
 }
 
-TEST_F(Tags, NothingIsDeletedWhileATagCannotBeRead) {
-  const std::vector<std::string> kept = kept_for_tags(*start);
-  const Bytes sealed = read_key(*start, "tags/best");
-  start->put("tags/best", BlobView(ByteView(sealed).first(100)));
-  prune_at_once(start);
-  EXPECT_EQ(kept_for_tags(*start), kept);
+TEST_F(Tags, TheTableAndTheCopiesStandInForEachOther) {
+  for (const std::string folder : {"tags", "moves"}) {
+    for (const bool is_lost : {false, true}) {
+      const auto copy = copy_of(*start);
+      for (const std::string& key : copy->list(folder))
+        is_lost ? copy->remove(key) : copy->put(key, BlobView(Bytes(100)));
+      prune_at_once(copy);
+      expect_only(copy, {0});
+    }
+  }
+}
 
-  start->put("tags/best", BlobView(sealed));
+TEST_F(Tags, NothingIsDeletedWhileTheTableIsForbidden) {
   const auto forbidding = std::make_shared<WatchedStore>(start);
   forbidding->before = [](std::string_view call, const std::string& key) {
-    if (call == "get" && key == "tags/best") throw Forbidden("403");
+    if (call == "get" && key.starts_with("moves/")) throw Forbidden("403");
   };
-  prune_at_once(forbidding);
+  EXPECT_ERROR(prune_at_once(forbidding), "StoreError");
   expect_only(start, {0});
+}
+
+TEST_F(Tags, WhatATagSharesMayBeDeletedAtAnyCall) {
+  at_every_call([](const auto& store) { tag(store, "other", {.version = {.step = 1}}); },
+                [](const auto& store) { untag(store, "best"); },
+                [&](const auto& store) {
+                  error_of([&] { untag(store, "best"); });
+                  tag(store, "best", {.version = {.tag = "other"}});
+                  untag(store, "other");
+                  expect_only(store, {1});
+                });
 }
 
 TEST_F(Tags, TaggingAgainMendsEachLostOrDamagedObject) {
@@ -185,7 +202,8 @@ TEST_F(Tags, TaggingAgainMendsEachLostOrDamagedObject) {
 TEST_F(Tags, DeletingATagMakesRoomInAFullStore) {
   const auto full = std::make_shared<WatchedStore>(start);
   full->before = [&](std::string_view call, const std::string& /*key*/) {
-    if (call == "put" && !kept_for_tags(*start).empty()) throw IoError("No space left on device");
+    if ((call == "put" || call == "create") && !kept_for_tags(*start).empty())
+      throw IoError("No space left on device");
   };
   untag(full, "best");
   EXPECT_THAT(kept_for_tags(*start), testing::IsEmpty());

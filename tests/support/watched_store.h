@@ -61,7 +61,7 @@ inline std::vector<std::string> keys_of(Store& store) {
   for (const char* key : {"head", "catalog", "tag-list"}) {
     if (store.get(key, {})) keys.emplace_back(key);
   }
-  for (const char* folder : {"objects", "versions", "catalogs", "tags", "marks"}) {
+  for (const char* folder : {"objects", "versions", "catalogs", "tags", "moves"}) {
     std::ranges::copy(store.list(folder), std::back_inserter(keys));
   }
   return keys;

@@ -6,7 +6,8 @@
 #include <weightpulse/profile.h>
 #include <weightpulse/publisher.h>
 
-/// What only the Python bindings need. This folder is not installed, and may change in any release.
+/// What only the CLI and the Python bindings need. This folder is not installed, and may change in
+/// any release.
 namespace weightpulse {
 
 enum class LayerKind : uint8_t { kLinear, kHead, kEmbedding, kFusedExperts, kOther };
@@ -60,6 +61,11 @@ class RunningDigest {
 };
 
 struct Internal {
+  /// Takes `text` as a step if it is a number, and otherwise as a tag.
+  static VersionSelector parse_version_name(const std::string& text);
+  /// Whether `target` names a stream, rather than a patch or a checkpoint.
+  static bool is_stream(const std::string& target);
+
   /// The description holds for the steps that follow.
   static void describe(Publisher& publisher, ModelDescription model);
   static void describe(Profiler& profiler, ModelDescription model);

@@ -121,7 +121,7 @@ class EngineSubscriber:
         framework: Gives tensors as "torch" or "numpy" ones.
         downloads: A folder in which an unfinished download outlives the process; by default, the
             host copy.
-        name: As for Subscriber.
+        name: As for Subscriber, and so is `tag`.
     """
 
     def __init__(
@@ -134,6 +134,7 @@ class EngineSubscriber:
         max_age: float | None = None,
         downloads: StrPath | None = None,
         name: str | None = None,
+        tag: str | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
         if framework not in {"torch", "numpy"}:
@@ -143,7 +144,7 @@ class EngineSubscriber:
         settings = _core.EngineOptions(
             host_copy=host_copy,
             wants=(lambda tensor: rename(tensor) is not None) if rename else None,
-            subscriber=subscriber_options(max_age, options, downloads, name),
+            subscriber=subscriber_options(max_age, options, downloads, name, tag),
         )
         self._native = _core.EngineSubscriber(native_store(url), settings)
         weakref.finalize(self, self._native.stop_download)

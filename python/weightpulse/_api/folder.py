@@ -54,6 +54,7 @@ def follow(
     url: Location,
     folder: StrPath,
     *,
+    tag: str | None = None,
     after_sync: Callable[[Synced], object] | None = None,
     command: str = "",
     post_url: str = "",
@@ -70,6 +71,7 @@ def follow(
 ) -> None:
     """Keep a folder current, through any transient error, until `stop` is set.
 
+    With a `tag`, the folder follows that tag, backwards too.
     After each version it calls `after_sync`, runs `command` and posts to `post_url`, as
     `weightpulse sync --follow` does. `post_key` goes with the post as a bearer token. The folder
     stays locked until these hooks have ended. `before_command` runs before each version is written.
@@ -89,7 +91,7 @@ def follow(
             post_key=post_key,
             before_command=before_command,
         ),
-        subscriber=subscriber_options(max_age, options, name=name),
+        subscriber=subscriber_options(max_age, options, name=name, tag=tag),
         as_published=as_published,
         in_place=in_place,
     )

@@ -120,8 +120,8 @@ class Publisher:
         files: A folder whose tokenizer and config files travel with the stream. A model's own
             config travels even without this option. Folders also get the tensors of its checkpoint
             that the trainer never loaded, such as draft layers.
-        background: Uploads while the trainer goes on. The default is True unless the store is
-            local.
+        background: Uploads while the trainer goes on, and a new stream's first anchor behind the
+            patches. The default is True unless the store is local.
         keep_every_step: Makes `publish` wait when uploads fall behind. With False, `publish`
             returns, and waiting steps become one patch.
         retention: What to keep when pruning; None keeps everything. By default, what the stream
@@ -207,7 +207,7 @@ class Publisher:
         return self._native.backlog()
 
     def workers(self) -> list[WorkerStatus]:
-        """Return the workers with a name that have reported within the last 30 seconds."""
+        """Return the workers that have reported under a name, dead ones too until `forget`."""
         return [WorkerStatus(**fields) for fields in self._ranks.together(self._native.workers)]
 
     def wait_for(
@@ -215,7 +215,7 @@ class Publisher:
     ) -> bool:
         """Return True once that many `workers` hold `sequence` or a newer version, or else False.
 
-        By default, every worker that reports must hold it, and at least one must report. Only a
+        By default, every listed worker must hold it, dead ones too, and at least one. Only a
         worker that reports this publisher's digest counts. The call raises the error of a failed
         upload, and Conflict once another publisher has taken over the stream.
         """

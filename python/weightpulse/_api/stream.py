@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 class StreamOptions(TypedDict, total=False):
     """Keywords of everything that opens a stream. Keys and secrets are paths from `keygen`.
 
+    `start_from` is a checkpoint that the workers have, or a version of another stream as "URL@STEP"
+    or "URL@TAG". A new stream begins with a patch from it, and stores no anchor until one is due.
+    Whoever lacks those weights meanwhile needs this keyword too.
+
     `progress` is called with a stage, its bytes done and their total, from any thread. By default
     a stage of over two seconds shows a bar on a terminal; False shows none.
     """
@@ -29,6 +33,7 @@ class StreamOptions(TypedDict, total=False):
     trust: StrPath | Sequence[StrPath] | None
     secret: StrPath | None
     stream_id: str | None
+    start_from: StrPath | None
     threads: int | None
     progress: Callable[[str, int, int], object] | Literal[False] | None
 
@@ -63,6 +68,7 @@ def stream_options(given: StreamOptions) -> _core.StreamOptions:
         trust=keys,
         secret=given.get("secret"),
         stream_id=given.get("stream_id"),
+        start_from=os.fspath(given.get("start_from") or ""),
         warn=logger.warning,
         execution=execution_of(given),
     )
@@ -70,13 +76,17 @@ def stream_options(given: StreamOptions) -> _core.StreamOptions:
 
 @dataclass(frozen=True)
 class Version:
-    """One committed state of a stream. `step` is only a label: it may repeat or go backwards."""
+    """One committed state of a stream. `step` is only a label: it may repeat or go backwards.
+
+    `epoch` starts at 0, and rises whenever a trainer resumes from an earlier step.
+    """
 
     sequence: int
     digest: str
     step: int
     time: float
     metadata: Any = field(default=None, compare=False)
+    epoch: int = field(default=0, compare=False)
 
 
 def version_of(fields: dict[str, Any] | None) -> Version | None:
@@ -103,7 +113,10 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class StreamInfo:
-    """A stream's retained versions, oldest first. A new worker downloads `join_bytes`."""
+    """A stream's retained versions, oldest first. A new worker downloads `join_bytes`.
+
+    `start_from` is the publisher's, for as long as version 1 is retained.
+    """
 
     id: str
     tensors: list[TensorInfo]
@@ -114,6 +127,7 @@ class StreamInfo:
     is_signed: bool
     is_encrypted: bool
     tags: dict[str, Version] = field(default_factory=dict)
+    start_from: str | None = None
 
 
 @dataclass(frozen=True)
@@ -178,10 +192,11 @@ def tag(
     force: bool = False,
     **options: Unpack[StreamOptions],
 ) -> Version:
-    """Name the newest version, or an earlier one, and store an anchor of it that is never pruned.
+    """Name the newest version, or an earlier one, and keep it for good.
 
     Raises NotFound if no retained version has that very step, and Conflict if the tag names another
-    version, unless `force` moves it. Tagging the same version again mends a lost or damaged anchor.
+    version, unless `force` moves it. A move stores the patch that the tag's followers need. Tagging
+    the same version again mends what is lost or damaged.
     """
     version = _core.VersionSelector(step=step, sequence=sequence)
     settings = _core.TagOptions(version=version, force=force, stream=stream_options(options))
@@ -189,7 +204,7 @@ def tag(
 
 
 def untag(url: Location, name: str, **options: Unpack[StreamOptions]) -> None:
-    """Delete a tag and its anchor."""
+    """Delete a tag, and what no other tag needs of it."""
     _core.untag(native_store(url), name, stream_options(options))
 
 
@@ -219,6 +234,23 @@ def merge_forever(
     settings = _core.MergeOptions(spans=spans, stream=stream_options(options))
     with contextlib.suppress(Cancelled):
         _core.merge_forever(native_store(url), settings, (stop or threading.Event()).is_set)
+
+
+def copy(source: Location, target: Location) -> int:
+    """Make `target` a mirror of a stream, with its tags, and return its newest sequence number.
+
+    Needs no keys. Raises Conflict if the target holds another stream, or anything added there.
+    """
+    return _core.copy(native_store(source), native_store(target), stream_options({}))
+
+
+def copy_forever(
+    source: Location, target: Location, *, stop: threading.Event | None = None
+) -> None:
+    """Copy again after each change, through any transient error, until `stop` is set."""
+    stores = native_store(source), native_store(target)
+    with contextlib.suppress(Cancelled):
+        _core.copy_forever(*stores, stream_options({}), (stop or threading.Event()).is_set)
 
 
 def prune(

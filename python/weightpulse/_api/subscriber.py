@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from weightpulse import _core
 from weightpulse._api.patch import StrPath
 from weightpulse._api.store import Location, native_store
-from weightpulse._api.stream import StreamOptions, Version, stream_options, version_of
-from weightpulse._errors import InvalidArgument
+from weightpulse._api.stream import StreamOptions, Version, refuse_empty, stream_options, version_of
 from weightpulse._subscribe.mirror import WeightsMirror
 from weightpulse._tensors.borrowed import Model, Transform
 
@@ -41,11 +40,11 @@ def subscriber_options(
     options: StreamOptions,
     downloads: StrPath | None = None,
     name: str | None = None,
+    tag: str | None = None,
 ) -> _core.SubscriberOptions:
-    if name == "":
-        raise InvalidArgument("name is empty, as from an unset variable; pass None for none")
+    refuse_empty({"name": name, "tag": tag})
     return _core.SubscriberOptions(
-        max_age=max_age, stream=stream_options(options), downloads=downloads, name=name
+        max_age=max_age, stream=stream_options(options), downloads=downloads, name=name, tag=tag
     )
 
 
@@ -102,6 +101,7 @@ class Subscriber:
             If it raises, the next `sync` calls it again.
         downloads: A folder in which an unfinished download outlives the process.
         name: Reports the worker's version under this name, for `status` and `wait_for`.
+        tag: Follows this tag, backwards too, in place of the newest version.
     """
 
     def __init__(
@@ -114,6 +114,7 @@ class Subscriber:
         after_commit: Callable[[StreamUpdate], object] | None = None,
         downloads: StrPath | None = None,
         name: str | None = None,
+        tag: str | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
         self._given = weights  # The mirror holds a module only weakly.
@@ -122,7 +123,8 @@ class Subscriber:
         )
         self._hook = after_commit
         self._owes_hook = False
-        store, settings = native_store(url), subscriber_options(max_age, options, downloads, name)
+        store = native_store(url)
+        settings = subscriber_options(max_age, options, downloads, name, tag)
         known = self._weights.target.tensors
         self._native = _core.Subscriber.mirrored(store, self._weights, settings, known)
         weakref.finalize(self, self._native.stop_download)

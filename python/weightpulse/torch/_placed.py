@@ -63,7 +63,7 @@ class PlacedSubscriber:
         frozen: Names or globs of the tensors of `started_from` that the stream may lack.
         host_copy: As for EngineSubscriber. By default the subscriber makes a temporary one if
             it needs one.
-        name: As for Subscriber. The first rank reports for all.
+        name: As for Subscriber, and so is `tag`. The first rank reports for all.
     """
 
     def __init__(
@@ -79,6 +79,7 @@ class PlacedSubscriber:
         max_age: float | None = None,
         downloads: StrPath | None = None,
         name: str | None = None,
+        tag: str | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
         if isinstance(model, torch.nn.Module):
@@ -91,7 +92,7 @@ class PlacedSubscriber:
             host_copy=host_copy,
             started_from=started_from,
             frozen=[frozen] if isinstance(frozen, str) else list(frozen),
-            subscriber=subscriber_options(max_age, options, downloads, name),
+            subscriber=subscriber_options(max_age, options, downloads, name, tag),
         )
         self._group, self._model = Group(group), placed
         self._stop: Callable[[], bool] | None = None

@@ -78,8 +78,19 @@ class HttpStore final : public Store {
   bool create(const std::string& /*key*/, const Blob& /*bytes*/) override { refuse(); }
   void remove(const std::string& /*key*/) override { refuse(); }
   std::vector<std::string> list(const std::string& folder) override {
-    if (folder != kReportsFolder) refuse();
-    return {kAllReportsKey};
+    if (folder == kReportsFolder) return {kAllReportsKey};
+    const std::optional<Bytes> listing = get(concat(kListPrefix, folder), {});
+    if (!listing || !(listing->empty() || as_text(*listing).starts_with(folder + "/"))) {
+      throw InvalidArgument(
+          concat(name(),
+                 " is read-only, and does not list its keys as "
+                 "`weightpulse serve` does; name the folder or bucket behind it"));
+    }
+    std::vector<std::string> keys;
+    for (const std::string_view key : split(as_text(*listing), '\n')) {
+      if (!key.empty()) keys.emplace_back(key);
+    }
+    return keys;
   }
   std::string name() const override { return public_part(base_); }
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <utility>
 
+#include "base/priority.h"
 #include "base/scope_exit.h"
 #include "base/text.h"
 #include "store/monitor.h"
@@ -156,6 +157,7 @@ Outcome HttpClient::Connection::drive(Seconds stall, RetryBudget& patience, uint
     if (patience.left() <= Seconds(0))
       return {Outcome::kStalled, "the server was silent or too slow"};
     check_interrupt();
+    Priority::give_way();
     // Thousands of threads that wake often would starve a server on the same machine.
     const auto nap =
         std::clamp<int64_t>((Clock::now() - started) / 4 / std::chrono::milliseconds(1),

@@ -16,7 +16,8 @@ StreamStatus describe_head(const StreamContext& context, const Record& head) {
   records.push_back(head);
   StreamStatus status = {head.version, Seconds(wall_time() - head.version.time), head.dense_bytes};
   for (const Record& record : records)
-    status.recent.push_back({record.version, record.link.bytes(), record.link.from == 0});
+    status.recent.push_back(
+        {record.version, record.link.bytes(), record.link.is_anchor() || record.has_late_anchor()});
   return status;
 }
 

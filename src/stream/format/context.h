@@ -19,6 +19,7 @@ class StreamContext {
 
   MonitoredStore& store() const { return store_; }
   Background& background() const { return background_; }
+  const StreamOptions& options() const { return options_; }
   const Keyring& keyring() const { return keyring_; }
   const Execution& execution() const { return options_.execution; }
   /// The id of the only stream to accept. If empty, any stream is accepted.

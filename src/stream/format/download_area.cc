@@ -63,7 +63,7 @@ void DownloadArea::make_room(std::span<const StoredLink> route, uint64_t spare) 
     if (entries_.contains(link.object.key)) other -= std::min(other, link.bytes());
   }
   const bool has_new_anchor =
-      !route.empty() && route.front().from == 0 && !entries_.contains(route.front().object.key);
+      !route.empty() && route.front().is_anchor() && !entries_.contains(route.front().object.key);
   if (has_new_anchor || other > spare) clear();
   if (!lock_ && !folder_.empty() && needed > kChunkBytes) open_file();
 }

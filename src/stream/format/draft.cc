@@ -35,7 +35,7 @@ Draft::Draft(const StreamContext& context, Codec codec, const Source* before, co
 
 StoredLink Draft::send(Store& store, uint64_t from, uint64_t to, uint64_t number) const {
   const ObjectRef object = upload.send(store, number);
-  return {base ? from : 0, to, base.value_or(Digest()), summary.digest, object, parts};
+  return {base ? from : 0, to, base, summary.digest, object, parts};
 }
 
 }  // namespace weightpulse

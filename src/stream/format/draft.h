@@ -25,6 +25,7 @@ struct Draft {
   Bytes tensors;
   std::vector<ObjectRef> parts;  ///< Objects that are stored beforehand.
   std::string metadata;
+  std::string start_from;  ///< See Record.
 };
 
 }  // namespace weightpulse

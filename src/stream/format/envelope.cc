@@ -8,8 +8,8 @@ namespace weightpulse {
 namespace {
 
 constexpr std::string_view kSignature = "weightpulse-record ";
-constexpr std::string_view kClear = "weightpulse-record 1 clear";
-constexpr std::string_view kEncrypted = "weightpulse-record 1 encrypted";
+constexpr std::string_view kClear = " clear";
+constexpr std::string_view kEncrypted = " encrypted";
 constexpr std::string_view kUnsigned = "unsigned";
 
 std::string decrypt_body(std::string_view line, const Keyring& keyring) {
@@ -24,12 +24,12 @@ std::string decrypt_body(std::string_view line, const Keyring& keyring) {
 
 }  // namespace
 
-Bytes seal(std::string_view body, const Keyring& keyring) {
-  std::string text = concat(kClear, "\n", body, "\n");
+Bytes seal(std::string_view body, const Keyring& keyring, int format) {
+  std::string text = concat(kSignature, format, kClear, "\n", body, "\n");
   if (keyring.encrypts()) {
     Bytes bytes = random_bytes(Keyring::kSaltBytes);
     encrypt(keyring.derive("record", bytes), 0, as_bytes(body), bytes);
-    text = concat(kEncrypted, "\n", to_hex(bytes), "\n");
+    text = concat(kSignature, format, kEncrypted, "\n", to_hex(bytes), "\n");
   }
   text +=
       concat(keyring.signs() ? to_hex(keyring.sign(as_bytes(text))) : std::string(kUnsigned), "\n");
@@ -37,9 +37,8 @@ Bytes seal(std::string_view body, const Keyring& keyring) {
   return {text.begin(), text.end()};
 }
 
-Unsealed unseal(ByteView sealed, const Keyring& keyring, const std::string& label) {
-  const std::vector<std::string_view> lines = split(as_text(sealed), '\n');
-  if (!lines[0].starts_with(kSignature))
+void check_sealed(ByteView sealed, const std::string& label) {
+  if (!as_text(sealed).starts_with(kSignature))
     throw CorruptData(concat(label, " is damaged, or is not part of a weightpulse stream"));
   // Every format ends with this checksum, so that damage is never taken for a newer format.
   constexpr size_t kChecksumBytes = 65;
@@ -47,19 +46,27 @@ Unsealed unseal(ByteView sealed, const Keyring& keyring, const std::string& labe
   if (as_text(sealed.subspan(checked)) != to_hex(sha256(sealed.first(checked))) + "\n") {
     throw CorruptData(concat(label, " is damaged or cut short"));
   }
-  if (lines[0] != kClear && lines[0] != kEncrypted) {
-    throw UnsupportedFormat(concat(label, " has the format ",
-                                   quote(lines[0].substr(kSignature.size(), 20)),
-                                   ", but this release reads format 1; upgrade weightpulse"));
+}
+
+Unsealed unseal(ByteView sealed, const Keyring& keyring, const std::string& label) {
+  check_sealed(sealed, label);
+  const std::vector<std::string_view> lines = split(as_text(sealed), '\n');
+  const std::string_view format = lines[0].substr(kSignature.size());
+  const std::string_view form =
+      format.starts_with('1') || format.starts_with('2') ? format.substr(1) : "";
+  if (form != kClear && form != kEncrypted) {
+    throw UnsupportedFormat(
+        concat(label, " has the format ", quote(format.substr(0, 20)),
+               ", but this release reads formats 1 and 2; upgrade weightpulse"));
   }
   if (lines.size() != 5) throw CorruptData(concat(label, " does not have four lines"));
   try {
     const ByteView message = sealed.first(lines[0].size() + lines[1].size() + 2);
     const Bytes signature = from_hex(lines[2]).value_or(Bytes());
     if (keyring.checks_signatures()) keyring.check(message, signature);
-    if (lines[0] == kEncrypted && !keyring.encrypts())
+    if (form == kEncrypted && !keyring.encrypts())
       throw TrustError("it is encrypted, so it needs the stream's secret");
-    if (lines[0] == kClear && keyring.encrypts())
+    if (form == kClear && keyring.encrypts())
       throw TrustError("a secret was given, but it is not encrypted");
     return {keyring.encrypts() ? decrypt_body(lines[1], keyring) : std::string(lines[1]),
             keyring.checks_signatures() || Keyring::is_valid(message, signature)};

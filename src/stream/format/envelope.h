@@ -6,7 +6,11 @@
 namespace weightpulse {
 
 /// Encrypts `body`, one line of text, if `keyring` has a secret, and signs it if `keyring` can.
-Bytes seal(std::string_view body, const Keyring& keyring);
+/// `format` is 2 for a body that a reader of format 1 would misread.
+Bytes seal(std::string_view body, const Keyring& keyring, int format = 1);
+
+/// Checks the checksum alone, which takes no keys. Throws CorruptData.
+void check_sealed(ByteView sealed, const std::string& label);
 
 struct Unsealed {
   std::string body;

@@ -22,7 +22,8 @@ std::optional<uint64_t> number_of(std::string_view key) {
   if (parts[0] == kObjects) {
     if (rest.ends_with(kChunkList)) rest.remove_suffix(kChunkList.size());
     if (rest.size() != 65 || rest[0] != '-' || !from_hex(rest.substr(1))) return std::nullopt;
-  } else if ((parts[0] != kVersions && parts[0] != kCatalogs) || !rest.empty()) {
+  } else if ((parts[0] != kVersions && parts[0] != kCatalogs && parts[0] != kMoves) ||
+             !rest.empty()) {
     return std::nullopt;
   }
   return parse_number(parts[1].substr(0, kDigits));

@@ -16,13 +16,19 @@ inline constexpr const char* kVersions = "versions";
 inline constexpr const char* kCatalogs = "catalogs";
 inline constexpr const char* kObjects = "objects";
 
-/// A record for each tag, and a list of their keys that may lag.
+/// Generations of the table of all tags. A tag's move has the number of the generation that made
+/// it.
+inline constexpr const char* kMoves = "moves";
+/// Copies of the tags in the newest generation, and a list of the copies' keys. They may lag.
 inline constexpr const char* kTags = "tags";
 inline constexpr const char* kTagList = "tag-list";
-/// The objects of a tag share one number, from kFirstTagNumber up. No version gets that far.
-inline constexpr uint64_t kFirstTagNumber = 900'000'000'000;
-/// A folder of empty keys, each of which marks the objects of one tag number for deletion.
-inline constexpr const char* kMarks = "marks";
+/// The objects of tags have this number plus a generation. No version gets that far.
+inline constexpr uint64_t kFirstTagNumber = 800'000'000'000;
+/// The objects of a tag in format 1 have a random number from here up.
+inline constexpr uint64_t kFirstRandomNumber = 900'000'000'000;
+/// What the ranks of a trainer leave for each other lies among the objects, with no hash in its
+/// key.
+inline constexpr std::string_view kMailMark = "-0000000000000000";
 
 /// Objects are hashed, encrypted, fetched and cached in chunks of this size.
 inline constexpr uint64_t kChunkBytes = 4 << 20;

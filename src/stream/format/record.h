@@ -20,14 +20,17 @@ struct ObjectRef {
 
 /// A patch or anchor, and the versions that it joins.
 struct StoredLink {
-  uint64_t from = 0;  ///< 0 for an anchor.
+  uint64_t from = 0;  ///< 0 for an anchor, and for the patch from a stream's start.
   uint64_t to = 0;
-  Digest base = {};
+  std::optional<Digest> base = {};  ///< Empty for an anchor.
   Digest target = {};
   ObjectRef object = {};
   /// If there are parts, `object` is the splice that says how they join into the patch.
   std::vector<ObjectRef> parts = {};
 
+  bool is_anchor() const { return !base; }
+  /// Whether this is the patch to version 1 from the weights that the workers had before.
+  bool is_from_start() const { return base && from == 0; }
   /// `object`, then the parts.
   std::vector<ObjectRef> objects() const;
   uint64_t bytes() const;
@@ -58,7 +61,9 @@ struct Record {
   std::string writer;    ///< Tells a publisher's own commits from a rival's.
   std::string previous;  ///< The `hash` of the record before.
   Version version;
-  StoredLink link;  ///< From the previous version, or an anchor.
+  StoredLink link;  ///< From the previous version or the start, or an anchor. Unset in a tag.
+  /// The name of the start. Empty if the start is version 1 itself, whose anchor comes later.
+  std::string start_from;
   Codec codec = Codec::kRelative;
   Attachment tensors;
   std::optional<Attachment> files;
@@ -73,16 +78,34 @@ struct Record {
   uint64_t join_bytes = 0;
   RetentionPolicy retention = {};  ///< The publisher's policy, which later writers follow.
   bool single_writer = false;      ///< The store may have no create-only writes.
-  /// The tag's name, if the record is a tag with its own anchor instead of a commit.
+
+  // These four fields are set if the record is a tag instead of a commit.
   std::string tag;
+  uint64_t move = 0;              ///< Rises with each move of the tag. 0 in format 1.
+  std::vector<StoredLink> route;  ///< An anchor and patches, which tags may share, to the version.
+  std::vector<StoredLink> shortcuts;  ///< The patches of the tag's last moves, the newest last.
 
   // These two fields describe the stored record, and are not stored in it.
   std::string hash;
   bool is_signed = false;
 
   std::vector<ObjectRef> attachments() const;
-  /// The attachments' objects, and the link's objects.
+  /// `link`, or the route and shortcuts of a tag.
+  std::vector<StoredLink> links() const;
+  /// The attachments' objects, and the links' objects.
   std::vector<ObjectRef> objects() const;
+  bool has_late_anchor() const { return link.is_from_start() && start_from.empty(); }
+  /// The oldest format that can hold the record.
+  int format() const { return move != 0 || link.is_from_start() ? 2 : 1; }
+};
+
+/// All the tags of a stream. One table, so that what they share is never deleted under one of them.
+struct TagTable {
+  std::string stream;
+  uint64_t generation = 0;
+  std::map<std::string, Record> tags = {};  ///< Those of format 1 are not stored in the table.
+  /// The numbers under which objects are being stored for tags, and when each was taken.
+  std::map<uint64_t, double> reserved = {};
 };
 
 /// What has been added to a stream and taken from it, beside its commits.
@@ -108,9 +131,11 @@ void check_metadata(std::string_view metadata);
 
 std::string to_json(const Record& record);
 std::string to_json(const Catalog& catalog);
-/// Both parsers throw CorruptData, naming `label`.
+std::string to_json(const TagTable& table);
+/// The parsers throw CorruptData, naming `label`.
 Record parse_record(std::string_view text, const std::string& label,
                     std::string_view kind = "version");
 Catalog parse_catalog(std::string_view text, const std::string& label);
+TagTable parse_tag_table(std::string_view text, const std::string& label);
 
 }  // namespace weightpulse

@@ -54,20 +54,6 @@ Bytes seal_within_limit(const StreamContext& context, Catalog& catalog) {
   }
 }
 
-/// Deletes old generations. Returns false if generation `own` is itself old: the caller was so slow
-/// that the number had been freed, and nobody has seen the caller's change.
-bool remove_old_generations(const StreamContext& context, uint64_t own) {
-  const std::vector<std::string> keys = context.store().list(key_names::kCatalogs);
-  uint64_t newest = own;
-  for (const std::string& key : keys)
-    newest = std::max(newest, key_names::number_of(key).value_or(0));
-  for (const std::string& key : keys) {
-    if (key_names::number_of(key).value_or(newest) + key_names::kKeptGenerations <= newest)
-      context.store().remove(key);
-  }
-  return own + key_names::kKeptGenerations > newest;
-}
-
 }  // namespace
 
 Catalog read_catalog_strictly(const StreamContext& context, const std::string& stream) {
@@ -121,7 +107,7 @@ Catalog change_catalog(const StreamContext& context, const Record& head,
       const Bytes sealed = seal_within_limit(context, changed);
       if (!create_sealed(context, numbered(key_names::kCatalogs, changed.generation), sealed,
                          head.single_writer) ||
-          !remove_old_generations(context, changed.generation))
+          !remove_old_generations(context, key_names::kCatalogs, changed.generation))
         continue;
     }
     // Another writer may overwrite the `catalog` key meanwhile, so check it again after each write.

@@ -112,6 +112,18 @@ uint64_t highest_listed(const StreamContext& context, const char* folder) {
   return highest;
 }
 
+bool remove_old_generations(const StreamContext& context, const char* folder, uint64_t own) {
+  const std::vector<std::string> keys = context.store().list(folder);
+  uint64_t newest = own;
+  for (const std::string& key : keys)
+    newest = std::max(newest, key_names::number_of(key).value_or(0));
+  for (const std::string& key : keys) {
+    if (key_names::number_of(key).value_or(newest) + key_names::kKeptGenerations <= newest)
+      context.store().remove(key);
+  }
+  return own + key_names::kKeptGenerations > newest;
+}
+
 std::optional<Record> find_newest(const StreamContext& context) {
   std::optional<Record> newest;
   try {
@@ -150,7 +162,7 @@ bool create_sealed(const StreamContext& context, const std::string& key, ByteVie
 Record commit_record(const StreamContext& context, const Record& record, Bytes& sealed) {
   const uint64_t sequence = record.version.sequence;
   const std::string key = numbered(key_names::kVersions, sequence);
-  sealed = seal(to_json(record), context.keyring());
+  sealed = seal(to_json(record), context.keyring(), record.format());
   std::optional<Bytes> stored;
   try {
     stored = create_sealed(context, key, sealed, record.single_writer) ? sealed

@@ -40,5 +40,8 @@ std::optional<Bytes> get_sealed(const StreamContext& context, const std::string&
                                 bool immutable = false);
 /// The highest number among the keys of `folder`, or 0.
 uint64_t highest_listed(const StreamContext& context, const char* folder);
+/// Deletes the old generations in `folder`. Returns false if generation `own` is itself old: the
+/// caller was so slow that the number had been freed, and nobody has seen the caller's change.
+bool remove_old_generations(const StreamContext& context, const char* folder, uint64_t own);
 
 }  // namespace weightpulse

@@ -6,7 +6,7 @@
 
 namespace weightpulse {
 
-// A tag is a record of its own, whose anchor and attachments nothing else shares.
+// Readers go by the copy of each tag under its own key. Writers go by the table, in tag_table.h.
 
 /// Throws InvalidArgument for a bad name.
 std::string tag_key(const std::string& name);

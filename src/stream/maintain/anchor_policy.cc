@@ -12,7 +12,7 @@ namespace {
 bool anchor_due(const Record& record, uint64_t join_bytes, double share) {
   const auto dense = static_cast<double>(record.dense_bytes);
   const auto patch = static_cast<double>(record.link.cost());
-  return record.link.from != 0 &&
+  return !record.link.is_anchor() &&
          static_cast<double>(join_bytes) > std::max(share * dense, 0.7 * dense + 8 * patch);
 }
 

@@ -21,7 +21,11 @@ StreamInfo describe(const StreamContext& context, const Record& head, RouteFinde
   for (const auto& [sequence, record] : history.records) {
     if (record) info.versions.push_back(record->version);
   }
-  for (const StoredLink& link : history.links()) info.links.push_back(link.summary());
+  for (const StoredLink& link : history.links()) {
+    if (!link.is_from_start()) info.links.push_back(link.summary());
+  }
+  if (const Record* first = history.first_from_start()) info.start_from = first->start_from;
+  routes.assume_start();
   std::ranges::sort(info.links, {},
                     [](const Link& link) { return std::pair(link.end, link.start); });
   for (const StoredLink& link : routes.plan(std::nullopt, head.version).links)

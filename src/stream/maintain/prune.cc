@@ -5,7 +5,7 @@
 #include "stream/fleet/worker_registry.h"
 #include "stream/format/key_names.h"
 #include "stream/format/objects.h"
-#include "stream/maintain/tag_objects.h"
+#include "stream/log/tag_table.h"
 #include "stream/read/route_finder.h"
 
 namespace weightpulse {
@@ -21,6 +21,37 @@ std::vector<std::string> records_before(std::vector<std::string> keys, uint64_t 
 
 }  // namespace
 
+std::vector<std::string> prune_tags(const StreamContext& context, const Record& head, Seconds grace,
+                                    bool dry_run) {
+  const auto expire = [&](TagTable& table) {
+    const double now = wall_time();
+    return std::erase_if(table.reserved,
+                         [&](auto& each) { return each.second + grace.count() <= now; }) != 0;
+  };
+  TagTable table;
+  try {
+    table = newest_tags(context, head.stream);
+  } catch (const TrustError& error) {
+    // Whoever tags may have a key of their own, which the trainer need not trust.
+    context.warn_once(error, "keeping all that was stored for tags");
+  }
+  if (table.generation == 0) return {};
+  const bool has_expired = expire(table);
+  if (!dry_run) {
+    check_can_write(context, head);
+    try {
+      if (has_expired) change_tags(context, head, expire);
+    } catch (const Error& error) {
+      if (!is_full(error)) throw;
+    }
+    table = settle_tags(context, head.stream);
+  }
+  std::vector<std::string> keys = unneeded_keys(table, context.store().list(key_names::kObjects));
+  if (dry_run) return keys;
+  for (const std::string& key : keys) context.store().remove(key);
+  return keys;
+}
+
 Pruned prune_stream(const StreamContext& context, const Record& head,
                     const RetentionPolicy& retention, bool dry_run) {
   Store& store = context.store();
@@ -34,7 +65,7 @@ Pruned prune_stream(const StreamContext& context, const Record& head,
   History history = routes.read_all();
   // Do not count on an anchor that has gone missing, or that dates from before a rollback.
   for (const StoredLink& link : history.links()) {
-    if (link.from != 0) continue;
+    if (!link.is_anchor()) continue;
     const auto is_there = [&](const ObjectRef& object) { return is_stored(store, object); };
     const std::optional<Record>& record = history.records[link.to];
     const bool is_of_lost_version = record && record->version.digest != link.target;
@@ -87,7 +118,7 @@ Pruned prune_stream(const StreamContext& context, const Record& head,
   }
   pruned.oldest = catalog.oldest();
   remove_expired(catalog);
-  std::ranges::move(prune_tag_objects(context, head.stream, retention.grace, dry_run),
+  std::ranges::move(prune_tags(context, head, retention.grace, dry_run),
                     std::back_inserter(pruned.removed));
   return pruned;
 }

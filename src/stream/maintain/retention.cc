@@ -22,7 +22,7 @@ RetentionPolicy resolve_retention(const Retention& given, const RetentionPolicy&
 uint64_t plan_oldest(const History& history, const RetentionPolicy& retention, uint64_t newest) {
   std::set<uint64_t, std::greater<>> anchors;
   for (const StoredLink& link : history.links()) {
-    if (link.from == 0 && link.to <= newest) anchors.insert(link.to);
+    if (link.is_anchor() && link.to <= newest) anchors.insert(link.to);
   }
   uint64_t count = 0;
   for (const uint64_t anchor : anchors) {

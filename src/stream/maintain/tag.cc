@@ -1,15 +1,10 @@
 #include <weightpulse/history.h>
 
+#include "base/clock.h"
 #include "base/text.h"
-#include "base/wire.h"
-#include "stream/format/attachments.h"
-#include "stream/format/download.h"
-#include "stream/format/draft.h"
-#include "stream/format/envelope.h"
 #include "stream/format/key_names.h"
-#include "stream/format/untrained.h"
-#include "stream/maintain/tag_objects.h"
-#include "stream/read/rebuilt.h"
+#include "stream/log/tag_table.h"
+#include "stream/maintain/tag_builder.h"
 
 namespace weightpulse {
 namespace {
@@ -21,129 +16,92 @@ Record newest_to_write_to(const StreamContext& context) {
   return *head;
 }
 
-/// A version's anchor and attachments, ready to be stored for a tag as often as it takes.
-class TagCopy {
- public:
-  TagCopy(const StreamContext& context, RouteFinder& routes, const Record& record)
-      : context_(context),
-        record_(record),
-        anchor_(context, record.codec, nullptr, Rebuilt(routes, record.version).source(),
-                record.version.step),
-        tensors_(read_attachment(context, record.tensors)) {
-    check_rebuilt(anchor_.summary.digest, record.version);
-    if (record.files) files_ = read_attachment(context, *record.files);
-    if (record.headers) headers_ = read_attachment(context, *record.headers);
-    if (!record.untrained) return;
-    const Patch untrained = read_untrained(context, *record.untrained);
-    untrained_.emplace(context, record.codec, nullptr, PatchedSource(nullptr, {&untrained, 1}), 0);
-    if (untrained_->summary.digest != untrained.target())
-      throw CorruptData("the untrained tensors do not rebuild to their digest");
-  }
-
-  /// Stores the objects, and returns the tag record that names them. The objects' number is random,
-  /// so that two tags share nothing even if they are made at once.
-  Record send() const {
-    constexpr uint64_t kFirst = key_names::kFirstTagNumber;
-    const uint64_t number = kFirst + WireReader(random_bytes(8)).fixed<uint64_t>() % (kFirst / 9);
-    Record tag = record_;
-    tag.link = anchor_.send(context_.store(), 0, tag.version.sequence, number);
-    tag.tensors = attach(context_, tensors_, std::nullopt, number);
-    if (tag.files) tag.files = attach(context_, files_, std::nullopt, number);
-    if (tag.headers) tag.headers = attach(context_, headers_, std::nullopt, number);
-    if (untrained_) tag.untrained = attach_untrained(context_, *untrained_, number);
-    return tag;
-  }
-
- private:
-  const StreamContext& context_;
-  Record record_;
-  Draft anchor_;
-  Buffer<uint8_t> tensors_;
-  Buffer<uint8_t> files_;
-  Buffer<uint8_t> headers_;
-  std::optional<Draft> untrained_;
-};
-
-/// With `force`, a tag that cannot be read counts as absent. A later prune deletes its objects.
-std::optional<Record> read_present(const StreamContext& context, const std::string& stream,
-                                   const std::string& name, bool force) {
-  try {
-    return read_tag(context, stream, name);
-  } catch (const Error& error) {
-    if (!force || !is_bad_data(error)) throw;
-    context.warn_once(error, "removing it");
-    return std::nullopt;
-  }
+std::optional<Record> find_tag(const TagTable& table, const std::string& name) {
+  return table.tags.contains(name) ? std::optional(table.tags.at(name)) : std::nullopt;
 }
 
-/// Reads all of a tag's objects, since only that shows damage.
-bool is_sound(const StreamContext& context, const Record& tag) {
-  try {
-    for (const ObjectRef& object : tag.objects()) download(context, object);
-  } catch (const Error& error) {
-    if (!is_bad_data(error)) throw;
-    context.warn_once(error, concat("storing tag ", quote(tag.tag), " again"));
-    return false;
-  }
-  return is_kept(context, tag);
-}
-
-/// Writes a tag, unless it already names another version and `force` is off. Returns the version
-/// that the tag then names, which a rival may have chosen. Adds to `numbers` the number of every
-/// set of objects that the tag has named or was meant to name.
-Version write_tag(const StreamContext& context, const TagCopy& copy, bool force, bool single_writer,
-                  std::set<uint64_t>& numbers) {
-  constexpr int kMaxTries = 5;
-  for (int tries = 0; tries < kMaxTries; ++tries) {
-    const Record own = copy.send();
-    numbers.insert(number_of_objects(own));
-    // Never replace a good tag with a tag whose objects are being deleted.
-    if (!is_kept(context, own)) continue;
-    const std::optional<Record> old = read_present(context, own.stream, own.tag, force);
-    if (old && old->version != own.version && !force) return old->version;
-    if (old) numbers.insert(number_of_objects(*old));
-    const Bytes sealed = seal(to_json(own), context.keyring());
-    if (old || force) {
-      context.store().put(tag_key(own.tag), BlobView(sealed));
-    } else {
-      create_sealed(context, tag_key(own.tag), sealed, single_writer);
+/// Writes the tags' copies, and then deletes what no tag needs. `ended` is the tag that was moved
+/// or deleted. If that was of format 1, nothing but itself says which objects it had.
+void tidy(const StreamContext& context, const Record& head, const std::optional<Record>& ended) {
+  const TagTable table = settle_tags(context, head.stream);
+  std::vector<std::string> keys = unneeded_keys(table, context.store().list(key_names::kObjects));
+  if (ended && ended->move == 0) {
+    for (const std::string& key : named_keys({.tags = {{"", *ended}}})) {
+      if (key_names::number_of(key) >= key_names::kFirstRandomNumber) keys.push_back(key);
     }
-    const std::optional<Record> stored = read_present(context, own.stream, own.tag, force);
-    if (!stored || (old && number_of_objects(*stored) == number_of_objects(*old))) continue;
-    if (stored->version != own.version || is_kept(context, *stored)) return stored->version;
   }
-  throw Conflict(concat("others keep deleting the tag or its anchor from ", context.store().name(),
-                        " as it is written; prune less often, and tag again"));
+  for (const std::string& key : keys) context.store().remove(key);
+}
+
+/// Adds `own`, which was built on `before` under `number`, unless a rival has changed that tag or
+/// deleted what it shares. Ends the reservation either way. Returns whether the tag was added.
+bool commit_tag(const StreamContext& context, const Record& head, const TagTable& before,
+                Record own, uint64_t number) {
+  const auto move_in = [&](const TagTable& table) {
+    const std::optional<Record> tag = find_tag(table, own.tag);
+    return tag ? std::optional(tag->move) : std::nullopt;
+  };
+  bool is_added = false;
+  change_tags(context, head, [&](TagTable& table) {
+    const std::set<std::string> named = named_keys(table);
+    const auto is_kept = [&](const ObjectRef& object) {
+      return key_names::number_of(object.key) == number || named.contains(object.key);
+    };
+    const bool was_reserved = table.reserved.erase(number) != 0;
+    is_added = was_reserved && move_in(table) == move_in(before) &&
+               std::ranges::all_of(own.objects(), is_kept);
+    own.move = table.generation;
+    if (is_added) table.tags[own.tag] = own;
+    return was_reserved;
+  });
+  return is_added;
+}
+
+/// Users delete tags to make room, and the table itself needs some.
+void make_room(const StreamContext& context, const Record& head, const std::string& name) {
+  TagTable table = newest_tags(context, head.stream);
+  table.tags.erase(name);
+  for (const std::string& key : unneeded_keys(table, context.store().list(key_names::kObjects)))
+    context.store().remove(key);
 }
 
 }  // namespace
 
 Version tag(const std::shared_ptr<Store>& store, const std::string& name,
             const TagOptions& options) {
+  constexpr int kMaxTries = 8;
   std::ignore = tag_key(name);
   const StreamContext context(store, options.stream);
   const Record head = newest_to_write_to(context);
   RouteFinder routes(context, head, newest_catalog(context, head.stream));
   Record wanted = routes.find(options.version);
   wanted.tag = name;
-  const std::optional<Record> old =
-      options.force ? std::nullopt : read_tag(context, head.stream, name);
-  Version named;
-  std::set<uint64_t> numbers;
-  if (old && (old->version != wanted.version || is_sound(context, *old))) {
-    named = old->version;
-  } else {
-    named = write_tag(context, TagCopy(context, routes, wanted), options.force, head.single_writer,
-                      numbers);
+  TagBuilder builder(context, routes, wanted);
+  for (int tries = 0; tries < kMaxTries; ++tries) {
+    const std::optional<Record> old = find_tag(settle_tags(context, head.stream), name);
+    // A damaged tag of format 1 may name another version.
+    if (!old && !options.force && read_tag(context, head.stream, name)) continue;
+    if (old && old->version != wanted.version && !options.force) {
+      throw Conflict(concat("tag ", quote(name), " already names version ", old->version.sequence,
+                            " (step ", old->version.step, "); to move it, use force (--force)"));
+    }
+    if (old && old->version == wanted.version && builder.are_sound(old->objects()))
+      return wanted.version;
+    const TagTable table = change_tags(context, head, [](TagTable& next) {
+      next.reserved[key_names::kFirstTagNumber + next.generation] = wall_time();
+      return true;
+    });
+    const uint64_t number = key_names::kFirstTagNumber + table.generation;
+    // The tag counts as it was when it was judged above.
+    TagTable before = table;
+    before.tags.erase(name);
+    if (old) before.tags[name] = *old;
+    const bool is_added = commit_tag(context, head, before, builder.build(before, number), number);
+    tidy(context, head, is_added ? old : std::nullopt);
+    if (is_added) return wanted.version;
   }
-  relist_tags(context);
-  free_tag_objects(context, head.stream, name, numbers);
-  // If two forced moves race, both succeed and the later move stands.
-  if (named != wanted.version && !options.force) {
-    throw Conflict(concat("tag ", quote(name), " already names version ", named.sequence, " (step ",
-                          named.step, "); to move it, use force (--force)"));
-  }
-  return wanted.version;
+  throw Conflict(
+      concat("others keep changing or pruning the tags of ", store->name(), "; tag again"));
 }
 
 void untag(const std::shared_ptr<Store>& store, const std::string& name,
@@ -151,11 +109,20 @@ void untag(const std::shared_ptr<Store>& store, const std::string& name,
   const std::string key = tag_key(name);
   const StreamContext context(store, options);
   const Record head = newest_to_write_to(context);
-  if (!get_sealed(context, key)) throw_no_tag(context, name);
-  const std::optional<Record> old = read_present(context, head.stream, name, true);
+  const std::optional<Record> old = find_tag(newest_tags(context, head.stream), name);
+  if (!old && !get_sealed(context, key)) throw_no_tag(context, name);
+  const auto erase = [&](TagTable& table) {
+    return table.tags.contains(name) && table.tags.extract(name).mapped().move != 0;
+  };
+  try {
+    change_tags(context, head, erase);
+  } catch (const Error& error) {
+    if (!is_full(error)) throw;
+    make_room(context, head, name);
+    change_tags(context, head, erase);
+  }
   context.store().remove(key);
-  if (old) free_tag_objects(context, head.stream, name, {number_of_objects(*old)});
-  relist_tags(context);
+  tidy(context, head, old);
 }
 
 }  // namespace weightpulse

@@ -154,7 +154,7 @@ void Attacher::attach_to(Record& record, const Draft& draft, const std::optional
   if (!prepared_ || prepared_->model != model || prepared_->tensors != draft.tensors)
     prepare(decode_schema(draft.tensors), head, model);
   // An anchor shares no attachment with earlier versions, so publishing one repairs damage.
-  const Record* shared = draft.base ? &*head : nullptr;
+  const Record* shared = draft.base && head ? &*head : nullptr;
   record.tensors = attach(context_, draft.tensors,
                           shared != nullptr ? std::optional(shared->tensors) : std::nullopt,
                           record.link.to, is_thorough_);

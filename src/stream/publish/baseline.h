@@ -19,6 +19,9 @@ class Baseline {
 
   /// Sets the baseline to the weights in `share`, for an anchor.
   virtual void take(const StreamContext& context, ShardPlan plan, const Share& share) = 0;
+  /// Sets the baseline to `start`, which has all the tensors of `plan`.
+  virtual void take_start(const StreamContext& context, ShardPlan plan, const Share& share,
+                          std::shared_ptr<const Source> start) = 0;
   /// Sets the baseline to the version `head`, which has the tensors of `plan`. Collective. Throws
   /// an error that `is_bad_data` accepts if the stream cannot give that version back.
   virtual void resume(const StreamContext& context, Group& group, ShardPlan plan,

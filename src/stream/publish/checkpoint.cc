@@ -61,6 +61,13 @@ class RebuiltBaseline final : public Baseline {
     after_ = std::make_unique<ShareRanges>(share, this->plan().schema, this->plan().own());
   }
 
+  void take_start(const StreamContext& context, ShardPlan plan, const Share& share,
+                  std::shared_ptr<const Source> start) override {
+    take(context, std::move(plan), share);
+    start_ = std::move(start);
+    before_ = std::make_unique<RangeSource>(*start_, this->plan().own());
+  }
+
   void resume(const StreamContext& context, Group& /*group*/, ShardPlan plan, const Share& share,
               const Record& head) override {
     take(context, std::move(plan), share);
@@ -76,6 +83,7 @@ class RebuiltBaseline final : public Baseline {
  private:
   const std::optional<Share>& earlier_;
   std::optional<Rebuilt> rebuilt_;
+  std::shared_ptr<const Source> start_;
   std::unique_ptr<Source> before_;
   std::unique_ptr<Source> after_;
 };

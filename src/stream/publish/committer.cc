@@ -45,8 +45,23 @@ void Committer::refresh() {
     throw_wiped(context_);
   if (newest && newest->writer != id_ && (!head_ || newest->hash != head_->hash))
     throw_beaten(context_, *newest);
-  if (newest && (!head_ || newest->hash != head_->hash)) audit_.note_commit(*newest);
+  if (newest && (!head_ || newest->hash != head_->hash)) note_own_commit(*newest);
   head_ = newest;
+}
+
+void Committer::note_own_commit(const Record& record) {
+  audit_.note_commit(record);
+  if (record.has_late_anchor()) first_anchor_ = FirstAnchor::kMissing;
+  if (record.link.is_anchor()) note_anchor_stored();
+}
+
+/// A new trainer that gives the head's step other weights has resumed from before that step.
+uint64_t Committer::epoch_of(const Published& step) const {
+  if (!head_) return 0;
+  const Version& last = head_->version;
+  const bool is_redone =
+      step.step == last.step && step.digest != last.digest && head_->writer != id_;
+  return last.epoch + (step.step < last.step || is_redone ? 1 : 0);
 }
 
 /// Refreshes if the head has changed. Pruning frees old numbers, so a create-only write alone would
@@ -72,6 +87,7 @@ uint64_t Committer::join_bytes(const Record& record) {
   maintenance_due_ = maintenance_due_ || (head_ && record.link.from == 0);
   if (!head_ || record.link.from == 0) return own;
   const uint64_t estimate = head_->join_bytes + own;
+  if (first_anchor_ == FirstAnchor::kComing) return estimate;
   const bool is_due = join_in_doubt_.exchange(false) || publisher_anchor_due(record, estimate);
   if (!is_due && !audit_.is_in_doubt()) return estimate;
   const std::optional<uint64_t> cost = audit_.measure(record);
@@ -104,6 +120,8 @@ const Record& Committer::commit(const Draft& draft,
   record.dense_bytes = draft.summary.dense_bytes;
   record.version = {sequence, draft.summary.digest, draft.summary.step};
   record.version.metadata = draft.metadata;
+  record.version.epoch = epoch_of(draft.summary);
+  record.start_from = draft.start_from;
   record.join_bytes = join_bytes(record);
   record.version.time = wall_time();
 
@@ -113,7 +131,7 @@ const Record& Committer::commit(const Draft& draft,
   if (stored.hash != to_hex(sha256(sealed))) {
     throw StoreError("an earlier commit that seemed to fail has landed after all; publish again");
   }
-  audit_.note_commit(stored);
+  note_own_commit(stored);
   ++commits_since_maintenance_;
   if (!draft.base) note_anchor(draft);
   context_.store().put(key_names::kHead, BlobView(sealed));
@@ -132,13 +150,17 @@ void Committer::note_maintenance_started(bool has_anchor) {
   maintenance_due_ = false;
   commits_since_maintenance_ = 0;
   if (!has_anchor) return;
+  if (owes_anchor()) first_anchor_ = FirstAnchor::kComing;
   head_->join_bytes = anchor_bytes_ != 0 ? anchor_bytes_.load() : head_->dense_bytes;
   attacher_.doubt();
 }
 
 void Committer::note_maintenance_ended(bool succeeded) {
   maintenance_failures_ = succeeded ? 0 : maintenance_failures_ + 1;
-  if (!succeeded) doubt_join_cost();
+  if (succeeded) return;
+  doubt_join_cost();
+  FirstAnchor coming = FirstAnchor::kComing;
+  first_anchor_.compare_exchange_strong(coming, FirstAnchor::kMissing);
 }
 
 }  // namespace weightpulse

@@ -42,10 +42,18 @@ class Committer {
   /// Makes the next commit work out the real cost of joining, in case an anchor never landed. Any
   /// thread may call this.
   void doubt_join_cost() { join_in_doubt_ = true; }
+  /// Whether this writer began the stream with no anchor, and has yet to store one.
+  bool owes_anchor() const { return first_anchor_ != FirstAnchor::kNotOwed; }
+  /// Any thread may call this.
+  void note_anchor_stored() { first_anchor_ = FirstAnchor::kNotOwed; }
   /// Maintenance that keeps failing is tried less and less often. Any thread may call this.
   void note_maintenance_ended(bool succeeded);
 
  private:
+  enum class FirstAnchor : uint8_t { kNotOwed, kMissing, kComing };
+
+  void note_own_commit(const Record& record);
+  uint64_t epoch_of(const Published& step) const;
   void check_unchanged();
   uint64_t join_bytes(const Record& record);
 
@@ -62,6 +70,7 @@ class Committer {
   std::atomic<unsigned> maintenance_failures_ = 0;
   uint64_t commits_since_maintenance_ = 0;
   std::atomic<bool> join_in_doubt_ = false;
+  std::atomic<FirstAnchor> first_anchor_ = FirstAnchor::kNotOwed;
 };
 
 }  // namespace weightpulse

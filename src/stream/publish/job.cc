@@ -280,6 +280,7 @@ void Job::store_parts() {
   if (mailer_) mailer_->await();
   if (plan_->rank != 0) return;
   draft_->metadata = metadata_;
+  draft_->start_from = start_from_;
   for (const ObjectRef& part : std::span(draft_->parts).subspan(own_parts_)) {
     await_in_store(concat("another rank's ", quote(part.key)),
                    [&] { return is_stored(context_.store(), part); });

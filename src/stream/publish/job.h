@@ -52,6 +52,9 @@ class Job {
   const std::optional<Digest>& base() const { return base_; }
   Version version() const { return {summary_.sequence, summary_.digest, summary_.step}; }
   std::string& metadata() { return metadata_; }
+  std::string& start_from() { return start_from_; }
+  /// The anchor that is to be stored once this job, a stream's first, is committed.
+  std::shared_ptr<Job>& late_anchor() { return late_anchor_; }
   std::shared_ptr<const ModelDescription>& model() { return model_; }
 
   /// Returns once `edits` is complete, and the patch needs the snapshot no more.
@@ -83,6 +86,8 @@ class Job {
   Published summary_;
   std::optional<Digest> base_;
   std::string metadata_;
+  std::string start_from_;
+  std::shared_ptr<Job> late_anchor_;
   std::shared_ptr<const ModelDescription> model_;
   std::optional<Draft> draft_;
   std::atomic<bool> others_ended_ = false;

@@ -44,10 +44,12 @@ std::optional<uint64_t> JoinAudit::measure(const Record& next) {
   keys_.clear();
   const std::set<std::string> listed = list();
   const auto is_lost = [&](const StoredLink& link) {
-    return !std::ranges::all_of(keys_of(link),
-                                [&](const std::string& key) { return is_there(listed, key); });
+    return !is_start(link) && !std::ranges::all_of(keys_of(link), [&](const std::string& key) {
+      return is_there(listed, key);
+    });
   };
   RouteFinder routes(context_, next);
+  routes.assume_start();
   Route route;
   try {
     for (bool is_whole = false; !is_whole;) {
@@ -59,6 +61,11 @@ std::optional<uint64_t> JoinAudit::measure(const Record& next) {
   } catch (const Error& error) {
     if (!is_bad_data(error)) throw;
     return std::nullopt;
+  }
+  if (is_start(route.links.front())) {
+    // Only a start with a name is one that new workers are meant to have.
+    if (routes.history().first_from_start()->has_late_anchor()) return std::nullopt;
+    route.links.erase(route.links.begin());
   }
   for (const StoredLink& link : route.links) {
     std::ranges::move(keys_of(link), std::inserter(keys_, keys_.end()));
@@ -72,6 +79,7 @@ std::optional<uint64_t> JoinAudit::measure(const Record& next) {
 void JoinAudit::note_commit(const Record& record) {
   if (record.link.from == 0) {
     keys_.clear();
+    if (record.has_late_anchor()) return;
   } else if (keys_.empty()) {
     return;
   }

@@ -14,8 +14,9 @@ Mailbox::Mailbox(Group& group, uint64_t sequence) : sequence_(sequence) {
 }
 
 std::string Mailbox::key_of(unsigned rank) const {
-  return concat(key_names::numbered(key_names::kObjects, sequence_), "-",
-                to_hex(hmac_sha256(names_, as_bytes(concat(rank)))));
+  return concat(
+      key_names::numbered(key_names::kObjects, sequence_), key_names::kMailMark,
+      to_hex(hmac_sha256(names_, as_bytes(concat(rank)))).substr(key_names::kMailMark.size() - 1));
 }
 
 void Mailbox::post(Store& store, unsigned rank, ByteView message) const {

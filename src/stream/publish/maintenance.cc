@@ -17,7 +17,15 @@ bool Maintenance::is_idle(Seconds timeout) const {
   return !running || running->wait(timeout);
 }
 
-void Maintenance::report(Committer* committer, std::string_view cause) const {
+std::string Maintenance::last_cause() const {
+  const std::scoped_lock lock(mutex_);
+  return last_cause_;
+}
+
+void Maintenance::report(Committer* committer, std::string_view cause) {
+  std::unique_lock lock(mutex_);
+  last_cause_ = cause;
+  lock.unlock();
   if (committer != nullptr) committer->note_maintenance_ended(false);
   context_.warn(concat("an anchor or prune failed, and will be tried again: ", cause));
 }
@@ -33,9 +41,11 @@ void Maintenance::start(Committer* committer, const std::shared_ptr<Job>& anchor
       if (!head) return;
       if (job) committer->note_anchor(job->draft());
       const uint64_t sequence = head->version.sequence;
-      if (job)
+      if (job) {
         add_link(context_, *head, job->draft().send(context_.store(), 0, sequence, sequence));
-      if (head->retention.versions != kKeepAll)
+        committer->note_anchor_stored();
+      }
+      if (head->retention.versions != kKeepAll && sequence != 1)
         prune_stream(context_, *head, head->retention, false);
       if (job) committer->note_maintenance_ended(true);
     } catch (const Cancelled&) {
@@ -54,6 +64,7 @@ void Maintenance::start(Committer* committer, const std::shared_ptr<Job>& anchor
   }
   auto task = std::make_shared<Task>([this, committer, work = std::move(work)] {
     try {
+      const Priority::Behind behind(&steps_);
       work();
     } catch (...) {
       if (committer != nullptr) committer->note_maintenance_ended(false);

@@ -159,6 +159,16 @@ class SnapshotBaseline final : public Baseline {
     lay_out(context, std::move(next), share);
   }
 
+  void take_start(const StreamContext& context, ShardPlan next, const Share& share,
+                  std::shared_ptr<const Source> start) override {
+    await_thawed();
+    snapshot_.reset();
+    const ShareRanges fresh(share, next.schema, next.own());
+    snapshot_ = std::make_unique<Snapshot>(RangeSource(*start, next.own()), fresh.ties(),
+                                           context.execution(), fresh.gpus(), is_on_gpus_);
+    set_plan(std::move(next));
+  }
+
   /// Starts from the snapshot, or else from the trainer's own weights, so a trainer that resumed
   /// from a retained step downloads only patches. Each rank downloads only what it holds.
   void resume(const StreamContext& context, Group& group, ShardPlan next, const Share& share,

@@ -5,6 +5,7 @@
 #include "group/collectives.h"
 #include "stream/format/key_names.h"
 #include "stream/read/rebuilt.h"
+#include "stream/read/start.h"
 
 namespace weightpulse {
 
@@ -23,6 +24,7 @@ struct Writer::RankStatus {
     out.fixed(version.step);
     out.fixed(version.time);
     out.sized(as_bytes(version.metadata));
+    out.fixed(version.epoch);
     for (const bool flag : {is_in_step, has_maintenance, anchor_due}) out.fixed(flag);
   }
   static RankStatus read(ByteView message) {
@@ -30,7 +32,7 @@ struct Writer::RankStatus {
     return {{in.fixed<UploadQueue::State>(),
              in.fixed<bool>(),
              {in.fixed<uint64_t>(), in.fixed<Digest>(), in.fixed<int64_t>(), in.fixed<double>(),
-              std::string(as_text(in.sized()))}},
+              std::string(as_text(in.sized())), in.fixed<uint64_t>()}},
             in.fixed<bool>(),
             in.fixed<bool>(),
             in.fixed<bool>()};
@@ -50,12 +52,14 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
     start_quantizer();
     background_ = options_.background.value_or(!context_->store().is_local());
     rank_count_ =
-        agree(*group_, "codec, secret, recipe, check_replicas, background or coalescing setting",
+        agree(*group_,
+              "codec, secret, recipe, start_from, check_replicas, background or coalescing setting",
               [&](WireWriter& out) {
                 out.fixed(background_);
                 out.fixed(backlog_);
                 out.fixed(options_.codec);
                 out.fixed(options_.check_replicas);
+                out.fixed(options_.stream.start_from.empty());
                 if (options_.quantize) out.fixed(sha256(options_.quantize->details().given));
                 if (context_->keyring().encrypts())
                   out.fixed(sha256(context_->keyring().derive("ranks", {})));
@@ -65,7 +69,7 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
     });
     if (committer_) report_checker_.emplace(*context_, committer_->id());
     find_tensors();
-    maintenance_.emplace(*context_, is_on_threads());
+    maintenance_.emplace(*context_, steps_, is_on_threads());
     queue_ = &queue_owner_.emplace(
         UploadQueue::Actions{.read_head =
                                  [this] {
@@ -90,6 +94,11 @@ Writer::Writer(std::shared_ptr<Store> store, std::shared_ptr<Group> group, Publi
 Writer::~Writer() {
   if (!committer_ || queue_ == nullptr || in_forked_child()) return;
   const UploadQueue::Status status = queue_->status();
+  if (committer_->owes_anchor()) {
+    context_->warn(concat("the publisher ended before its first anchor had reached ",
+                          context_->store().name(),
+                          ", so only workers with the first weights can follow; flush it first"));
+  }
   if (!status.is_busy() && !status.is_stopped()) return;
   context_->warn(concat("the publisher ended before step ", last_step_, " had reached ",
                         context_->store().name(), ", so that step may be lost; flush it first"));
@@ -216,10 +225,25 @@ std::optional<Version> Writer::flush() {
   call([&] {
     meet_ranks();
     await(Goal::kNoWork);
+    store_owed_anchor();
     note_caught_up();
   });
   const Version newest = queue_->status().committed;
   return newest.sequence != 0 ? std::optional(newest) : std::nullopt;
+}
+
+void Writer::store_owed_anchor() {
+  const auto is_owed = [&] {
+    return on_any_rank(*group_, committer_ && committer_->owes_anchor());
+  };
+  if (!is_owed()) return;
+  anchor_due_ = true;
+  await(Goal::kNoWork);
+  if (!is_owed()) return;
+  const std::string cause = maintenance_->last_cause();
+  throw StoreError(concat("the first anchor has not reached ", context_->store().name(),
+                          ", so only workers with the first weights can follow; publish again",
+                          cause.empty() ? "" : ": " + cause));
 }
 
 bool Writer::is_routine(int64_t step, bool anchor, bool fits_plan) {
@@ -250,10 +274,11 @@ Published Writer::submit(bool routine, std::string_view metadata,
                                  : backlog_ == Backlog::kOneStep        ? Goal::kNoneWaiting
                                                                         : Goal::kReplaceable);
   const Seconds waited = lap();
+  std::optional<Priority::Urgent> urgent(std::in_place, steps_);
   std::shared_ptr<Job> job = draft();
   job->model() = model_;
   job->metadata() = metadata;
-  Published published = job->summary();
+  Published published = (job->late_anchor() ? job->late_anchor() : job)->summary();
   published.wait = waited;
   // After this exchange either every rank queues the step, or none does. An upload that the step
   // builds on may have failed meanwhile, and `await` then throws the reason.
@@ -261,11 +286,16 @@ Published Writer::submit(bool routine, std::string_view metadata,
                           &RankStatus::queue)) {
     job.reset();
     hold.reset();
+    urgent.reset();
     await(Goal::kNoUploads);
   }
   state_ = State::kInStep;
   published.encode = lap();
+  // Rank 0 starts once it has committed, and must not find that the others have not begun.
+  if (!committer_ && job->late_anchor())
+    maintenance_->start(nullptr, std::exchange(job->late_anchor(), nullptr));
   queue_->push(std::move(job), std::move(hold));
+  urgent.reset();
   last_step_ = published.step;
   if (background_) return published;
   await(Goal::kNoWork);
@@ -435,14 +465,59 @@ std::shared_ptr<Job> Writer::resume_else_anchor(const Share& share, int64_t step
   run_with_keepalive(*group_, rank_count_, [&] {
     if (committer_) committer_->attacher().prepare(plan.schema, head, model_);
   });
+  const bool is_first = !head && !anchor;
+  if (is_first && !options_.stream.start_from.empty())
+    return draft_from_start(std::move(plan), share, step);
   baseline_->take(*context_, std::move(plan), share);
   std::optional<Digest> digest;
   if (background_) {
-    digest = joint_digest(*group_, baseline_->plan(),
-                          scan_crcs(baseline_->source(), context_->execution()));
+    const std::vector<uint64_t> crcs = scan_crcs(baseline_->source(), context_->execution());
+    digest = joint_digest(*group_, baseline_->plan(), crcs);
+    if (is_first) return draft_before_anchor(step, crcs, *digest);
   }
-  return draft_anchor(*group_, borrow_baseline(), head ? head->version.sequence + 1 : 1, step,
-                      digest);
+  return draft_anchor(*group_, borrow_baseline(),
+                      label(head ? head->version.sequence + 1 : 1, step, true), digest);
+}
+
+std::shared_ptr<Job> Writer::draft_before_anchor(int64_t step, const std::vector<uint64_t>& crcs,
+                                                 const Digest& digest) {
+  const auto job = std::make_shared<Job>(
+      *context_, *group_, baseline_->shared_plan(), label(1, step, false),
+      [&](const Sink& /*sink*/, Edits& /*edits*/) { return Encoded{0, crcs, crcs, {}}; });
+  job->late_anchor() = draft_anchor_behind(*group_, {1, digest, step});
+  return job;
+}
+
+std::shared_ptr<Job> Writer::draft_from_start(ShardPlan plan, const Share& share, int64_t step) {
+  std::optional<Start> start;
+  std::shared_ptr<const Source> files;
+  Digest digest;
+  run_with_keepalive(*group_, rank_count_, [&] {
+    if (const StreamContext* parent = start.emplace(*context_).parent()) {
+      check_stream_schema(*parent, start->record(), plan.schema);
+      digest = start->record().version.digest;
+      return;
+    }
+    files = start->checkpoint(plan.schema);
+    if (committer_) digest = scan(*files, context_->execution());
+  });
+  agree(*group_, "start_from", [&](WireWriter& out) { out.fixed(files ? Digest() : digest); });
+  base_ = {0, exchange_values(*group_, digest).front()};
+  if (files) {
+    baseline_->take_start(*context_, std::move(plan), share, files);
+    if (base_.digest != joint_digest(*group_, baseline_->plan(),
+                                     scan_crcs(baseline_->source(), context_->execution()))) {
+      throw SchemaMismatch(
+          concat("the checkpoint ", quote(start->name()),
+                 " differs between the ranks, or in tensors that the trainer has tied"));
+    }
+  } else {
+    baseline_->resume(*start->parent(), *group_, std::move(plan), share, start->record());
+  }
+  std::shared_ptr<Job> job =
+      draft_patch(step, ShareRanges(share, baseline_->plan().schema, baseline_->plan().own()));
+  job->start_from() = printable(start->name());
+  return job;
 }
 
 std::shared_ptr<Job> Writer::draft_patch(
@@ -498,16 +573,23 @@ std::shared_ptr<Job> Writer::draft_compared(int64_t step, const std::shared_ptr<
 }
 
 std::shared_ptr<Job> Writer::draft_anchor(Group& group, std::shared_ptr<const Source> weights,
-                                          uint64_t sequence, int64_t step,
-                                          const std::optional<Digest>& digest) {
-  Job::Encode encode = [this, weights = std::move(weights)](const Sink& sink, Edits& /*edits*/) {
+                                          const Job::Label& anchor,
+                                          const std::optional<Digest>& digest, Priority* ahead) {
+  Job::Encode encode = [this, ahead, weights = std::move(weights)](const Sink& sink,
+                                                                   Edits& /*edits*/) {
+    const Priority::Behind behind(ahead);
     return write_anchor_segments(*weights, context_->execution(), sink);
   };
   const auto& plan = baseline_->shared_plan();
-  const Job::Label anchor = label(sequence, step, true);
   if (!digest) return std::make_shared<Job>(*context_, group, plan, anchor, encode);
   return std::make_shared<Job>(*context_, group, plan, anchor, Job::Outcome{.target = *digest},
                                std::move(encode));
+}
+
+std::shared_ptr<Job> Writer::draft_anchor_behind(Group& group, const Version& version) {
+  return draft_anchor(group, baseline_->freeze(),
+                      {version.sequence, version.step, options_.codec, true, false}, version.digest,
+                      &steps_);
 }
 
 std::shared_ptr<const Source> Writer::borrow_baseline() const {
@@ -528,11 +610,15 @@ void Writer::advance(Job& job) {
 
 /// Runs on the uploader's thread, or on the caller's if there is none.
 void Writer::upload(Job& job) {
+  std::optional<Priority::Urgent> urgent(std::in_place, steps_);
   job.store_parts();
-  if (!committer_) return baseline_->bound_frozen();
-  const Record& record = committer_->commit(job.draft(), job.model());
-  report_checker_->note_commit(record);
-  queue_->confirm(record.version);
+  const Record* record = committer_ ? &committer_->commit(job.draft(), job.model()) : nullptr;
+  urgent.reset();
+  if (record == nullptr) return baseline_->bound_frozen();
+  report_checker_->note_commit(*record);
+  queue_->confirm(record->version);
+  if (job.late_anchor())
+    maintenance_->start(committer(), std::exchange(job.late_anchor(), nullptr));
   // In the foreground no step is compared meanwhile, so the snapshot advances after the commit, and
   // workers get the version sooner.
   if (!is_on_threads()) advance(job);
@@ -552,9 +638,9 @@ void Writer::start_anchor(Group& group) {
     return error.kind() != ErrorKind::kCancelled;
   };
   const std::optional<std::string> fault = tolerate(group, unless_cancelled, [&] {
-    anchor =
-        draft_anchor(group, background_ ? baseline_->freeze() : borrow_baseline(), base_.sequence,
-                     base_.step, background_ ? std::optional(base_.digest) : std::nullopt);
+    anchor = background_ ? draft_anchor_behind(group, base_)
+                         : draft_anchor(group, borrow_baseline(),
+                                        label(base_.sequence, base_.step, true), {});
     check_rebuilt(anchor->version().digest, base_);
   });
   if (fault) maintenance_->report(committer(), *fault);

@@ -90,6 +90,13 @@ class Writer {
   [[noreturn]] void recover();
 
   std::shared_ptr<Job> resume_else_anchor(const Share& share, int64_t step, bool anchor);
+  /// The first job of a stream whose workers have StreamOptions::start_from.
+  std::shared_ptr<Job> draft_from_start(ShardPlan plan, const Share& share, int64_t step);
+  /// The first job of a stream whose anchor comes later: a patch from the weights to themselves.
+  std::shared_ptr<Job> draft_before_anchor(int64_t step, const std::vector<uint64_t>& crcs,
+                                           const Digest& digest);
+  /// Throws StoreError if this writer's stream has no anchor, and another try does not store one.
+  void store_owed_anchor();
   std::optional<Record> refresh();
   /// `draft` compares the step, by way of the Diff that it is given.
   std::shared_ptr<Job> draft_patch(
@@ -101,8 +108,10 @@ class Writer {
   bool defers_patch(bool uses_gpus);
   /// The job is deferred, and so encodes on its own thread, if `digest` is given.
   std::shared_ptr<Job> draft_anchor(Group& group, std::shared_ptr<const Source> weights,
-                                    uint64_t sequence, int64_t step,
-                                    const std::optional<Digest>& digest);
+                                    const Job::Label& anchor, const std::optional<Digest>& digest,
+                                    Priority* ahead = nullptr);
+  /// A deferred anchor of the baseline, which is `version`, that gives way to the steps after it.
+  std::shared_ptr<Job> draft_anchor_behind(Group& group, const Version& version);
   /// The baseline's source, for a job that ends before the baseline moves on.
   std::shared_ptr<const Source> borrow_baseline() const;
   Job::Label label(uint64_t sequence, int64_t step, bool is_anchor) const;
@@ -124,6 +133,7 @@ class Writer {
   size_t rank_count_ = 0;
   bool background_ = false;
   Mutex calls_;
+  Priority steps_;
   std::optional<StreamContext> context_;
   /// Belongs to the uploader's thread while the queue is busy.
   std::optional<Committer> committer_;

@@ -6,6 +6,7 @@
 #include "group/collectives.h"
 #include "patch/replay.h"
 #include "stream/fleet/lineage.h"
+#include "stream/log/tags.h"
 #include "stream/read/reader.h"
 
 namespace weightpulse {
@@ -99,8 +100,41 @@ class Reader::Fetch {
     throw NotFound(concat(context_.store().name(), " does not offer version ", sequence, " yet"));
   }
 
+  /// Waits for the followed tag to name other than the committed version, and sets `tag_` to it.
+  std::optional<Record> await_move() {
+    const auto deadline = deadline_after(request_.timeout);
+    const std::optional<Record> head = request_.kind == Request::kCurrent
+                                           ? current_head(request_.timeout)
+                                           : wait_for_head(0, request_.timeout);
+    if (!head) return std::nullopt;
+    const std::string name = request_.version.tag.value_or("");
+    reader_.is_awaiting_news_ = request_.timeout > Seconds(0);
+    const ScopeExit stop_waiting([this] { reader_.is_awaiting_news_ = false; });
+    for (const Seconds period(context_.store().is_local() ? 0.02 : 0.5);;) {
+      try {
+        tag_ = context_.background().run([name, stream = head->stream, &context = context_] {
+          return read_tag(context, stream, name);
+        });
+        if (!tag_)
+          reader_.delays_.report(
+              concat(context_.store().name(), " has no tag ", quote(name), "; waiting for it"));
+      } catch (const Unavailable& error) {
+        reader_.delays_.report(concat(error.what(), "; trying again"));
+      }
+      if (tag_ && !tracker_.is_outdated(*tag_)) {
+        tracker_.note_move(*tag_);
+        if (!is_poll_ || tag_->version != reader_.settled().first) break;
+      }
+      tag_.reset();
+      if (Clock::now() >= deadline) return is_poll_ ? std::nullopt : head;
+      pause_for(std::min<Seconds>(period, deadline - Clock::now()));
+    }
+    return wait_for_head(0, Seconds(0)).value_or(*head);
+  }
+
   /// The head from which this rank can reach the requested version. Empty if there is no news.
   std::optional<Record> await_head() {
+    if (request_.follows_tag) return await_move();
     const auto& [tag, step, sequence] = request_.version;
     if (tag || step || (request_.kind == Request::kCurrent && !sequence))
       return current_head(request_.timeout);
@@ -119,6 +153,11 @@ class Reader::Fetch {
     constexpr Seconds kLongestRelayLag{30};
     std::optional<Record> head;
     on_each_rank([&] { head = await_head(); });
+    if (ranks_ != 1 && request_.follows_tag && on_any_rank(group_, head.has_value())) {
+      on_each_rank([&] {
+        if (!head) head = current_head(kLongestRelayLag);
+      });
+    }
     if (ranks_ == 1 || !request_.version.is_newest()) return head;
     const uint64_t own = head ? head->version.sequence : 0;
     const uint64_t newest = std::ranges::max(exchange_values(group_, own));
@@ -140,6 +179,39 @@ class Reader::Fetch {
     return kept.empty() || kept.front().version.digest != held.digest;
   }
 
+  /// Waits until the stream has an anchor or a new version. With no timeout, gives up once the
+  /// trainer seems to have died.
+  void await_anchor(const NeedsStart& error, const Record& head, Clock::time_point started) {
+    constexpr Seconds kLongestStep{600};
+    reader_.delays_.report(concat(error.what(), "; waiting for that anchor"));
+    const bool has_timeout = is_poll_ || request_.timeout > Seconds(0);
+    Backoff backoff(Seconds(0.05), Seconds(2));
+    for (Seconds silence(0);;) {
+      const Seconds left = has_timeout ? Seconds(request_.timeout - (Clock::now() - started))
+                                       : kLongestStep - silence;
+      if (left <= Seconds(0) && is_poll_) throw GaveUp();
+      if (left <= Seconds(0)) throw NotFound(error.what());
+      const Seconds pause = std::min(left, backoff.next());
+      pause_for(pause);
+      silence += pause;
+      const Catalog catalog = context_.background().run(
+          [stream = head.stream, &context = context_] { return read_catalog(context, stream); });
+      if (std::ranges::any_of(catalog.links, &StoredLink::is_anchor) ||
+          wait_for_head(head.version.sequence, Seconds(0)))
+        return;
+    }
+  }
+
+  Record find(const Routes& routes, const Record& head) {
+    const VersionSelector& version = request_.version;
+    if (version.is_newest() || version.sequence == head.version.sequence) return head;
+    if (tag_) routes->add_tag(*tag_);
+    Record found = tag_ ? *tag_ : context_.background().run([=] { return routes->find(version); });
+    tracker_.note_move(found);
+    if (version.tag) tag_ = found;
+    return found;
+  }
+
   /// Calls `attempt` with the requested version's record, and again while an object is missing.
   /// Such an object was pruned meanwhile, is not visible yet, or is out of a relay's reach for now.
   void reach(Record head, const std::function<void(const Routes&, const Record&)>& attempt) {
@@ -153,21 +225,23 @@ class Reader::Fetch {
       const auto find_and_attempt = [&] {
         const auto routes = std::make_shared<RouteFinder>(context_, head);
         routes->keep_in(reader_.downloads_);
-        const bool is_head = version.is_newest() || version.sequence == head.version.sequence;
-        on_each_rank([&] {
-          wanted =
-              is_head ? head : context_.background().run([=] { return routes->find(version); });
-        });
+        on_each_rank([&] { wanted = find(routes, head); });
         const Record& record = wanted.value_or(head);
         agree(group_, "stream", [&](WireWriter& out) { out.fixed(record.version.digest); });
         attempt(routes, record);
       };
       const auto wait_or_give_up = [&](bool failed_here) {
         Seconds pause = backoff.next();
+        std::optional<NeedsStart> unanchored;
+        tag_.reset();  // A move deletes what only the earlier version needed.
         try {
           if (failed_here) throw;
+        } catch (const NeedsStart& error) {
+          if (!error.is_coming) throw;
+          unanchored.emplace(error);
+          tries = 0;
         } catch (const Unavailable& error) {
-          reader_.relay_outages_.report(concat(error.what(), "; trying again"));
+          reader_.delays_.report(concat(error.what(), "; trying again"));
           const Seconds waited = Clock::now() - started;
           if (is_poll_ && waited >= request_.timeout) throw GaveUp();
           if (is_poll_) pause = std::min(pause, request_.timeout - waited);
@@ -177,13 +251,13 @@ class Reader::Fetch {
           if (tries >= kMaxTries || ((version.step || version.tag) && !wanted)) throw;
         }
         on_each_rank([&] {
-          pause_for(pause);
+          unanchored ? await_anchor(*unanchored, head, started) : pause_for(pause);
           head = wait_for_head(0, Seconds(0)).value_or(head);
         });
       };
       if (try_together(group_, find_and_attempt, wait_or_give_up)) break;
     }
-    reader_.relay_outages_.clear(context_.store().name() + " has what was missing again");
+    reader_.delays_.clear(context_.store().name() + " has what was missing again");
   }
 
   /// Brings a host copy to `wanted`. Ranks on one host share the copy and hold its lock one at a
@@ -194,6 +268,7 @@ class Reader::Fetch {
     Synced synced;
     on_each_rank([&] {
       Fetch alone(reader_, {Request::kAfresh, {}, pinned}, nullptr, reader_.host_copy_repairs_);
+      alone.tag_ = tag_;
       synced = alone.run_locked(*std::exchange(copy, nullptr)).value_or(Ticket()).synced;
       if (synced.version != wanted)
         throw Conflict(concat("version ", wanted.sequence, " changed while it was fetched"));
@@ -206,7 +281,8 @@ class Reader::Fetch {
   HeadTracker& tracker_ = reader_.tracker_;
   Request request_;
   /// Whether "nothing new" is a fair answer while the store is unavailable.
-  const bool is_poll_ = request_.kind == Request::kNews && request_.version.is_newest();
+  const bool is_poll_ =
+      request_.kind == Request::kNews && (request_.version.is_newest() || request_.follows_tag);
   /// How long the store may be unavailable before a fetch that is past its timeout gives up. A
   /// caller that names no timeout is less likely to call again at once.
   const Seconds patience_ = request_.timeout > Seconds(0)
@@ -217,6 +293,7 @@ class Reader::Fetch {
   size_t ranks_ = 1;
   Repairs& repairs_;
   bool has_noted_repair_ = false;
+  std::optional<Record> tag_;  ///< The requested tag, once it has been read.
 };
 
 /// One try at start-up, catch-up or repair. The attempt first assumes that the weights hold the
@@ -374,6 +451,9 @@ std::optional<Reader::Ticket> Reader::Fetch::run_locked(Holder& holder) {
   std::optional<Record> head = await_common_head();
   if (!head) return std::nullopt;
   const std::optional<Holder::Note> note = holder.lock();
+  if (note) tracker_.remember_moves(note->stream, note->moves);
+  // Another process may have synced the same files to a later move meanwhile.
+  if (tag_ && tracker_.is_outdated(*tag_)) tag_.reset();
   if (note && note->stream == head->stream && note->highest > head->version.sequence) {
     // Either another process has synced past the head that we read, or the store was rolled back.
     tracker_.remember(note->stream, note->highest, note->version);
@@ -400,7 +480,9 @@ std::optional<Reader::Ticket> Reader::Fetch::run_locked(Holder& holder) {
   return ticket;
 }
 
-std::optional<Reader::Ticket> Reader::fetch(Holder& holder, const Request& request) {
+std::optional<Reader::Ticket> Reader::fetch(Holder& holder, Request request) {
+  request.follows_tag = !followed_tag_.empty() && request.version.is_newest();
+  if (request.follows_tag) request.version.tag = followed_tag_;
   std::optional<Ticket> ticket;
   reporter_.start();
   reporter_.watch([&] { ticket = Fetch(*this, request, group_.get(), repairs_).run(holder); });

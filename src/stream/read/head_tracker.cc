@@ -24,6 +24,30 @@ void HeadTracker::remember(const std::string& stream, uint64_t sequence,
   sealed_.reset();
 }
 
+void HeadTracker::remember_moves(const std::string& stream,
+                                 const std::map<std::string, uint64_t>& moves) {
+  if (stream != stream_) return;
+  for (const auto& [name, move] : moves) moves_[name] = std::max(moves_[name], move);
+}
+
+TrustError HeadTracker::earlier_move(const Record& tag) const {
+  return TrustError(concat(context_.store().name(), " offers move ", tag.move, " of tag ",
+                           quote(tag.tag), ", but move ", moves_.at(tag.tag),
+                           " was seen before: a stale cache or a rollback"));
+}
+
+bool HeadTracker::is_outdated(const Record& tag) const {
+  if (!moves_.contains(tag.tag) || moves_.at(tag.tag) <= tag.move) return false;
+  context_.warn_once(earlier_move(tag), "keeping to the later one");
+  return true;
+}
+
+void HeadTracker::note_move(const Record& tag) {
+  if (tag.tag.empty()) return;
+  if (moves_[tag.tag] > tag.move) throw earlier_move(tag);
+  moves_[tag.tag] = tag.move;
+}
+
 void HeadTracker::check_age(const Version& version) const {
   const double age = wall_time() - version.time;
   if (max_age_ && std::abs(age) > max_age_->count()) {

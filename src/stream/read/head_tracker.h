@@ -14,6 +14,12 @@ class HeadTracker {
   /// Records that another process saw version `sequence`, unless `stream` is not the stream
   /// followed here. `held` is the version that the process left in the weights.
   void remember(const std::string& stream, uint64_t sequence, const std::optional<Version>& held);
+  /// Records the moves of tags that another process saw, unless `stream` is not followed here.
+  void remember_moves(const std::string& stream, const std::map<std::string, uint64_t>& moves);
+  /// Whether a later move of `tag` was seen before. Warns if so.
+  bool is_outdated(const Record& tag) const;
+  /// Records the move, if the record is a tag. Throws TrustError if a later move was seen before.
+  void note_move(const Record& tag);
   /// Sets the advice, given in errors, on how to accept another stream.
   void set_remedy(std::string remedy) { remedy_ = std::move(remedy); }
   /// Turns on a warning that the stream is empty. An endless loop would otherwise wait on a
@@ -38,6 +44,7 @@ class HeadTracker {
   void take(std::optional<Bytes> sealed);
   bool has_diverged(const Record& offered) const;
   std::string describe_rollback() const;
+  TrustError earlier_move(const Record& tag) const;
 
   const StreamContext& context_;
   std::optional<Seconds> max_age_;
@@ -49,6 +56,7 @@ class HeadTracker {
   uint64_t offered_ = 0;
   std::optional<Bytes> sealed_;
   std::optional<Record> newest_;
+  std::map<std::string, uint64_t> moves_;  ///< The highest move that was seen of each tag.
 };
 
 }  // namespace weightpulse

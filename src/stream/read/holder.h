@@ -17,6 +17,7 @@ class Holder {
     std::string stream;
     uint64_t highest = 0;  ///< The newest version that was ever seen.
     std::optional<Version> version;
+    std::map<std::string, uint64_t> moves = {};  ///< The highest move that was seen of each tag.
   };
 
   virtual ~Holder() = default;

@@ -5,6 +5,7 @@
 #include "base/scope_exit.h"
 #include "base/text.h"
 #include "stream/fleet/lineage.h"
+#include "stream/log/tags.h"
 
 namespace weightpulse {
 namespace {
@@ -43,6 +44,7 @@ class Reader::Using {
 Reader::Reader(std::shared_ptr<Store> store, SubscriberOptions options, const fs::path& folder,
                std::shared_ptr<Group> group)
     : group_(std::move(group)),
+      followed_tag_(options.tag),
       reporter_(store, reporting_options(options, group_.get())),
       context_(std::move(store), std::move(options.stream)),
       tracker_(context_, options.max_age),
@@ -50,11 +52,14 @@ Reader::Reader(std::shared_ptr<Store> store, SubscriberOptions options, const fs
       downloads_(context_.store().is_local()
                      ? fs::path()
                      : local_path(options.downloads.empty() ? folder : options.downloads)),
-      relay_outages_(context_.logger()) {}
+      delays_(context_.logger()) {
+  if (!followed_tag_.empty()) tag_key(followed_tag_);
+}
 
 void Reader::keep_to(const Holder::Note& note, std::string remedy) {
   tracker_.set_remedy(std::move(remedy));
   tracker_.remember(note.stream, note.highest, note.version);
+  tracker_.remember_moves(note.stream, note.moves);
 }
 
 void Reader::stop_download() {

@@ -27,6 +27,8 @@ class Reader {
     VersionSelector version = {};
     /// Once the version is found, the tickets of all earlier fetches are stale.
     bool expires_tickets = false;
+    /// `version` is the tag that the reader follows, so the request waits for it to move.
+    bool follows_tag = false;
   };
   /// Permission to commit what a holder has prepared. Another commit makes the ticket stale.
   struct Ticket {
@@ -54,7 +56,7 @@ class Reader {
 
   /// Has `holder` prepare a version, by the cheapest route from the holder's weights. Once the
   /// request's timeout has passed, the call does not wait for a store that is unavailable.
-  std::optional<Ticket> fetch(Holder& holder, const Request& request);
+  std::optional<Ticket> fetch(Holder& holder, Request request);
   /// Stops any background download, and the worker's reports until the next fetch.
   void stop_download();
   /// Calls `write`, if given; `version()` is empty until `write` returns. Throws Conflict first if
@@ -88,12 +90,13 @@ class Reader {
   bool expects_commit() const;
 
   const std::shared_ptr<Group> group_;
+  const std::string followed_tag_;
   Reporter reporter_;
   const StreamContext context_;
   Mutex fetching_;  ///< Guards the members down to `offered_epoch_`.
   HeadTracker tracker_;
   DownloadArea downloads_;
-  OutageLog relay_outages_;
+  OutageLog delays_;
   Repairs repairs_;
   Repairs host_copy_repairs_;
   uint64_t offered_epoch_ = 0;  ///< The epoch of the last ticket.

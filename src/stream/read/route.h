@@ -16,13 +16,19 @@ struct History {
   std::set<std::string> unusable = {};
   /// The bytes of each object that an earlier try has downloaded, by key.
   std::map<std::string, uint64_t> at_hand = {};
-  std::vector<StoredLink> tagged = {};  ///< The anchors of tags that were asked for.
+  std::vector<StoredLink> tagged = {};  ///< The links of the tags that were asked for.
+  bool has_start = false;               ///< The weights that the stream starts from may be at hand.
 
   /// The cost of `link` in bytes, less the bytes that are already downloaded.
   uint64_t cost(const StoredLink& link) const;
   /// Every known patch and anchor that leads to an offered version.
   std::vector<StoredLink> links() const;
+  /// The record of version 1, if that version is offered and is a patch from the stream's start.
+  const Record* first_from_start() const;
 };
+
+/// Whether `link` stands for the stream's start, which is in no store.
+inline bool is_start(const StoredLink& link) { return link.to == 0; }
 
 struct Route {
   enum Status : uint8_t { kFound, kImpossible, kNeedsRecord };

@@ -7,6 +7,7 @@
 #include "stream/format/key_names.h"
 #include "stream/format/splice.h"
 #include "stream/log/tags.h"
+#include "stream/read/start.h"
 
 namespace weightpulse {
 namespace {
@@ -21,7 +22,7 @@ constexpr uint64_t kLargeBytes = 2 * key_names::kChunkBytes;
 constexpr uint64_t kTouchBytes = key_names::kChunkBytes - kTagBytes;
 
 std::string label_of(const StoredLink& link) {
-  return link.from == 0 ? concat("anchor ", link.to) : concat("patch ", link.from, "->", link.to);
+  return link.is_anchor() ? concat("anchor ", link.to) : concat("patch ", link.from, "->", link.to);
 }
 
 /// Opens the patch of `link` from the downloads of the link's objects.
@@ -33,8 +34,7 @@ Patch open_link(const StoredLink& link, std::span<const Downloaded> results) {
   }
   Patch patch = open_patch(link.parts.empty() ? blobs.front() : open_splice(std::move(blobs)),
                            label_of(link));
-  if (patch.target() != link.target ||
-      patch.base() != (link.from != 0 ? std::optional(link.base) : std::nullopt)) {
+  if (patch.target() != link.target || patch.base() != link.base) {
     throw CorruptData(concat(label_of(link), " does not have the digests that its record names"));
   }
   return patch;
@@ -64,13 +64,25 @@ RouteFinder::RouteFinder(const StreamContext& context, const Record& head,
                          std::optional<Catalog> catalog)
     : context_(context),
       newest_(head.version.sequence),
+      dense_bytes_(head.dense_bytes),
       history_{{head.stream}},
       chained_(newest_),
       has_catalog_(catalog),
       // With a remote store, a round trip costs more than reading a few records needlessly.
       batch_(context.store().is_local() ? 1 : 4) {
   if (catalog) history_.catalog = std::move(*catalog);
-  history_.records[newest_] = head;
+  if (head.tag.empty()) {
+    history_.records[newest_] = head;
+    history_.has_start = !context.options().start_from.empty();
+    return;
+  }
+  history_.catalog.withdrawals = {{UINT64_MAX, 0}};
+  has_catalog_ = true;
+  add_tag(head);
+}
+
+void RouteFinder::add_tag(const Record& tag) {
+  if (!tag.tag.empty()) std::ranges::move(tag.links(), std::back_inserter(history_.tagged));
 }
 
 void RouteFinder::load_catalog() {
@@ -150,7 +162,7 @@ void RouteFinder::note_pruned_start() {
   const uint64_t start = missing_record_ + 1;
   const auto is_earlier = [&](const auto& entry) { return entry.first < start && entry.second; };
   const auto is_its_anchor = [&](const StoredLink& link) {
-    return link.from == 0 && link.to == start;
+    return link.is_anchor() && link.to == start;
   };
   if (missing_record_ == 0 || std::ranges::any_of(history_.records, is_earlier) ||
       std::ranges::none_of(history_.links(), is_its_anchor))
@@ -215,7 +227,7 @@ Record RouteFinder::find(const VersionSelector& version) {
   if (!version.tag) return record(version.sequence.value_or(newest_));
   std::optional<Record> tag = read_tag(context_, history_.catalog.stream, *version.tag);
   if (!tag) throw_no_tag(context_, *version.tag);
-  history_.tagged.push_back(tag->link);
+  add_tag(*tag);
   return std::move(*tag);
 }
 
@@ -223,7 +235,7 @@ Route RouteFinder::plan(const std::optional<Digest>& held, const Version& wanted
   // The usual case, one step behind, needs neither the catalog nor another record.
   if (!has_catalog_) {
     Route route = plan_sync(history_, held, wanted);
-    if (route.status == Route::kFound && (route.links.empty() || route.links.front().from != 0))
+    if (route.status == Route::kFound && (route.links.empty() || !route.links.front().is_anchor()))
       return route;
   }
   load_catalog();
@@ -231,6 +243,7 @@ Route RouteFinder::plan(const std::optional<Digest>& held, const Version& wanted
     Route route = plan_sync(history_, held, wanted);
     if (route.status == Route::kFound) return route;
     if (route.status == Route::kImpossible) {
+      if (history_.records.empty()) break;
       if (look_past(context_, history_.catalog)) continue;
       // The search may have jumped to a record of which a cache has a stale copy.
       const uint64_t lowest = std::max(history_.records.begin()->first, history_.catalog.oldest());
@@ -242,8 +255,45 @@ Route RouteFinder::plan(const std::optional<Digest>& held, const Version& wanted
     batch_ = std::min(2 * batch_, kMaxBatch);
   }
   throw_any_fault();
+  throw_if_start_is_needed(wanted);
   throw NotFound(concat("no retained anchor leads to version ", wanted.sequence, " of ",
                         context_.store().name()));
+}
+
+void RouteFinder::throw_if_start_is_needed(const Version& wanted) const {
+  const Record* first = history_.first_from_start();
+  if (first == nullptr || plan_sync(history_, first->link.base, wanted).status != Route::kFound)
+    return;
+  const std::string digest = short_hex(first->link.base.value_or(Digest()));
+  if (first->start_from.empty()) {
+    const bool is_coming = std::ranges::none_of(history_.links(), &StoredLink::is_anchor);
+    throw NeedsStart(
+        concat("the first anchor of ", context_.store().name(),
+               is_coming ? " is still uploading" : " never arrived",
+               ", and these are not the trainer's first weights (digest ", digest, ")"),
+        is_coming);
+  }
+  throw NeedsStart(concat(context_.store().name(), " starts from ", quote(first->start_from),
+                          " (digest ", digest, "), and no anchor leads to version ",
+                          wanted.sequence, "; ", start_fault_.empty() ? "" : start_fault_ + "; ",
+                          "name a copy of those weights as start_from (--start-from)"),
+                   false);
+}
+
+void RouteFinder::open_start(const StoredLink& first) {
+  download_missing({.links = {first}}, {}, false);
+  if (!patches_.contains(first.object.key)) return;
+  try {
+    start_ = Start(context_).patches(patches_.at(first.object.key).tensors(),
+                                     first.base.value_or(Digest()));
+  } catch (const Error& error) {
+    const ErrorKind kind = error.kind();
+    if (!is_bad_data(error) && kind != ErrorKind::kBaseMismatch &&
+        kind != ErrorKind::kSchemaMismatch)
+      throw;
+    start_fault_ = error.what();
+    history_.has_start = false;
+  }
 }
 
 void RouteFinder::strike_out(const StoredLink& link, const Error& error) {
@@ -275,7 +325,7 @@ void RouteFinder::download_missing(const Route& route, const Needs& needs, bool 
   }
   DownloadArea temporary;
   DownloadArea& area = area_ != nullptr ? *area_ : temporary;
-  area.make_room(route.links, 2 * history_.records[newest_]->dense_bytes);
+  area.make_room(route.links, 2 * dense_bytes_);
   const std::vector<Downloaded> results =
       at_once.empty() ? std::vector<Downloaded>() : download(context_, at_once, area);
   auto next = results.begin();
@@ -310,12 +360,17 @@ std::vector<Patch> RouteFinder::fetch_route(const std::optional<Digest>& held,
   if (area_ != nullptr) history_.at_hand = area_->progress();
   while (true) {
     for (const Arriving& each : std::exchange(arriving_, {})) patches_.erase(each.link.object.key);
-    const Route route = plan(held, wanted);
+    Route route = plan(held, wanted);
+    std::vector<Patch> chain;
+    if (!route.links.empty() && is_start(route.links.front())) {
+      route.links.erase(route.links.begin());
+      if (start_.empty()) open_start(route.links.front());
+      if (start_.empty()) continue;
+      chain = start_;
+    }
     const size_t unusable = history_.unusable.size();
     download_missing(route, needs, leave_large);
     if (history_.unusable.size() != unusable) continue;
-    std::vector<Patch> chain;
-    chain.reserve(route.links.size());
     std::map<std::string, Patch> kept;
     for (const StoredLink& link : route.links)
       chain.push_back(kept.emplace(link.object.key, patches_.at(link.object.key)).first->second);

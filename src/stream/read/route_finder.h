@@ -11,6 +11,13 @@
 
 namespace weightpulse {
 
+/// The stream has no anchor yet, and the weights that it starts from are not at hand.
+struct NeedsStart : NotFound {
+  NeedsStart(const std::string& message, bool is_anchor_coming)
+      : NotFound(message), is_coming(is_anchor_coming) {}
+  bool is_coming;  ///< The publisher is storing an anchor.
+};
+
 /// Finds and downloads routes, reading only as much of the stream's history as each call needs. A
 /// finder sees the stream as of one head, and belongs to one thread.
 ///
@@ -21,7 +28,8 @@ class RouteFinder {
  public:
   using Needs = std::function<bool(const std::string& tensor, const Cell& range)>;
 
-  /// Without `catalog`, the catalog is read from the store when first needed.
+  /// Without `catalog`, the catalog is read from the store when first needed. If `head` is a tag,
+  /// routes take only that tag's links.
   RouteFinder(const StreamContext& context, const Record& head,
               std::optional<Catalog> catalog = {});
 
@@ -32,6 +40,10 @@ class RouteFinder {
   void expect_start(uint64_t sequence);
   /// Leaves a link out of later routes.
   void avoid(const StoredLink& link) { history_.unusable.insert(link.object.key); }
+  /// Lets later routes take the links of `tag`, if the record is one.
+  void add_tag(const Record& tag);
+  /// Lets `plan` begin at the stream's start, even with no StreamOptions::start_from.
+  void assume_start() { history_.has_start = true; }
   const History& history() const { return history_; }
 
   /// Reads every retained record that can be read.
@@ -41,7 +53,7 @@ class RouteFinder {
 
   /// The record of version `sequence`. Throws the reason if it is not offered or cannot be read.
   const Record& record(uint64_t sequence);
-  /// The record of a version. For a tag, later routes may use the tag's anchor. Throws
+  /// The record of a version. For a tag, later routes may use the tag's links. Throws
   /// NotFound.
   Record find(const VersionSelector& version);
 
@@ -80,6 +92,10 @@ class RouteFinder {
   /// Checks the record before `chained_` against its successor, and replaces a stale copy.
   void check_predecessor();
   void note_pruned_start();
+  /// Throws NeedsStart if the stream's start would lead to `wanted`.
+  void throw_if_start_is_needed(const Version& wanted) const;
+  /// Sets `start_` to the patches that give the base of `first`, or else rules the start out.
+  void open_start(const StoredLink& first);
   void download_missing(const Route& route, const Needs& needs, bool leave_large);
   std::vector<Patch> fetch_route(const std::optional<Digest>& held, const Version& wanted,
                                  const Needs& needs, bool leave_large);
@@ -89,6 +105,7 @@ class RouteFinder {
 
   const StreamContext& context_;
   uint64_t newest_;
+  uint64_t dense_bytes_;
   History history_;
   uint64_t chained_;  ///< The records from this sequence number to the head are read and checked.
   /// The records up to this sequence number may be from before a rollback; `doubt_` says why.
@@ -101,6 +118,8 @@ class RouteFinder {
   std::exception_ptr fault_;
   uint64_t missing_record_ = 0;  ///< The number of the missing record that `fault_` is about, or 0.
   std::map<std::string, Patch> patches_;  ///< The patches of the last route, by key.
+  std::vector<Patch> start_;
+  std::string start_fault_;         ///< Why StreamOptions::start_from was of no use.
   std::vector<Arriving> arriving_;  ///< The links of the last route that are still downloading.
 };
 

@@ -33,7 +33,9 @@ void FileHolder::prepare(const std::vector<Patch>& patches) {
   stage(patches);
 }
 
-void FileHolder::begin_writing(const SetAside& aside, const SyncedFolder::Note& note) {
+void FileHolder::begin_writing(const SetAside& aside, SyncedFolder::Note note) {
+  if (note_.stream == note.stream) note.moves = note_.moves;
+  if (wanted_.move != 0) note.moves[wanted_.tag] = wanted_.move;
   check_unchanged();
   set_aside(folder_.context(), model_folder_, aside);
   folder_.begin_writing(note);

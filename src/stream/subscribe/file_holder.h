@@ -54,7 +54,7 @@ class FileHolder : public Holder {
   /// Throws FilesChanged if any weights have been written, linked or replaced since `open_old`.
   void check_unchanged();
   /// Call once the new files are durable, just before the first change to the model.
-  void begin_writing(const SetAside& aside, const SyncedFolder::Note& note);
+  void begin_writing(const SetAside& aside, SyncedFolder::Note note);
   void end_writing();
 
   SyncedFolder& folder_;

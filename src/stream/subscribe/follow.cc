@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "checkpoint/gguf_model.h"
+#include "stream/log/tags.h"
 #include "stream/read/reader.h"
 #include "stream/read/retry.h"
 #include "stream/subscribe/folder.h"
@@ -185,10 +186,11 @@ Synced sync(const std::shared_ptr<Store>& store, const fs::path& folder,
 
 void follow(const std::shared_ptr<Store>& store, const fs::path& folder,
             const FolderOptions& options) {
-  if (!options.version.is_newest())
-    throw InvalidArgument(
-        "a tag, step or sequence number names one version, so it cannot be followed");
-  FolderReader(store, folder, options).follow();
+  if (options.version.step || options.version.sequence)
+    throw InvalidArgument("a step or sequence number names one version, so it cannot be followed");
+  FolderOptions following = options;
+  if (options.version.tag) following.subscriber.tag = tag_name(tag_key(*options.version.tag));
+  FolderReader(store, folder, following).follow();
 }
 
 }  // namespace weightpulse

@@ -21,7 +21,8 @@ std::optional<SyncedFolder::Note> parse_note(ByteView bytes) {
     const Bytes digest = from_hex(in.at("digest").get<std::string>()).value_or(Bytes());
     if (digest.size() != version.digest.bytes.size()) return std::nullopt;
     std::ranges::copy(digest, version.digest.bytes.begin());
-    SyncedFolder::Note note = {{in.at("stream"), in.at("highest"), version},
+    SyncedFolder::Note note = {{in.at("stream"), in.at("highest"), version,
+                                in.value("moves", std::map<std::string, uint64_t>())},
                                in.at("files"),
                                in.value("weights", std::vector<std::string>()),
                                in.value("untrained", std::set<std::string>())};
@@ -88,6 +89,7 @@ void SyncedFolder::begin_writing(const Note& next) const {
               {"time", next.version->time},
               {"files", next.side_files},
               {"weights", next.weights_names}};
+  if (!next.moves.empty()) out["moves"] = next.moves;
   if (!next.untrained.empty()) out["untrained"] = next.untrained;
   replace_file(next_note_path(), as_bytes(out.dump(2) + "\n"));
 }

@@ -11,6 +11,8 @@ def detect():
 
 @functools.cache
 def register():
+    if os.environ.get("SHIM_UNEVEN_COLLECTIVES"):
+        importlib.import_module("torch_cpu_collectives").register()
     if name := os.environ.get("SHIM_HOPPER"):
         getattr(importlib.import_module("torch_cpu_hopper"), name)()
     if os.environ.get("SHIM_QUANTIZED"):

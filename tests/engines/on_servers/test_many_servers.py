@@ -51,7 +51,8 @@ RECIPES = {
 )
 def test_two_ranks(folder, engine, family, adapter, options):
     kind, model = ENGINES[engine], save_model(family, folder / "model")
-    with kind(model, *getattr(kind, adapter), *(options or [kind.RANKS, 2])) as server:
+    flags = *getattr(kind, adapter), *(options or [kind.RANKS, 2])
+    with kind(model, *flags, SHIM_UNEVEN_COLLECTIVES=1) as server:
         fresh = answers(server)
         if not options:
             refuses_what_does_not_fit(server, model, folder, fresh)

@@ -1,0 +1,281 @@
+// Mirrors a stream by its keys alone, since its records may be encrypted.
+#include <weightpulse/history.h>
+
+#include <ranges>
+
+#include "base/parallel.h"
+#include "base/spool.h"
+#include "base/text.h"
+#include "stream/format/envelope.h"
+#include "stream/format/key_names.h"
+#include "stream/log/tags.h"
+#include "stream/read/retry.h"
+
+namespace weightpulse {
+namespace {
+
+using key_names::kChunkBytes;
+using Keys = std::set<std::string>;
+
+/// A key of the source was deleted after it had been listed.
+struct Vanished : NotFound {
+  using NotFound::NotFound;
+};
+
+Keys list(const StreamContext& context, const char* folder) {
+  Keys keys;
+  for (const std::string& key : context.store().list(folder)) {
+    const bool is_mail =
+        key.find(key_names::kMailMark) != std::string::npos && key.starts_with(key_names::kObjects);
+    if ((key_names::number_of(key) || key_names::is_tag(key)) && !is_mail) keys.insert(key);
+  }
+  return keys;
+}
+
+uint64_t number_in(const std::string& key) { return key_names::number_of(key).value_or(0); }
+uint64_t highest(const Keys& keys) { return keys.empty() ? 0 : number_in(*keys.rbegin()); }
+
+/// The keys of a stream. A key is written after all that it names, and so is listed before that.
+struct Listing {
+  explicit Listing(const StreamContext& context)
+      : moves(list(context, key_names::kMoves)),
+        catalogs(list(context, key_names::kCatalogs)),
+        versions(list(context, key_names::kVersions)),
+        objects(list(context, key_names::kObjects)) {}
+
+  Keys moves, catalogs, versions, objects;
+};
+
+/// The keys that are replaced, except the head, and their bytes.
+std::map<std::string, Bytes> read_replaceable(const StreamContext& context) {
+  Keys keys = list(context, key_names::kTags);
+  keys.insert(key_names::kCatalogHead);
+  std::map<std::string, Bytes> found;
+  for (const std::string& key : keys) {
+    if (std::optional<Bytes> sealed = get_sealed(context, key)) found[key] = std::move(*sealed);
+  }
+  return found;
+}
+
+class Copier {
+ public:
+  Copier(const std::shared_ptr<Store>& source, const std::shared_ptr<Store>& target,
+         const StreamOptions& options)
+      : source_(source, {.warn = options.warn, .execution = options.execution}),
+        target_(target, {.warn = options.warn}) {}
+
+  const StreamContext& source() const { return source_; }
+
+  Copied run() {
+    constexpr int kMaxTries = 20;
+    bytes_ = 0;
+    for (int tries = 1;; ++tries) {
+      try {
+        const uint64_t sequence = try_once();
+        return {sequence, bytes_};
+      } catch (const Vanished&) {
+        if (tries == kMaxTries) throw;
+      }
+    }
+  }
+
+ private:
+  uint64_t try_once() {
+    const Listing had(target_);
+    const std::map<std::string, Bytes> old_copies = read_replaceable(target_);
+    const std::map<std::string, Bytes> copies = read_replaceable(source_);
+    const Listing has(source_);
+    // Objects are deleted only after the catalog or a tag has changed.
+    if (read_replaceable(source_) != copies || list(source_, key_names::kMoves) != has.moves)
+      throw Vanished(
+          concat("the catalog or the tags of ", source_.store().name(), " keep changing"));
+    if (has.versions.empty()) throw_empty(source_);
+    check_is_mirror(had, has);
+    for (const auto& [key, sealed] : copies) check_sealed(sealed, source_.label(key));
+
+    copy_objects(had.objects, has.objects);
+    copy_log(had.versions, has.versions);
+    const auto replace = [&](const std::string& key) {
+      if (copies.contains(key) &&
+          (!old_copies.contains(key) || old_copies.at(key) != copies.at(key)))
+        put(key, BlobView(copies.at(key)));
+    };
+    const std::optional<Bytes> old_head = get_sealed(target_, key_names::kHead);
+    // A catalog may withdraw the target's old head. But where versions are missing in between, only
+    // the catalog leads to the new head.
+    if (!old_head || number_in(*has.versions.begin()) > highest(had.versions) + 1)
+      copy_log(had.catalogs, has.catalogs);
+    if (!old_head) replace(key_names::kCatalogHead);
+    if (const Bytes head = get_record(target_, *has.versions.rbegin()); head != old_head)
+      put(key_names::kHead, BlobView(head));
+    copy_log(list(target_, key_names::kCatalogs), has.catalogs);
+    copy_log(had.moves, has.moves);
+    for (const auto& [key, sealed] : copies) replace(key);
+    for (const auto& [key, sealed] : old_copies) {
+      if (key_names::is_tag(key) && !copies.contains(key)) target_.store().remove(key);
+    }
+    relist_tags(target_);
+    remove_pruned(had, has);
+    return highest(has.versions);
+  }
+
+  static Bytes get_record(const StreamContext& context, const std::string& key) {
+    std::optional<Bytes> sealed = get_sealed(context, key);
+    if (!sealed) throw Vanished(context.label(key) + " is missing");
+    check_sealed(*sealed, context.label(key));
+    return std::move(*sealed);
+  }
+
+  /// For a target whose newest version the source has pruned. The keys of encrypted objects are
+  /// random, so two streams share none.
+  bool is_same_stream(const Listing& had, const Listing& has) const {
+    const Bytes own = get_record(target_, *had.versions.rbegin());
+    const Bytes other = get_record(source_, *has.versions.rbegin());
+    try {
+      return open_head(target_, own).stream == open_head(source_, other).stream;
+    } catch (const TrustError&) {
+      return std::ranges::any_of(had.objects,
+                                 [&](const std::string& key) { return has.objects.contains(key); });
+    }
+  }
+
+  void check_is_mirror(const Listing& had, const Listing& has) const {
+    for (const auto log : {&Listing::versions, &Listing::catalogs, &Listing::moves}) {
+      if ((had.*log).empty()) continue;
+      const std::string& last = *(had.*log).rbegin();
+      if ((has.*log).contains(last) ? get_record(target_, last) == get_record(source_, last)
+                                    : number_in(last) < highest(has.*log) &&
+                                          (log != &Listing::versions || is_same_stream(had, has)))
+        continue;
+      throw Conflict(concat(target_.label(last), " is not from ", source_.store().name(),
+                            ": the target holds another stream, or was written to, or the source "
+                            "was rolled back; copy to an empty store"));
+    }
+  }
+
+  void put(const std::string& key, const Blob& bytes) {
+    target_.store().put(key, bytes);
+    bytes_ += bytes.size();
+  }
+
+  /// Newest first, since readers step through the generations, and an old one may name what is
+  /// gone.
+  void copy_log(const Keys& had, const Keys& has) {
+    for (const std::string& key : std::views::reverse(has)) {
+      if (!had.contains(key)) put(key, BlobView(get_record(source_, key)));
+    }
+  }
+
+  /// A cache may hold a bad copy, so the second try bypasses caches.
+  Bytes get_checked(const std::string& key, ReadOptions range, std::string_view hash) const {
+    for (range.immutable = true;; range.immutable = false) {
+      std::optional<Bytes> bytes = source_.store().get(key, range);
+      if (bytes && (bytes->size() > kChunkBytes || to_hex(sha256(*bytes)) == hash))
+        return std::move(*bytes);
+      if (range.immutable) continue;
+      if (!bytes) throw Vanished(source_.label(key) + " is missing");
+      throw CorruptData(concat(source_.label(key), " is damaged: the bytes from ", range.offset,
+                               " fail their SHA-256"));
+    }
+  }
+
+  static std::string_view hash_in(std::string_view key) {
+    return key.substr(key.size() - 2 * sizeof(Sha256));
+  }
+
+  /// A larger object whose list of chunks is not there yet is still being stored.
+  void copy_small(const std::string& key) {
+    const Bytes bytes = get_checked(key, {.length = kChunkBytes + 1}, hash_in(key));
+    if (bytes.size() <= kChunkBytes) put(key, BlobView(bytes));
+  }
+
+  void copy_large(const std::string& key) {
+    const std::string list_key = concat(key, key_names::kChunkList);
+    const Bytes hashes = get_checked(list_key, {.length = kChunkBytes}, hash_in(key));
+    const size_t count = hashes.size() / sizeof(Sha256);
+    const auto get_chunk = [&](size_t chunk) {
+      return get_checked(key, {chunk * kChunkBytes, kChunkBytes},
+                         to_hex(ByteView(hashes).subspan(chunk * sizeof(Sha256), sizeof(Sha256))));
+    };
+    if (count == 0) throw CorruptData(source_.label(list_key) + " lists no chunks");
+    Spool whole;
+    whole.grow((count - 1) * kChunkBytes);
+    whole.append(get_chunk(count - 1));
+    Meter meter(source_.execution().progress, "copying", (count - 1) * kChunkBytes);
+    parallel_for(count - 1, connections(), [&](size_t chunk, unsigned /*worker*/) {
+      whole.write(chunk * kChunkBytes, get_chunk(chunk));
+      meter.add(kChunkBytes);
+    });
+    put(key, whole);
+    put(list_key, BlobView(hashes));
+  }
+
+  unsigned connections() const {
+    return source_.store().is_local() && target_.store().is_local() ? 1
+                                                                    : MonitoredStore::kConnections;
+  }
+
+  void copy_objects(const Keys& had, const Keys& has) {
+    std::vector<std::string> small;
+    for (const std::string& key : has) {
+      const std::string list_key = concat(key, key_names::kChunkList);
+      if (has.contains(list_key)) {
+        if (!had.contains(key) || !had.contains(list_key)) copy_large(key);
+      } else if (!had.contains(key) && !key.ends_with(key_names::kChunkList)) {
+        small.push_back(key);
+      }
+    }
+    parallel_for(small.size(), connections(),
+                 [&](size_t i, unsigned /*worker*/) { copy_small(small[i]); });
+  }
+
+  /// What the source has merely lost, as to a bucket's expiry rule, stays in the target.
+  void remove_pruned(const Listing& had, const Listing& has) const {
+    const uint64_t oldest = number_in(*has.versions.begin());
+    for (const auto keys :
+         {&Listing::versions, &Listing::objects, &Listing::catalogs, &Listing::moves}) {
+      const bool is_of_versions = keys == &Listing::versions || keys == &Listing::objects;
+      for (const std::string& key : had.*keys) {
+        const uint64_t number = number_in(key);
+        if (!(has.*keys).contains(key) &&
+            (!is_of_versions || number < oldest || number >= key_names::kFirstTagNumber))
+          target_.store().remove(key);
+      }
+    }
+  }
+
+  const StreamContext source_;
+  const StreamContext target_;
+  std::atomic<uint64_t> bytes_ = 0;
+};
+
+}  // namespace
+
+Copied copy(const std::shared_ptr<Store>& source, const std::shared_ptr<Store>& target,
+            const StreamOptions& options) {
+  return Copier(source, target, options).run();
+}
+
+void copy_forever(const std::shared_ptr<Store>& source, const std::shared_ptr<Store>& target,
+                  const StreamOptions& options, const std::function<void(const Copied&)>& copied) {
+  Copier copier(source, target, options);
+  const StreamContext& context = copier.source();
+  // A round lists both stores, so between versions only these keys are read, every second.
+  constexpr int kMostQuietRounds = 30;
+  std::tuple<std::optional<Bytes>, std::optional<Bytes>, Keys> seen;
+  int quiet = kMostQuietRounds;
+  repeat_forever(context, [&](Seconds wait) {
+    const decltype(seen) now = {
+        context.store().watch(key_names::kHead, key_names::kMaxRecordBytes, std::get<0>(seen),
+                              std::min(wait, Seconds(1))),
+        get_sealed(context, key_names::kCatalogHead), list(context, key_names::kMoves)};
+    if (now == seen && ++quiet < kMostQuietRounds) return;
+    const Copied done = copier.run();
+    // A tag's copy is written a moment after the table.
+    quiet = std::get<2>(now) != std::get<2>(seen) ? kMostQuietRounds : 0;
+    seen = now;
+    if (copied && done.bytes != 0) copied(done);
+  });
+}
+
+}  // namespace weightpulse
