@@ -102,7 +102,7 @@ CHECKS = [
     ("stream/log/tag_table.cc", "table.reserved.contains(number)", "Tags*"),
     ("stream/read/head_tracker.cc", "moves_[tag.tag] > tag.move", "Channels*"),
     ("stream/read/start.cc", "found != digest", "Starts*"),
-    ("stream/maintain/copy.cc", "check_is_mirror(had, has)", "Mirrors*"),
+    ("stream/maintain/copy.cc", "line != line_for(source_, last)", "Mirrors*"),
     ("stream/publish/writer.cc", "meet_ranks()", "Fleet.RanksThatComeEarly*"),
     ("stream/fleet/reporter.cc", "heartbeats_->await_sent(kLongestWait)", "Fleet.ACallThatFails*"),
     ("base/fork.cc", "delaying_threads != own_share()", "Forks*"),

@@ -7,8 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from weightpulse._errors import InvalidArgument, UnsupportedFormat
 from weightpulse._hooks import megatron as _checked  # noqa: F401
+from weightpulse._publish.plan import Declared
 from weightpulse.torch import Shard
 
 try:
@@ -33,20 +36,25 @@ def shards(model: Any, bridge: Any) -> dict[str, list[Shard]]:
     """Return views of this rank's weights, for ShardedPublisher. Every rank calls it at each step.
 
     Args:
-        model: The model, or the list of its chunks, wrapped or not.
+        model: The model, or the list of its chunks, as the optimizer has them. A gather that is
+            still pending from the last step is made first.
         bridge: The AutoBridge of the Hugging Face checkpoint, which gives the names.
     """
     _check_hooks(bridge)
-    chunks = unwrap_model(model if isinstance(model, list) else [model])
+    wrapped = model if isinstance(model, list) else [model]
+    for chunk in wrapped:
+        _finish_gather(chunk)
+    chunks = unwrap_model(wrapped)
     tasks = {
         (task.vp_stage, task.param_name): task
         for task in bridge.get_conversion_tasks(chunks)
         if task and task.param_weight is not None
     }
     result: dict[str, list[Shard]] = {}
+    wide = set()
     for stage, chunk in enumerate(chunks):
         state = {_address(each.data): each for each in _leaves(chunk.sharded_state_dict())}
-        for name, _ in chunk.named_parameters():
+        for name in _saved_names(chunk):
             is_tied = name.endswith("output_layer.weight") and (
                 chunk.share_embeddings_and_output_weights
             )
@@ -58,7 +66,43 @@ def shards(model: Any, bridge: Any) -> dict[str, list[Shard]]:
             for piece in _leaves(pieces):
                 for name, shard in _renamed(task, piece, chunk.config, bridge.hf_pretrained.config):
                     result.setdefault(name, []).append(shard)
-    return result
+                    if _stays_wide(task.param_weight, chunk.config):
+                        wide.add(name)
+    return Declared(result, wide)
+
+
+def _finish_gather(chunk: Any) -> None:
+    """With overlap, a step updates only this rank's slice, and the next forward pass gathers."""
+    config = getattr(chunk, "ddp_config", None)
+    if config is None:
+        # Only the distributed optimizer moves the parameters into one buffer.
+        if any(
+            hasattr(each, "main_grad") and each.untyped_storage().nbytes() > each.nbytes
+            for each in chunk.parameters()
+        ):
+            raise InvalidArgument(
+                "this model has a distributed optimizer, so part of it may be a step old; "
+                "pass it with its DistributedDataParallel wrapper"
+            )
+    elif config.use_megatron_fsdp or config.fp8_param_gather:
+        raise UnsupportedFormat(
+            "Megatron's FSDP and its FP8 parameters hold no plain shards; "
+            "publish bridge.export_hf_weights(model) instead"
+        )
+    elif config.use_distributed_optimizer and config.overlap_param_gather:
+        chunk.start_param_sync(force_sync=True)
+
+
+def _saved_names(chunk: Any) -> Iterator[str]:
+    """The parameters, and the buffers that training changes, such as a router's bias."""
+    yield from dict(chunk.named_parameters())
+    yield from dict(chunk.named_buffers()).keys() & chunk.state_dict().keys()
+
+
+def _stays_wide(tensor: Any, config: Any) -> bool:
+    """Megatron narrows only parameters, and leaves in float32 those that need it."""
+    is_narrowed = config.params_dtype == torch.float32 and isinstance(tensor, torch.nn.Parameter)
+    return tensor.dtype == torch.float32 and not is_narrowed
 
 
 def _check_hooks(bridge: Any) -> None:

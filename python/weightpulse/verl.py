@@ -4,6 +4,7 @@ Run with verl 0.9.1.
 """
 
 import asyncio
+import functools
 import inspect
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ from weightpulse._api.engine import EngineSubscriber, EngineUpdate
 from weightpulse._api.patch import cast_of
 from weightpulse._errors import Conflict, InvalidArgument, logger
 from weightpulse._hooks import verl as _checked  # noqa: F401
+from weightpulse._hooks.check import wrap
 from weightpulse._modules.casts import wide_patterns
 from weightpulse._publish.plan import Gathered
 from weightpulse.torch import Shard, ShardedPublisher
@@ -53,13 +55,14 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
         timeout: float = 1800,
         **options: Any,
     ) -> None:
-        reading = {"url": url, **(worker or {})}
+        reading = {"url": url, "start_from": options.get("start_from"), **(worker or {})}
         if not url or not reading.get("host_copy"):
             raise InvalidArgument("engine_kwargs.weightpulse needs a url and a worker.host_copy")
         if is_master is None:
             self._subscriber = EngineSubscriber(**reading)
         else:
             self._publisher = ShardedPublisher(url, **{"dtype": "bfloat16", **options})
+            _keep_exports_with_their_model()
         self._has_dtype, self._has_warned = "dtype" in options, False
         self._is_bfloat16 = cast_of(options.get("dtype", "bfloat16"), ()).dtype == "bfloat16"
         self._is_master, self._timeout = is_master, timeout
@@ -96,7 +99,7 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
     async def send_weights(self, weights: Any, global_steps: int | None = None) -> dict[str, float]:
         """`weights` are gathered tensors, or the training engine itself."""
         started = time.perf_counter()
-        model = getattr(weights, "module", None)
+        model = weights.model if isinstance(weights, Gathered) else getattr(weights, "module", None)
         model = model if isinstance(model, torch.nn.Module) else None
         pairs = self._pairs_of(weights)
         if model is not None:
@@ -148,6 +151,18 @@ class _Engine(base.CheckpointEngine):  # type: ignore[misc]
         for name, tensor in update.tensors():
             yield name, tensor.to(device)
         update.commit(lambda: None)
+
+
+@functools.cache
+def _keep_exports_with_their_model() -> None:
+    """verl's own manager hands over only the tensors, which cannot say what must stay float32."""
+    from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
+
+    def export(stock: Any, engine: Any, *arguments: Any, **keywords: Any) -> Any:
+        pairs, adapter = stock(engine, *arguments, **keywords)
+        return (pairs if adapter else Gathered(pairs, engine.module)), adapter
+
+    wrap(FSDPEngine, "get_per_tensor_param", export)
 
 
 def _unless_unmerged(pair: tuple[str, Any]) -> tuple[str, Any]:

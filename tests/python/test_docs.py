@@ -105,7 +105,9 @@ def test_commands(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_command_escapes_those_tests(page):
-    assert not re.search(r"^\S*\s*weightpulse ", "".join(snippets(page, "(?:text)?")), re.MULTILINE)
+    assert not re.search(
+        r"^[^\s=]*\s*weightpulse ", "".join(snippets(page, "(?:text)?")), re.MULTILINE
+    )
     for target in re.findall(r"(?:`|^)make ([\w-]+)", page.read_text(), re.MULTILINE):
         assert re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE)
 

@@ -121,7 +121,7 @@ def test_tags_are_signed_and_cannot_be_swapped(tmp_path):
         wp.tag(url, "best")
     wp.tag(url, "forged", sign_key=tmp_path / "other.key", trust=trust)
     own = {"sign_key": tmp_path / "run.key"}
-    with pytest.raises(wp.TrustError, match="moves/.* not trusted"):
+    with pytest.raises(wp.TrustError, match=r"moves/.* not trusted"):
         wp.tag(url, "worst", step=0, **own)
     assert not wp.prune(url, wp.Retention(grace=0), **own).removed
     wp.tag(url, "worst", step=0, trust=tmp_path / "other.pub", **own)

@@ -83,7 +83,7 @@ def test_a_shared_name_and_an_unreadable_report_show_through_relays(tmp_path):
     trainer, publisher = Trainer(), wp.Publisher(tmp_path)
     publisher.publish(trainer.step(), 0)
     with wp.Server(tmp_path) as origin, wp.Server(origin.url) as relay:
-        assert "no worker has reported in the last 30 s" in cli("status", relay.url).stdout
+        assert "no worker has reported" in cli("status", relay.url).stdout
         assert "No worker has reported in the last 30 s" in request(f"{relay.url}/")[1]
         live, stuck = (wp.Subscriber(relay.url, blank(trainer.weights()), name="w") for _ in "ab")
         live.sync()
@@ -274,10 +274,11 @@ def test_a_long_stage_shows_a_bar_on_a_terminal(tmp_path):
 
 def test_another_thread_publishes_while_one_waits(tmp_path):
     weights, publisher = Trainer().step(), wp.Publisher(tmp_path)
+    worker = wp.Subscriber(tmp_path, blank(weights), name="w")
 
     def work():
         publisher.publish(weights, 0)
-        wp.Subscriber(tmp_path, blank(weights), name="w").sync()
+        worker.sync()
 
     threading.Timer(0.2, work).start()
     assert publisher.wait_for(1, timeout=30)

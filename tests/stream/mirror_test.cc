@@ -59,6 +59,7 @@ TEST_F(Mirrors, TheTargetIsValidAfterAKillAtAnyCall) {
     for (int allowed = 0, left = -1; left < 0 && !HasFailure(); ++allowed) {
       SCOPED_TRACE(concat("round ", round, ", call ", allowed));
       const auto own = copy_of(*target);
+      own->put("mirrored", BlobView(read_key(*target, "mirrored")));
       const auto killed = std::make_shared<WatchedStore>(own);
       left = allowed;
       killed->before = [&](std::string_view /*call*/, const std::string& /*key*/) {
@@ -66,8 +67,9 @@ TEST_F(Mirrors, TheTargetIsValidAfterAKillAtAnyCall) {
       };
       error_of([&] { copy(source, killed); });
       expect_valid(own);
-      copy(source, own);
-      expect_same(own);
+      EXPECT_EQ(copy(source, own).sequence, models.size());
+      EXPECT_THAT(keys_of(*own), testing::IsSupersetOf(keys_of(*source)));
+      expect_valid(own);
     }
     EXPECT_EQ(copy(source, target).sequence, models.size());
     EXPECT_EQ(copy(source, target).bytes, 0);
@@ -112,11 +114,13 @@ TEST_F(Mirrors, DamageIsNotCopied) {
     const auto own = memory_store();
     EXPECT_ERROR(copy(damaged, own), "CorruptData.*" + key);
     EXPECT_FALSE(own->get(key, {}));
+    if (key.starts_with("objects")) {
+      EXPECT_TRUE(own->get("head", {})) << "the rest is copied";
+    }
   }
 }
 
 TEST_F(Mirrors, ATargetWithALifeOfItsOwnIsLeftAlone) {
-  copy(source, target);
   const std::vector<std::function<void(const std::shared_ptr<Store>&)>> changes = {
       [&](const auto& own) { Publisher(own, {.stream = keys}).publish(models[0].view(), 9); },
       [&](const auto& own) { tag(own, "mine", {.stream = keys}); },
@@ -125,13 +129,38 @@ TEST_F(Mirrors, ATargetWithALifeOfItsOwnIsLeftAlone) {
         for (const std::string& key : keys_of(*own)) own->remove(key);
         Publisher(own, {.stream = keys}).publish(models[0].view(), 0);
       }};
-  change_everything();
+  std::vector<std::shared_ptr<Store>> targets;
   for (const auto& change : changes) {
-    const auto own = copy_of(*target);
-    change(own);
+    copy(source, targets.emplace_back(memory_store()));
+    change(targets.back());
+  }
+  targets.emplace_back(memory_store())->put("tags/notes.txt", BlobView(Bytes(1)));
+  // In the end the source has pruned every record that could be compared.
+  for (int round = 0; round < 12; ++round) {
+    change_everything();
+    for (const auto& own : targets) {
+      const std::vector<std::string> before = keys_of(*own);
+      EXPECT_ERROR(copy(source, own), "Conflict.*copy to an empty store");
+      EXPECT_EQ(keys_of(*own), before);
+    }
+  }
+}
+
+TEST_F(Mirrors, WhatTheSourceHasLostStaysInTheTarget) {
+  const auto clear = memory_store();
+  Publisher other(clear);
+  train(other, trainer, 3);
+  tag(clear, "best");
+  for (const auto& lossy : {source, clear}) {
+    const auto own = memory_store();
+    copy(lossy, own);
     const std::vector<std::string> before = keys_of(*own);
-    EXPECT_ERROR(copy(source, own), "Conflict.*is not from");
-    EXPECT_EQ(keys_of(*own), before);
+    for (const std::string& key : before) {
+      if (key.find("/000000000001") != std::string::npos || key.starts_with("objects/8"))
+        lossy->remove(key);
+    }
+    copy(lossy, own);
+    EXPECT_NO_THROW(verify(own, lossy == source ? keys : StreamOptions()));
   }
 }
 

@@ -87,10 +87,20 @@ TEST_F(Starts, AFlushFailsUntilTheStreamHasAnAnchor) {
   });
   Publisher publisher(far, {.background = true});
   train(publisher, trainer, 2);
-  EXPECT_ERROR(publisher.flush(), "StoreError: the first anchor has not reached.*full");
+  EXPECT_ERROR(publisher.flush(), "StoreError: an anchor has not reached.*full");
+  {
+    const auto own = std::make_shared<WatchedStore>(copy_of(*store));
+    own->before = far->before;
+    Publisher restarted(own, {.background = true});
+    restarted.publish(trainer.model().view(), 2);
+    EXPECT_ERROR(restarted.flush(), "an anchor has not reached");
+  }
   may_go_on = true;
   publisher.flush();
   EXPECT_NO_THROW(verify(store));
+  train(publisher, trainer, 3, 2);
+  publisher.flush();
+  EXPECT_EQ(merge(store, {.spans = {2}}).size(), 1) << "version 1 has no anchor, but 3 has";
 }
 
 TEST_F(Starts, ARestartedTrainerStoresTheAnchorThatNeverCame) {
@@ -132,6 +142,29 @@ TEST_F(Starts, ACheckpointStandsInForTheAnchor) {
   EXPECT_EQ(Worker(store, first).subscriber.sync(Seconds(0), {.tag = "kept"}).version.step, 4);
   merge(store, {.anchor = true, .stream = from_checkpoint()});
   EXPECT_EQ(Worker(store, first).subscriber.sync().version.step, 4);
+}
+
+TEST_F(Starts, AWorkerThatIsBehindDoesNotGoBackToTheCheckpoint) {
+  Publisher publisher(store, {.stream = from_checkpoint()});
+  train(publisher, trainer, 9);
+  merge(store, {.stream = from_checkpoint()});
+  Worker worker(store, first, {.stream = from_checkpoint()});
+  worker.subscriber.sync(Seconds(0), {.sequence = 2});
+  EXPECT_FALSE(worker.subscriber.sync().from_anchor);
+}
+
+TEST_F(Starts, ASyncKeepsTheCheckpointThatTheStreamLacks) {
+  Publisher publisher(store, {.stream = from_checkpoint()});
+  publisher.publish(first.view(), 0);
+  for (const char* name : {"unchanged", "changed"}) {
+    std::filesystem::create_directory(folder / name);
+    std::filesystem::copy(checkpoint, folder / name / "model.safetensors");
+    EXPECT_FALSE(sync(store, folder / name).from_anchor);
+    publisher.publish(trainer.step().view(), 1);
+    sync(store, folder / name);
+    EXPECT_EQ(digest(Checkpoint::open(folder / name)), digest(trainer.model().view()));
+    EXPECT_EQ(digest(Checkpoint::open(folder / name / "replaced-model")), digest(first.view()));
+  }
 }
 
 TEST_F(Starts, AnAnchorComesOnceItIsDue) {

@@ -19,10 +19,10 @@ class Workers:
     def __init__(self, url):
         self._url, self._all, self.steps = url, [], []
 
-    def check(self, step, expected):
+    def check(self, step, expected, **options):
         if len(self._all) < 1 + (step >= 6):
             held = blank(expected)
-            self._all.append((held, wp.Subscriber(self._url, held)))
+            self._all.append((held, wp.Subscriber(self._url, held, **options)))
         wanted = bits(expected)
         for held, subscriber in self._all:
             assert subscriber.sync(timeout=60, step=step).version.step == step

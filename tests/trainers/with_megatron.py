@@ -1,5 +1,6 @@
 """Real Megatron Core models on four gloo ranks, beside Megatron Bridge's own conversion."""
 
+import contextlib
 import importlib.abc
 import importlib.machinery
 import re
@@ -15,8 +16,11 @@ import torch._dynamo  # It must not find the Triton below.
 import torch.distributed as dist
 import transformers
 from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
 from engines.run import save_model
 from support.weights import bits
@@ -52,13 +56,14 @@ class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 sys.meta_path.append(Absent())
 
 from megatron.bridge import AutoBridge  # noqa: E402
+from megatron.bridge.models.conversion import AutoMapping, MegatronMappingRegistry  # noqa: E402
 
 import weightpulse as wp  # noqa: E402
 import weightpulse.megatron  # noqa: E402
 
 
-def build(folder, tensor, pipeline, expert=1):
-    """Return the bridge, and a model that it has loaded. Nothing here runs a forward pass."""
+def build(folder, tensor, pipeline, expert=1, **settings):
+    """Return the bridge, and a model that has no values yet."""
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tensor, pipeline, expert_model_parallel_size=expert, create_gloo_process_groups=False
@@ -81,6 +86,7 @@ def build(folder, tensor, pipeline, expert=1):
         moe_grouped_gemm=False,
         moe_permute_fusion=False,
         transformer_impl="local",
+        **settings,
     )
     provider.transformer_layer_spec = get_gpt_layer_local_spec(
         provider.num_moe_experts, qk_layernorm=provider.qk_layernorm, normalization="RMSNorm"
@@ -150,6 +156,102 @@ def ten_steps(folder, family, first_layout, second_layout):
         weightpulse.megatron.shards(model, bridge)
 
 
+class OnTheHost(torch.overrides.TorchFunctionMode):
+    """Megatron names the device "cuda" for its masks and flags, and asks for types of that name."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function is torch.Tensor.type and len(arguments) == 1 and not keywords:
+            return function(*arguments).replace("torch.", "torch.cuda.")
+        keywords = dict(keywords or {})
+        if "cuda" in str(keywords.get("device")):
+            keywords["device"] = "cpu"
+        return function(*arguments, **keywords)
+
+
+def real_steps(folder):
+    """Two tensor-parallel ranks, twice over, with a distributed optimizer that gathers late."""
+    if dist.get_rank() == 0:
+        save_model("plain_llama", folder / "model", vocab_size=256, num_hidden_layers=2)
+    dist.barrier()
+    fusions = ("bias_activation_fusion", "bias_dropout_fusion", "masked_softmax_fusion")
+    bridge, model = build(
+        folder / "model", 2, 1, cross_entropy_loss_fusion=False, **dict.fromkeys(fusions, False)
+    )
+    load(bridge, model, safetensors.torch.load_file(folder / "model/model.safetensors"))
+    overlap = {"use_distributed_optimizer": True, "overlap_param_gather": True}
+    settings = DistributedDataParallelConfig(
+        overlap_grad_reduce=True, bucket_size=20_000, **overlap
+    )
+    wrapped = DistributedDataParallel(model.config, settings, model)
+    options = OptimizerConfig(
+        lr=1e-4, bf16=True, params_dtype=torch.bfloat16, clip_grad=0, **overlap
+    )
+    optimizer = get_megatron_optimizer(options, [wrapped], use_gloo_process_groups=False)
+    random = torch.manual_seed(parallel_state.get_data_parallel_rank())
+    positions = torch.arange(16)[None]
+    mask = torch.ones(1, 1, 16, 16).triu(1).bool()
+    workers = Workers(folder / "stream")
+
+    def exported():
+        return {
+            name: each.clone()
+            for name, each in bridge.export_hf_weights([model], show_progress=False)
+        }
+
+    with ShardedPublisher(folder / "stream", start_from=folder / "model") as publisher:
+        for step in range(1, 5):
+            wrapped.zero_grad_buffer()
+            optimizer.zero_grad()
+            tokens = torch.randint(256, (1, 17), generator=random)
+            wrapped(tokens[:, :-1], positions, mask, labels=tokens[:, 1:]).mean().backward()
+            wrapped.finish_grad_sync()
+            assert optimizer.step()[0]
+            mixed = exported()
+            with pytest.raises(wp.InvalidArgument, match="a step old"):
+                weightpulse.megatron.shards(model, bridge)
+            assert publisher.publish(weightpulse.megatron.shards([wrapped], bridge), step).changed
+            # Megatron's own way to make every parameter current, as before it saves.
+            wrapped.disable_forward_pre_hook()
+            wrapped.enable_forward_pre_hook()
+            expected = exported()
+            assert bits(mixed) != bits(expected), "no gather was pending"
+            workers.check(step, expected, start_from=folder / "model")
+
+
+def a_router_with_a_bias(folder):
+    """Training changes this buffer, and Megatron keeps it in float32."""
+    name = "model.layers.*.mlp.gate.e_score_correction_bias"
+    if dist.get_rank() == 0:
+        file = save_model("moe", folder / "model", num_hidden_layers=1) / "model.safetensors"
+        bias = {name.replace("*", "0"): torch.zeros(1)}
+        safetensors.torch.save_file(safetensors.torch.load_file(file) | bias, file)
+    dist.barrier()
+    bias = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+    bridge, model = build(folder / "model", 1, 1, **bias)
+    with pytest.raises(wp.InvalidArgument, match=r"no checkpoint name.*expert_bias"):
+        weightpulse.megatron.shards(model, bridge)
+
+    kind = type(bridge._model_bridge)
+    mappings = [
+        *kind().mapping_registry().mappings,
+        AutoMapping("decoder.layers.*.mlp.router.expert_bias", name),
+    ]
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    for layer in model.decoder.layers:
+        layer.mlp.router._maintain_float32_expert_bias()
+        layer.mlp.router.expert_bias.fill_(10.013)
+    with (
+        mock.patch.object(
+            kind, "mapping_registry", return_value=MegatronMappingRegistry(*mappings)
+        ),
+        ShardedPublisher(folder / "stream", dtype="bfloat16") as publisher,
+    ):
+        publisher.publish(weightpulse.megatron.shards(model, bridge), 0)
+    dtypes = {each.name: each.dtype for each in wp.inspect(folder / "stream").tensors}
+    assert dtypes[name.replace("*", "0")] == "F32"
+
+
 def measure_memory(folder):
     if dist.get_rank() == 0:
         save_model("plain_llama", folder / "model", **LARGE | {"num_hidden_layers": 64})
@@ -177,6 +279,12 @@ if __name__ == "__main__":
         mock.patch("torch.cuda.current_device", return_value="cpu"),
         mock.patch("torch.distributed.scatter", scatter_copies),
     ):
+        with (
+            OnTheHost(),
+            mock.patch.object(CudaRNGStatesTracker, "fork", return_value=contextlib.nullcontext()),
+        ):
+            real_steps(folder / "trained")
+        a_router_with_a_bias(folder / "biased")
         ten_steps(folder / "dense", "plain_llama", (2, 2), (4, 1))
         ten_steps(folder / "moe", "moe", (2, 1, 2), (1, 2, 2))
         measure_memory(folder / "large")

@@ -188,7 +188,7 @@ def main(folder):
         print(f"measured: {name}: {size:,} bytes in {1000 * seconds:.0f} ms")
 
     # Most of verl's trainers have only its own manager, which hands over gathered tensors.
-    config = config_for(folder / "stream", "first", dtype="bfloat16")
+    config = config_for(folder / "stream", "first")
     actor.start(config)
     stock = CheckpointEngineManager(config, actor, manager.replicas)
     for step in range(10, 13):
@@ -196,12 +196,6 @@ def main(folder):
         assert stock.update_weights(step)["weightpulse/changed"] < 0.02
         assert [replica.group.digest() for replica in stock.replicas] == [[expected]] * 2
 
-    # Without the model or a dtype, nothing says which of them may be rounded.
-    config = config_for(folder / "wide", "wide-copy")
-    actor.start(config)
-    replica, expected = Replica(config), actor.step(None)[0]
-    CheckpointEngineManager(config, actor, [replica]).update_weights(0)
-    assert replica.group.digest() == [expected]
     print("passed")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 from collections import OrderedDict
@@ -74,6 +75,14 @@ class Gathered(Iterator[tuple[str, Any]]):
         return next(self._pairs)
 
 
+class Declared(dict[str, Any]):
+    """A framework's tensors, of which `dtype` does not round those named in `wide`."""
+
+    def __init__(self, tensors: Mapping[str, Any], wide: Iterable[str]) -> None:
+        super().__init__(tensors)
+        self.wide = sorted(map(glob.escape, wide))
+
+
 class Description(NamedTuple):
     """The fields of the core's ModelDescription."""
 
@@ -91,8 +100,8 @@ class Plan:
     Attributes:
         names: The tensor names of the stream, or else of the rollout checkpoint. May be empty.
         is_first: No step has succeeded since the start or an anchor, so all checks must run.
-        gathered_cast: The settings' cast, extended to spare the tensors that the model of a
-            Gathered keeps in float32.
+        gathered_cast: The settings' cast, extended to spare the tensors that a Gathered or a
+            Declared keeps in float32.
         memory_key: Stays equal while the step's tensors are the same views of the same memory.
     """
 
@@ -129,6 +138,9 @@ def plan_step(weights: Model | Pairs, earlier: Plan, *, anchor: bool = False) ->
         plan = replace(plan, names=first_plan(settings, is_anchor=True).names, is_first=True)
     if isinstance(weights, Gathered) and not plan.gathered_cast:
         plan = replace(plan, gathered_cast=_sparing_float32(settings.cast, weights.model))
+    if isinstance(weights, Declared) and weights.wide and settings.cast.dtype != "float32":
+        keep = [*settings.cast.keep, *weights.wide]
+        plan = replace(plan, gathered_cast=_core.Cast(dtype=settings.cast.dtype, keep=keep))
     module = None
     if is_module(weights):
         from weightpulse._modules.source import plan_module

@@ -111,8 +111,10 @@ class ShardedPublisher(Publisher):
         def report_loss() -> None:
             native.close()
             if rank == 0 and unflushed:
-                last, newest = unflushed[0], inspect(url, **options).versions[-1]
-                if (newest.step, newest.digest) != (last.step, last.digest):
+                last, info = unflushed[0], inspect(url, **options)
+                newest = info.versions[-1]
+                can_join = info.start_from or any(link.start == 0 for link in info.links)
+                if not can_join or (newest.step, newest.digest) != (last.step, last.digest):
                     raise StoreError(
                         f"step {last.step} was not uploaded; call close() on every rank"
                     )

@@ -2,13 +2,15 @@
 #include <weightpulse/history.h>
 
 #include <ranges>
+#include <utility>
 
 #include "base/parallel.h"
 #include "base/spool.h"
 #include "base/text.h"
 #include "stream/format/envelope.h"
 #include "stream/format/key_names.h"
-#include "stream/log/tags.h"
+#include "stream/log/catalog.h"
+#include "stream/log/tag_table.h"
 #include "stream/read/retry.h"
 
 namespace weightpulse {
@@ -16,6 +18,10 @@ namespace {
 
 using key_names::kChunkBytes;
 using Keys = std::set<std::string>;
+
+/// In a mirror, the hashes of the newest records that came from its source. The source may prune
+/// them, and only this key then tells them from records that somebody has added.
+constexpr const char* kVouchedKey = "mirrored";
 
 /// A key of the source was deleted after it had been listed.
 struct Vanished : NotFound {
@@ -72,6 +78,7 @@ class Copier {
     for (int tries = 1;; ++tries) {
       try {
         const uint64_t sequence = try_once();
+        if (damage_) std::rethrow_exception(std::exchange(damage_, nullptr));
         return {sequence, bytes_};
       } catch (const Vanished&) {
         if (tries == kMaxTries) throw;
@@ -90,10 +97,16 @@ class Copier {
       throw Vanished(
           concat("the catalog or the tags of ", source_.store().name(), " keep changing"));
     if (has.versions.empty()) throw_empty(source_);
-    check_is_mirror(had, has);
+    const std::string vouched = check_is_mirror(had, has);
+    if (had.versions.empty() &&
+        std::ranges::any_of(std::views::keys(old_copies), key_names::is_tag))
+      throw Conflict(concat(target_.store().name(),
+                            " has files under \"tags\", but no stream; copy to an empty store"));
     for (const auto& [key, sealed] : copies) check_sealed(sealed, source_.label(key));
 
     copy_objects(had.objects, has.objects);
+    if (vouched != as_text(get_sealed(target_, kVouchedKey).value_or(Bytes())))
+      target_.store().put(kVouchedKey, BlobView(as_bytes(vouched)));
     copy_log(had.versions, has.versions);
     const auto replace = [&](const std::string& key) {
       if (copies.contains(key) &&
@@ -139,18 +152,29 @@ class Copier {
     }
   }
 
-  void check_is_mirror(const Listing& had, const Listing& has) const {
+  /// Returns the next content of kVouchedKey.
+  std::string check_is_mirror(const Listing& had, const Listing& has) const {
+    const std::string old(as_text(get_sealed(target_, kVouchedKey).value_or(Bytes())));
+    const auto line_for = [](const StreamContext& context, const std::string& key) {
+      return to_hex(sha256(get_record(context, key))) + "\n";
+    };
+    std::string vouched;
     for (const auto log : {&Listing::versions, &Listing::catalogs, &Listing::moves}) {
+      if (!(has.*log).empty()) vouched += line_for(source_, *(has.*log).rbegin());
       if ((had.*log).empty()) continue;
       const std::string& last = *(had.*log).rbegin();
-      if ((has.*log).contains(last) ? get_record(target_, last) == get_record(source_, last)
-                                    : number_in(last) < highest(has.*log) &&
-                                          (log != &Listing::versions || is_same_stream(had, has)))
+      const std::string line = line_for(target_, last);
+      vouched += line;
+      if ((has.*log).contains(last)
+              ? line == line_for(source_, last)
+              : number_in(last) < highest(has.*log) && old.find(line) != std::string::npos &&
+                    (log != &Listing::versions || is_same_stream(had, has)))
         continue;
       throw Conflict(concat(target_.label(last), " is not from ", source_.store().name(),
                             ": the target holds another stream, or was written to, or the source "
                             "was rolled back; copy to an empty store"));
     }
+    return vouched;
   }
 
   void put(const std::string& key, const Blob& bytes) {
@@ -215,31 +239,70 @@ class Copier {
                                                                     : MonitoredStore::kConnections;
   }
 
+  /// Workers may have a route round a damaged object, so it is left out, and reported once at the
+  /// end.
+  void unless_damaged(const std::string& key, void (Copier::*copy_it)(const std::string&)) {
+    std::unique_lock lock(mutex_);
+    if (damaged_.contains(key)) return;
+    lock.unlock();
+    try {
+      (this->*copy_it)(key);
+    } catch (const CorruptData& error) {
+      lock.lock();
+      damaged_.insert(key);
+      damage_ = std::make_exception_ptr(CorruptData(concat(error.what(), "; the rest was copied")));
+    }
+  }
+
   void copy_objects(const Keys& had, const Keys& has) {
     std::vector<std::string> small;
     for (const std::string& key : has) {
       const std::string list_key = concat(key, key_names::kChunkList);
       if (has.contains(list_key)) {
-        if (!had.contains(key) || !had.contains(list_key)) copy_large(key);
+        if (!had.contains(key) || !had.contains(list_key)) unless_damaged(key, &Copier::copy_large);
       } else if (!had.contains(key) && !key.ends_with(key_names::kChunkList)) {
         small.push_back(key);
       }
     }
-    parallel_for(small.size(), connections(),
-                 [&](size_t i, unsigned /*worker*/) { copy_small(small[i]); });
+    parallel_for(small.size(), connections(), [&](size_t i, unsigned /*worker*/) {
+      unless_damaged(small[i], &Copier::copy_small);
+    });
   }
 
-  /// What the source has merely lost, as to a bucket's expiry rule, stays in the target.
+  /// Says whether a version or object that the source lacks was pruned. What the source has merely
+  /// lost, as to a bucket's expiry rule, must stay in the target.
+  std::function<bool(const std::string&)> pruning_test(const Listing& had,
+                                                       const Listing& has) const {
+    const auto is_of_tag = [](const std::string& key) {
+      return number_in(key) >= key_names::kFirstTagNumber;
+    };
+    try {
+      const Record head = read_head(target_);
+      Keys needed = named_keys(newest_tags(target_, head.stream));
+      for (const ObjectRef& object : head.attachments())
+        std::ranges::move(object.keys(), std::inserter(needed, needed.end()));
+      return [=, oldest = read_catalog(target_, head.stream).oldest()](const std::string& key) {
+        return !needed.contains(key) && (is_of_tag(key) || number_in(key) < oldest);
+      };
+    } catch (const TrustError&) {
+      // Without the secret, only a new generation shows that somebody looks after the source.
+      return [is_of_tag, &had, &has](const std::string& key) {
+        return is_of_tag(key) ? highest(has.moves) > highest(had.moves)
+                              : highest(has.catalogs) > highest(had.catalogs) &&
+                                    number_in(key) < number_in(*has.versions.begin());
+      };
+    }
+  }
+
   void remove_pruned(const Listing& had, const Listing& has) const {
-    const uint64_t oldest = number_in(*has.versions.begin());
+    std::function<bool(const std::string&)> is_pruned;
     for (const auto keys :
          {&Listing::versions, &Listing::objects, &Listing::catalogs, &Listing::moves}) {
-      const bool is_of_versions = keys == &Listing::versions || keys == &Listing::objects;
+      const bool is_generation = keys == &Listing::catalogs || keys == &Listing::moves;
       for (const std::string& key : had.*keys) {
-        const uint64_t number = number_in(key);
-        if (!(has.*keys).contains(key) &&
-            (!is_of_versions || number < oldest || number >= key_names::kFirstTagNumber))
-          target_.store().remove(key);
+        if ((has.*keys).contains(key)) continue;
+        if (!is_pruned) is_pruned = pruning_test(had, has);
+        if (is_generation || is_pruned(key)) target_.store().remove(key);
       }
     }
   }
@@ -247,6 +310,9 @@ class Copier {
   const StreamContext source_;
   const StreamContext target_;
   std::atomic<uint64_t> bytes_ = 0;
+  std::mutex mutex_;  ///< Guards the members below while objects are copied.
+  Keys damaged_;
+  std::exception_ptr damage_;
 };
 
 }  // namespace

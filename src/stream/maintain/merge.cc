@@ -43,7 +43,12 @@ class Merger {
     check_can_write(context_, head);
     RouteFinder routes(context_, head, newest_catalog(context_, head.stream));
     for (const Link& link : plan_merge(routes.read_all(), options_.spans, head.version.sequence)) {
-      const auto before = rebuild(routes, routes.record(link.start).version);
+      std::shared_ptr<const SpooledVersion> before;
+      try {
+        before = rebuild(routes, routes.record(link.start).version);
+      } catch (const NeedsStart&) {
+        continue;  // The version lies before the stream's first anchor.
+      }
       added(add(routes, head, link.start, before.get(), routes.record(link.end)));
     }
     const Route join = routes.plan(std::nullopt, head.version);

@@ -51,7 +51,7 @@ void Committer::refresh() {
 
 void Committer::note_own_commit(const Record& record) {
   audit_.note_commit(record);
-  if (record.has_late_anchor()) first_anchor_ = FirstAnchor::kMissing;
+  if (record.has_late_anchor()) owed_anchor_ = OwedAnchor::kMissing;
   if (record.link.is_anchor()) note_anchor_stored();
 }
 
@@ -87,10 +87,11 @@ uint64_t Committer::join_bytes(const Record& record) {
   maintenance_due_ = maintenance_due_ || (head_ && record.link.from == 0);
   if (!head_ || record.link.from == 0) return own;
   const uint64_t estimate = head_->join_bytes + own;
-  if (first_anchor_ == FirstAnchor::kComing) return estimate;
+  if (owed_anchor_ == OwedAnchor::kComing) return estimate;
   const bool is_due = join_in_doubt_.exchange(false) || publisher_anchor_due(record, estimate);
   if (!is_due && !audit_.is_in_doubt()) return estimate;
   const std::optional<uint64_t> cost = audit_.measure(record);
+  owed_anchor_ = cost ? OwedAnchor::kNone : OwedAnchor::kMissing;
   if (!cost) {
     context_.warn_once(NotFound(concat("new workers have no route to the versions of ",
                                        context_.store().name(), ", since something on it is lost")),
@@ -150,7 +151,7 @@ void Committer::note_maintenance_started(bool has_anchor) {
   maintenance_due_ = false;
   commits_since_maintenance_ = 0;
   if (!has_anchor) return;
-  if (owes_anchor()) first_anchor_ = FirstAnchor::kComing;
+  if (owes_anchor()) owed_anchor_ = OwedAnchor::kComing;
   head_->join_bytes = anchor_bytes_ != 0 ? anchor_bytes_.load() : head_->dense_bytes;
   attacher_.doubt();
 }
@@ -159,8 +160,8 @@ void Committer::note_maintenance_ended(bool succeeded) {
   maintenance_failures_ = succeeded ? 0 : maintenance_failures_ + 1;
   if (succeeded) return;
   doubt_join_cost();
-  FirstAnchor coming = FirstAnchor::kComing;
-  first_anchor_.compare_exchange_strong(coming, FirstAnchor::kMissing);
+  OwedAnchor coming = OwedAnchor::kComing;
+  owed_anchor_.compare_exchange_strong(coming, OwedAnchor::kMissing);
 }
 
 }  // namespace weightpulse

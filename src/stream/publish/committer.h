@@ -42,15 +42,15 @@ class Committer {
   /// Makes the next commit work out the real cost of joining, in case an anchor never landed. Any
   /// thread may call this.
   void doubt_join_cost() { join_in_doubt_ = true; }
-  /// Whether this writer began the stream with no anchor, and has yet to store one.
-  bool owes_anchor() const { return first_anchor_ != FirstAnchor::kNotOwed; }
+  /// Whether new workers have no route to the head until this writer stores an anchor.
+  bool owes_anchor() const { return owed_anchor_ != OwedAnchor::kNone; }
   /// Any thread may call this.
-  void note_anchor_stored() { first_anchor_ = FirstAnchor::kNotOwed; }
+  void note_anchor_stored() { owed_anchor_ = OwedAnchor::kNone; }
   /// Maintenance that keeps failing is tried less and less often. Any thread may call this.
   void note_maintenance_ended(bool succeeded);
 
  private:
-  enum class FirstAnchor : uint8_t { kNotOwed, kMissing, kComing };
+  enum class OwedAnchor : uint8_t { kNone, kMissing, kComing };
 
   void note_own_commit(const Record& record);
   uint64_t epoch_of(const Published& step) const;
@@ -70,7 +70,7 @@ class Committer {
   std::atomic<unsigned> maintenance_failures_ = 0;
   uint64_t commits_since_maintenance_ = 0;
   std::atomic<bool> join_in_doubt_ = false;
-  std::atomic<FirstAnchor> first_anchor_ = FirstAnchor::kNotOwed;
+  std::atomic<OwedAnchor> owed_anchor_ = OwedAnchor::kNone;
 };
 
 }  // namespace weightpulse

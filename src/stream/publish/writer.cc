@@ -95,9 +95,9 @@ Writer::~Writer() {
   if (!committer_ || queue_ == nullptr || in_forked_child()) return;
   const UploadQueue::Status status = queue_->status();
   if (committer_->owes_anchor()) {
-    context_->warn(concat("the publisher ended before its first anchor had reached ",
+    context_->warn(concat("the publisher ended before an anchor had reached ",
                           context_->store().name(),
-                          ", so only workers with the first weights can follow; flush it first"));
+                          ", so new workers cannot join; flush it first"));
   }
   if (!status.is_busy() && !status.is_stopped()) return;
   context_->warn(concat("the publisher ended before step ", last_step_, " had reached ",
@@ -241,8 +241,8 @@ void Writer::store_owed_anchor() {
   await(Goal::kNoWork);
   if (!is_owed()) return;
   const std::string cause = maintenance_->last_cause();
-  throw StoreError(concat("the first anchor has not reached ", context_->store().name(),
-                          ", so only workers with the first weights can follow; publish again",
+  throw StoreError(concat("an anchor has not reached ", context_->store().name(),
+                          ", so new workers cannot join; publish again",
                           cause.empty() ? "" : ": " + cause));
 }
 

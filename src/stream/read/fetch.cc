@@ -212,6 +212,24 @@ class Reader::Fetch {
     return found;
   }
 
+  /// The ranks settle on the latest move of a tag that any of them has seen.
+  Record find_together(const Routes& routes, const Record& head) {
+    constexpr int kMaxTries = 60;
+    Record found;
+    on_each_rank([&] { found = find(routes, head); });
+    for (int tries = 0; ranks_ != 1 && request_.version.tag && tries < kMaxTries; ++tries) {
+      const auto moves = std::ranges::minmax(exchange_values(group_, found.move));
+      if (moves.min == moves.max) break;
+      on_each_rank([&] {
+        if (found.move == moves.max) return;
+        pause_for(Seconds(tries == 0 ? 0 : 0.5));
+        tag_.reset();
+        found = find(routes, head);
+      });
+    }
+    return found;
+  }
+
   /// Calls `attempt` with the requested version's record, and again while an object is missing.
   /// Such an object was pruned meanwhile, is not visible yet, or is out of a relay's reach for now.
   void reach(Record head, const std::function<void(const Routes&, const Record&)>& attempt) {
@@ -225,7 +243,7 @@ class Reader::Fetch {
       const auto find_and_attempt = [&] {
         const auto routes = std::make_shared<RouteFinder>(context_, head);
         routes->keep_in(reader_.downloads_);
-        on_each_rank([&] { wanted = find(routes, head); });
+        wanted = find_together(routes, head);
         const Record& record = wanted.value_or(head);
         agree(group_, "stream", [&](WireWriter& out) { out.fixed(record.version.digest); });
         attempt(routes, record);

@@ -72,9 +72,11 @@ Route plan_sync(const History& history, const std::optional<Digest>& held, const
     if (sequence >= history.catalog.oldest() && !history.records.contains(sequence)) {
       return {.status = Route::kNeedsRecord, .needed = sequence};
     }
+    // The start must be read and encoded, so weights in memory take any other route first.
     const auto take = [&, spent = cost, onward = &place->second](const StoredLink& link) {
       if (link.target == digest && !history.unusable.contains(link.object.key))
-        frontier.emplace(spent + history.cost(link), Step{&link, onward});
+        frontier.emplace(spent + (held && is_start(link) ? kMaxObjectBytes : history.cost(link)),
+                         Step{&link, onward});
     };
     for (auto [in, end] = into.equal_range(sequence); in != end; ++in) take(*in->second);
     // Tags share a link wherever the weights are the same, whatever the versions' numbers.

@@ -50,8 +50,11 @@ Start::Start(const StreamContext& context)
     : context_(context), name_(context.options().start_from) {
   std::string url = name_;
   VersionSelector version;
-  if (const size_t at = url.find_last_of("@/");
-      at != std::string::npos && url[at] == '@' && Internal::is_stream(url.substr(0, at))) {
+  const size_t at = url.find_last_of("@/");
+  // Before the path of an HTTP URL, an @ ends a user's name or password.
+  const bool is_of_user = lower_case(url).starts_with("http") && std::ranges::count(url, '/') == 2;
+  if (at != std::string::npos && url[at] == '@' && !is_of_user &&
+      Internal::is_stream(url.substr(0, at))) {
     version = Internal::parse_version_name(url.substr(at + 1));
     url.resize(at);
   } else if (!Internal::is_stream(url)) {

@@ -1,5 +1,6 @@
 #include "stream/subscribe/file_holder.h"
 
+#include "stream/fleet/lineage.h"
 #include "stream/log/commit_log.h"
 
 namespace weightpulse {
@@ -110,7 +111,17 @@ void FileHolder::prepare_journal(const std::vector<Patch>& patches) {
   };
 }
 
+bool FileHolder::holds_start() const {
+  if (!note_.stream.empty() || !measured_ || folder_.use() == SyncedFolder::Use::kHostCopy)
+    return false;
+  return std::ranges::any_of(read_kept_records(folder_.context(), wanted_.stream, {1}),
+                             [&](const Record& first) {
+                               return !first.start_from.empty() && first.link.base == measured_;
+                             });
+}
+
 bool FileHolder::holds_unknown_model(const Synced& synced) const {
+  if (!new_files_.empty() && holds_start()) return true;
   if (!note_.stream.empty() || !synced.from_anchor) return false;
   if (!measured_) return true;
   // A route may start from an anchor merely to save bytes, so look for the measured digest.

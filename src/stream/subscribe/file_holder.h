@@ -49,6 +49,9 @@ class FileHolder : public Holder {
   std::optional<Digest> open_old();
   /// Proves `patches` against `old_`, and sets `write_in_place_` to make their changes.
   void prepare_journal(const std::vector<Patch>& patches);
+  /// Whether no sync has written here, and the files are the checkpoint that the stream starts
+  /// from. The stream cannot give that back.
+  bool holds_start() const;
   /// Whether no sync has written here, and the files hold no version that the stream offers.
   bool holds_unknown_model(const Synced& synced) const;
   /// Throws FilesChanged if any weights have been written, linked or replaced since `open_old`.

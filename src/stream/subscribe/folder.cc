@@ -306,7 +306,8 @@ void FolderHolder::add_own_side_files(SetAside& aside, bool keeps_model) {
 }
 
 void FolderHolder::finish(const Synced& synced, uint64_t highest) {
-  if (new_files_.empty() && needs_rewriting()) {
+  // Only files that are replaced can be set aside.
+  if (new_files_.empty() && (needs_rewriting() || (!writing_.in_place && holds_start()))) {
     const Prove prove = [&](const CellWriter& write_cell) {
       const auto visit = [&](const Cell& cell, ByteView bytes) {
         write_cell(cell, bytes, old_.get());
