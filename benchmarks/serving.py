@@ -26,7 +26,7 @@ from support.engines import Sglang, Vllm
 from support.programs import isolated
 from support.recipes import fp8
 
-ROUNDS = 11
+ROUNDS = 31
 # A client streams this many tokens, and the update is asked for after the quiet ones.
 TOKENS, QUIET_TOKENS = 40, 10
 SIZES = {
@@ -188,7 +188,7 @@ def measure(name: str, folder: Path) -> Row:
 
 if __name__ == "__main__":
     if sys.argv[1:2] != ["--inside"]:
-        print(isolated(sys.executable, __file__, "--inside", *sys.argv[1:], timeout=1800))
+        print(isolated(sys.executable, __file__, "--inside", *sys.argv[1:], timeout=3600))
         sys.exit()
     rows = []
     for name in sys.argv[2:] or CASES:

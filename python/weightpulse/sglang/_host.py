@@ -57,6 +57,7 @@ def install() -> None:
     tasks = []
 
     def start() -> None:
+        assert isinstance(routes.host, SglangHost)
         tasks.append(asyncio.create_task(routes.host.run()))
 
     def set_global_state(stock: Any, state: Any) -> None:

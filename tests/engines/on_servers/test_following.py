@@ -95,7 +95,9 @@ def test_it_is_ready_once_it_is_current(fleet):
     server = fleet.server
     assert (server.answers("health"), server.answers(*server.request(1, PROMPT))) == (503, 503)
     assert (server.status()["ready"], server.status()["version"]) == (False, None)
-    fleet.run = Run(fleet.model, fleet.url, "relative")
+    # SGLang's stream has no anchor, so it must make do with the checkpoint that it started from.
+    start = fleet.model if fleet.engine == "sglang" else None
+    fleet.run = Run(fleet.model, fleet.url, "relative", start_from=start)
     for sequence in range(1, VERSIONS + 1):
         server.await_version(sequence if sequence == 1 else fleet.run.step())
         reply = fleet.generate()
@@ -108,7 +110,7 @@ def test_it_is_ready_once_it_is_current(fleet):
 
 def test_it_is_pinned_and_follows_a_tag(fleet):
     server, client = fleet.server, fleet.client
-    wp.tag(fleet.url, "live", sequence=3)
+    wp.tag(fleet.url, "live", sequence=3, start_from=fleet.model)
     cli(*fleet.command("--tag", "live"))
     wp.tag(fleet.url, "live", sequence=5, force=True)
     time.sleep(1.5)
@@ -116,7 +118,7 @@ def test_it_is_pinned_and_follows_a_tag(fleet):
     assert client.follow(tag="live").info.version.sequence == 5
     with pytest.raises(wp.NotFound, match="lvie"):
         client.follow(tag="lvie")
-    wp.tag(fleet.url, "live", sequence=2, force=True)
+    wp.tag(fleet.url, "live", sequence=2, force=True, start_from=fleet.model)
     server.await_version(2)
     assert fleet.generate().logprobs == fleet.expected["2"]
     client.aim(follow=True)
@@ -189,7 +191,7 @@ def test_callers_that_race_and_die(fleet):
     assert server.status()["updates"] > first + 200
     assert len({each.versions[0] for each in replies}) == VERSIONS
     fleet.client.update(VERSIONS)
-    wp.sync(fleet.url, fleet.folder / "synced")
+    wp.sync(fleet.url, fleet.folder / "synced", start_from=fleet.model)
     (fleet.folder / "synced/config.json").write_text((fleet.model / "config.json").read_text())
     with ENGINES[fleet.engine](fleet.folder / "synced", WEIGHTPULSE_WORKER=None) as fresh:
         assert server.logprobs() == fresh.logprobs()
