@@ -40,9 +40,9 @@ class Overlap : public testing::TestWithParam<bool> {
     return {.secret = GetParam() ? scratch_ / "run.secret" : "",
             .execution = {1, std::move(progress)}};
   }
-  void publish(bool anchor = false) {
+  void publish() {
     Publisher publisher(store_, {.stream = options()});
-    publisher.publish(model_.view(), 0, {.anchor = anchor});
+    publisher.publish(model_.view(), 0, {.anchor = true});
     publisher.flush();
   }
   std::vector<ObjectRef> parts() const {
@@ -141,7 +141,7 @@ TEST_P(Overlap, ABadPartIsGoneRoundWhileItIsDecoded) {
   EXPECT_ERROR(worker.subscriber.sync(), "CorruptData.*fail their SHA-256");
   EXPECT_EQ(worker.model, first);
 
-  publish(true);
+  publish();
   worker.subscriber.sync();
   EXPECT_EQ(worker.model, model_);
 }

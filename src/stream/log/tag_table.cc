@@ -11,7 +11,7 @@ namespace {
 using key_names::kMoves;
 using key_names::numbered;
 
-constexpr int kMaxTries = 20;
+constexpr int kMaxRounds = 20;
 using Copies = std::map<std::string, Record>;
 
 [[noreturn]] void throw_contended(const StreamContext& context) {
@@ -43,7 +43,7 @@ Copies read_copies(const StreamContext& context, const std::string& stream) {
 
 /// Sets `generation` to the highest that exists, and returns its bytes. The listing may lag.
 std::optional<Bytes> find_last(const StreamContext& context, uint64_t& generation) {
-  for (int tries = 0; tries < kMaxTries; ++tries) {
+  for (int tries = 0; tries < kMaxRounds; ++tries) {
     generation = highest_listed(context, kMoves);
     std::optional<Bytes> last;
     if (generation != 0) last = get_sealed(context, numbered(kMoves, generation));
@@ -90,7 +90,7 @@ TagTable newest_tags(const StreamContext& context, const std::string& stream) {
 
 TagTable change_tags(const StreamContext& context, const Record& head,
                      const std::function<bool(TagTable&)>& change) {
-  for (int tries = 0; tries < kMaxTries; ++tries) {
+  for (int tries = 0; tries < kMaxRounds; ++tries) {
     TagTable table = newest_tags(context, head.stream);
     ++table.generation;
     if (!change(table)) return table;
@@ -105,7 +105,7 @@ TagTable change_tags(const StreamContext& context, const Record& head,
 
 /// Another writer may overwrite a copy with an older one, so all are checked again after any write.
 TagTable settle_tags(const StreamContext& context, const std::string& stream) {
-  for (int tries = 0; tries < kMaxTries; ++tries) {
+  for (int tries = 0; tries < kMaxRounds; ++tries) {
     const Copies copies = read_copies(context, stream);
     TagTable table = read_table(context, stream, copies);
     bool has_written = false;

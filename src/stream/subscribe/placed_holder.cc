@@ -13,21 +13,21 @@ namespace weightpulse {
 namespace {
 
 /// The checkpoint that a model started from is most likely the one that its stream starts from.
-SubscriberOptions subscriber_options(const PlacedOptions& options) {
-  SubscriberOptions subscriber = options.subscriber;
-  if (subscriber.stream.start_from.empty()) subscriber.stream.start_from = options.started_from;
+SubscriberOptions starting_from(const fs::path& checkpoint, SubscriberOptions subscriber) {
+  if (subscriber.stream.start_from.empty()) subscriber.stream.start_from = checkpoint;
   return subscriber;
 }
 
 }  // namespace
 
 PlacedState::PlacedState(std::shared_ptr<Store> store, std::shared_ptr<PlacedModel> placed_model,
-                         const PlacedOptions& options, std::shared_ptr<Group> ranks)
+                         PlacedOptions options, std::shared_ptr<Group> ranks)
     : model(std::move(placed_model)),
       group(std::move(ranks)),
       start_path(local_path(options.started_from)),
       frozen{.keep = options.frozen},
-      reader(std::move(store), subscriber_options(options), options.host_copy, group) {
+      reader(std::move(store), starting_from(options.started_from, std::move(options.subscriber)),
+             options.host_copy, group) {
   if (!model || !group) throw InvalidArgument("the model or the group is null");
   if (!options.host_copy.empty())
     host_copy.emplace(reader.context(), options.host_copy, SyncedFolder::Use::kHostCopy);

@@ -10,7 +10,7 @@ namespace weightpulse {
 /// What a PlacedSubscriber keeps from one fetch to the next.
 struct PlacedState {
   PlacedState(std::shared_ptr<Store> store, std::shared_ptr<PlacedModel> placed_model,
-              const PlacedOptions& options, std::shared_ptr<Group> ranks);
+              PlacedOptions options, std::shared_ptr<Group> ranks);
 
   /// Finds the model's placements, unless the known placements are still valid. Collective.
   void place(Schema schema, bool has_new_findings = false);
