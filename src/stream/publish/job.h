@@ -65,6 +65,8 @@ class Job {
   /// after which its `draft` is ready.
   void store_parts();
   const Draft& draft() const { return *draft_; }
+  /// Call after `store_parts` on a job that ends before rank 0's has, so its size may still come.
+  void leave_size_to_rank_0() { size_.reset(); }
   /// Tells rank 0 that the other ranks have finished, so a part still missing will never come.
   void note_others_ended() { others_ended_ = true; }
 

@@ -38,6 +38,7 @@ void Maintenance::start(Committer* committer, const std::shared_ptr<Job>& anchor
                head = committer != nullptr ? committer->head() : std::nullopt] {
     try {
       if (job) job->store_parts();
+      if (job && !head) job->leave_size_to_rank_0();
       if (!head) return;
       if (job) committer->note_anchor(job->draft());
       const uint64_t sequence = head->version.sequence;
