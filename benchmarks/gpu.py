@@ -255,7 +255,7 @@ def quantising(run: Run) -> list[Row]:
         "BF16": None,
         "Block FP8": {"quant_method": "fp8"},
         "FP8 by channel": compressed(type="float", strategy="channel"),
-        "INT4 by 128": compressed(num_bits=4, group_size=128),
+        "INT4 by 32": compressed(num_bits=4, group_size=32),
         "MXFP4": compressed(num_bits=4, type="float", group_size=32, scale_dtype="torch.uint8"),
     }
     rows: list[Row] = []

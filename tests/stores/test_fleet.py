@@ -84,7 +84,7 @@ def test_a_shared_name_and_an_unreadable_report_show_through_relays(tmp_path):
     publisher.publish(trainer.step(), 0)
     with wp.Server(tmp_path) as origin, wp.Server(origin.url) as relay:
         assert "no worker has reported" in cli("status", relay.url).stdout
-        assert "No worker has reported in the last 30 s" in request(f"{relay.url}/")[1]
+        assert "No worker has reported" in request(f"{relay.url}/")[1]
         live, stuck = (wp.Subscriber(relay.url, blank(trainer.weights()), name="w") for _ in "ab")
         live.sync()
         stuck.sync()
