@@ -15,7 +15,7 @@ ADAPTERS = "fsspec keras megatron rllib sglang transformers verl vllm"
 LAYERS = [
     *("_core _errors _hooks", "_devices", "_tensors", "_tracing", "_modules"),
     *("_engines _subscribe", "_publish", "_api", "torch", "_servers"),
-    *(ADAPTERS, "trl", "__init__"),
+    *(ADAPTERS, "slime trl", "__init__"),
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
