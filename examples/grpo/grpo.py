@@ -62,22 +62,35 @@ def roll_out(model: Any, tokenizer: Any, problem: Problem) -> Group:
     return Group(prompt, replies, [reward(problem, text) for text in texts])
 
 
-def group_loss(model: Any, group: Group) -> torch.Tensor:
-    """Weight each reply's mean log-probability by its advantage within the group."""
-    tensor = functools.partial(torch.tensor, device=model.device)
+def padded_replies(group: Group, device: torch.device) -> torch.Tensor:
+    longest = max(map(len, group.replies))
+    rows = [reply + [0] * (longest - len(reply)) for reply in group.replies]
+    return torch.tensor(rows, device=device)
+
+
+def policy_loss(logits: torch.Tensor, group: Group) -> torch.Tensor:
+    """Weight each reply's mean log-probability by its advantage within the group.
+
+    `logits` are those from which the tokens of the padded replies are drawn.
+    """
+    tensor = functools.partial(torch.tensor, device=logits.device)
     rewards = tensor(group.rewards)
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-    longest = max(map(len, group.replies))
-    replies = tensor([reply + [0] * (longest - len(reply)) for reply in group.replies])
+    replies = padded_replies(group, logits.device)
     lengths = tensor([len(reply) for reply in group.replies])
-    forward = in_float32(model)
-    logits, cache = read_prompt(forward, tensor(group.prompt))
-    if longest > 1:
-        logits = torch.cat([logits, forward(replies[:, :-1], cache=cache).logits], dim=1)
     log_probs = logits.log_softmax(-1).gather(-1, replies[..., None]).squeeze(-1)
-    in_reply = torch.arange(longest, device=model.device) < lengths[:, None]
+    in_reply = torch.arange(replies.shape[1], device=logits.device) < lengths[:, None]
     loss: torch.Tensor = -(advantages * (log_probs * in_reply).sum(1) / lengths).mean()
     return loss
+
+
+def group_loss(model: Any, group: Group) -> torch.Tensor:
+    replies = padded_replies(group, model.device)
+    forward = in_float32(model)
+    logits, cache = read_prompt(forward, torch.tensor(group.prompt, device=model.device))
+    if replies.shape[1] > 1:
+        logits = torch.cat([logits, forward(replies[:, :-1], cache=cache).logits], dim=1)
+    return policy_loss(logits, group)
 
 
 def train_step(model: Any, optimizer: torch.optim.Optimizer, groups: list[Group]) -> None:

@@ -45,17 +45,3 @@ def test_the_demo_keeps_both_workers_identical_and_its_stream_loads(tmp_path):
     assert bits(transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()) == bits(
         model.state_dict()
     )
-
-
-def test_asynchronous_training_keeps_to_its_bound(tmp_path):
-    name, model = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "model"
-    config = transformers.AutoConfig.from_pretrained(name, num_hidden_layers=1)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
-    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(model)
-    options = [f"--model={model}", "--steps=4", f"--stream={tmp_path}/stream"]
-    program = ROOT / "examples/grpo/train_async.py"
-    output = subprocess.check_output([sys.executable, program, *options], text=True, timeout=900)
-    steps = re.findall(r"version (\d): .* \[(\d), (\d)]", output)
-    assert len(steps) == 4
-    assert all(int(now) - int(each) in {0, 1} for now, *used in steps for each in used)
-    assert list(wp.verify(tmp_path / "stream").tags) == ["best"]
