@@ -5,7 +5,7 @@ import re
 from support.programs import ROOT, isolated
 
 
-def run(environment, ranks, program, *arguments):
+def run(environment, ranks, program, *arguments, **variables):
     python = ROOT / f"build/{environment}/bin/python"
     launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     output = isolated(
@@ -17,6 +17,7 @@ def run(environment, ranks, program, *arguments):
         TORCHDYNAMO_DISABLE=1,
         WANDB_MODE="disabled",
         DO_NOT_TRACK=1,
+        **variables,
     )
     print(*re.findall(r"measured: .*?(?:MB|ms)", output), sep="\n")
     assert output.count("passed") == max(ranks, 1)
