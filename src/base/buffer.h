@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -81,6 +82,19 @@ class Buffer {
   std::unique_ptr<T[]> data_;
   size_t size_ = 0;
   size_t capacity_ = 0;
+};
+
+/// A few buffers to use again, since a new one costs a fault for each of its pages.
+class SpareBuffers {
+ public:
+  Buffer<uint8_t> take() { return count_ == 0 ? Buffer<uint8_t>() : std::move(buffers_[--count_]); }
+  void give_back(Buffer<uint8_t> buffer) {
+    if (count_ < buffers_.size()) buffers_[count_++] = std::move(buffer);
+  }
+
+ private:
+  std::array<Buffer<uint8_t>, 16> buffers_;
+  size_t count_ = 0;
 };
 
 }  // namespace weightpulse

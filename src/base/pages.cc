@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <new>
+#include <utility>
 
 #include "base/spool.h"
 
@@ -19,20 +20,24 @@ Pages::Pages(size_t size) {
 
 void Pages::Unmap::operator()(uint8_t* data) const { ::munmap(data, size); }
 
-void Rope::append(ByteView bytes) {
-  if (extents_.empty() && size_ + bytes.size() <= kFirstBytes) {
-    first_.insert(first_.end(), bytes.begin(), bytes.end());
-    size_ += bytes.size();
-    return;
-  }
-  while (!bytes.empty()) {
-    const size_t used = (size_ - first_.size()) % kExtentBytes;
-    if (used == 0) extents_.emplace_back(kExtentBytes);
-    const size_t count = std::min(bytes.size(), kExtentBytes - used);
-    std::copy_n(bytes.begin(), count, extents_.back().data() + used);
-    bytes = bytes.subspan(count);
-    size_ += count;
-  }
+Sink Rope::sink() {
+  return Sink([this](ByteView bytes) {
+    std::vector<Sink::Copy> copies;
+    if (extents_.empty() && size_ + bytes.size() <= kFirstBytes) {
+      first_.insert(first_.end(), bytes.begin(), bytes.end());
+      size_ += std::exchange(bytes, {}).size();
+    }
+    while (!bytes.empty()) {
+      const size_t used = (size_ - first_.size()) % kExtentBytes;
+      if (used == 0) extents_.emplace_back(kExtentBytes);
+      const ByteView some = bytes.first(std::min(bytes.size(), kExtentBytes - used));
+      copies.emplace_back(
+          [some, to = extents_.back().data() + used] { std::ranges::copy(some, to); });
+      bytes = bytes.subspan(some.size());
+      size_ += some.size();
+    }
+    return Sink::all_of(std::move(copies));
+  });
 }
 
 void Rope::read(uint64_t offset, MutableByteView out) const {

@@ -4,6 +4,8 @@
 
 #include <memory>
 
+#include "base/sink.h"
+
 namespace weightpulse {
 
 /// Zeroed memory from mmap, all of which returns to the system on destruction. Asks for huge pages,
@@ -26,7 +28,8 @@ class Pages {
 /// Memory that grows in extents, so that a large rope is never moved or doubled.
 class Rope final : public Blob {
  public:
-  void append(ByteView bytes);
+  /// Appends to the rope, which must outlive the sink.
+  Sink sink();
   uint64_t size() const override { return size_; }
   void read(uint64_t offset, MutableByteView out) const override;
 

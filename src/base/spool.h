@@ -1,15 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 
 #include "base/file.h"
 
 namespace weightpulse {
-
-/// Takes bytes in order.
-using Sink = std::function<void(ByteView)>;
 
 /// Throws InvalidArgument unless `count` bytes at `offset` lie within `size`.
 void check_range(uint64_t offset, uint64_t count, uint64_t size);

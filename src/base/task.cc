@@ -5,30 +5,54 @@
 
 #include <utility>
 
-#include "base/clock.h"
-
 namespace weightpulse {
 
-Task::Task(std::function<void()> work) : process_(::getpid()) {
-  SimulatedClock* simulated = SimulatedClock::current();
-  std::function<void()> body = [this, simulated, work = std::move(work)]() mutable {
-    SimulatedClock::current() = simulated;
+Task::Task(std::function<void()> work, Seconds linger)
+    : work_(std::move(work)), process_(::getpid()), clock_(SimulatedClock::current()) {
+  std::function<void()> body = [this, linger] {
+    SimulatedClock::current() = clock_;
+    run(linger);
+  };
+  thread_ = std::thread(clock_ != nullptr ? clock_->enrol(std::move(body)) : std::move(body));
+}
+
+void Task::run(Seconds linger) {
+  while (true) {
     std::exception_ptr failure;
     try {
       const InterruptScope scope([this] {
         if (cancelled_) throw Cancelled("the work was abandoned");
       });
       // Whatever the work holds is freed as it ends, and not when the Task is.
-      std::exchange(work, {})();
+      std::exchange(work_, {})();
     } catch (...) {
       failure = std::current_exception();
     }
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     failure_ = std::move(failure);
-    has_ended_ = true;
+    state_ = State::kLingering;
+    if (linger > Seconds(0)) {
+      changed_.notify_all();
+      wait_until(
+          changed_, lock, [&] { return !has_ended() || cancelled_; }, deadline_after(linger));
+    }
+    if (!has_ended()) continue;
+    state_ = State::kGone;
     changed_.notify_all();
-  };
-  thread_ = std::thread(simulated != nullptr ? simulated->enrol(std::move(body)) : std::move(body));
+    return;
+  }
+}
+
+bool Task::restart(std::function<void()>& work) {
+  const std::scoped_lock lock(mutex_);
+  if (state_ != State::kLingering || cancelled_ || process_ != ::getpid() ||
+      clock_ != SimulatedClock::current())
+    return false;
+  work_ = std::move(work);
+  failure_ = nullptr;
+  state_ = State::kWorking;
+  changed_.notify_all();
+  return true;
 }
 
 Task::~Task() {
@@ -46,20 +70,21 @@ void Task::stop() {
   cancel();
   const InterruptScope uninterrupted({});
   std::unique_lock lock(mutex_);
-  wait_until(changed_, lock, [&] { return has_ended_; });
+  changed_.notify_all();
+  wait_until(changed_, lock, [&] { return state_ == State::kGone; });
 }
 
 bool Task::wait(Seconds timeout) {
   std::unique_lock lock(mutex_);
-  if (has_ended_ || timeout == Seconds(0)) return has_ended_;
+  if (has_ended() || timeout == Seconds(0)) return has_ended();
   check_not_forked(process_);
-  return wait_until(changed_, lock, [&] { return has_ended_; }, deadline_after(timeout));
+  return wait_until(changed_, lock, [&] { return has_ended(); }, deadline_after(timeout));
 }
 
 void Task::await() {
   std::unique_lock lock(mutex_);
-  if (!has_ended_) check_not_forked(process_);
-  wait_until(changed_, lock, [&] { return has_ended_; });
+  if (!has_ended()) check_not_forked(process_);
+  wait_until(changed_, lock, [&] { return has_ended(); });
   if (failure_) std::rethrow_exception(failure_);
 }
 

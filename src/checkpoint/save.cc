@@ -172,12 +172,18 @@ std::vector<PendingFile> write_gguf_files(const PatchedSource& source, const Che
   }
 }
 
+Sink sink_into(const File& file) {
+  // Copies of the sink must share one position.
+  return Sink([&file, size = std::make_shared<uint64_t>()](ByteView bytes) -> Sink::Copy {
+    const uint64_t at = std::exchange(*size, *size + bytes.size());
+    return [&file, bytes, at] { file.write(at, bytes); };
+  });
+}
+
 void write_patch_file(const Source* before, const Source& after, Codec codec, const fs::path& path,
                       const Execution& execution) {
   PendingFile file(path);
-  uint64_t size = 0;
-  write_patch(before, after, codec, execution,
-              [&](ByteView bytes) { file.write(std::exchange(size, size + bytes.size()), bytes); });
+  write_patch(before, after, codec, execution, sink_into(file));
   file.replace();
 }
 

@@ -38,6 +38,9 @@ FilePlan plan_patched_gguf(const PatchedSource& source, const fs::path& first,
 std::vector<PendingFile> write_gguf_files(const PatchedSource& source, const CheckpointFiles* base,
                                           const fs::path& first, const Execution& execution);
 
+/// Writes `file` from its start. The file must outlive the sink.
+Sink sink_into(const File& file);
+
 /// As `write_patch`, to a file that appears whole or not at all.
 void write_patch_file(const Source* before, const Source& after, Codec codec, const fs::path& path,
                       const Execution& execution);

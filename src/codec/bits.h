@@ -3,12 +3,9 @@
 #include <weightpulse/bytes.h>
 #include <weightpulse/error.h>
 
-#include "base/buffer.h"
+#include "kernels/bit_cursor.h"
 
 namespace weightpulse {
-
-/// The most bits that one read or write may take.
-inline constexpr unsigned kMaxBits = 56;
 
 constexpr uint64_t low_bits(uint64_t value, unsigned count) {
   return value & ((uint64_t{1} << count) - 1);
@@ -17,39 +14,14 @@ constexpr uint64_t low_bits(uint64_t value, unsigned count) {
 /// Packs bits into bytes, lowest bit first.
 class BitWriter {
  public:
-  /// Writes without checks, from registers.
-  class Burst {
-   public:
-    /// `value` must fit in `count` bits.
-    void put(uint64_t value, unsigned count) {
-      pending_ |= value << used_;
-      used_ += count;
-      store(next_, pending_);
-      next_ += used_ / 8;
-      pending_ >>= used_ & ~7U;
-      used_ %= 8;
-    }
-    /// `zeros` zero bits, then a one.
-    void put_unary(uint32_t zeros) {
-      for (; zeros >= kMaxBits; zeros -= kMaxBits) put(0, kMaxBits);
-      put(uint64_t{1} << zeros, zeros + 1);
-    }
-
-   private:
-    friend BitWriter;
-    uint8_t* next_ = nullptr;
-    uint64_t pending_ = 0;
-    unsigned used_ = 0;
-  };
-
-  /// Lets `body` write up to `most_bits` to the Burst that it is given.
+  /// Lets `body` write up to `most_bits` to a cursor, which stays in registers meanwhile.
   template <typename Body>
   void write(uint64_t most_bits, Body body) {
-    Burst burst = state_;
-    burst.next_ = bytes_.room(most_bits / 8 + 16);
-    body(burst);
-    bytes_.extend(burst.next_ - bytes_.end());
-    state_ = burst;
+    BitCursor cursor = state_;
+    cursor.next = bytes_.room(most_bits / 8 + 16);
+    body(cursor);
+    bytes_.extend(cursor.next - bytes_.end());
+    state_ = cursor;
   }
 
   void clear() {
@@ -57,11 +29,11 @@ class BitWriter {
     state_ = {};
   }
   /// Everything written, with zeros up to the next byte.
-  ByteView bytes() const { return {bytes_.data(), bytes_.size() + (state_.used_ != 0 ? 1 : 0)}; }
+  ByteView bytes() const { return {bytes_.data(), bytes_.size() + (state_.used != 0 ? 1 : 0)}; }
 
  private:
   Buffer<uint8_t> bytes_;
-  Burst state_;
+  BitCursor state_;
 };
 
 /// Reads what BitWriter wrote. Throws CorruptData rather than pass the end.

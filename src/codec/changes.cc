@@ -132,12 +132,14 @@ Remainders Comparer::run(ByteView before, CellView after, unsigned width, Change
   Remainders remainders;
   changes.reset(width);
   for (size_t b = 0; b < blocks.count(); ++b) {
-    const kernels::Block block = blocks[b];
+    kernels::Block block = blocks[b];
     const size_t size = block.lanes * width;
     const uint8_t* fresh = after.data + blocks.offset(b);
     if (after.cast != nullptr) {
-      after.cast(after.data + 2 * blocks.offset(b), block.lanes, cast_.reset(size).data());
-      fresh = cast_.data();
+      if (!cast_) cast_ = std::make_unique_for_overwrite<CastBlock>();
+      block.uncast = after.data + 2 * blocks.offset(b);
+      after.cast(block.uncast, block.lanes, cast_->bytes);
+      fresh = cast_->bytes;
     }
     const kernels::Found found = changes.open_block(block.lanes);
     const kernels::Scanned scanned =

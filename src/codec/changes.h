@@ -106,7 +106,10 @@ class Comparer {
                  const Kernel& kernel = {});
 
  private:
-  Buffer<uint8_t> cast_;
+  struct alignas(64) CastBlock {
+    uint8_t bytes[kernels::kBlockLanes * sizeof(uint16_t)];
+  };
+  std::unique_ptr<CastBlock> cast_;
 };
 
 }  // namespace weightpulse

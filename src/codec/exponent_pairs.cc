@@ -2,10 +2,13 @@
 
 #include <weightpulse/error.h>
 
+#include "kernels/kernels.h"
+
 namespace weightpulse {
 namespace {
 
-constexpr uint8_t kOutlier = 15;
+using kernels::kOutlier;
+
 constexpr size_t kShortestPlane = 32 << 10;
 
 uint8_t depth(uint8_t top, uint8_t exponent) { return std::min<uint8_t>(top - exponent, kOutlier); }
@@ -29,20 +32,12 @@ void for_each_outlier(ByteView plane, uint8_t top, Visit visit) {
 
 bool ExponentPairs::pack(ByteView plane) {
   if (plane.size() < kShortestPlane || plane.size() % 2 != 0) return false;
-  uint8_t largest = 0;
-  for (const uint8_t exponent : plane) largest = std::max(largest, exponent);
-  top = largest;
-  uint8_t* found = outliers.reset(plane.size()).data();
-  size_t count = 0;
-  for_each_outlier(plane, largest, [&](size_t i) { found[count++] = plane[i]; });
-  if (largest == 0 || count > plane.size() / 128) return false;
   outliers.clear();
-  outliers.extend(count);
-  const MutableByteView out = pairs.reset(plane.size() / 2);
-  for (size_t i = 0; i < out.size(); ++i) {
-    out[i] = depth(largest, plane[i]) | depth(largest, plane[out.size() + i]) << 4;
-  }
-  return true;
+  const kernels::Paired paired = kernels::active().pair_exponents(
+      plane, pairs.reset(plane.size() / 2).data(), outliers.room(plane.size()));
+  top = paired.top;
+  outliers.extend(paired.outliers);
+  return top != 0 && outliers.size() <= plane.size() / 128;
 }
 
 void ExponentPairs::unpack(MutableByteView plane) const {

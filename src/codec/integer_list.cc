@@ -81,7 +81,7 @@ constexpr auto kSingleBits = [] {
 }();
 
 /// Writes the unary parts of Rice codes, eight at a time where they are short.
-void put_quotients(std::span<const uint32_t> values, unsigned order, BitWriter::Burst& bits) {
+void put_quotients(std::span<const uint32_t> values, unsigned order, BitCursor& bits) {
   constexpr size_t kGroup = 8;
   for (; values.size() >= kGroup; values = values.subspan(kGroup)) {
     uint64_t ones = 0;
@@ -113,7 +113,7 @@ void in_groups(std::span<T> values, unsigned order, Body body) {
   take.template operator()<1>();
 }
 
-void put_low_bits(std::span<const uint32_t> values, unsigned order, BitWriter::Burst& bits) {
+void put_low_bits(std::span<const uint32_t> values, unsigned order, BitCursor& bits) {
   const uint64_t unit = uint64_t{1} << order;
   in_groups(values, order, [&](auto group) {
     uint64_t digits = 0;

@@ -1,5 +1,7 @@
 #include "codec/plane_coding.h"
 
+#include "codec/huffman_frame.h"
+#include "kernels/crc.h"
 #include "kernels/kernels.h"
 
 namespace weightpulse {
@@ -56,8 +58,13 @@ ByteView PlaneCoder::read_plane(WireReader& in, MutableByteView scratch) {
 void PlaneCoder::write_exponents(ByteView plane, WireWriter& out) {
   const bool paired = exponents_.pack(plane);
   out.fixed<uint8_t>(paired ? exponents_.top : 0);
-  write_plane(paired ? ByteView(exponents_.pairs) : plane, out);
-  if (paired) out.sized(exponents_.outliers);
+  if (!paired) return write_plane(plane, out);
+  if (write_huffman_frame(exponents_.pairs, frame_)) {
+    out.sized(frame_);
+  } else {
+    write_plane(exponents_.pairs, out);
+  }
+  out.sized(exponents_.outliers);
 }
 
 ByteView PlaneCoder::read_exponents(WireReader& in, MutableByteView scratch) {
@@ -71,11 +78,15 @@ ByteView PlaneCoder::read_exponents(WireReader& in, MutableByteView scratch) {
   return scratch;
 }
 
-void PlaneCoder::encode(ByteView lanes, DType dtype, WireWriter& out) {
+void PlaneCoder::encode(ByteView lanes, DType dtype, WireWriter& out, uint64_t* remainder) {
   const unsigned width = traits(dtype).lane_bytes;
   while (!lanes.empty()) {
     const size_t count = std::min(kStripLanes, lanes.size() / width);
     const MutableByteView planes = planes_.reset(count * width);
+    if (remainder != nullptr) {
+      *remainder = crc::join(*remainder, kernels::active().remainder(lanes.first(planes.size())),
+                             planes.size());
+    }
     kernels::active().lanes(width).split(lanes.data(), count, rotation(dtype), planes.data());
     for (size_t k = 0; k < width; ++k) {
       const ByteView plane = planes.subspan(k * count, count);

@@ -10,7 +10,9 @@ namespace weightpulse {
 /// Codes lanes by byte position: exponents compress well on their own, and fractions not at all.
 class PlaneCoder {
  public:
-  void encode(ByteView lanes, DType dtype, WireWriter& out);
+  /// Unless null, `remainder` is continued over the lanes, a strip at a time while that is in
+  /// cache.
+  void encode(ByteView lanes, DType dtype, WireWriter& out, uint64_t* remainder = nullptr);
   void decode(WireReader& in, DType dtype, MutableByteView lanes);
   /// About how many bytes of some lanes will not compress. There must be at least one lane.
   static size_t noise_in(ByteView lanes, unsigned width);
@@ -25,6 +27,7 @@ class PlaneCoder {
   Compressor compressor_;
   ExponentPairs exponents_;
   Buffer<uint8_t> planes_;
+  Buffer<uint8_t> frame_;
 };
 
 }  // namespace weightpulse

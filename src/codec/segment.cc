@@ -125,10 +125,10 @@ Listed SegmentCoder::list(Coding coding, ByteView segment, size_t size, DType dt
 }
 
 EncodedSegment SegmentCoder::encode_dense(ByteView bytes, DType dtype) {
-  const uint64_t remainder = kernels::active().remainder(bytes);
+  uint64_t remainder = 0;
   dense_bytes_.clear();
   WireWriter out(dense_bytes_);
-  planes_.encode(bytes, dtype, out);
+  planes_.encode(bytes, dtype, out, &remainder);
   return {Coding::kDense, dense_bytes_, 0, {0, remainder}};
 }
 

@@ -1,6 +1,7 @@
 #include <weightpulse/internal/access.h>
 
 #include "base/crypto.h"
+#include "base/pages.h"
 #include "group/collectives.h"
 #include "patch/mirrored.h"
 #include "patch/snapshot.h"
@@ -33,13 +34,10 @@ class Broadcaster::Impl {
       }
       Edits edits;
       const auto encode = [&](const Source* before, const Source& after, Edits* found) {
-        Bytes bytes;
-        const Sink sink = [&](ByteView more) {
-          bytes.insert(bytes.end(), more.begin(), more.end());
-        };
+        Rope rope;
         done.digest =
-            write_patch(before, after, options.codec, options.execution, sink, found).target;
-        return bytes;
+            write_patch(before, after, options.codec, options.execution, rope.sink(), found).target;
+        return rope.read_all();
       };
       done.bytes = deliver(encode(&snapshot_->source(), fresh, &edits), {}).size();
       snapshot_->swap_with(edits, options.execution);

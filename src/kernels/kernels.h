@@ -8,6 +8,7 @@
 #include <cstring>
 #include <string_view>
 
+#include "kernels/bit_cursor.h"
 #include "kernels/quantize.h"
 
 /// The hot loops. Each works on *lanes*: unsigned integers of 1, 2 or 4 bytes at any alignment.
@@ -21,6 +22,8 @@ inline constexpr size_t kBlockLanes = 32768;
 struct Block {
   const uint8_t* data;
   size_t lanes;
+  /// When comparing with lanes that were cast: their F32 values. Only a hint for prefetching.
+  const uint8_t* uncast = nullptr;
 };
 
 /// Rounds `count` F32 values to 16 bits each.
@@ -113,6 +116,29 @@ inline float load_weight(const uint8_t* row, size_t column, Number number) noexc
 
 using ByteCounts = std::array<uint64_t, 256>;
 
+/// A set of byte values, laid out for look-ups by nibble.
+struct ByteSet {
+  alignas(16) std::array<uint8_t, 32> rows = {};
+
+  void add(uint8_t value) { rows[value / 128 * 16 + value % 16] |= 1 << value / 16 % 8; }
+  bool has(uint8_t value) const {
+    return (rows[value / 128 * 16 + value % 16] >> value / 16 % 8 & 1) != 0;
+  }
+};
+
+/// The nibble of an exponent that lies too far below the largest.
+inline constexpr uint8_t kOutlier = 15;
+struct Paired {
+  uint8_t top;  ///< The largest exponent.
+  size_t outliers;
+};
+
+/// For each byte value, its Huffman code, with the code's length from bit kLengthShift up.
+using Codes = std::array<uint16_t, 256>;
+inline constexpr unsigned kLengthShift = 12;
+inline constexpr unsigned kCodeMask = (1 << kLengthShift) - 1;
+inline constexpr unsigned kShortestCode = 2;
+
 struct Kernels {
   std::string_view name;
   /// The CRC remainder.
@@ -121,6 +147,12 @@ struct Kernels {
   CastKernel to_f16;
   /// Adds each byte to the count of its value. Fastest where values lie close, as exponents do.
   void (*count_bytes)(ByteView bytes, ByteCounts& counts) noexcept;
+  /// Adds each byte's value to the set. Fastest if the set has most of them already.
+  void (*find_values)(ByteView bytes, ByteSet& set) noexcept;
+  /// Packs an even number of exponents; see ExponentPairs. `outliers` needs room for them all.
+  Paired (*pair_exponents)(ByteView plane, uint8_t* pairs, uint8_t* outliers) noexcept;
+  /// Appends the symbols' codes, from the last to the first. May store 64 bytes past their end.
+  BitCursor (*pack_codes)(ByteView symbols, const Codes& codes, BitCursor out) noexcept;
   /// Finds the bounds of each block of a tile.
   void (*bound)(const Tile& tile, const Format& format, Bounds* bounds) noexcept;
   /// Returns whether every block can be quantised.

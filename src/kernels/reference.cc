@@ -90,6 +90,28 @@ void count_bytes(ByteView bytes, ByteCounts& counts) noexcept {
   for (const uint8_t byte : bytes) ++counts[byte];
 }
 
+void find_values(ByteView bytes, ByteSet& set) noexcept {
+  for (const uint8_t byte : bytes) set.add(byte);
+}
+
+Paired pair_exponents(ByteView plane, uint8_t* pairs, uint8_t* outliers) noexcept {
+  Paired paired = {};
+  for (const uint8_t exponent : plane) paired.top = std::max(paired.top, exponent);
+  const auto depth = [&](size_t i) { return std::min<uint8_t>(paired.top - plane[i], kOutlier); };
+  const size_t half = plane.size() / 2;
+  for (size_t i = 0; i < half; ++i) pairs[i] = depth(i) | depth(half + i) << 4;
+  for (size_t i = 0; i < plane.size(); ++i) {
+    if (depth(i) == kOutlier) outliers[paired.outliers++] = plane[i];
+  }
+  return paired;
+}
+
+BitCursor pack_codes(ByteView symbols, const Codes& codes, BitCursor out) noexcept {
+  for (size_t i = symbols.size(); i-- > 0;)
+    out.put(codes[symbols[i]] & kCodeMask, codes[symbols[i]] >> kLengthShift);
+  return out;
+}
+
 void bound(const Tile& tile, const Format& format, Bounds* bounds) noexcept {
   std::fill_n(bounds, divide_up(tile.columns, format.width), Bounds());
   for (size_t row = 0; row < tile.rows; ++row) {
@@ -120,15 +142,12 @@ void round(const Tile& tile, const Format& format, const Scale* scales, uint8_t*
 
 const Kernels& reference() {
   static constexpr Kernels kTable = {
-      "reference",
-      remainder,
-      cast<bf16_of>,
-      cast<f16_of>,
-      count_bytes,
-      bound,
-      scale,
-      round,
-      {Lanes<uint8_t>::kTable, Lanes<uint16_t>::kTable, Lanes<uint32_t>::kTable},
+      "reference",    remainder,
+      cast<bf16_of>,  cast<f16_of>,
+      count_bytes,    find_values,
+      pair_exponents, pack_codes,
+      bound,          scale,
+      round,          {Lanes<uint8_t>::kTable, Lanes<uint16_t>::kTable, Lanes<uint32_t>::kTable},
   };
   return kTable;
 }

@@ -43,6 +43,7 @@ HWY_INLINE void store_vector(hn::Vec<D> vector, D /*d*/, uint8_t* to) {
 #include "kernels/simd_scan.inc"
 // These build on the files above, so they come last.
 #include "kernels/simd_dense.inc"
+#include "kernels/simd_exponents.inc"
 #include "kernels/simd_quantize.inc"
 
 template <typename T>
@@ -50,9 +51,9 @@ constexpr LaneKernels kLanes = {compare<T>,      compare_by_class<T>, locate<T>,
                                 locate_dense<T>, remainder_change<T>, split<T>,  join<T>};
 
 constexpr Kernels kTable = {
-    "",          remainder,   cast<ToBf16>,
-    cast<ToF16>, count_bytes, bound,
-    scale,       round,       {kLanes<uint8_t>, kLanes<uint16_t>, kLanes<uint32_t>},
+    "",          remainder,   cast<ToBf16>,   cast<ToF16>,
+    count_bytes, find_values, pair_exponents, pack_codes,
+    bound,       scale,       round,          {kLanes<uint8_t>, kLanes<uint16_t>, kLanes<uint32_t>},
 };
 
 }  // namespace

@@ -5,20 +5,29 @@ constexpr size_t kGroupWords = 32;
 constexpr size_t kQuads = ClassIndex::kWords / 4;
 constexpr size_t kGroups = ClassIndex::kWords / kGroupWords;
 
-/// The top byte of each of the next kVectorBytes lanes, with the sign shifted out.
+/// kVectorBytes lanes in registers. Weights are seldom aligned, and a load that spans two cache
+/// lines costs twice, so each byte is loaded once.
 template <typename T>
-HWY_INLINE hn::Vec<U8> leading_bytes(const uint8_t* lanes) {
+struct Loaded {
+  HWY_INLINE explicit Loaded(const uint8_t* lanes) {
+    WEIGHTPULSE_UNROLL
+    for (size_t k = 0; k < sizeof(T); ++k) vectors[k] = hn::LoadU(U8(), lanes + k * kVectorBytes);
+  }
+  hn::Vec<U8> vectors[sizeof(T)];
+};
+
+/// The top byte of each lane, with the sign shifted out.
+template <typename T>
+HWY_INLINE hn::Vec<U8> leading_bytes(const Loaded<T>& lanes) {
   if constexpr (sizeof(T) == 1) {
-    const auto bytes = hn::LoadU(U8(), lanes);
-    return hn::Add(bytes, bytes);
+    return hn::Add(lanes.vectors[0], lanes.vectors[0]);
   } else {
     const hn::ScalableTag<uint16_t> d;
     hn::Vec<decltype(d)> halves[2];
     for (size_t k = 0; k < 2; ++k) {
-      const uint8_t* next = lanes + k * kVectorBytes * sizeof(T) / 2;
-      auto upper = load_vector(d, next);
+      auto upper = hn::BitCast(d, lanes.vectors[k * sizeof(T) / 2]);
       if constexpr (sizeof(T) == 4) {
-        upper = hn::ConcatOdd(d, load_vector(d, next + kVectorBytes), upper);
+        upper = hn::ConcatOdd(d, hn::BitCast(d, lanes.vectors[2 * k + 1]), upper);
       }
       halves[k] = hn::Add(upper, upper);
     }
@@ -38,17 +47,16 @@ class Classifier {
       bits_[b] = hn::Set(U8(), static_cast<uint8_t>(1 << (shift + b)));
   }
 
+  /// Writes the classes of the lanes from `lane` on, of the word that lies at `slot`.
   template <typename T>
-  HWY_INLINE void classify(const uint8_t* word, size_t quad, size_t part, ClassIndex& index) const {
+  HWY_INLINE void classify(const Loaded<T>& lanes, size_t slot, size_t lane,
+                           ClassIndex& index) const {
+    const auto exponents = hn::And(leading_bytes(lanes), exponent_mask_);
+    const auto classes = hn::Min(hn::SaturatedSub(top_, exponents), last_);
     WEIGHTPULSE_UNROLL
-    for (size_t lane = 0; lane < 64; lane += kVectorBytes) {
-      const auto exponents = hn::And(leading_bytes<T>(word + lane * sizeof(T)), exponent_mask_);
-      const auto classes = hn::Min(hn::SaturatedSub(top_, exponents), last_);
-      WEIGHTPULSE_UNROLL
-      for (size_t b = 0; b < 4; ++b) {
-        auto* plane = reinterpret_cast<uint8_t*>(&index.planes[b].words[part * kQuads + quad]);
-        hn::StoreMaskBits(U8(), hn::TestBit(classes, bits_[b]), plane + lane / 8);
-      }
+    for (size_t b = 0; b < 4; ++b) {
+      auto* plane = reinterpret_cast<uint8_t*>(&index.planes[b].words[slot]);
+      hn::StoreMaskBits(U8(), hn::TestBit(classes, bits_[b]), plane + lane / 8);
     }
   }
 
@@ -99,8 +107,8 @@ HWY_INLINE hn::Vec<U64> spelling(size_t value, hn::Vec<U64> low, hn::Vec<U64> hi
 
 /// Counts the members of classes 4 * Upper to 4 * Upper + 3. A 64-bit lane packs four 16-bit
 /// counts: those of four words when they are stored, and of four classes when they are summed.
-template <size_t Upper>
-HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads, ReadAhead& ahead) {
+template <size_t Upper, typename Ahead>
+HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads, Ahead& ahead) {
   const U64 d;
   const LaneSums lane_sums;
   auto carry = hn::Zero(d);
@@ -112,7 +120,7 @@ HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads, ReadAhead& a
       const auto plane = [&](size_t b) HWY_ATTR {
         return hn::Load(d, &index.planes[b].words[part * kQuads + quad]);
       };
-      ahead.next_line();
+      if (part % 2 == 0) ahead.next_line();
       const auto upper = spelling(Upper, plane(2), plane(3));
       WEIGHTPULSE_UNROLL
       for (size_t c = 0; c < 4; ++c) {
@@ -141,7 +149,8 @@ HWY_INLINE void count_four_classes(ClassIndex& index, size_t quads, ReadAhead& a
 
 /// Completes the index from the planes of `quads` times 256 lanes, and returns its group count.
 /// The last group is filled up with members of class 0.
-HWY_INLINE size_t count_members(ClassIndex& index, size_t quads, ReadAhead ahead) {
+template <typename Ahead>
+HWY_INLINE size_t count_members(ClassIndex& index, size_t quads, Ahead& ahead) {
   const size_t groups = divide_up(quads, kGroupWords / 4);
   const size_t padded = groups * kGroupWords / 4;
   if (padded != quads) {

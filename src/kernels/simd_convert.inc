@@ -58,8 +58,8 @@ void cast(const uint8_t* from, size_t count, uint8_t* to) noexcept {
   size_t i = 0;
   for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
     const uint8_t* next = from + 4 * i;
-    prefetch(next, kReadAhead);
-    if constexpr (kVectorBytes == kLine) prefetch(next, kReadAhead + kLine);
+    prefetch(next, 2 * kReadAhead);
+    if constexpr (kVectorBytes == kLine) prefetch(next, 2 * kReadAhead + kLine);
     store_vector(Rounding::round(load_vector(U32(), next), load_vector(U32(), next + kVectorBytes)),
                  d, to + 2 * i);
   }

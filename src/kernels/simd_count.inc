@@ -1,5 +1,11 @@
 // A histogram of bytes. Included by simd.cc once per target.
 
+HWY_INLINE uint8_t largest_of(hn::Vec<U8> vector) {
+  uint8_t lanes[kVectorBytes];
+  hn::StoreU(vector, U8(), lanes);
+  return *std::ranges::max_element(lanes);
+}
+
 /// Counts the 16 values from the largest down in registers, and any smaller values one by one.
 void count_run(const uint8_t* bytes, size_t vectors, ByteCounts& counts) noexcept {
   constexpr unsigned kWindow = 16;
@@ -7,10 +13,7 @@ void count_run(const uint8_t* bytes, size_t vectors, ByteCounts& counts) noexcep
   auto largest = hn::Zero(d);
   for (size_t i = 0; i < vectors; ++i)
     largest = hn::Max(largest, hn::LoadU(d, bytes + i * kVectorBytes));
-  uint8_t lanes[kVectorBytes];
-  hn::StoreU(largest, d, lanes);
-  const unsigned lowest =
-      std::max<unsigned>(*std::ranges::max_element(lanes), kWindow - 1) - (kWindow - 1);
+  const unsigned lowest = std::max<unsigned>(largest_of(largest), kWindow - 1) - (kWindow - 1);
 
   hn::Vec<U8> sums[kWindow];
   for (auto& sum : sums) sum = hn::Zero(d);

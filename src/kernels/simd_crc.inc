@@ -27,11 +27,14 @@ class Folder {
 
   HWY_INLINE void add(const uint8_t* bytes) {
     WEIGHTPULSE_UNROLL
-    for (size_t i = 0; i < kVectors; ++i) {
-      const auto next = load_vector(FoldTag(), bytes + i * kVectorBytes);
-      sums_[i] = hn::Xor(hn::Xor(hn::CLMulLower(sums_[i], factors_), next),
-                         hn::CLMulUpper(sums_[i], factors_));
-    }
+    for (size_t i = 0; i < kVectors; ++i)
+      add(i * kVectorBytes, load_vector(FoldTag(), bytes + i * kVectorBytes));
+  }
+
+  /// Adds the vector that lies `offset` bytes after a multiple of kBytes.
+  HWY_INLINE void add(size_t offset, hn::Vec<FoldTag> next) {
+    auto& sum = sums_[offset % kBytes / kVectorBytes];
+    sum = hn::Xor(hn::Xor(hn::CLMulLower(sum, factors_), next), hn::CLMulUpper(sum, factors_));
   }
 
   /// The remainder of everything added, followed by `tail`.

@@ -162,10 +162,10 @@ Scanned compare_dense(Block old, const uint8_t* fresh, Found found, ClassRule ru
 template <typename T>
 Scanned locate_dense(Block old, Found found, ClassRule rule, ClassCursors& classes,
                      ClassIndex& index) noexcept {
+  ReadAhead<false> ahead(old, sizeof(T));
   const uint64_t hashed =
-      Scanner<T, false, true>(nullptr, rule, &index).run(old, old.data).remainder;
-  const uint8_t* following = old.data + old.lanes * sizeof(T);
-  count_members(index, divide_up(old.lanes, kQuadLanes), {following, following});
+      Scanner<T, false, true>(nullptr, rule, &index).run(old, old.data, ahead).remainder;
+  count_members(index, divide_up(old.lanes, kQuadLanes), ahead);
 
   // A step for every member, class after class. If the weights are written meanwhile, a class may
   // read past its own steps, but by at most a block, so the array holds two blocks.

@@ -9,20 +9,34 @@ struct ChangedWords {
   uint32_t first_lane[ClassIndex::kWords + 1];
 };
 
-/// The lanes of a word that differ.
+/// A bit for each lane that is the same.
 template <typename T>
-HWY_INLINE uint64_t differing(const uint8_t* before, const uint8_t* after) {
+HWY_INLINE uint64_t same_lanes(const Loaded<T>& before, const Loaded<T>& after) {
   const hn::ScalableTag<T> d;
   uint64_t same = 0;
   WEIGHTPULSE_UNROLL
-  for (size_t lane = 0; lane < 64; lane += hn::MaxLanes(d)) {
-    const size_t offset = lane * sizeof(T);
+  for (size_t k = 0; k < sizeof(T); ++k) {
     uint64_t part = 0;
-    hn::StoreMaskBits(d, hn::Eq(load_vector(d, before + offset), load_vector(d, after + offset)),
+    hn::StoreMaskBits(d,
+                      hn::Eq(hn::BitCast(d, before.vectors[k]), hn::BitCast(d, after.vectors[k])),
                       reinterpret_cast<uint8_t*>(&part));
-    same |= part << lane;
+    same |= part << k * hn::MaxLanes(d);
   }
-  return ~same;
+  return same;
+}
+
+/// Hashes the `lanes` that lie at `offset` in `quad`, from their registers if those suit the CRC.
+template <typename T, typename D = FoldTag>
+HWY_INLINE void hash(const Loaded<T>& lanes, const uint8_t* quad, size_t offset, Folder& folder) {
+  constexpr size_t kStep = 8 * hn::MaxLanes(D());
+  WEIGHTPULSE_UNROLL
+  for (size_t i = 0; i < sizeof(lanes.vectors); i += kStep) {
+    if constexpr (kStep == kVectorBytes) {
+      folder.add(offset + i, hn::BitCast(D(), lanes.vectors[i / kStep]));
+    } else {
+      folder.add(offset + i, load_vector(D(), quad + offset + i));
+    }
+  }
 }
 
 /// Hashes the new lanes. With `Compare`, also lists and counts the words that differ from the old
@@ -33,45 +47,54 @@ class Scanner {
   HWY_INLINE Scanner(ChangedWords* changed, ClassRule rule, ClassIndex* index)
       : classifier_(rule), index_(index), changed_(changed) {}
 
-  HWY_INLINE Scanned run(Block old, const uint8_t* fresh) {
+  HWY_INLINE Scanned run(Block old, const uint8_t* fresh, ReadAhead<Compare>& ahead) {
     Folder folder;
     const size_t whole = old.lanes - old.lanes % kQuadLanes;
     for (size_t lane = 0; lane < whole; lane += kQuadLanes) {
-      const uint8_t* after = fresh + lane * sizeof(T);
-      scan_quad(old.data + lane * sizeof(T), after, lane);
+      scan_quad(old.data + lane * sizeof(T), fresh + lane * sizeof(T), lane, folder);
       WEIGHTPULSE_UNROLL
-      for (size_t i = 0; i < kQuadBytes; i += kLine) {
-        prefetch<2>(after, kScanAhead + i);
-        if constexpr (Compare) prefetch<2>(old.data + lane * sizeof(T), kScanAhead + i);
-      }
-      WEIGHTPULSE_UNROLL
-      for (size_t i = 0; i < kQuadBytes; i += Folder::kBytes) folder.add(after + i);
+      for (size_t i = 0; i != kLinesAhead; ++i) ahead.next_line();
     }
     const ByteView tail(fresh + whole * sizeof(T), (old.lanes - whole) * sizeof(T));
     if (!tail.empty()) {
       uint8_t padded[2][kQuadBytes] = {};
       std::copy_n(old.data + whole * sizeof(T), tail.size(), padded[0]);
       std::copy_n(tail.data(), tail.size(), padded[1]);
-      scan_quad(padded[0], padded[1], whole);
+      Folder unused;
+      scan_quad(padded[0], padded[1], whole, unused);
     }
     return {words_, folder.finish(tail)};
   }
 
  private:
   static constexpr size_t kQuadBytes = kQuadLanes * sizeof(T);
+  /// For each quad. A scan that does not classify waits for memory anyway.
+  static constexpr size_t kLinesAhead = Classify ? kQuadBytes / kLine / 2 : 0;
 
-  HWY_INLINE void scan_quad(const uint8_t* before, const uint8_t* after, size_t first_lane) {
+  HWY_INLINE void scan_quad(const uint8_t* before, const uint8_t* after, size_t first_lane,
+                            Folder& folder) {
     WEIGHTPULSE_UNROLL
     for (size_t part = 0; part < 4; ++part) {
-      const size_t offset = part * 64 * sizeof(T);
-      if constexpr (Compare) {
-        const uint64_t bits = differing<T>(before + offset, after + offset);
-        changed_->bits[words_] = bits;
-        changed_->first_lane[words_] = static_cast<uint32_t>(first_lane + part * 64);
-        words_ += bits != 0 ? 1 : 0;
+      WEIGHTPULSE_UNROLL
+      for (size_t line = part * sizeof(T); line < (part + 1) * sizeof(T); ++line) {
+        prefetch(before, kReadAhead + line * kLine);
+        if constexpr (Compare) prefetch(after, kReadAhead + line * kLine);
       }
-      if constexpr (Classify) {
-        classifier_.classify<T>(before + offset, first_lane / kQuadLanes, part, *index_);
+      uint64_t same = 0;
+      WEIGHTPULSE_UNROLL
+      for (size_t lane = 0; lane < 64; lane += kVectorBytes) {
+        const size_t offset = (part * 64 + lane) * sizeof(T);
+        const Loaded<T> old(before + offset);
+        const Loaded<T> fresh = Compare ? Loaded<T>(after + offset) : old;
+        hash(fresh, after, offset, folder);
+        if constexpr (Compare) same |= same_lanes(old, fresh) << lane;
+        if constexpr (Classify)
+          classifier_.classify(old, part * kQuads + first_lane / kQuadLanes, lane, *index_);
+      }
+      if constexpr (Compare) {
+        changed_->bits[words_] = ~same;
+        changed_->first_lane[words_] = static_cast<uint32_t>(first_lane + part * 64);
+        words_ += ~same != 0 ? 1 : 0;
       }
     }
   }
@@ -85,7 +108,7 @@ class Scanner {
 /// Lists the changed lanes of `words` words in rising order, and returns their number.
 template <typename T>
 HWY_INLINE size_t list_changes(ChangedWords& changed, size_t words, const uint8_t* after,
-                               Found found) {
+                               Found found, ReadAhead<true>& ahead) {
   changed.bits[words] = 0;
   uint64_t bits = changed.bits[0];
   size_t count = 0;
@@ -97,6 +120,7 @@ HWY_INLINE size_t list_changes(ChangedWords& changed, size_t words, const uint8_
     const uint64_t done = bits == 0 ? 1 : 0;
     bits |= changed.bits[word + 1] & -done;
     word += done;
+    if (count % 2 == 0) ahead.next_line();
   }
   return count;
 }
@@ -104,14 +128,16 @@ HWY_INLINE size_t list_changes(ChangedWords& changed, size_t words, const uint8_
 template <typename T>
 Scanned compare(Block old, const uint8_t* fresh, Found found) noexcept {
   ChangedWords changed;
-  const Scanned words = Scanner<T, true, false>(&changed, {8, 0}, nullptr).run(old, fresh);
-  return {list_changes<T>(changed, words.count, fresh, found), words.remainder};
+  ReadAhead<true> ahead(old, sizeof(T), fresh);
+  const Scanned words = Scanner<T, true, false>(&changed, {8, 0}, nullptr).run(old, fresh, ahead);
+  return {list_changes<T>(changed, words.count, fresh, found, ahead), words.remainder};
 }
 
-/// Appends up to kBatch changes to their classes.
+/// Appends up to kBatch changes to their classes. `ahead` goes by value, to stay in registers.
 template <typename T>
-HWY_NOINLINE void ordinal_batch(const uint8_t* old_lanes, Found found, size_t size, ClassRule rule,
-                                ClassCursors& classes, const ClassIndex& index) {
+HWY_NOINLINE ReadAhead<true> ordinal_batch(const uint8_t* old_lanes, Found found, size_t size,
+                                           ClassRule rule, ClassCursors& classes,
+                                           const ClassIndex& index, ReadAhead<true> ahead) {
   T old[kBatch];
   for (size_t i = 0; i < size; ++i) old[i] = load<T>(old_lanes + found.at[i] * sizeof(T));
   // This loop vectorizes, so it precomputes all that it can for the scalar loop below.
@@ -131,20 +157,22 @@ HWY_NOINLINE void ordinal_batch(const uint8_t* old_lanes, Found found, size_t si
     ClassCursor& cursor = classes[class_at[i]];
     *cursor.ordinal++ = cursor.members + index.before_word[counts_at[i]] + hwy::PopCount(earlier);
     *cursor.step++ = steps[i];
+    ahead.next_line();
   }
+  return ahead;
 }
 
 template <typename T>
 Scanned compare_by_class(Block old, const uint8_t* fresh, Found found, ClassRule rule,
                          ClassCursors& classes, ClassIndex& index) noexcept {
   ChangedWords changed;
-  const Scanned words = Scanner<T, true, true>(&changed, rule, &index).run(old, fresh);
-  const size_t bytes = old.lanes * sizeof(T);
-  count_members(index, divide_up(old.lanes, kQuadLanes), {old.data + bytes, fresh + bytes});
-  const size_t count = list_changes<T>(changed, words.count, fresh, found);
+  ReadAhead<true> ahead(old, sizeof(T), fresh);
+  const Scanned words = Scanner<T, true, true>(&changed, rule, &index).run(old, fresh, ahead);
+  count_members(index, divide_up(old.lanes, kQuadLanes), ahead);
+  const size_t count = list_changes<T>(changed, words.count, fresh, found, ahead);
   for (size_t first = 0; first < count; first += kBatch) {
-    ordinal_batch<T>(old.data, {found.at + first, found.values + first * sizeof(T)},
-                     std::min(kBatch, count - first), rule, classes, index);
+    ahead = ordinal_batch<T>(old.data, {found.at + first, found.values + first * sizeof(T)},
+                             std::min(kBatch, count - first), rule, classes, index, ahead);
   }
   for (size_t c = 0; c < kClasses; ++c) classes[c].members += index.members[c];
   return {count, words.remainder};
@@ -182,11 +210,10 @@ HWY_NOINLINE bool place_batch(const Unplaced& batch, size_t size, Block old,
 template <typename T>
 Scanned locate(Block old, Found found, ClassRule rule, ClassCursors& classes,
                ClassIndex& index) noexcept {
+  ReadAhead<false> ahead(old, sizeof(T));
   const uint64_t remainder =
-      Scanner<T, false, true>(nullptr, rule, &index).run(old, old.data).remainder;
-  const uint8_t* following = old.data + old.lanes * sizeof(T);
-  const size_t groups =
-      count_members(index, divide_up(old.lanes, kQuadLanes), {following, following});
+      Scanner<T, false, true>(nullptr, rule, &index).run(old, old.data, ahead).remainder;
+  const size_t groups = count_members(index, divide_up(old.lanes, kQuadLanes), ahead);
   Unplaced batch;
   size_t size = 0;
   size_t count = 0;
@@ -209,6 +236,7 @@ Scanned locate(Block old, Found found, ClassRule rule, ClassCursors& classes,
         batch.class_at[size] = static_cast<uint8_t>(c);
         batch.ordinal_in_word[size] = static_cast<uint8_t>(*ordinal - start - before_word[word]);
         batch.step[size] = *step;
+        ahead.next_line();
         if (HWY_UNLIKELY(++size == kBatch) && !place()) return {kOutOfRange, 0};
       }
     }

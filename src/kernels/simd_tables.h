@@ -11,10 +11,8 @@
 namespace weightpulse::kernels {
 
 inline constexpr size_t kLine = 64;
-/// How far ahead of itself a plain pass over memory prefetches, in bytes.
+/// How far ahead of itself a pass over memory prefetches into the L1 cache, in bytes.
 inline constexpr size_t kReadAhead = 4096;
-/// The prefetch distance for a pass that computes enough not to need its data in the L1 cache.
-inline constexpr size_t kScanAhead = 8192;
 /// Changes go through several short loops in batches, so that many are in flight at once.
 inline constexpr size_t kBatch = 256;
 
@@ -81,17 +79,31 @@ template <int Level = 3>
                      Level);
 }
 
-/// Prefetches two ranges of memory a line at a time, during a loop that only computes.
-struct ReadAhead {
-  const uint8_t* first;
-  const uint8_t* second;
-  size_t offset = 0;
+/// Prefetches the next block while a kernel works on this one. Every loop of the kernel asks for a
+/// few lines, so that memory stays busy also in the loops that only compute. Of F32 values
+/// that will be cast it prefetches the first half, and the cast fetches the rest.
+template <bool WithFresh>
+class ReadAhead {
+ public:
+  ReadAhead(Block old, size_t width, const uint8_t* fresh = nullptr) noexcept
+      : old_(old.data),
+        fresh_(old.uncast != nullptr ? old.uncast + old.lanes * width : fresh),
+        offset_(old.lanes * width),
+        end_(2 * offset_) {}
 
-  void next_line() noexcept {
-    prefetch<2>(first, offset);
-    prefetch<2>(second, offset);
-    offset += kLine;
+  /// Prefetches one more line of the next block, and of what that will be compared with.
+  [[gnu::always_inline]] void next_line() noexcept {
+    if (offset_ >= end_) return;
+    prefetch<2>(old_, offset_);
+    if constexpr (WithFresh) prefetch<2>(fresh_, offset_);
+    offset_ += kLine;
   }
+
+ private:
+  const uint8_t* old_;
+  const uint8_t* fresh_;
+  size_t offset_;
+  size_t end_;
 };
 
 }  // namespace weightpulse::kernels

@@ -13,7 +13,7 @@ constexpr size_t kHeaderBytes = 8;
 // The size of the index, then the CRC of the index and that size.
 constexpr size_t kFooterBytes = 16;
 constexpr uint64_t kMaxIndexBytes = 512 << 20;
-constexpr uint64_t kMaxWaitingBytes = 16 << 20;
+constexpr uint64_t kMaxEarlyBytes = 16 << 20;
 
 uint32_t check_of(ByteView bytes) { return static_cast<uint32_t>(crc::of(bytes)); }
 
@@ -134,29 +134,45 @@ void write_tail(const Index& index, const Sink& sink) {
   sink(tail);
 }
 
-void SegmentWriter::emit(const Segment& segment, ByteView bytes) {
-  if (!bytes.empty()) {
-    sink_(bytes);
-    segments_.push_back(segment);
-  }
+Sink::Copy SegmentWriter::place(const Segment& segment, ByteView bytes) {
   ++next_;
+  if (bytes.empty()) return [] {};
+  segments_.push_back(segment);
+  return sink_.place(bytes);
 }
 
 void SegmentWriter::add(size_t number, const Cell& cell, Coding coding, ByteView bytes) {
   const Segment segment = {cell, coding, 0, static_cast<uint32_t>(bytes.size()), check_of(bytes)};
   std::unique_lock lock(mutex_);
-  wait_until(advanced_, lock, [&] { return number == next_ || waiting_bytes_ < kMaxWaitingBytes; });
-  if (number != next_) {
-    waiting_.emplace(number, Waiting{segment, Buffer<uint8_t>(bytes)});
-    waiting_bytes_ += bytes.size();
-    return;
+  const auto unlocked = [&](const auto& work) {
+    lock.unlock();
+    work();
+    lock.lock();
+  };
+  wait_until(advanced_, lock, [&] { return number == next_ || early_bytes_ < kMaxEarlyBytes; });
+  Sink::Copy own = [] {};
+  if (number == next_) {
+    own = place(segment, bytes);
+  } else {
+    Buffer<uint8_t> kept = spare_.take();
+    early_bytes_ += bytes.size();
+    unlocked([&] { std::ranges::copy(bytes, kept.reset(bytes.size()).begin()); });
+    waiting_.emplace(number, Early{segment, std::move(kept)});
   }
-  emit(segment, bytes);
   while (auto ready = waiting_.extract(next_)) {
-    emit(ready.mapped().segment, ready.mapped().bytes);
-    waiting_bytes_ -= ready.mapped().bytes.size();
+    Early& early = placed_.emplace_back(std::move(ready.mapped()));
+    early.copy = place(early.segment, early.bytes);
   }
   advanced_.notify_all();
+  unlocked(own);
+  while (!placed_.empty()) {
+    Early early = std::move(placed_.front());
+    placed_.pop_front();
+    unlocked(early.copy);
+    early_bytes_ -= early.bytes.size();
+    spare_.give_back(std::move(early.bytes));
+    advanced_.notify_all();
+  }
 }
 
 }  // namespace weightpulse

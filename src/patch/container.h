@@ -1,9 +1,11 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <map>
 #include <mutex>
 
+#include "base/sink.h"
 #include "base/spool.h"
 #include "patch/index.h"
 
@@ -49,7 +51,8 @@ Patch share_schema(const Patch& patch, const Patch& other);
 void write_header(const Sink& sink);
 void write_tail(const Index& index, const Sink& sink);
 
-/// Writes segments in order, from threads that finish them in any order.
+/// Writes segments in order, from threads that finish them in any order. No byte is copied while
+/// other threads are kept waiting.
 class SegmentWriter {
  public:
   explicit SegmentWriter(Sink sink) : sink_(std::move(sink)) {}
@@ -61,17 +64,21 @@ class SegmentWriter {
   std::vector<Segment> finish() { return std::move(segments_); }
 
  private:
-  struct Waiting {
+  /// A segment that came before its turn, with a copy of its bytes.
+  struct Early {
     Segment segment;
     Buffer<uint8_t> bytes;
+    Sink::Copy copy = {};  ///< Set once the segment has its place.
   };
-  void emit(const Segment& segment, ByteView bytes);
+  Sink::Copy place(const Segment& segment, ByteView bytes);
 
   Sink sink_;
   std::mutex mutex_;
   std::condition_variable advanced_;
-  std::map<size_t, Waiting> waiting_;
-  uint64_t waiting_bytes_ = 0;
+  std::map<size_t, Early> waiting_;
+  std::deque<Early> placed_;  ///< Any thread may run their copies.
+  SpareBuffers spare_;
+  uint64_t early_bytes_ = 0;
   size_t next_ = 0;
   std::vector<Segment> segments_;
 };

@@ -169,7 +169,8 @@ class Examination {
     const Snapshot held(old, old.ties(), {}, gpus_of(old));
     Edits edits;
     timed([&] {
-      write_patch(&held.source(), after_->source(), Codec::kRelative, {}, [](ByteView) {}, &edits);
+      write_patch(&held.source(), after_->source(), Codec::kRelative, {},
+                  Sink::serial([](ByteView) {}), &edits);
       held.swap_with(edits, {});
     });
     if (!holds(held, host_.after)) return false;

@@ -12,7 +12,7 @@ namespace {
 Patch encode_in_memory(const Source* before, const Weights& after, const DiffOptions& options) {
   auto rope = std::make_shared<Rope>();
   write_patch(before, CastSource(MemorySource(after), options.cast), options.codec,
-              options.execution, [&](ByteView bytes) { rope->append(bytes); });
+              options.execution, rope->sink());
   return open_patch(std::move(rope), "the patch");
 }
 

@@ -88,7 +88,7 @@ void run_segment(ByteView input) {
 void run_index(ByteView input) {
   WireReader in(input);
   Buffer<uint8_t> file;
-  write_header([&](ByteView bytes) { file.append(bytes); });
+  write_header(Sink::serial([&](ByteView bytes) { file.append(bytes); }));
   file.append(in.sized());
   Buffer<uint8_t> index(in.sized());
   write_packed(in.sized(), index);

@@ -198,6 +198,54 @@ TEST_P(EveryTarget, CountsBytesAsTheReferenceDoes) {
   }
 }
 
+TEST_P(EveryTarget, FindsEveryValueThatOccurs) {
+  for (const size_t length : kLengths) {
+    Bytes bytes = noise(length, random);
+    for (uint8_t& byte : bytes) byte |= static_cast<uint8_t>(random() & random() & random()) | 8;
+    ByteSet set;
+    set.add(3);
+    target().find_values(bytes, set);
+    for (unsigned value = 0; value < 256; ++value)
+      EXPECT_EQ(set.has(value), value == 3 || std::ranges::count(bytes, value) != 0) << value;
+  }
+}
+
+TEST_P(EveryTarget, PairsExponentsAsTheReferenceDoes) {
+  for (const size_t length : kLengths) {
+    for (const unsigned spread : {1, 15, 17, 256}) {
+      Bytes plane = noise(2 * length, random);
+      for (uint8_t& exponent : plane) exponent = static_cast<uint8_t>(100 + exponent % spread);
+      const auto pair_with = [&](const Kernels& kernels) {
+        Bytes pairs(length);
+        Bytes outliers(plane.size());
+        const Paired paired = kernels.pair_exponents(plane, pairs.data(), outliers.data());
+        outliers.resize(paired.outliers);
+        return std::tuple(paired.top, pairs, outliers);
+      };
+      EXPECT_EQ(pair_with(target()), pair_with(reference()));
+    }
+  }
+}
+
+TEST_P(EveryTarget, PacksCodesAsTheReferenceDoes) {
+  for (const size_t length : kLengths) {
+    for (const auto& [shortest, longest] : {std::pair(2U, 2U), {2U, 11U}, {11U, 11U}}) {
+      Codes codes = {};
+      for (uint16_t& code : codes) {
+        const unsigned bits = shortest + random() % (longest - shortest + 1);
+        code = bits << kLengthShift | random() % (1U << bits);
+      }
+      const Bytes symbols = noise(length, random);
+      const auto pack_with = [&](const Kernels& kernels) {
+        Bytes bytes(2 * length + 64);
+        const BitCursor end = kernels.pack_codes(symbols, codes, {bytes.data(), 5, 3});
+        return std::tuple(Bytes(bytes.data(), end.next), end.pending, end.used);
+      };
+      EXPECT_EQ(pack_with(target()), pack_with(reference()));
+    }
+  }
+}
+
 TEST(Crc, IsCrc64NvmeAndJoinsAcrossRanges) {
   EXPECT_EQ(crc::of(as_bytes("123456789")), 0xAE8B14860A799888);
   EXPECT_EQ(crc::join(crc::extend(0, as_bytes("1234")), crc::extend(0, as_bytes("56789")), 5),

@@ -1,6 +1,9 @@
 #include <weightpulse/internal/updater.h>
 
+#include <deque>
+
 #include "base/clock.h"
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "control/messages.h"
 #include "support/cluster.h"

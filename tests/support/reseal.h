@@ -16,7 +16,8 @@ inline Bytes reseal(const Patch& good,
   }
   alter(index, segments);
   Bytes bytes;
-  const Sink sink = [&](ByteView more) { bytes.insert(bytes.end(), more.begin(), more.end()); };
+  const Sink sink =
+      Sink::serial([&](ByteView more) { bytes.insert(bytes.end(), more.begin(), more.end()); });
   write_header(sink);
   SegmentWriter writer(sink);
   for (size_t i = 0; i < index.segments.size(); ++i)

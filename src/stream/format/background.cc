@@ -4,25 +4,29 @@
 
 namespace weightpulse {
 
-std::shared_ptr<Task> Background::replace_left(std::shared_ptr<Task> task) {
+std::shared_ptr<Task> Background::replace(std::shared_ptr<Task>& slot, std::shared_ptr<Task> task) {
   const std::scoped_lock lock(mutex_);
-  return std::exchange(left_, std::move(task));
+  return std::exchange(slot, std::move(task));
 }
 
 void Background::run_task(std::function<void()> step, const std::function<void()>& meanwhile) {
-  const auto task = std::make_shared<Task>(std::move(step));
+  // The steps of a fetch, and the fetches of a loop, follow each other closely.
+  constexpr Seconds kLinger{0.05};
+  std::shared_ptr<Task> task = replace(last_, nullptr);
+  if (!task || !task->restart(step)) task = std::make_shared<Task>(std::move(step), kLinger);
   try {
     if (meanwhile) meanwhile();
     task->wait(Seconds::max());
   } catch (const GaveUp&) {
-    replace_left(task);
+    replace(left_, task);
     throw;
   } catch (...) {
     task->cancel();
-    replace_left(task);
+    replace(left_, task);
     throw;
   }
   if (const std::exception_ptr failure = task->failure()) std::rethrow_exception(failure);
+  replace(last_, task);
 }
 
 void Background::finish() {
@@ -31,7 +35,7 @@ void Background::finish() {
   lock.unlock();
   if (!task) return;
   task->wait(Seconds::max());
-  replace_left(nullptr);
+  replace(left_, nullptr);
 }
 
 void Background::stop() {

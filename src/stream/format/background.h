@@ -35,11 +35,12 @@ class Background {
 
  private:
   void run_task(std::function<void()> step, const std::function<void()>& meanwhile);
-  std::shared_ptr<Task> replace_left(std::shared_ptr<Task> task);
+  std::shared_ptr<Task> replace(std::shared_ptr<Task>& slot, std::shared_ptr<Task> task);
 
   bool is_on_ = false;
   BriefMutex mutex_;
   std::shared_ptr<Task> left_;
+  std::shared_ptr<Task> last_;  ///< The task of the last step, whose thread may take the next.
 };
 
 }  // namespace weightpulse

@@ -10,6 +10,8 @@ namespace {
 using key_names::kChunkBytes;
 
 constexpr size_t kHashBytes = sizeof(Sha256);
+constexpr size_t kChunksInMemory = Spool::kMemoryLimit / kChunkBytes;
+constexpr unsigned kMaxStripes = 8;
 
 }  // namespace
 
@@ -19,43 +21,83 @@ uint64_t plain_size(const ObjectRef& object) {
 }
 
 Upload::Upload(const StreamContext& context, Bytes salt)
-    : threads_(threads_for(context.execution(), UINT64_MAX)), chunks_(threads_) {
+    : stripes_(std::min(threads_for(context.execution(), UINT64_MAX), kMaxStripes)) {
   if (!context.keyring().encrypts()) return;
   salt_ = salt.empty() ? random_bytes(Keyring::kSaltBytes) : std::move(salt);
   key_ = context.keyring().derive("object", salt_);
 }
 
-void Upload::append(ByteView bytes) {
-  const size_t capacity = kChunkBytes - tag_bytes(salt_);
-  while (!bytes.empty()) {
-    Bytes& chunk = chunks_[full_];
-    const ByteView part = bytes.first(std::min(bytes.size(), capacity - chunk.size()));
-    if (chunk.size() + part.size() > capacity / 16) chunk.reserve(capacity);
-    chunk.insert(chunk.end(), part.begin(), part.end());
-    bytes = bytes.subspan(part.size());
-    if (chunk.size() == capacity && ++full_ == threads_) close_chunks();
-  }
+size_t Upload::capacity() const { return kChunkBytes - tag_bytes(salt_); }
+
+uint64_t Upload::offset_in_file(const Chunk& chunk) const {
+  return (chunk.number - kChunksInMemory) / stripes_ * kChunkBytes;
 }
 
-void Upload::close_chunks() {
-  const size_t count = std::ranges::count_if(chunks_, std::not_fn(&Bytes::empty));
-  const size_t first = hashes_.size() / kHashBytes;
-  hashes_.resize((first + count) * kHashBytes);
-  for (size_t i = 0; i < count; ++i) stored_.grow(chunks_[i].size() + tag_bytes(salt_));
-  parallel_for(count, threads_, [&](size_t i, unsigned /*worker*/) {
-    Bytes encrypted;
-    if (!salt_.empty()) encrypt(key_, first + i, chunks_[i], encrypted);
-    const Bytes& stored = salt_.empty() ? chunks_[i] : encrypted;
-    std::ranges::copy(sha256(stored), &hashes_[(first + i) * kHashBytes]);
-    stored_.write((first + i) * kChunkBytes, stored);
-    chunks_[i].clear();
+Upload::Chunk& Upload::open_chunk() {
+  if (room_ != 0) return *chunks_.back();
+  const size_t number = chunks_.size();
+  const File* file = nullptr;
+  if (number >= kChunksInMemory) {
+    if (files_.size() < stripes_) files_.push_back(File::temporary());
+    file = &files_[(number - kChunksInMemory) % stripes_];
+  }
+  Chunk& chunk = *chunks_.emplace_back(new Chunk{number, file});
+  chunk.bytes.reset(kChunkBytes);
+  room_ = capacity();
+  size_ += tag_bytes(salt_);
+  return chunk;
+}
+
+Sink Upload::sink() {
+  return Sink([this](ByteView bytes) {
+    std::vector<Sink::Copy> copies;
+    while (!bytes.empty()) {
+      Chunk& chunk = open_chunk();
+      const ByteView some = bytes.first(std::min(bytes.size(), room_));
+      copies.emplace_back([this, &chunk, some, at = capacity() - room_] {
+        std::ranges::copy(some, &chunk.bytes[at]);
+        if ((chunk.filled += some.size()) == capacity()) close(chunk);
+      });
+      bytes = bytes.subspan(some.size());
+      room_ -= some.size();
+      size_ += some.size();
+    }
+    return Sink::all_of(std::move(copies));
   });
-  full_ = 0;
+}
+
+void Upload::close(Chunk& chunk) const {
+  const MutableByteView stored(chunk.bytes.data(), chunk.filled + tag_bytes(salt_));
+  if (!salt_.empty()) {
+    Bytes encrypted;
+    encrypt(key_, chunk.number, stored.first(chunk.filled), encrypted);
+    std::ranges::copy(encrypted, stored.begin());
+  }
+  chunk.hash = sha256(stored);
+  if (chunk.file == nullptr) return;
+  chunk.file->write(offset_in_file(chunk), stored);
+  chunk.bytes = {};
 }
 
 void Upload::finish() {
-  close_chunks();
-  chunks_.clear();
+  if (std::exchange(room_, 0) != 0) close(*chunks_.back());
+  for (const auto& chunk : chunks_) std::ranges::copy(chunk->hash, std::back_inserter(hashes_));
+}
+
+void Upload::read(uint64_t offset, MutableByteView out) const {
+  check_range(offset, out.size(), size_);
+  while (!out.empty()) {
+    const Chunk& chunk = *chunks_[offset / kChunkBytes];
+    const size_t at = offset % kChunkBytes;
+    const MutableByteView some = out.first(std::min(out.size(), kChunkBytes - at));
+    if (chunk.file != nullptr) {
+      chunk.file->read(offset_in_file(chunk) + at, some);
+    } else {
+      std::copy_n(&chunk.bytes[at], some.size(), some.begin());
+    }
+    out = out.subspan(some.size());
+    offset += some.size();
+  }
 }
 
 ObjectRef Upload::ref(uint64_t number) const {
@@ -66,7 +108,7 @@ ObjectRef Upload::ref(uint64_t number) const {
 ObjectRef Upload::send(Store& store, uint64_t number) const {
   ObjectRef object = ref(number);
   // The long upload goes first, so that a prune finds nothing of a tag's anchor meanwhile.
-  store.put(object.key, stored_);
+  store.put(object.key, *this);
   if (hashes_.size() != kHashBytes)
     store.put(concat(object.key, key_names::kChunkList), BlobView(hashes_));
   return object;

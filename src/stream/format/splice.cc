@@ -66,10 +66,10 @@ void write_splice(const Index& index, std::span<const Run> runs, const Sink& sin
     out.varint(object);
     out.varint(size);
   };
-  const Sink keep = [&](ByteView bytes) {
+  const Sink keep = Sink::serial([&](ByteView bytes) {
     own.append(bytes);
     list_run(0, bytes.size());
-  };
+  });
   write_header(keep);
   for (const Run& run : runs) list_run(run.part + 1, run.size);
   write_tail(index, keep);

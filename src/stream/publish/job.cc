@@ -177,12 +177,12 @@ void Job::draft_alone(const Encode& encode) {
     // The segments wait here until there are enough for a part.
     Buffer<uint8_t> few;
     uint64_t room = Parts::kFirstBytes;
-    const Sink to_parts = [&](ByteView bytes) {
+    const Sink to_parts([&, parts_sink = parts_.sink()](ByteView bytes) -> Sink::Copy {
+      if (room == 0) return parts_sink.place(bytes);
+      few.append(bytes);
       room -= std::min<uint64_t>(room, bytes.size());
-      if (room != 0) return few.append(bytes);
-      parts_.append(std::exchange(few, {}));
-      parts_.append(bytes);
-    };
+      return parts_sink.place(room == 0 ? ByteView(few) : ByteView());
+    });
     Encoded encoded = encode(label_.starts_early ? to_parts : sink, edits_);
     const std::vector<ObjectRef>& own = parts_.finish();
     own_parts_ = own.size();
@@ -204,7 +204,7 @@ void Job::draft_alone(const Encode& encode) {
 
 /// Returns this rank's manifest.
 Bytes Job::encode_parts(const Encode& encode) {
-  const Encoded encoded = encode([&](ByteView bytes) { parts_.append(bytes); }, edits_);
+  const Encoded encoded = encode(parts_.sink(), edits_);
   const std::vector<ObjectRef>& own = parts_.finish();
   own_parts_ = own.size();
   return write_manifest(encoded, own);

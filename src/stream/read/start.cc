@@ -5,7 +5,7 @@
 #include <charconv>
 
 #include "base/text.h"
-#include "checkpoint/files.h"
+#include "checkpoint/save.h"
 #include "patch/encode.h"
 #include "stream/format/key_names.h"
 
@@ -83,9 +83,8 @@ std::vector<Patch> Start::patches(const Schema& schema, const Digest& digest) co
     routes.add_tag(record_);
     return routes.fetch(std::nullopt, record_.version);
   }
-  const auto anchor = std::make_shared<Spool>();
-  write_patch(nullptr, *files, Codec::kRelative, context_.execution(),
-              [&](ByteView bytes) { anchor->append(bytes); });
+  const auto anchor = std::make_shared<File>(File::temporary());
+  write_patch(nullptr, *files, Codec::kRelative, context_.execution(), sink_into(*anchor));
   return {open_patch(anchor, quote(name_))};
 }
 

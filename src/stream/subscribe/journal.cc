@@ -3,6 +3,7 @@
 #include "base/mapped_file.h"
 #include "base/text.h"
 #include "checkpoint/gguf.h"
+#include "checkpoint/save.h"
 #include "patch/replay.h"
 
 namespace weightpulse {
@@ -80,12 +81,9 @@ PendingFile write_changes(const Source& base, const std::vector<Patch>& patches,
                           const fs::path& path, const Execution& execution, Edits* edits) {
   const PatchedSource patched(&base, patches);
   PendingFile file(path);
-  uint64_t size = 0;
-  const Sink sink = [&](ByteView bytes) {
-    file.write(std::exchange(size, size + bytes.size()), bytes);
-  };
   try {
-    const Index index = write_patch(&base, patched, Codec::kAbsolute, execution, sink, edits);
+    const Index index =
+        write_patch(&base, patched, Codec::kAbsolute, execution, sink_into(file), edits);
     const std::optional<Digest> needed = patches.front().base();
     if ((needed && index.base != needed) || index.target != patches.back().target())
       throw CorruptData(concat(path.parent_path(), " changed while it was read"));
