@@ -110,7 +110,8 @@ def start_server(folder):
     model = save_model("plain_llama", folder / "model", vocab_size=256)
     of_torchrun = [name for name in os.environ if name.startswith(("TORCHELASTIC", "MASTER_"))]
     of_torchrun += ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"]
-    return Sglang(model, settings={"url": folder / "stream"}, **dict.fromkeys(of_torchrun))
+    settings = {"url": folder / "stream"}
+    return Sglang(model, "--sleep-on-idle", settings=settings, **dict.fromkeys(of_torchrun))
 
 
 def check_refusals(folder, job):

@@ -51,7 +51,7 @@ class OnTheHost(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         if function is torch.Tensor.type and len(arguments) == 1 and not keywords:
             return function(*arguments).replace("torch.", "torch.cuda.")
-        keywords = dict(keywords or {})
+        keywords = {name: each for name, each in (keywords or {}).items() if name != "pin_memory"}
         if "cuda" in str(keywords.get("device")):
             keywords["device"] = "cpu"
         return function(*arguments, **keywords)
@@ -65,7 +65,7 @@ def scatter_copies(output, pieces, *arguments, scatter=dist.scatter, **options):
 @contextlib.contextmanager
 def without_a_gpu():
     with (
-        mock.patch("torch.Tensor.cuda", lambda tensor: tensor),
+        mock.patch("torch.Tensor.cuda", lambda tensor, *_, **__: tensor),
         mock.patch("torch.cuda.Stream"),
         mock.patch("torch.cuda.current_stream"),
         mock.patch("torch.cuda.current_device", return_value="cpu"),
