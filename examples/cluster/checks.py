@@ -63,7 +63,10 @@ def standstill(journal: Journal, name: str) -> str:
     busy = sum(each["seconds"] for each in journal.read("request") if each["server"] == address)
     return (
         f"{name} stood still for {still / busy:.2%} of its {busy:,.0f} s of generation "
-        f"({'under' if still < TARGET_SHARE * busy else 'NOT under'} {TARGET_SHARE:.0%}): "
-        f"{still:.2f} s in {count} updates ({unseen} unseen), of which {first:.2f} s in the first "
-        f"after each start, with its trace. The median is {1000 * statistics.median(pauses):.0f} ms"
+        f"({'under' if still < TARGET_SHARE * busy else 'NOT under'} {TARGET_SHARE:.0%}), "
+        f"in {count} updates, {unseen} of them unseen.\n"
+        f"    The first update after each start, with its trace: {first / busy:.2%}. "
+        f"It comes before the server takes requests.\n"
+        f"    All later updates: {(still - first) / busy:.2%}. "
+        f"The median pause is {1000 * statistics.median(pauses):.0f} ms."
     )

@@ -1,5 +1,6 @@
 """Draws reward, bytes, stall and pause by step, with the kills marked."""
 
+import math
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -50,6 +51,8 @@ def draw(journal: Journal, versions: dict[int, Version], path: Path) -> None:
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter(EngFormatter(unit))
             axes.yaxis.set_minor_formatter(NullFormatter())
+            low, high = axes.get_ylim()
+            axes.set_ylim(10 ** math.floor(math.log10(low)), high)
         if axes is not stall:
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
     pause.set_xlabel("Step. A part is down in the shaded steps.")

@@ -65,7 +65,7 @@ class Rollouts:
     def _roll_out(self, server: str) -> Rollout:
         problem, started = make_problem(random.Random()), time.monotonic()
         prompt = encode_prompt(self._tokenizer, problem.question)
-        request = {
+        request: dict[str, Any] = {
             "prompt": prompt,
             "n": GROUP_SIZE,
             "max_tokens": MAX_NEW_TOKENS,

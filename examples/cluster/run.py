@@ -57,8 +57,8 @@ def logprobs(server: parts.Part) -> list[Any]:
     """One request at a time and no cached prefix, since either would change the rounding."""
     answers = []
     for prompt in PROMPTS:
-        request = {"prompt": prompt, "temperature": 0, "logprobs": 5, "ignore_eos": True}
-        request |= {"max_tokens": 16, "cache_salt": uuid.uuid4().hex}
+        request: dict[str, Any] = {"prompt": prompt, "cache_salt": uuid.uuid4().hex}
+        request |= {"max_tokens": 16, "ignore_eos": True, "temperature": 0, "logprobs": 5}
         response = requests.post(f"{server.address}/v1/completions", json=request, timeout=300)
         response.raise_for_status()
         answers.append(response.json()["choices"][0]["logprobs"])
