@@ -173,6 +173,20 @@ class Vllm(Server):
         return self.call("collective_rpc", body)["results"]
 
 
+class OlderVllm(Vllm):
+    """vLLM 0.24, in verl's environment. Its replies name no versions."""
+
+    NAME = "verl"
+
+    def version(self):
+        return str(self.status()["version"]["sequence"])
+
+    def generate(self, tokens=4, prompt=PROMPT):
+        (choice,) = self.call(*self.request(tokens, prompt))["choices"]
+        logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
+        return Reply(choice["token_ids"], logprobs, None)
+
+
 class Sglang(Server):
     NAME, key = "sglang", "a-key"
     COMMAND = "-m sglang.launch_server --model-path"

@@ -8,7 +8,7 @@ from typing import Any
 from vllm.config import set_current_vllm_config
 from vllm.device_allocator import get_mem_allocator_instance
 from vllm.distributed import kv_transfer
-from vllm.model_executor.model_loader.reload import direct, layerwise
+from vllm.model_executor.model_loader.reload import layerwise
 
 from weightpulse._engines.draft import DRAFT_PREFIX
 from weightpulse._engines.model import NamedTensors, PlacedModel
@@ -24,9 +24,9 @@ class VllmAgent(Agent, VllmModel):
         is_dummy = self._config.load_config.load_format == "dummy"
         model = self._config.model_config
         super().__init__(worker.get_model(), None if is_dummy else model.model, model.hf_config)
-        self.is_offloaded = direct.direct_reload_refusal(self._config) == "weight offloading"
+        self.is_offloaded = self._offloads()
         self.dtype, self.has_graphs = model.dtype, not model.enforce_eager
-        if (module := worker.get_draft_model()) is not None:
+        if (module := self._draft_module()) is not None:
             own, draft = self._config.speculative_config.draft_model_config, VllmModel(module)
             draft.dtype, draft.has_graphs = own.dtype, self.has_graphs
             draft.prefix = "" if own.model == model.model else DRAFT_PREFIX
@@ -69,6 +69,14 @@ class VllmAgent(Agent, VllmModel):
     def finish(self) -> None:
         super().finish()
         self._worker.model_runner.on_target_weights_replaced()
+
+    def _offloads(self) -> bool:
+        from vllm.model_executor.model_loader.reload import direct
+
+        return bool(direct.direct_reload_refusal(self._config) == "weight offloading")
+
+    def _draft_module(self) -> Any:
+        return self._worker.get_draft_model()
 
     def _may_unmap(self) -> bool:
         return bool(

@@ -28,9 +28,14 @@ class WorkerExtension:
 def _answer(worker: Any, method: str, order: str) -> dict[str, Any]:
     try:
         if "_weightpulse_agent" not in vars(worker):
-            from weightpulse.vllm._agent import VllmAgent
+            from weightpulse._hooks.vllm import IS_0_24
 
-            worker._weightpulse_agent = VllmAgent(worker)
+            if IS_0_24:
+                from weightpulse.vllm._v0_24 import OlderAgent as Agent
+            else:
+                from weightpulse.vllm._agent import VllmAgent as Agent  # type: ignore[assignment]
+
+            worker._weightpulse_agent = Agent(worker)
     except Exception as error:
         return error_reply(error)
     return worker._weightpulse_agent.answer(method, order)  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """The updater in vLLM's API process."""
 
+import asyncio
 import json
 import os
 from typing import Any
@@ -21,9 +22,12 @@ class VllmHost(UpdaterHost):
         self._engine = engine
 
     async def ask(self, method: str, request: str) -> list[Reply]:
-        cores = await self._engine.engine_core.call_utility_all_async(
-            "weightpulse", method, request
-        )
+        client, call = self._engine.engine_core, ("weightpulse", method, request)
+        if hasattr(client, "call_utility_all_async"):
+            cores = await client.call_utility_all_async(*call)
+        else:  # vLLM 0.24 would return the answer of only one engine.
+            calls = (client._call_utility_async(*call, engine=each) for each in client.core_engines)
+            cores = await asyncio.gather(*calls)
         return [reply for replies in cores for reply in replies]
 
     def stop_engines(self) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from vllm.model_executor import utils
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.model_loader import weight_utils
-from vllm.model_executor.model_loader.reload import layerwise, lifecycle
-from vllm.model_executor.utils import weights_already_processed
+from vllm.model_executor.model_loader.reload import layerwise
 
 from weightpulse._engines.model import NamedTensors, TracedModel, recorded_blueprint
 from weightpulse._hooks import vllm as _checked  # noqa: F401
@@ -26,6 +26,8 @@ class VllmModel(TracedModel):
         return blueprint
 
     def load_some(self, module: torch.nn.Module, tensors: NamedTensors) -> None:
+        from vllm.model_executor.model_loader.reload import lifecycle
+
         # Otherwise some models insist on a whole checkpoint.
         with replaced(lifecycle, "_weight_update_active", True):
             super().load_some(module, tensors)
@@ -41,5 +43,5 @@ class VllmModel(TracedModel):
         super().post_process(layer, method)
 
     def finish(self) -> None:
-        with weights_already_processed() if self.omitted else contextlib.nullcontext():
+        with utils.weights_already_processed() if self.omitted else contextlib.nullcontext():
             weight_utils.finalize_model_weights(self.module)

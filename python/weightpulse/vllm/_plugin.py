@@ -1,9 +1,10 @@
 """Installs the updater's parts in vLLM's workers and engine cores."""
 
 import functools
+import sys
 from typing import Any
 
-from vllm import envs
+from vllm import __version__, envs
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.model_loader import utils
@@ -32,6 +33,11 @@ def register() -> None:
     AsyncLLM.update_weights = _update_weights
     for kind in (EngineCoreProc, DPEngineCoreProc):
         wrap(kind, "run_busy_loop", _run_with_stepper)
+    server = sys.modules.get("vllm.entrypoints.openai.api_server")
+    if server and __version__.startswith("0.24."):
+        from weightpulse.vllm._v0_24 import with_updater
+
+        wrap(server, "lifespan", with_updater)
     # On the wrapper, these cannot clash with an extension that inherits them.
     for name in ("weightpulse_check", "weightpulse_fetch", "weightpulse_commit"):
         setattr(WorkerWrapperBase, name, functools.partialmethod(_ask_worker, name))
@@ -42,10 +48,15 @@ def _ask_worker(wrapper: Any, name: str, order: str) -> Any:
 
 
 def _run_with_stepper(stock: Any, core: Any) -> Any:
+    from weightpulse._hooks.vllm import IS_0_24
     from weightpulse.vllm._stepper import LockstepStepper, VllmStepper
 
-    kind = LockstepStepper if isinstance(core, DPEngineCoreProc) else VllmStepper
-    core.weightpulse_stepper = kind(core)
+    kinds = VllmStepper, LockstepStepper
+    if IS_0_24:
+        from weightpulse.vllm._v0_24 import OlderLockstepStepper, OlderStepper
+
+        kinds = OlderStepper, OlderLockstepStepper
+    core.weightpulse_stepper = kinds[isinstance(core, DPEngineCoreProc)](core)
     return stock(core)
 
 

@@ -30,7 +30,7 @@ class VllmStepper(Stepper):
         wrap(core, "preprocess_add_request", self._preprocess)
         wrap(core, "collective_rpc", self._collective_rpc)
         wrap(core.model_executor, "sleep", self._sleep)
-        wrap(core.scheduler, "_get_local_prefix_cache_hit", self._look_up_prefix)
+        wrap(*self._prefix_look_up(), self._look_up_prefix)
 
     def ask_ranks(self, method: str, request: str) -> Replies:
         executor = self._core.model_executor
@@ -55,12 +55,12 @@ class VllmStepper(Stepper):
     def clear_caches(self, keeps_kv: bool) -> bool:
         scheduler = self._scheduler
         is_cleared = not keeps_kv and self._clear_kv()
-        if self._core.vllm_config.model_config.supports_multimodal_inputs:
+        if self._takes_media():
             # A request that still reads encoded media cannot keep them, so it starts again.
             reads_media = scheduler.encoder_cache_manager.get_cached_input_ids
             for request in list(filter(reads_media, scheduler.running)):
                 scheduler.running.remove(request)
-                scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+                self._preempt(request)
             scheduler.reset_encoder_cache()
             self._core.model_executor.reset_encoder_cache()
         return is_cleared
@@ -76,6 +76,15 @@ class VllmStepper(Stepper):
 
     def set_label(self, label: str) -> None:
         self._core.set_weight_version(label)
+
+    def _prefix_look_up(self) -> tuple[Any, str]:
+        return self._scheduler, "_get_local_prefix_cache_hit"
+
+    def _takes_media(self) -> bool:
+        return bool(self._core.vllm_config.model_config.supports_multimodal_inputs)
+
+    def _preempt(self, request: Any) -> None:
+        self._scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
 
     def _clear_kv(self) -> bool:
         """A waiting request may hold KV, as while more comes from a peer. A new salt then does."""
@@ -143,14 +152,15 @@ class LockstepStepper(VllmStepper):
         return bool(ParallelConfig.has_unfinished_dp(self._core.dp_group, is_so))
 
     def _meet(self, stock: Any, has_requests: bool) -> Any:
-        core = self._core
         goes_on = stock(has_requests or bool(self._waiting))
-        is_meeting = core.step_counter == 1 or core.step_counter % core.dp_sync_interval == 0
-        if is_meeting and not self.any_engine(not self._waiting):
+        if self._is_meeting(self._core.step_counter) and not self.any_engine(not self._waiting):
             self._run_first()
             while self._waiting and self.is_held:
                 self._run_first()
         return goes_on
+
+    def _is_meeting(self, step: int) -> bool:
+        return bool(step == 1 or step % self._core.dp_sync_interval == 0)
 
     def _run_first(self) -> None:
         work, result = self._waiting.popleft()

@@ -74,6 +74,14 @@ def compute_slot_mapping_cpu(table, slots, idx_mapping, starts, positions, size,
 
 
 @op
+def compute_slot_mapping_kernel_impl(starts, positions, table, slots, size):
+    """vLLM 0.24 has this in its place."""
+    for row, start, end in spans(torch.arange(len(starts) - 1), starts):
+        at = positions[start:end]
+        slots[start:end] = table[row, at // size] * size + at % size
+
+
+@op
 def prepare_prefill_inputs_cpu(input_ids, _, idx_mapping, starts, tokens, prefill_len, computed):
     for state, start, end in spans(idx_mapping, starts):
         if (done := int(computed[state])) < prefill_len[state]:
