@@ -1,6 +1,7 @@
 """Installs a serving engine or a trainer in build/NAME, without the packages that need a GPU.
 
-Each environment borrows the packages of the Python that runs this, and SGLang's those of vLLM's.
+Each environment borrows the packages of the Python that runs this. Those of SGLang and verl
+also borrow those of vLLM's, so install that first.
 """
 
 import re
@@ -16,26 +17,19 @@ PACKAGES = {
     "sglang": ["sglang==1.0.1", "easydict", "gguf", "meteorjson<4"],
     "deepspeed": ["deepspeed==0.20.4"],
     "megatron": ["megatron-core==0.16.1", "megatron-bridge==0.3.1"],
-    "verl": ["verl==0.9.1"],
+    "verl": ["verl==0.9.1", "vllm==0.24.0"],
 }
 # What they import on a CPU, which is installed with all that it needs.
 COMPANIONS = {
     "deepspeed": ["einops", "hjson", "py-cpuinfo"],
     "megatron": ["einops", "hydra-core", "transformers==4.57.6"],
     "verl": [
-        *(
-            "cachetools",
-            "codetiming",
-            "fastapi",
-            "hydra-core",
-            "kernels<0.13",
-            "nvtx",
-            "pyzmq",
-            "uvicorn",
-        ),
-        *("ray[default]==2.61.0", "tensordict==0.10.0", "torchdata", "transformers==5.9.0"),
+        *("codetiming", "hydra-core", "nvtx", "ray[default]==2.61.0", "tensordict==0.10.0"),
+        *("torchdata", "transformers==5.9.0", "kernels<0.13"),
+        *("diskcache", "fastapi<0.137"),  # For verl's vLLM.
     ],
 }
+BESIDE_VLLM = {"sglang", "verl"}
 FOR_GPUS = (
     "torch|nvidia|flashinfer|PyNv|tilelang|quack|tokenspeed|humming|instanttensor|fastsafe"
     "|apache-tvm|nvtx"
@@ -47,7 +41,7 @@ def install(name: str) -> None:
     venv.create(folder, clear=True, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
     borrowed = [sysconfig.get_path("purelib")]
-    if name == "sglang":
+    if name in BESIDE_VLLM:
         borrowed.insert(0, str(folder.with_name("vllm") / packages.relative_to(folder)))
     (packages / "borrowed.pth").write_text(
         "".join(f"import site; site.addsitedir({each!r})\n" for each in borrowed)

@@ -22,6 +22,12 @@ class Probe:
     def probe_sum(self):
         return [sum_of_bits(self.get_model().parameters())]
 
+    def probe_save(self, folder):
+        """Save each parameter of this rank, with its address."""
+        named = self.get_model().named_parameters()
+        held = {name: (each.data_ptr(), each.data) for name, each in named}
+        torch.save(held, f"{folder}/{torch.distributed.get_rank()}.pt")
+
     def probe_stage_sparse(self, path):
         from vllm.model_executor.model_loader.checkpoint_weight_patch import CheckpointWeightPatch
 

@@ -98,6 +98,7 @@ def train(folder, kind, check, resume):
 def measure_memory(folder):
     import deepspeed
 
+    deepspeed.init_distributed("gloo")
     config = {**ZERO3, "train_micro_batch_size_per_gpu": 1}
     with deepspeed.zero.Init(config_dict_or_path=config):
         model = transformers.Qwen3ForCausalLM(FAMILIES["dense"](**LARGE))
@@ -113,9 +114,7 @@ def measure_memory(folder):
     print(report_memory("ZeRO-3", sum(2 * shard.numel() for shard in shards), publish))
 
 
-if __name__ == "__main__":
-    folder, kind = Path(sys.argv[1]), sys.argv[2]
-    torch.manual_seed(0)
+def train_and_resume(folder, kind):
     if kind == "fsdp":
         allow_fsdp_on_a_cpu()
     plain = transformers.AutoModelForCausalLM.from_config(config_of(kind), dtype=torch.bfloat16)
@@ -124,6 +123,13 @@ if __name__ == "__main__":
         train(folder, kind, check, resume)
     if dist.get_rank() == 0:
         check.workers.finish()
-    if kind == "zero3":
+
+
+if __name__ == "__main__":
+    folder, kind = Path(sys.argv[1]), sys.argv[2]
+    torch.manual_seed(0)
+    if kind == "memory":
         measure_memory(folder)
+    else:
+        train_and_resume(folder, kind)
     print("passed")

@@ -1,205 +1,145 @@
-"""verl's own manager, workers and FSDP export on real Ray. A dict stands for each server."""
+"""verl's own actor, replica and manager: PPO steps on two FSDP2 ranks feed a real vLLM."""
 
 import asyncio
-import statistics
+import json
+import os
+import re
 import sys
-import time
+import uuid
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import ray
 import torch
-import torch.distributed as dist
-import transformers
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from verl.checkpoint_engine import (
-    CheckpointEngineManager,
-    CheckpointEngineRegistry,
-    CheckpointEngineWorker,
-)
-from verl.single_controller.base import Worker
-from verl.single_controller.base.decorator import Dispatch, register
-from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
-from verl.utils.import_utils import import_external_libs, load_class_from_fqn
-from verl.workers.config import CheckpointEngineConfig, RolloutConfig
-from verl.workers.engine.fsdp import transformer_impl
-from verl.workers.engine_workers import ActorRolloutRefWorker
+from verl.checkpoint_engine import CheckpointEngineRegistry
+from verl.utils.import_utils import load_class_from_fqn
+from verl.workers.rollout.replica import get_rollout_replica_class
 
 import weightpulse as wp
-from engines.run import FAMILIES
-from trainers.checks import LARGE, report_memory
+from support.engines import Vllm
+from trainers import verl_exports
+from trainers.verl_job import (
+    BATCH,
+    configure,
+    manager_of,
+    save_with_tokenizer,
+    start_actor,
+    train,
+)
+
+PROMPT = [5, 81, 17, 200]
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+EXPERTS = {"w13_weight": "gate_up_proj", "w2_weight": "down_proj"}
 
 
-class Actor(Worker):
-    """As ActorRolloutRefWorker, whose start-up needs a GPU."""
-
-    update_weights = ActorRolloutRefWorker.update_weights
-    execute_checkpoint_engine = ActorRolloutRefWorker.execute_checkpoint_engine
-
-    def __init__(self):
-        super().__init__()
-        dist.init_process_group("gloo")
-        transformer_impl.get_device_id = lambda: "cpu"
-        transformer_impl.log_gpu_memory_usage = lambda *_, **__: None
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(FAMILIES["dense"](**LARGE))
-        engine = object.__new__(transformer_impl.FSDPEngine)
-        engine.module = fully_shard(model, mesh=init_device_mesh("cpu", (self.world_size,)))
-        engine.model_config = SimpleNamespace(lora={}, hf_config=model.config)
-        engine._uses_fsdp2_cpu_offload_policy = engine._is_offload_param = False
-        engine._qat_enabled = False
-        self.actor = SimpleNamespace(engine=engine)
-
-    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def start(self, config):
-        """A second call is a resumed job."""
-        import_external_libs(config.custom_backend_module)
-        self.checkpoint_engine = CheckpointEngineRegistry.new(
-            config.backend,
-            is_master=self.rank == 0,
-            bucket_size=1 << 20,
-            **config.engine_kwargs[config.backend],
-        )
-
-    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def step(self, dtype="bfloat16"):
-        """A synthetic one, which changes about 1% at BF16. Return the gathered model's digest."""
-        for parameter in self.actor.engine.module.parameters():
-            local = parameter.detach().to_local()
-            local += 2.4e-7 * torch.randn_like(local)
-        return wp.digest(dict(self.actor.engine.get_per_tensor_param()[0]), dtype=dtype)
-
-    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def encode_as_verl(self):
-        """Return the bytes and seconds of `delta_sharded`'s encoder, without its gather."""
-        engine, started = self.actor.engine, time.perf_counter()
-        if not hasattr(engine, "_delta_shard_snap"):
-            engine.prime_delta_snapshots()
-        entries = list(engine.get_per_tensor_param_delta_shard()[0])
-        seconds = time.perf_counter() - started
-        return sum(
-            4 * len(positions) + values.nbytes for *_, positions, values, _ in entries
-        ), seconds
-
-    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def measure_memory(self, config):
-        def publish():
-            self.start(config)
-            for step in range(3):
-                sending = self.checkpoint_engine.send_weights(self.actor.engine, step)
-                with pytest.raises(StopIteration):
-                    sending.send(None)
-
-        own = sum(2 * p.to_local().numel() for p in self.actor.engine.module.parameters())
-        return report_memory("verl", own, publish)
+def generate(replica, tokens):
+    sampling = {"max_tokens": tokens, "logprobs": True, "ignore_eos": True}
+    return replica.server_handle.generate.remote(PROMPT, sampling, uuid.uuid4().hex)
 
 
-class Server:
-    def __init__(self):
-        self.weights, self.failures = {}, 0
-
-    async def update_weights(self, weights, global_steps, wire_format):
-        assert wire_format == "named_tensors"
-        async for name, tensor in weights:
-            self.weights[name] = tensor.clone()
-            if self.failures:
-                self.failures, self.weights = self.failures - 1, {}
-                raise MemoryError("a fault that the test made")
+def probe(replica, method, *arguments):
+    ray.get(replica.server_handle.collective_rpc.remote(method, args=tuple(map(str, arguments))))
 
 
-class Rollout(CheckpointEngineWorker):
-    def __init__(self, config):
-        super().__init__(RolloutConfig(name="vllm", checkpoint_engine=config), None, Server())
-
-    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def digest(self):
-        return wp.digest(self.server_adapter.weights)
-
-    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def fail_once(self):
-        self.server_adapter.failures = 1
+def as_in_vllm(masters, name):
+    if (last := name.rpartition(".")[2]) in EXPERTS:
+        return masters[re.sub(r"experts\..*", f"experts.{EXPERTS[last]}", name)]
+    layer = name.split(".")[-2]
+    return torch.cat([masters[name.replace(layer, part)] for part in FUSED.get(layer, [layer])])
 
 
-class Replica:
-    """It notes which step its host copy had when generation was stopped."""
+class Job:
+    def __init__(self, actor, replica, folder):
+        self.actor, self.replica, self.folder = actor, replica, folder
+        self.step, self.addresses = -1, None
 
-    def __init__(self, config):
-        self.group = start(Rollout, 1, config)
-        self.workers, self.at_pause = self.group.workers, []
-        self.copy = Path(config.engine_kwargs["weightpulse"]["worker"]["host_copy"])
+    def start(self, config, **kind):
+        self.actor.start(config)
+        self.manager = manager_of(config, self.actor, [self.replica], **kind)
 
-    async def abort_all_requests(self, **_):
-        self.at_pause.append(wp.digest(self.copy) if self.copy.exists() else None)
+    def sync(self):
+        """The server must then hold the trainer's weights, at the addresses it always had."""
+        self.step += 1
+        metrics = self.manager.update_weights(self.step)
+        probe(self.replica, "probe_save", self.folder)
+        held, masters = torch.load(self.folder / "0.pt"), self.actor.masters()[0]
+        for name, (_, tensor) in held.items():
+            expected = as_in_vllm(masters, name).bfloat16()
+            assert torch.equal(tensor.view(torch.int16), expected.view(torch.int16)), name
+        addresses = [address for address, _ in held.values()]
+        assert addresses == (self.addresses or addresses)
+        self.addresses = addresses
+        return {name.removeprefix("weightpulse/"): value for name, value in metrics.items()}
 
-    async def release_kv_cache(self):
-        await asyncio.sleep(0)
-
-    resume_kv_cache = resume_generation = release_kv_cache
-
-
-def start(kind, size, *arguments):
-    pool = RayResourcePool([size], use_gpu=False, max_colocate_count=1)
-    return RayWorkerGroup(pool, RayClassWithInitArgs(ray.remote(kind), *arguments))
-
-
-def config_for(stream, host, **options):
-    worker = {"host_copy": str(stream.with_name(host))}
-    return CheckpointEngineConfig(
-        backend="weightpulse",
-        custom_backend_module="weightpulse.verl",
-        engine_kwargs={
-            "weightpulse": {"url": str(stream), "worker": worker, "threads": 1, **options}
-        },
-    )
+    def learn(self):
+        """Learn from the server's rollouts, and send it the result."""
+        replies = ray.get([generate(self.replica, 8) for _ in range(BATCH)])
+        assert {each.extra_fields["global_steps"] for each in replies} == {self.step}
+        responses = [each.token_ids for each in replies]
+        train(self.actor, PROMPT, responses, [each.log_probs for each in replies])
+        metrics = self.sync()
+        assert 0 < metrics["changed"] < 0.1
+        assert metrics["downloaded_bytes"] < metrics["dense_bytes"] / 5
+        assert metrics["retries"] == 0
+        return metrics
 
 
-def main(folder):
-    ray.init(num_cpus=8, include_dashboard=False, _node_ip_address="127.0.0.1")
-    # In processes of their own, since the measurement changes how memory is allocated.
-    print(*start(Actor, 2).measure_memory(config_for(folder / "measured", "none")), sep="\n")
-    config, actor = config_for(folder / "stream", "first"), start(Actor, 2)
-    actor.start(config)
-    first, ours, theirs = Replica(config), [], []
-    manager = load_class_from_fqn("weightpulse.verl.Manager", "manager")(config, actor, [first])
-    for step in range(10):
-        expected = actor.step()[0]
-        if step == 3:
-            first.group.fail_once()
-        if step == 4:
-            with (first.copy / "model.safetensors").open("r+b") as damaged:
-                damaged.seek(-9, 2)
-                damaged.write(b"damage")
-        if step == 5:
-            actor.start(config)
-        if step == 6:
-            manager.add_replicas([Replica(config_for(folder / "stream", "late"))])
-        metrics = manager.update_weights(step)
-        for replica in manager.replicas:
-            assert replica.group.digest() == [expected] == replica.at_pause[-1:]
-        assert metrics["weightpulse/retries"] == (step == 3)
-        assert (metrics["weightpulse/changed"] < 0.02) == (step != 0)
-        sizes, seconds = zip(*actor.encode_as_verl(), strict=True)
-        ours.append((metrics["weightpulse/bytes"], metrics["weightpulse/publish_s"]))
-        theirs.append((sum(sizes), max(seconds)))
-    for name, rows in [("weightpulse", ours), ("delta_sharded", theirs)]:
-        size, seconds = map(statistics.median, zip(*rows[1:], strict=True))
-        print(f"measured: {name}: {size:,} bytes in {1000 * seconds:.0f} ms")
+def through_a_host_copy(job, config):
+    """The configuration of the released manual."""
+    job.start(config, kind=load_class_from_fqn("weightpulse.verl.Manager", "manager"))
+    job.sync()
+    job.learn()
 
-    # Most of verl's trainers have only its own manager, which hands over gathered tensors.
-    config = config_for(folder / "stream", "first")
-    actor.start(config)
-    stock = CheckpointEngineManager(config, actor, manager.replicas)
-    for step in range(10, 13):
-        expected = actor.step()[0]
-        assert stock.update_weights(step)["weightpulse/changed"] < 0.02
-        assert [replica.group.digest() for replica in stock.replicas] == [[expected]] * 2
 
+def in_place(job, config):
+    job.start(config)
+    job.sync()
+    for _ in range(3):
+        metrics = job.learn()
+        assert (metrics["complete_loads"], metrics["reloaded_tensors"]) == (0, 0)
+    print(f"measured: {metrics['bytes']:,} of {metrics['dense_bytes'] / 1e6:.2f} MB")
+
+    # The server repairs damage, and a request that is under way ends with the step that made it.
+    probe(job.replica, "probe_flip", "model.layers.1.self_attn.qkv_proj.weight", 0)
+    request = generate(job.replica, 4000)
+    ray.get(generate(job.replica, 2))
+    job.sync()
+    reply = ray.get(request)
+    assert (reply.stop_reason, reply.extra_fields["global_steps"]) == ("aborted", job.step - 1)
+
+    job.start(config)  # A job that resumes from the first checkpoint sends a patch.
+    assert job.sync()["complete_loads"] == 0
+    job.learn()
+
+
+def start(folder, family):
+    settings = json.dumps({"url": str(folder / "stream")})
+    os.environ.update(Vllm.VARIABLES, WEIGHTPULSE_WORKER=settings)
+    ray.init(num_cpus=4, num_gpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
+    model = save_with_tokenizer(family, folder / "model")
+    # verl's servers start from random weights, unless they are told to load the checkpoint.
+    load = {"rollout": {"load_format": "auto" if family == "moe" else "dummy"}}
+    config = configure(model, folder / "stream", load)
+    copied = configure(model, folder / "copied", load, worker={"host_copy": f"{folder}/host"})
+    actor = start_actor(config)
+    replica = get_rollout_replica_class("vllm")(0, copied.rollout, copied.model, gpus_per_node=1)
+    asyncio.run(replica.init_standalone())
+    return Job(actor, replica, folder), config, copied
+
+
+def main(folder, family):
+    job, config, copied = start(folder, family)
+    if family != "moe":
+        through_a_host_copy(job, copied)
+    in_place(job, config)
+    if family != "moe":
+        verl_exports.check_fsdp(job.actor, folder / "model", folder)
+        verl_exports.check_a_routers_bias(job.actor, folder)
+        verl_exports.check_engines_with_lists_of_modules(folder)
+    with pytest.raises(wp.InvalidArgument, match="needs a url"):
+        CheckpointEngineRegistry.new("weightpulse", bucket_size=1)
     print("passed")
 
 
 if __name__ == "__main__":
-    from trainers import with_verl
-
-    with_verl.main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])
