@@ -45,6 +45,10 @@ def test_a_layout(layout, tmp_path):
     run_isolated(tmp_path, f"{FOLDER}/test_layouts.py::test_layout[{layout}]")
 
 
+def test_experts_on_two_ranks(tmp_path):
+    run_isolated(tmp_path, f"{FOLDER}/test_many_servers.py::test_experts_on_two_ranks")
+
+
 if LONG := long_tests():
 
     @pytest.mark.parametrize("name", LONG)
