@@ -36,7 +36,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := 5151d33
 
 .PHONY: setup demo test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
-	dist gpu-kit study bench bench-edge bench-engines bench-fleet bench-gpu bench-modules bench-quantize bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-edge test-engines test-long test-neon \
+	dist gpu-kit study bench bench-cores bench-edge bench-engines bench-fleet bench-gpu bench-modules bench-quantize bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-edge test-engines test-long test-neon \
 	test-network test-release test-sanitizers test-simulation test-trainers clean
 
 $(BIN)/pip:
@@ -166,6 +166,9 @@ bench-edge: setup .venv/has-bench
 
 bench-engines: test-setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/serving.py $(ARGS)
+
+bench-cores: setup .venv/has-bench
+	$(BIN)/python benchmarks/cores.py $(ARGS)
 
 bench-gpu: setup .venv/has-bench
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

@@ -1,6 +1,12 @@
 """Our operations, each against the plain pass over memory that bounds it."""
 
 import itertools
+import json
+import statistics
+import subprocess
+import tempfile
+import time
+import timeit
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +15,8 @@ from typing import Any
 import numpy as np
 
 import weightpulse
-from inputs import Weights, bf16, copy_of, size_of, synthetic
-from measure import Row, best_times, memcmp, memcpy, on_two_threads
+from inputs import CLI, Weights, bf16, copy_of, size_of, synthetic
+from measure import Row, best_times, memcmp, memcpy
 
 Actions = dict[str, Callable[[], object]]
 MANY = 100_000
@@ -23,31 +29,23 @@ def kernels(elements: int, rounds: int) -> list[Row]:
     patches = {codec: weightpulse.diff(old, new, codec) for codec in ("relative", "absolute")}
     anchor = weightpulse.anchor(new)
 
-    def operations(threads: int) -> Actions:
-        memcpy(held, old)
-        return {
-            "diff relative": lambda: weightpulse.diff(old, new, "relative", threads),
-            "diff absolute": lambda: weightpulse.diff(old, new, "absolute", threads),
-            "diff relative from FP32": lambda: weightpulse.diff(
-                old, master, "relative", threads, dtype="bfloat16"
-            ),
-            "prepare relative": lambda: weightpulse.prepare(patches["relative"], twin, threads),
-            "prepare absolute": lambda: weightpulse.prepare(patches["absolute"], twin, threads),
-            "commit": weightpulse.prepare(patches["relative"], held, threads).commit,
-            "anchor encode": lambda: weightpulse.anchor(new, threads),
-            "anchor decode": weightpulse.prepare(anchor, unrelated, threads).commit,
-            "anchor over near weights": weightpulse.prepare(anchor, held, threads).commit,
-        }
-
-    one, two = operations(1), operations(2)
-    limits = {"memcmp": lambda: memcmp(old, twin), "memcpy": lambda: memcpy(twin, old)}
-    two["memcmp"] = partial(on_two_threads, memcmp, old, twin)
-    two["memcpy"] = partial(on_two_threads, memcpy, twin, old)
-    times = best_times(
-        {**limits, **one, **{f"{name} 2": action for name, action in two.items()}}, rounds
-    )
+    from_fp32 = partial(weightpulse.diff, old, master, "relative", 1, dtype="bfloat16")
+    actions: Actions = {
+        "memcmp": lambda: memcmp(old, twin),
+        "memcpy": lambda: memcpy(twin, old),
+        "diff relative": lambda: weightpulse.diff(old, new, "relative", 1),
+        "diff absolute": lambda: weightpulse.diff(old, new, "absolute", 1),
+        "diff relative from FP32": from_fp32,
+        "prepare relative": lambda: weightpulse.prepare(patches["relative"], twin, 1),
+        "prepare absolute": lambda: weightpulse.prepare(patches["absolute"], twin, 1),
+        "commit": weightpulse.prepare(patches["relative"], held, 1).commit,
+        "anchor encode": lambda: weightpulse.anchor(new, 1),
+        "anchor decode": weightpulse.prepare(anchor, unrelated, 1).commit,
+        "anchor over near weights": weightpulse.prepare(anchor, held, 1).commit,
+    }
+    times = best_times(actions, rounds)
     rows = []
-    for name in [*limits, *one]:
+    for name in actions:
         limit = "memcmp" if name.startswith(("diff", "memcmp")) else "memcpy"
         rows.append(
             {
@@ -56,7 +54,6 @@ def kernels(elements: int, rounds: int) -> list[Row]:
                 "GB/s": size_of(old) / times[name] / 1e9,
                 "times the limit": times[name] / times[limit],
                 "limit": limit,
-                "speed-up on 2 threads": times[name] / times[f"{name} 2"],
             }
         )
     return rows
@@ -150,8 +147,49 @@ def many_tensors(rounds: int) -> list[Row]:
     ]
 
 
+def small_fetches() -> list[Row]:
+    """The worker's processor time for a fetch of a tiny step, which is all overhead."""
+    old, new = synthetic(1 << 17, bf16, bf16)
+    with tempfile.TemporaryDirectory() as folder, weightpulse.Publisher(folder) as publisher:
+        publisher.publish(old, 0)
+        command = [str(CLI), "serve", folder, "--port=0", "--json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+            try:
+                assert server.stdout
+                urls = {
+                    "from a folder": folder,
+                    "over HTTP": json.loads(server.stdout.readline())["url"],
+                }
+                workers = {
+                    way: weightpulse.Subscriber(url, copy_of(old)) for way, url in urls.items()
+                }
+                for worker in workers.values():
+                    worker.sync()
+                publisher.publish(new, 1)
+                for worker in workers.values():
+                    assert worker.fetch(timeout=30)
+                return [
+                    {
+                        "operation": f"tiny fetch {way}, CPU time",
+                        "ms": 1000 * processor_time(partial(fetch_news, worker)),
+                    }
+                    for way, worker in workers.items()
+                ]
+            finally:
+                server.kill()
+
+
+def processor_time(action: Callable[[], object]) -> float:
+    return (
+        statistics.median(timeit.repeat(action, timer=time.process_time, repeat=50, number=10)) / 10
+    )
+
+
 def through_a_stream(elements: int, rounds: int) -> list[Row]:
     """On one thread, with the default codec and a store in memory."""
     return (
-        sparse_steps(elements, rounds) + dense_steps(elements // 2, rounds) + many_tensors(rounds)
+        sparse_steps(elements, rounds)
+        + dense_steps(elements // 2, rounds)
+        + many_tensors(rounds)
+        + small_fetches()
     )

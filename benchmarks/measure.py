@@ -69,10 +69,14 @@ def memcpy(target: Weights, source: Weights) -> None:
         ctypes.memmove(target[name].ctypes.data, array.ctypes.data, array.nbytes)
 
 
-def on_two_threads(action: Callable[[Weights, Weights], object], a: Weights, b: Weights) -> None:
-    halves = [[{name: side[name] for name in list(a)[i::2]} for i in (0, 1)] for side in (a, b)]
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(action, *halves))
+def on_threads(
+    count: int, action: Callable[[Weights, Weights], object], a: Weights, b: Weights
+) -> None:
+    shares = [
+        [{name: side[name] for name in list(a)[i::count]} for i in range(count)] for side in (a, b)
+    ]
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(action, *shares))
 
 
 def yardstick(old: Weights, new: Weights) -> float:

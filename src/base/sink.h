@@ -3,6 +3,7 @@
 #include <weightpulse/bytes.h>
 
 #include <functional>
+#include <memory>
 
 namespace weightpulse {
 
@@ -12,8 +13,10 @@ class Sink {
  public:
   /// Finishes one `place`. Copies may run in any order, and beside later calls of `place`.
   using Copy = std::function<void()>;
+  using Place = std::function<Copy(ByteView)>;
 
-  explicit Sink(std::function<Copy(ByteView)> place) : place_(std::move(place)) {}
+  /// Copies of the sink share `place`, and so any state that it has.
+  explicit Sink(Place place) : place_(std::make_shared<Place>(std::move(place))) {}
   /// A sink that does all its work in order, in `take`.
   static Sink serial(std::function<void(ByteView)> take) {
     return Sink([take = std::move(take)](ByteView bytes) -> Copy {
@@ -29,11 +32,11 @@ class Sink {
   }
 
   /// Puts `bytes` after all earlier bytes. They must stay valid until the result has run.
-  [[nodiscard]] Copy place(ByteView bytes) const { return place_(bytes); }
+  [[nodiscard]] Copy place(ByteView bytes) const { return (*place_)(bytes); }
   void operator()(ByteView bytes) const { place(bytes)(); }
 
  private:
-  std::function<Copy(ByteView)> place_;
+  std::shared_ptr<Place> place_;
 };
 
 }  // namespace weightpulse

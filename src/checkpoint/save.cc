@@ -173,10 +173,8 @@ std::vector<PendingFile> write_gguf_files(const PatchedSource& source, const Che
 }
 
 Sink sink_into(const File& file) {
-  // Copies of the sink must share one position.
-  return Sink([&file, size = std::make_shared<uint64_t>()](ByteView bytes) -> Sink::Copy {
-    const uint64_t at = std::exchange(*size, *size + bytes.size());
-    return [&file, bytes, at] { file.write(at, bytes); };
+  return Sink([&file, size = uint64_t{0}](ByteView bytes) mutable -> Sink::Copy {
+    return [&file, bytes, at = std::exchange(size, size + bytes.size())] { file.write(at, bytes); };
   });
 }
 

@@ -16,18 +16,11 @@ constexpr size_t kHashDigits = 2 * sizeof(Sha256);
 uint64_t chunk_count(const ObjectRef& object) { return divide_up(object.size, kChunkBytes); }
 
 /// Gets the bytes of `range`, which must have the range's full length and the SHA-256 `hash`.
-Bytes get_checked(const StreamContext& context, const std::string& key, ReadOptions range,
+Bytes get_exactly(const StreamContext& context, const std::string& key, ReadOptions range,
                   std::string_view hash) {
-  // A cache may hold a bad copy or a stale "not found", so the second try bypasses caches.
-  for (range.immutable = true;; range.immutable = false) {
-    std::optional<Bytes> bytes = context.store().get(key, range);
-    if (bytes && bytes->size() == range.length && to_hex(sha256(*bytes)) == hash)
-      return std::move(*bytes);
-    if (range.immutable) continue;
-    if (!bytes) throw NotFound(context.label(key) + " is missing");
-    throw CorruptData(concat(context.label(key), " is damaged: the bytes from ", range.offset,
-                             " fail their SHA-256"));
-  }
+  return get_checked(context, key, range, [&](ByteView bytes) {
+    return bytes.size() == range.length && to_hex(sha256(bytes)) == hash;
+  });
 }
 
 /// The download of one object.
@@ -42,11 +35,11 @@ class Fetch {
   Slice plain() const { return {place_.spool, place_.bytes, plain_size(object_)}; }
 
   void fetch_hashes() {
-    const std::string named = object_.key.substr(object_.key.size() - kHashDigits);
+    const std::string named(hash_in(object_.key));
     const ReadOptions list = {.length = chunk_count(object_) * sizeof(Sha256)};
     hashes_ = chunk_count(object_) == 1
                   ? named
-                  : to_hex(get_checked(context_, object_.keys().back(), list, named));
+                  : to_hex(get_exactly(context_, object_.keys().back(), list, named));
   }
 
   /// Returns the chunk's stored size.
@@ -58,7 +51,7 @@ class Fetch {
         std::string_view(hashes_).substr(kHashDigits * chunk, kHashDigits);
     if (context_.keyring().encrypts() == object_.salt.empty()) throw_undecrypted();
     if (place_.is_marked(chunk) && to_hex(sha256(as_stored(chunk))) == hash) return range.length;
-    Bytes bytes = get_checked(context_, object_.key, range, hash);
+    Bytes bytes = get_exactly(context_, object_.key, range, hash);
     if (!object_.salt.empty() && !decrypt(cipher_key(), chunk, bytes)) throw_undecrypted();
     place_.spool->write(place_.bytes + chunk * unit(), bytes);
     place_.mark(chunk);
@@ -126,6 +119,21 @@ class LazyObject final : public Blob {
 };
 
 }  // namespace
+
+std::string_view hash_in(std::string_view key) { return key.substr(key.size() - kHashDigits); }
+
+Bytes get_checked(const StreamContext& context, const std::string& key, ReadOptions range,
+                  const std::function<bool(ByteView)>& is_right) {
+  // A cache may hold a bad copy or a stale "not found", so the second try bypasses caches.
+  for (range.immutable = true;; range.immutable = false) {
+    std::optional<Bytes> bytes = context.store().get(key, range);
+    if (bytes && is_right(*bytes)) return std::move(*bytes);
+    if (range.immutable) continue;
+    if (!bytes) throw NotFound(context.label(key) + " is missing");
+    throw CorruptData(concat(context.label(key), " is damaged: the bytes from ", range.offset,
+                             " fail their SHA-256"));
+  }
+}
 
 std::vector<Downloaded> download_lazily(const StreamContext& context,
                                         std::span<const ObjectRef> objects, DownloadArea& area,

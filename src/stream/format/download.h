@@ -8,6 +8,12 @@
 
 namespace weightpulse {
 
+/// The SHA-256, in hex, with which an object's key ends.
+std::string_view hash_in(std::string_view key);
+/// Gets a range of an object whose hash `is_right` checks. Throws NotFound or CorruptData.
+Bytes get_checked(const StreamContext& context, const std::string& key, ReadOptions range,
+                  const std::function<bool(ByteView)>& is_right);
+
 /// An object's plain bytes, or why the store's copy is of no use.
 struct Downloaded {
   std::shared_ptr<const Blob> blob;

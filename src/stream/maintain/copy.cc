@@ -7,6 +7,7 @@
 #include "base/parallel.h"
 #include "base/spool.h"
 #include "base/text.h"
+#include "stream/format/download.h"
 #include "stream/format/envelope.h"
 #include "stream/format/key_names.h"
 #include "stream/log/catalog.h"
@@ -190,36 +191,30 @@ class Copier {
     }
   }
 
-  /// A cache may hold a bad copy, so the second try bypasses caches.
-  Bytes get_checked(const std::string& key, ReadOptions range, std::string_view hash) const {
-    for (range.immutable = true;; range.immutable = false) {
-      std::optional<Bytes> bytes = source_.store().get(key, range);
-      if (bytes && (bytes->size() > kChunkBytes || to_hex(sha256(*bytes)) == hash))
-        return std::move(*bytes);
-      if (range.immutable) continue;
-      if (!bytes) throw Vanished(source_.label(key) + " is missing");
-      throw CorruptData(concat(source_.label(key), " is damaged: the bytes from ", range.offset,
-                               " fail their SHA-256"));
+  /// More than a chunk is returned unchecked.
+  Bytes get_listed(const std::string& key, ReadOptions range, std::string_view hash) const {
+    try {
+      return get_checked(source_, key, range, [&](ByteView bytes) {
+        return bytes.size() > kChunkBytes || to_hex(sha256(bytes)) == hash;
+      });
+    } catch (const NotFound& error) {
+      throw Vanished(error.what());
     }
-  }
-
-  static std::string_view hash_in(std::string_view key) {
-    return key.substr(key.size() - 2 * sizeof(Sha256));
   }
 
   /// A larger object whose list of chunks is not there yet is still being stored.
   void copy_small(const std::string& key) {
-    const Bytes bytes = get_checked(key, {.length = kChunkBytes + 1}, hash_in(key));
+    const Bytes bytes = get_listed(key, {.length = kChunkBytes + 1}, hash_in(key));
     if (bytes.size() <= kChunkBytes) put(key, BlobView(bytes));
   }
 
   void copy_large(const std::string& key) {
     const std::string list_key = concat(key, key_names::kChunkList);
-    const Bytes hashes = get_checked(list_key, {.length = kChunkBytes}, hash_in(key));
+    const Bytes hashes = get_listed(list_key, {.length = kChunkBytes}, hash_in(key));
     const size_t count = hashes.size() / sizeof(Sha256);
     const auto get_chunk = [&](size_t chunk) {
-      return get_checked(key, {chunk * kChunkBytes, kChunkBytes},
-                         to_hex(ByteView(hashes).subspan(chunk * sizeof(Sha256), sizeof(Sha256))));
+      return get_listed(key, {chunk * kChunkBytes, kChunkBytes},
+                        to_hex(ByteView(hashes).subspan(chunk * sizeof(Sha256), sizeof(Sha256))));
     };
     if (count == 0) throw CorruptData(source_.label(list_key) + " lists no chunks");
     Spool whole;
