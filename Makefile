@@ -30,12 +30,13 @@ CLANG_PACKAGES := clang-19 libclang-rt-19-dev
 SANITIZE_address := address,undefined,fuzzer-no-link
 SANITIZE_thread := thread
 SECONDS_EACH ?= 600
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Threads that spin for each other waste the cores that the other tests need.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RELEASE := 5151d33
 
-.PHONY: setup demo test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
+.PHONY: setup demo demo-cluster test test-setup test-build test-programs test-cpp test-suites check lint lint-idly lint-quick format \
 	dist gpu-kit study bench bench-cores bench-edge bench-engines bench-fleet bench-gpu bench-modules bench-quantize bench-release bench-scale bench-streams bench-sync fuzz test-checks test-dist test-edge test-engines test-long test-neon \
 	test-network test-release test-sanitizers test-simulation test-trainers clean
 
@@ -71,6 +72,13 @@ setup: .venv/has-build
 
 demo: setup .venv/has-demo
 	$(BIN)/python examples/grpo/train.py $(ARGS)
+
+# The model is downloaded first, since the run has only loopback.
+demo-cluster: setup .venv/has-cluster .venv/has-engines
+	rm -rf build/cluster
+	model=$$($(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.txt' --include '*.safetensors') && \
+		OMP_NUM_THREADS=1 PYTHONPATH=examples/grpo examples/cluster/isolated.sh $(BIN)/python examples/cluster/run.py \
+		--model "$$model" --folder build/cluster --vllm examples/cluster/cpu_vllm.sh $(ARGS)
 
 # The downloads go on while it compiles.
 test-setup: .venv/has-build

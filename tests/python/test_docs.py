@@ -17,6 +17,7 @@ MANUAL = sorted(ROOT.glob("docs/*.md"), key=lambda page: (page.stem != "quicksta
 PAGES = [
     ROOT / "README.md",
     *(ROOT / name for name in ("CONTRIBUTING.md", "CHANGELOG.md", "study/README.md")),
+    ROOT / "examples/cluster/README.md",
     *MANUAL,
 ]
 
