@@ -56,7 +56,7 @@ Sink Upload::sink() {
       const ByteView some = bytes.first(std::min(bytes.size(), room_));
       copies.emplace_back([this, &chunk, some, at = capacity() - room_] {
         std::ranges::copy(some, &chunk.bytes[at]);
-        if ((chunk.filled += some.size()) == capacity()) close(chunk);
+        if (chunk.filled.fetch_add(some.size()) + some.size() == capacity()) close(chunk);
       });
       bytes = bytes.subspan(some.size());
       room_ -= some.size();

@@ -26,7 +26,7 @@ Sink Parts::sink() {
       copies.emplace_back(
           [this, &part, size = some.size(), copy = part.upload->sink().place(some)] {
             copy();
-            if ((part.missing -= size) != 0) return;
+            if (part.missing.fetch_sub(size) != size) return;
             close(part);
             const std::scoped_lock lock(mutex_);
             if (!sender_) sender_.emplace([this] { store_closed(); });
