@@ -65,6 +65,10 @@ $(BIN)/pip:
 	$(BIN)/python scripts/install_engine.py sglang
 	@touch $@
 
+.venv/has-trainers: .venv/has-engines
+	for name in deepspeed megatron verl; do $(BIN)/python scripts/install_engine.py $$name || exit; done
+	@touch $@
+
 setup: .venv/has-build
 	@scripts/install-packages $(BUILD_PACKAGES)
 	@echo "Building weightpulse"
@@ -83,7 +87,7 @@ demo-cluster: setup .venv/has-cluster .venv/has-engines
 # The downloads go on while it compiles.
 test-setup: .venv/has-build
 	@scripts/install-packages $(BUILD_PACKAGES) $(GTEST_PACKAGES)
-	@$(MAKE) --no-print-directory -j 3 test-build test-programs .venv/has-engines .venv/has-verl
+	@$(MAKE) --no-print-directory -j 3 test-build test-programs .venv/has-trainers .venv/has-verl
 
 test-build: $(NEEDS_NVCC)
 	@echo "Building weightpulse and its tests"
@@ -202,11 +206,7 @@ test-edge: test-setup
 	scripts/install-test-servers llama.cpp
 	$(BIN)/pytest -q -m edge tests/network
 
-.venv/has-trainers: scripts/install_engine.py | .venv/has-test
-	for name in deepspeed megatron verl; do $(BIN)/python scripts/install_engine.py $$name || exit; done
-	@touch $@
-
-test-trainers: test-setup .venv/has-trainers
+test-trainers: test-setup
 	$(BIN)/pytest -q -s -m trainers tests/trainers
 
 test-neon: .venv/has-build
