@@ -115,7 +115,7 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """Import an adapter, and so its framework, only when it is named."""
-    adapters = "fsspec keras megatron rllib sglang torch transformers trl verl vllm"
+    adapters = "fsspec keras megatron rllib sglang slime torch transformers trl verl vllm"
     if name in adapters.split():
         return importlib.import_module(f"weightpulse.{name}")
     raise AttributeError(f"module 'weightpulse' has no attribute {name!r}")

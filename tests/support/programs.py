@@ -63,6 +63,7 @@ def isolated(*command, timeout=600, **variables):
         "HF_HUB_OFFLINE": "1",
         "NO_GCE_CHECK": "true",
         "OMP_NUM_THREADS": "1",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then looks for no address but loopback.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_worker_niceness": "0",  # Otherwise any test that runs beside them starves them.
         "RLLIB_TEST_NO_TF_IMPORT": "1",

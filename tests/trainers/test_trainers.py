@@ -7,7 +7,6 @@ from trainers.launch import run
 
 VERL_ON_A_CPU = {
     "PYTHONPATH": f"{ROOT}/tests/engines/cpu:{ROOT}/tests",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # Ray then looks for no address but loopback.
     # On a busy machine, Ray would give up on workers that are still importing.
     "RAY_worker_register_timeout_seconds": 600,
     "VERL_ENGINE_DEVICE": "cuda",  # verl registers its FSDP engine only for accelerators.
@@ -42,4 +41,4 @@ def test_verl(family, tmp_path):
 
 @pytest.mark.trainers
 def test_verls_host_copies_and_costs(tmp_path):
-    run("verl", 0, "with_verl_copies", tmp_path, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0)
+    run("verl", 0, "with_verl_copies", tmp_path)
