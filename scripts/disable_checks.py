@@ -38,7 +38,7 @@ CHECKS = [
         'as_text(sealed.subspan(checked)) != to_hex(sha256(sealed.first(checked))) + "\\n"',
         "Trust*:Simul*",
     ),
-    ("stream/format/download.cc", "to_hex(sha256(*bytes)) != hash", "Trust*"),
+    ("stream/format/download.cc", "to_hex(sha256(bytes)) != hash", "Trust*"),
     ("stream/format/download.cc", "to_hex(sha256(as_stored(chunk))) != hash", "KeptDownload*"),
     ("stream/format/attachments.cc", "!allowed", "Trust*"),
     ("stream/log/commit_log.cc", "record.version.sequence != sequence", "Trust*"),
