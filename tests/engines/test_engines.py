@@ -37,16 +37,14 @@ def test_one_server(engine, tmp_path):
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_a_server_that_follows(engine, tmp_path):
-    run_isolated(tmp_path, FOLDER / "test_following.py", "-k", f"[{engine}")
+    """The 200 racing updates and the restart take minutes, so they are among the long tests."""
+    rest = "" if LONG else " and not race_and_die and not after_a_kill"
+    run_isolated(tmp_path, FOLDER / "test_following.py", "-k", f"[{engine}{rest}")
 
 
-@pytest.mark.parametrize("layout", ["permuted", "requantised"])
+@pytest.mark.parametrize("layout", ["permuted_on_two", "requantised"])
 def test_a_layout(layout, tmp_path):
     run_isolated(tmp_path, f"{FOLDER}/test_layouts.py::test_layout[{layout}]")
-
-
-def test_experts_on_two_ranks(tmp_path):
-    run_isolated(tmp_path, f"{FOLDER}/test_many_servers.py::test_experts_on_two_ranks")
 
 
 if LONG := long_tests():

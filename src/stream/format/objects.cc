@@ -12,6 +12,8 @@ using key_names::kChunkBytes;
 constexpr size_t kHashBytes = sizeof(Sha256);
 constexpr size_t kChunksInMemory = Spool::kMemoryLimit / kChunkBytes;
 constexpr unsigned kMaxStripes = 8;
+/// Up to this size an object is copied at once, and takes only the memory that it needs.
+constexpr size_t kSmallBytes = 256 << 10;
 
 }  // namespace
 
@@ -42,7 +44,6 @@ Upload::Chunk& Upload::open_chunk() {
     file = &files_[(number - kChunksInMemory) % stripes_];
   }
   Chunk& chunk = *chunks_.emplace_back(new Chunk{number, file});
-  chunk.bytes.reset(kChunkBytes);
   room_ = capacity();
   size_ += tag_bytes(salt_);
   return chunk;
@@ -54,10 +55,20 @@ Sink Upload::sink() {
     while (!bytes.empty()) {
       Chunk& chunk = open_chunk();
       const ByteView some = bytes.first(std::min(bytes.size(), room_));
-      copies.emplace_back([this, &chunk, some, at = capacity() - room_] {
-        std::ranges::copy(some, &chunk.bytes[at]);
-        if (chunk.filled.fetch_add(some.size()) + some.size() == capacity()) close(chunk);
-      });
+      if (size_ + some.size() <= kSmallBytes) {
+        chunk.bytes.append(some);
+        chunk.bytes.room(kTagBytes);
+        chunk.filled += some.size();
+      } else {
+        // This moves the bytes only before the chunk's first copy.
+        const size_t lacking = kChunkBytes - chunk.bytes.size();
+        chunk.bytes.room(lacking);
+        chunk.bytes.extend(lacking);
+        copies.emplace_back([this, &chunk, some, to = &chunk.bytes[capacity() - room_]] {
+          std::ranges::copy(some, to);
+          if (chunk.filled.fetch_add(some.size()) + some.size() == capacity()) close(chunk);
+        });
+      }
       bytes = bytes.subspan(some.size());
       room_ -= some.size();
       size_ += some.size();

@@ -77,17 +77,6 @@ def test_two_ranks(folder, engine, family, adapter, options):
                 Client(server.address, folder / "fused", api_key=server.key).update(1)
 
 
-def test_experts_on_two_ranks(folder):
-    """The short form of the test above, for `make test`. Each rank holds half of every expert."""
-    model = save_model("moe", folder / "model")
-    with Vllm(model, *Vllm.EXTENSION, Vllm.RANKS, 2) as server:
-        fresh = answers(server)
-        run, client = follows(server, model, folder / "run", fresh)
-        server.probe("probe_flip", "model.layers.1.mlp.experts.routed_experts.w13_weight", 1)
-        assert client.update(run.go_back()).info.repaired
-        assert server.logprobs() == fresh
-
-
 @pytest.mark.parametrize(
     ("engine", "family", "options"),
     [
