@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "base/buffer.h"
 #include "base/sink.h"
 #include "base/spool.h"
 #include "stream/format/context.h"
